@@ -1,0 +1,246 @@
+use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use labels::{Allow, Per};
+
+use crate::spec::Text;
+use crate::{AppSpec, Config, Invalid, Route, names, policy, units};
+
+const MIB: u64 = 1 << 20;
+
+/// An app whose settings are valid.
+#[derive(Clone, Debug, PartialEq)]
+pub struct App {
+    pub name: String,
+    /// Whether it was added at run time, and is not in the file.
+    pub registered: bool,
+    pub spec: AppSpec,
+    pub policy: labels::App,
+    pub route: Route,
+    pub workload: Workload,
+    pub lifetimes: Lifetimes,
+    /// In small letters.
+    pub user_header: Option<String>,
+}
+
+/// All that goes into an instance. A change here makes a new version of the app.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Workload {
+    pub program: Program,
+    pub memory: Limit<u64>,
+    /// In cores.
+    pub cpu: Option<f64>,
+    pub warm: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Program {
+    Server(Server),
+    Unikernel(Unikernel),
+}
+
+/// An unmodified Linux server.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Server {
+    pub command: Vec<String>,
+    pub dir: Option<PathBuf>,
+    pub mounts: Vec<PathBuf>,
+    pub env: BTreeMap<String, String>,
+    pub port: u16,
+    pub home: bool,
+    pub scratch: u64,
+    pub processes: Limit<u32>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Unikernel {
+    /// A path, or `builtin:NAME`.
+    pub image: PathBuf,
+    pub args: Vec<String>,
+    pub blocks: BTreeMap<String, PathBuf>,
+    pub port: u16,
+}
+
+/// A limit that is written down must be enforced. A default one may fall back to a weaker means.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Limit<T> {
+    pub value: T,
+    pub written: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Lifetimes {
+    pub spares: u32,
+    pub idle: Duration,
+    pub max_age: Duration,
+    pub start_timeout: Duration,
+    pub stop_timeout: Duration,
+    pub max_instances: u32,
+    pub max_per_user: u32,
+}
+
+impl App {
+    pub(crate) fn new(name: &str, spec: AppSpec, config: &Config) -> Result<App, Invalid> {
+        names::app(name)?;
+        let app = App {
+            name: name.to_owned(),
+            registered: false,
+            policy: app_policy(&spec, config)?,
+            route: Route::new(name, &spec, &config.domain)?,
+            workload: workload(&spec, config)?,
+            lifetimes: lifetimes(&spec)?,
+            user_header: (spec.user_header.as_deref())
+                .map(|header| names::header("user_header", header))
+                .transpose()?,
+            spec,
+        };
+        if app.keeps_home() && app.policy.per != Per::User {
+            return Err(Invalid::new("home", "a home belongs to one user")
+                .help("set `per = \"user\"`, or remove `home`"));
+        }
+        if app.keeps_home() && app.lifetimes.spares > 0 {
+            return Err(Invalid::new("spares", "a spare starts before it has a user or her home")
+                .help("remove `spares` or `home`"));
+        }
+        Ok(app)
+    }
+
+    pub fn keeps_home(&self) -> bool {
+        matches!(&self.workload.program, Program::Server(server) if server.home)
+    }
+}
+
+fn app_policy(spec: &AppSpec, config: &Config) -> Result<labels::App, Invalid> {
+    let known = [Per::Request, Per::User, Per::Class];
+    let text = spec.per.as_deref().unwrap_or("user");
+    let per = (known.into_iter().find(|per| per.as_str().eq_ignore_ascii_case(text)))
+        .ok_or_else(|| Invalid::unknown("per", "value", text, &known.map(Per::as_str)))?;
+    let allow = policy::allow(spec.allow.as_deref())?;
+    let label = policy::label(&config.policy, spec.label.as_deref().unwrap_or_default())?;
+    if allow == Allow::Anyone && !label.is_empty() {
+        return Err(Invalid::new("allow", "visitors are not cleared for the app's `label`")
+            .help("remove \"anyone\" or the label"));
+    }
+    Ok(labels::App { per, allow, label, ..labels::App::default() })
+}
+
+fn workload(spec: &AppSpec, config: &Config) -> Result<Workload, Invalid> {
+    if spec.port == Some(0) {
+        return Err(Invalid::new("port", "ppce must know the app's port")
+            .help("leave it out: each instance has a network of its own, so ports never clash"));
+    }
+    let program = match (&spec.command, &spec.unikernel) {
+        (Some(command), None) => Program::Server(server(command, spec, config)?),
+        (None, Some(image)) => Program::Unikernel(unikernel(image, spec, config)?),
+        (Some(_), Some(_)) => {
+            return Err(Invalid::new("unikernel", "the app also has a `command`")
+                .help("keep one of the two"));
+        }
+        (None, None) => {
+            return Err(Invalid::new("command", "the app has nothing to run").help(
+                "add `command = [\"program\", \"--port\", \"{port}\"]` or `unikernel = \"FILE\"`",
+            ));
+        }
+    };
+    let memory = spec.memory.as_ref().map(|text| units::size("memory", text)).transpose()?;
+    if spec.cpu.is_some_and(|cpu| !(0.01..=1024.0).contains(&cpu)) {
+        return Err(Invalid::new("cpu", "it is out of range").help("give cores, from 0.01 to 1024"));
+    }
+    let warm = spec.warm.clone().unwrap_or_default();
+    let sendable = |path: &str| path.starts_with('/') && path.bytes().all(|b| b.is_ascii_graphic());
+    if let Some(path) = warm.iter().find(|path| !sendable(path)) {
+        return Err(Invalid::new("warm", format!("{path:?} is not a path to request"))
+            .help("start it with /, and percent-encode spaces and letters outside ASCII"));
+    }
+    let memory = Limit { value: memory.unwrap_or(512 * MIB), written: memory.is_some() };
+    Ok(Workload { program, memory, cpu: spec.cpu, warm })
+}
+
+fn server(command: &[String], spec: &AppSpec, config: &Config) -> Result<Server, Invalid> {
+    refuse(&[("args", spec.args.is_some()), ("blocks", spec.blocks.is_some())], "unikernel")?;
+    if command.first().is_none_or(String::is_empty) || command.concat().contains('\0') {
+        return Err(Invalid::new("command", "it is empty or holds a NUL character")
+            .help("write a list of words: command = [\"program\", \"argument\"]"));
+    }
+    let env = spec.env.iter().flatten().map(|(name, Text(value))| (name.clone(), value.clone()));
+    let env: BTreeMap<String, String> = env.collect();
+    for (name, value) in &env {
+        if name.is_empty() || name.contains(['=', '\0']) || value.contains('\0') {
+            return Err(Invalid::new("env", format!("{name:?} cannot be set"))
+                .help("a name has no = in it, and neither name nor value a NUL character"));
+        }
+    }
+    let scratch = spec.scratch.as_ref().map(|text| units::size("scratch", text)).transpose()?;
+    let processes = number("processes", spec.processes, 512, 1..=1_000_000)?;
+    Ok(Server {
+        command: command.to_vec(),
+        dir: spec.dir.as_deref().map(|dir| config.path(dir)),
+        mounts: spec.mounts.iter().flatten().map(|path| config.path(path)).collect(),
+        env,
+        port: spec.port.unwrap_or(8000),
+        home: spec.home.unwrap_or(false),
+        scratch: scratch.unwrap_or(256 * MIB),
+        processes: Limit { value: processes, written: spec.processes.is_some() },
+    })
+}
+
+fn unikernel(image: &str, spec: &AppSpec, config: &Config) -> Result<Unikernel, Invalid> {
+    let for_servers = [
+        ("dir", spec.dir.is_some()),
+        ("mounts", spec.mounts.is_some()),
+        ("env", spec.env.is_some()),
+        ("home", spec.home == Some(true)),
+        ("scratch", spec.scratch.is_some()),
+        ("processes", spec.processes.is_some()),
+    ];
+    refuse(&for_servers, "command")?;
+    let blocks = spec.blocks.iter().flatten().map(|(name, file)| (name.clone(), config.path(file)));
+    Ok(Unikernel {
+        image: if image.starts_with("builtin:") { image.into() } else { config.path(image) },
+        args: spec.args.clone().unwrap_or_default(),
+        blocks: blocks.collect(),
+        port: spec.port.unwrap_or(80),
+    })
+}
+
+fn refuse(keys: &[(&str, bool)], owner: &str) -> Result<(), Invalid> {
+    match keys.iter().find(|(_, set)| *set) {
+        Some((key, _)) => {
+            Err(Invalid::new(key, format!("only an app with a `{owner}` takes it"))
+                .help("remove it"))
+        }
+        None => Ok(()),
+    }
+}
+
+fn lifetimes(spec: &AppSpec) -> Result<Lifetimes, Invalid> {
+    let max_instances = number("max_instances", spec.max_instances, 1000, 1..=1_000_000)?;
+    Ok(Lifetimes {
+        spares: number("spares", spec.spares, 0, 0..=max_instances)?,
+        idle: units::duration("idle", spec.idle.as_ref(), 5 * 60)?,
+        max_age: units::duration("max_age", spec.max_age.as_ref(), 12 * 3600)?,
+        start_timeout: units::duration("start_timeout", spec.start_timeout.as_ref(), 60)?,
+        stop_timeout: units::duration("stop_timeout", spec.stop_timeout.as_ref(), 10)?,
+        max_instances,
+        max_per_user: number("max_per_user", spec.max_per_user, 128, 1..=1_000_000)?,
+    })
+}
+
+pub(crate) fn number(
+    key: &str,
+    value: Option<u32>,
+    default: u32,
+    range: RangeInclusive<u32>,
+) -> Result<u32, Invalid> {
+    let value = value.unwrap_or(default);
+    if range.contains(&value) {
+        return Ok(value);
+    }
+    Err(Invalid::new(key, format!("{value} is out of range")).help(format!(
+        "give a number from {} to {}",
+        range.start(),
+        range.end()
+    )))
+}

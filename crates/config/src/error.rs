@@ -1,0 +1,155 @@
+use std::fmt;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use toml::de::{DeTable, DeValue};
+
+/// A fault in a setting, wherever it came from.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Invalid {
+    /// The path to the key, such as `["apps", "journal", "idle"]`.
+    pub key: Vec<String>,
+    pub message: String,
+    pub help: Option<String>,
+}
+
+/// A fault in a configuration file.
+#[derive(Debug)]
+pub struct Error {
+    file: PathBuf,
+    /// Its number and its text.
+    line: Option<(usize, String)>,
+    message: String,
+    help: Option<String>,
+}
+
+/// The known word that `word` is most likely a slip for.
+pub fn nearest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+    let word = word.to_lowercase();
+    let scored = known.into_iter().map(|it| (strsim::jaro_winkler(&word, &it.to_lowercase()), it));
+    scored.filter(|(score, _)| *score > 0.8).max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, it)| it)
+}
+
+impl Invalid {
+    pub fn new(key: &str, message: impl Into<String>) -> Invalid {
+        Invalid { key: vec![key.to_owned()], message: message.into(), help: None }
+    }
+
+    #[must_use]
+    pub fn help(self, help: impl Into<String>) -> Invalid {
+        Invalid { help: Some(help.into()), ..self }
+    }
+
+    /// Moves the fault under `[table.name]`.
+    #[must_use]
+    pub fn within(mut self, table: &str, name: &str) -> Invalid {
+        self.key.splice(..0, [table.to_owned(), name.to_owned()]);
+        self
+    }
+
+    pub(crate) fn unknown(key: &str, what: &str, word: &str, known: &[&str]) -> Invalid {
+        Invalid::new(key, format!("unknown {what} {word:?}")).help(suggest(word, known))
+    }
+
+    /// Rewords what serde says of the value at `key`.
+    pub(crate) fn from_serde(key: Vec<String>, message: &str) -> Invalid {
+        let quoted: Vec<&str> = message.split('`').skip(1).step_by(2).collect();
+        if let (true, [word, known @ ..]) = (message.starts_with("unknown field"), &quoted[..]) {
+            let help = Some(suggest(word, known));
+            return Invalid { key, message: format!("unknown key {word:?}"), help };
+        }
+        let name = key.last().map_or("key", String::as_str);
+        let help = match message.rsplit("expected ").next() {
+            Some("a sequence") if name == "command" => {
+                Some("write a list of words: command = [\"program\", \"argument\"]".to_owned())
+            }
+            Some("a sequence") => Some(format!("write a list: {name} = [\"…\"]")),
+            Some("a string") => Some("put the value in double quotes".to_owned()),
+            Some("a boolean") => Some("write true or false, without quotes".to_owned()),
+            Some("u16" | "u32") => Some("write a whole number, without quotes".to_owned()),
+            Some("f64") => Some("write a number, without quotes".to_owned()),
+            _ => None,
+        };
+        let message = (message.replace("expected u16", "expected a number from 0 to 65535"))
+            .replace("expected u32", "expected a whole number from 0 up")
+            .replace("expected f64", "expected a number")
+            .replace("sequence", "list")
+            .replace("expected a map", "expected a table");
+        Invalid { key, message, help }
+    }
+}
+
+fn suggest(word: &str, known: &[&str]) -> String {
+    match nearest(word, known.iter().copied()) {
+        Some(near) => format!("did you mean {near:?}?"),
+        None => format!("choose from: {}", known.join(", ")),
+    }
+}
+
+impl Error {
+    pub(crate) fn new(file: &Path, message: String, help: &str) -> Error {
+        Error { file: file.to_owned(), line: None, message, help: Some(help.to_owned()) }
+    }
+
+    #[must_use]
+    pub(crate) fn at(self, text: &str, span: Option<Range<usize>>) -> Error {
+        let line = span.and_then(|span| {
+            let index = text.as_bytes().get(..span.start)?.iter().filter(|b| **b == b'\n').count();
+            Some((index + 1, text.lines().nth(index).unwrap_or_default().to_owned()))
+        });
+        Error { line, ..self }
+    }
+
+    pub(crate) fn syntax(file: &Path, text: &str, error: &toml::de::Error) -> Error {
+        let help = "see that text is in \"straight quotes\", brackets close and no key repeats";
+        Error::new(file, error.message().to_owned(), help).at(text, error.span())
+    }
+
+    pub(crate) fn invalid(file: &Path, text: &str, invalid: Invalid) -> Error {
+        let span = locate(text, &invalid.key);
+        let message = format!("{}: {}", invalid.key.join("."), invalid.message);
+        Error { file: file.to_owned(), line: None, message, help: invalid.help }.at(text, span)
+    }
+}
+
+/// Where the key stands, or else its nearest enclosing table.
+fn locate(text: &str, key: &[String]) -> Option<Range<usize>> {
+    let root = DeTable::parse(text).ok()?;
+    let (mut table, mut span) = (root.get_ref(), None);
+    for part in key {
+        let Some((name, value)) = table.iter().find(|(name, _)| name.get_ref() == part) else {
+            break;
+        };
+        span = Some(name.span());
+        let DeValue::Table(inner) = value.get_ref() else { break };
+        table = inner;
+    }
+    span
+}
+
+impl fmt::Display for Invalid {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if !self.key.is_empty() {
+            write!(f, "{}: ", self.key.join("."))?;
+        }
+        f.write_str(&self.message)?;
+        self.help.iter().try_for_each(|help| write!(f, "\n  help: {help}"))
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (file, message) = (self.file.display(), &self.message);
+        match &self.line {
+            Some((number, text)) => {
+                let shown: String = text.chars().filter(|c| !c.is_control()).take(200).collect();
+                write!(f, "{file}:{number}: {message}\n  {number} | {shown}")?;
+            }
+            None => write!(f, "{file}: {message}")?,
+        }
+        self.help.iter().try_for_each(|help| write!(f, "\n  help: {help}"))
+    }
+}
+
+impl std::error::Error for Invalid {}
+impl std::error::Error for Error {}

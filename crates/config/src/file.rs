@@ -1,0 +1,146 @@
+use std::collections::BTreeMap;
+use std::io::Read;
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use labels::Policy;
+
+use crate::spec::{self, FileSpec, Text};
+use crate::{App, AppSpec, Error, Invalid, app, names, policy, units};
+
+const MAX_FILE: u64 = 16 << 20;
+const MAX_APPS: usize = 10_000;
+
+/// A valid configuration.
+#[derive(Clone, Debug)]
+pub struct Config {
+    /// An absolute path. Other paths are relative to its folder.
+    pub file: PathBuf,
+    text: String,
+    pub listen: SocketAddr,
+    pub domain: String,
+    pub state: PathBuf,
+    pub prepared: u32,
+    pub client_timeout: Duration,
+    pub session: Duration,
+    pub policy: Policy,
+    pub apps: BTreeMap<String, App>,
+}
+
+impl Config {
+    pub fn load(file: &Path) -> Result<Config, Error> {
+        let mut bytes = Vec::new();
+        let read =
+            std::fs::File::open(file).and_then(|it| it.take(MAX_FILE).read_to_end(&mut bytes));
+        let absolute = read.and_then(|_| std::path::absolute(file)).map_err(|error| {
+            let help = "`ppce init` writes a first file, and `-c FILE` names another";
+            Error::new(file, format!("cannot read it: {error}"), help)
+        })?;
+        if bytes.len() as u64 == MAX_FILE {
+            return Err(Error::new(file, "it is 16 MiB or more".into(), "is this the right file?"));
+        }
+        Config::parse(&absolute, decode(file, &bytes)?)
+    }
+
+    /// Reads `text` as if it were in `file`.
+    pub fn parse(file: &Path, text: String) -> Result<Config, Error> {
+        let document = toml::Deserializer::parse(&text);
+        let document = document.map_err(|error| Error::syntax(file, &text, &error))?;
+        spec::read(document, |error| error.message().to_owned())
+            .and_then(|spec| Config::new(file, &text, spec))
+            .map_err(|invalid| Error::invalid(file, &text, invalid))
+    }
+
+    /// Adds an app that is not in the file.
+    pub fn register(&mut self, name: &str, spec: AppSpec) -> Result<(), Invalid> {
+        if self.apps.contains_key(name) {
+            let help = "remove that one first, or choose another name".to_owned();
+            let key = vec!["apps".to_owned(), name.to_owned()];
+            return Err(Invalid {
+                key,
+                message: "there is such an app already".into(),
+                help: Some(help),
+            });
+        }
+        self.add(name, spec, true)
+    }
+
+    /// Points at the line of a fault that was found later, such as a missing program.
+    pub fn blame(&self, invalid: Invalid) -> Error {
+        let registered = match &invalid.key[..] {
+            [_, name, ..] => self.apps.get(name).is_none_or(|app| app.registered),
+            _ => false,
+        };
+        Error::invalid(&self.file, if registered { "" } else { &self.text }, invalid)
+    }
+
+    /// Reads an address to listen on. A lone port is on loopback.
+    pub fn parse_listen(text: &str) -> Result<SocketAddr, String> {
+        let port = text.strip_prefix("localhost:").unwrap_or(text).parse::<u16>();
+        port.map(|port| ([127, 0, 0, 1], port).into())
+            .or_else(|_| text.parse())
+            .map_err(|_| format!("{text:?} is not an address and port, such as \"127.0.0.1:8080\""))
+    }
+
+    pub(crate) fn path(&self, path: &str) -> PathBuf {
+        self.file.parent().unwrap_or(Path::new("/")).join(path).components().collect()
+    }
+
+    fn new(file: &Path, text: &str, spec: FileSpec) -> Result<Config, Invalid> {
+        let listen = spec.listen.as_ref().map_or("127.0.0.1:8080", |Text(text)| text);
+        let mut config = Config {
+            file: file.to_owned(),
+            text: text.to_owned(),
+            listen: Config::parse_listen(listen).map_err(|message| {
+                Invalid::new("listen", message).help("\"0.0.0.0:8080\" is every IPv4 address")
+            })?,
+            domain: names::host("domain", spec.domain.as_deref().unwrap_or("localhost"))?,
+            state: PathBuf::new(),
+            prepared: app::number("prepared", spec.prepared, 8, 0..=1024)?,
+            client_timeout: units::duration("client_timeout", spec.client_timeout.as_ref(), 30)?,
+            session: units::duration("session", spec.session.as_ref(), 12 * 3600)?,
+            policy: policy::policy(&spec)?,
+            apps: BTreeMap::new(),
+        };
+        config.state = config.path(spec.state.as_deref().unwrap_or("state"));
+        if config.file.starts_with(&config.state) {
+            return Err(Invalid::new("state", "the state needs a folder of its own")
+                .help("name a folder that does not hold this file, such as \"state\""));
+        }
+        for (name, spec) in spec.apps {
+            config.add(&name, spec, false)?;
+        }
+        Ok(config)
+    }
+
+    fn add(&mut self, name: &str, spec: AppSpec, registered: bool) -> Result<(), Invalid> {
+        let app = App::new(name, spec, self).and_then(|app| {
+            if self.apps.len() >= MAX_APPS {
+                return Err(Invalid::new("command", format!("there are {MAX_APPS} apps already")));
+            }
+            self.apps.values().try_for_each(|other| app.route.check_beside(other))?;
+            Ok(App { registered, ..app })
+        });
+        self.apps.insert(name.to_owned(), app.map_err(|invalid| invalid.within("apps", name))?);
+        Ok(())
+    }
+}
+
+/// The text of a file in UTF-8, or in UTF-16 with a byte-order mark, with Unix line ends.
+fn decode(file: &Path, bytes: &[u8]) -> Result<String, Error> {
+    let wrong = || Error::new(file, "it is not UTF-8 text".into(), "save the file as UTF-8");
+    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
+        let units: Vec<u16> = rest.as_chunks().0.iter().copied().map(unit).collect();
+        String::from_utf16(&units).map_err(|_| wrong())
+    };
+    let text = match bytes {
+        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes)?,
+        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes)?,
+        _ => String::from_utf8(bytes.to_vec()).map_err(|error| {
+            let at = error.utf8_error().valid_up_to();
+            wrong().at(&String::from_utf8_lossy(bytes), Some(at..at))
+        })?,
+    };
+    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
+}

@@ -1,0 +1,58 @@
+use crate::{App, AppSpec, Invalid, names};
+
+/// Where an app is found.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Route {
+    pub host: String,
+    /// Empty, or a prefix such as `/a`, with no slash at its end.
+    pub path: String,
+    pub strip_path: bool,
+    pub share_origin: bool,
+}
+
+impl Route {
+    pub(crate) fn new(name: &str, spec: &AppSpec, domain: &str) -> Result<Route, Invalid> {
+        let host = match &spec.host {
+            Some(host) => names::host("host", host)?,
+            None => format!("{name}.{domain}"),
+        };
+        if host == domain {
+            return Err(Invalid::new("host", format!("{host:?} is the portal's host")).help(
+                "an app's pages could act as any user there; choose another, or leave it out",
+            ));
+        }
+        let text = spec.path.as_deref().unwrap_or_default();
+        let path = text.strip_suffix('/').unwrap_or(text);
+        let plain = |part: &str| {
+            !matches!(part, "" | "." | ".." | ".ppce")
+                && part.bytes().all(|b| b.is_ascii_alphanumeric() || b"-._~".contains(&b))
+        };
+        if !path.is_empty() && !path.strip_prefix('/').is_some_and(|it| it.split('/').all(plain)) {
+            return Err(Invalid::new("path", format!("{text:?} cannot be an app's path"))
+                .help("write a path such as \"/reports\", of letters, digits and - . _ ~"));
+        }
+        Ok(Route {
+            host,
+            path: path.to_owned(),
+            strip_path: spec.strip_path.unwrap_or(true),
+            share_origin: spec.share_origin.unwrap_or(false),
+        })
+    }
+
+    /// Refuses a route that would clash with that of `other`.
+    pub(crate) fn check_beside(&self, other: &App) -> Result<(), Invalid> {
+        let (name, host) = (&other.name, &self.host);
+        if *host != other.route.host {
+            Ok(())
+        } else if self.path == other.route.path {
+            Err(Invalid::new("host", format!("app {name:?} is already at {host}{}/", self.path))
+                .help("give one of them another `host` or `path`"))
+        } else if self.share_origin && other.route.share_origin {
+            Ok(())
+        } else {
+            Err(Invalid::new("host", format!("app {name:?} is also on {host}")).help(
+                "pages on one host can read each other; if both apps may, set `share_origin = true` on both",
+            ))
+        }
+    }
+}

@@ -1,0 +1,139 @@
+//! Settings as they are written, before any check.
+
+use std::collections::BTreeMap;
+
+use serde::de::{self, DeserializeOwned, Deserializer};
+use serde::{Deserialize, Serialize};
+use serde_path_to_error::Segment;
+use utoipa::ToSchema;
+
+use crate::Invalid;
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "a table")]
+pub(crate) struct FileSpec {
+    pub listen: Option<Text>,
+    pub domain: Option<String>,
+    pub state: Option<String>,
+    pub prepared: Option<u32>,
+    pub client_timeout: Option<Text>,
+    pub session: Option<Text>,
+    pub levels: Option<Vec<String>>,
+    pub compartments: BTreeMap<String, CompartmentSpec>,
+    pub apps: BTreeMap<String, AppSpec>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "a table")]
+pub(crate) struct CompartmentSpec {
+    pub read: Vec<String>,
+}
+
+/// An app's settings, with the keys of an `[apps.NAME]` table.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize, ToSchema)]
+#[serde(default, deny_unknown_fields, expecting = "a table")]
+pub struct AppSpec {
+    pub command: Option<Vec<String>>,
+    pub unikernel: Option<String>,
+    pub args: Option<Vec<String>>,
+    pub blocks: Option<BTreeMap<String, String>>,
+    pub dir: Option<String>,
+    pub mounts: Option<Vec<String>>,
+    pub env: Option<BTreeMap<String, Text>>,
+    pub port: Option<u16>,
+    pub per: Option<String>,
+    pub allow: Option<Vec<String>>,
+    pub label: Option<Vec<String>>,
+    pub home: Option<bool>,
+    pub spares: Option<u32>,
+    pub warm: Option<Vec<String>>,
+    pub idle: Option<Text>,
+    pub max_age: Option<Text>,
+    pub start_timeout: Option<Text>,
+    pub stop_timeout: Option<Text>,
+    pub memory: Option<Text>,
+    pub scratch: Option<Text>,
+    pub cpu: Option<f64>,
+    pub processes: Option<u32>,
+    pub max_instances: Option<u32>,
+    pub max_per_user: Option<u32>,
+    pub host: Option<String>,
+    pub path: Option<String>,
+    pub strip_path: Option<bool>,
+    pub share_origin: Option<bool>,
+    pub user_header: Option<String>,
+}
+
+/// Text. A whole number is taken as its digits.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, ToSchema)]
+pub struct Text(pub String);
+
+impl AppSpec {
+    pub fn from_json(value: serde_json::Value) -> Result<AppSpec, Invalid> {
+        read(value, ToString::to_string)
+    }
+
+    /// The keys that are set. This is also the stored form.
+    pub fn to_json(&self) -> serde_json::Value {
+        let mut value = serde_json::to_value(self).unwrap_or_default();
+        if let Some(keys) = value.as_object_mut() {
+            keys.retain(|_, value| !value.is_null());
+        }
+        value
+    }
+
+    /// Reads `KEY=VALUE` pairs, where a value is TOML or else plain text.
+    pub fn from_pairs(pairs: &[String]) -> Result<AppSpec, Invalid> {
+        let mut table = toml::Table::new();
+        for pair in pairs {
+            let (key, value) = pair.split_once('=').ok_or_else(|| {
+                Invalid::new(pair, "a setting needs a value")
+                    .help("write KEY=VALUE, as in idle=90s")
+            })?;
+            let value = value.trim();
+            table.insert(key.trim().to_owned(), value.parse().unwrap_or_else(|_| value.into()));
+        }
+        read(table, |error| error.message().to_owned())
+    }
+}
+
+pub(crate) fn read<'de, T: DeserializeOwned, D: Deserializer<'de>>(
+    from: D,
+    message: impl Fn(&D::Error) -> String,
+) -> Result<T, Invalid> {
+    serde_path_to_error::deserialize(from).map_err(|error| {
+        let key = error.path().iter().filter_map(|segment| match segment {
+            Segment::Map { key } => Some(key.clone()),
+            _ => None,
+        });
+        Invalid::from_serde(key.collect(), &message(error.inner()))
+    })
+}
+
+impl<'de> Deserialize<'de> for Text {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Text, D::Error> {
+        struct Visitor;
+
+        impl de::Visitor<'_> for Visitor {
+            type Value = Text;
+
+            fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.write_str("a string")
+            }
+
+            fn visit_str<E>(self, text: &str) -> Result<Text, E> {
+                Ok(Text(text.to_owned()))
+            }
+
+            fn visit_i64<E>(self, number: i64) -> Result<Text, E> {
+                Ok(Text(number.to_string()))
+            }
+
+            fn visit_u64<E>(self, number: u64) -> Result<Text, E> {
+                Ok(Text(number.to_string()))
+            }
+        }
+
+        from.deserialize_any(Visitor)
+    }
+}

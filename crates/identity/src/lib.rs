@@ -1,0 +1,46 @@
+//! Who somebody is: users, passwords, tokens and sessions.
+
+#![forbid(unsafe_code)]
+
+mod accounts;
+mod password;
+mod secret;
+mod sessions;
+mod throttle;
+
+use std::time::Duration;
+
+pub use accounts::{Accounts, Fields};
+pub use secret::{Secret, is_token};
+pub use sessions::{Credential, Identity, Pass, Sessions, SignedIn};
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("{0}")]
+    Invalid(String),
+    #[error(
+        "there is already a user {0:?}\n  help: letter case does not tell names apart; `ppce user set` changes a user"
+    )]
+    Taken(String),
+    #[error("there is no user {0:?}\n  help: `ppce user list` shows who there is")]
+    NoUser(String),
+    #[error("there is no such token\n  help: `ppce token list` shows the ids")]
+    NoToken,
+    #[error("wrong name or password")]
+    Wrong,
+    #[error("too many attempts")]
+    Throttled(Duration),
+    #[error("too many people are signing in")]
+    Busy,
+    #[error(transparent)]
+    Store(#[from] store::Error),
+    #[error("{0}")]
+    System(String),
+}
+
+/// Runs work that waits for the disk or takes long, off the request threads.
+pub async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T, Error> + Send + 'static,
+) -> Result<T, Error> {
+    tokio::task::spawn_blocking(work).await.map_err(|error| Error::System(error.to_string()))?
+}

@@ -1,0 +1,146 @@
+use std::collections::BTreeSet;
+
+use crate::{Ceiling, Class, Label, Refusal, Rule, Scope, Tag, User, UserId, World};
+
+/// What the policy says about one app.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct App {
+    pub per: Per,
+    pub allow: Allow,
+    /// What each instance holds from the start.
+    pub label: Label,
+    pub purpose: Option<String>,
+    /// The category of the person that a path may name.
+    pub about: Option<String>,
+    pub reads: BTreeSet<String>,
+    pub writes: BTreeSet<String>,
+    pub uses: BTreeSet<String>,
+    pub calls: BTreeSet<String>,
+}
+
+/// Who shares an instance.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Per {
+    Request,
+    #[default]
+    User,
+    Person,
+    Class,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum Allow {
+    /// Visitors too.
+    Anyone,
+    #[default]
+    SignedIn,
+    Rules(Vec<Rule>),
+}
+
+/// Finds an instance. It is fixed at birth: routing by the current label would tell a user what
+/// somebody else has read. `None` stands for a visitor, or for a path that names nobody.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Key {
+    /// Matches no instance: each request gets a new one.
+    Fresh(Option<UserId>),
+    User(UserId),
+    Person(UserId, Option<UserId>),
+    Class(Option<Class>),
+}
+
+/// Proof that a request was admitted. Only [`World::admit`] makes one.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Admission {
+    key: Key,
+    label: Label,
+}
+
+impl World<'_> {
+    /// Decides a request by `user` (None for a visitor) whose path names `person`.
+    pub fn admit(
+        &self,
+        app: &App,
+        user: Option<&User>,
+        person: Option<UserId>,
+    ) -> Result<Admission, Refusal> {
+        let scope = user.map_or(Scope::Visitor, Scope::User);
+        let own = Ceiling { world: *self, scope, purpose: app.purpose.as_deref() };
+        app.check_allow(&own, person)?;
+        let key = match (app.per, user) {
+            (Per::Class, _) => Key::Class(user.map(|user| self.class_of(user))),
+            (Per::Request, _) | (_, None) => Key::Fresh(user.map(|user| user.id)),
+            (Per::User, Some(user)) => Key::User(user.id),
+            (Per::Person, Some(user)) => Key::Person(user.id, person),
+        };
+        let label = app.label_about(person);
+        let scope = key.scope(user).ok_or(Refusal::NotAllowed)?;
+        Ceiling { scope, ..own }.check(&label)?;
+        Ok(Admission { key, label })
+    }
+}
+
+impl Admission {
+    pub fn key(&self) -> &Key {
+        &self.key
+    }
+
+    /// What the instance holds once it has the request.
+    pub fn label(&self) -> &Label {
+        &self.label
+    }
+}
+
+impl App {
+    pub(crate) fn check_allow(
+        &self,
+        ceiling: &Ceiling<'_>,
+        person: Option<UserId>,
+    ) -> Result<(), Refusal> {
+        match (&self.allow, ceiling.scope) {
+            (Allow::Anyone, _) => Ok(()),
+            (_, Scope::Visitor) => Err(Refusal::SignInNeeded),
+            (Allow::SignedIn, _) => Ok(()),
+            (Allow::Rules(rules), _) if ceiling.matches(rules, person) => Ok(()),
+            (Allow::Rules(_), _) => Err(Refusal::NotAllowed),
+        }
+    }
+
+    pub(crate) fn label_about(&self, person: Option<UserId>) -> Label {
+        let about = self.about.clone().zip(person);
+        let tag = about.map(|(category, person)| Tag::Personal { category, person });
+        self.label.tags().cloned().chain(tag).collect()
+    }
+}
+
+impl Key {
+    /// The one user whom the instance serves.
+    pub fn user(&self) -> Option<UserId> {
+        match self {
+            Key::Fresh(user) => *user,
+            Key::User(user) | Key::Person(user, _) => Some(*user),
+            Key::Class(_) => None,
+        }
+    }
+
+    /// The scope of an instance with this key, given its user as she is today. None if she is gone.
+    pub fn scope<'a>(&'a self, user: Option<&'a User>) -> Option<Scope<'a>> {
+        let user = user.filter(|user| Some(user.id) == self.user());
+        match self {
+            Key::Fresh(None) | Key::Class(None) => Some(Scope::Visitor),
+            Key::Fresh(Some(_)) | Key::User(_) => user.map(Scope::User),
+            Key::Person(_, person) => user.map(|user| Scope::Person(user, *person)),
+            Key::Class(Some(class)) => Some(Scope::Class(class)),
+        }
+    }
+}
+
+impl Per {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Per::Request => "request",
+            Per::User => "user",
+            Per::Person => "person",
+            Per::Class => "class",
+        }
+    }
+}

@@ -1,0 +1,190 @@
+use std::collections::BTreeSet;
+
+use crate::{
+    Admission, Allow, App, Ceiling, Collection, Label, Refusal, Rule, Scope, Service, Tag, UserId,
+    World,
+};
+
+/// The label of one instance, shared with the instances that it calls. It can only rise.
+///
+/// Each operation takes today's ceiling, and changes nothing when it refuses.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Flow {
+    label: Label,
+    connected: BTreeSet<String>,
+}
+
+/// Where a record lives, which alone decides its label.
+#[derive(Clone, Copy, Debug)]
+pub struct Address<'a> {
+    pub collection: &'a str,
+    pub person: Option<UserId>,
+}
+
+/// What must happen before an allowed operation takes effect.
+#[must_use]
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct Effect {
+    /// Services whose connections must be cut, as the label has risen past theirs.
+    pub cut: Vec<String>,
+}
+
+impl Flow {
+    pub fn new(admission: &Admission) -> Flow {
+        Flow { label: admission.label().clone(), connected: BTreeSet::new() }
+    }
+
+    pub fn label(&self) -> &Label {
+        &self.label
+    }
+
+    /// Takes a further admitted request.
+    pub fn request(&mut self, now: &Ceiling<'_>, next: &Admission) -> Result<Effect, Refusal> {
+        self.raise(now, next.label())
+    }
+
+    /// Reads a record, or lists one person's, whether or not any exists.
+    pub fn read(
+        &mut self,
+        now: &Ceiling<'_>,
+        app: &App,
+        address: Address<'_>,
+    ) -> Result<Effect, Refusal> {
+        let collection = declared(now, &app.reads, "reads", address.collection)?;
+        self.raise(now, &collection.label_for(address.person)?)
+    }
+
+    /// Those of `people` whose folders in a collection are within the ceiling. It raises nothing,
+    /// because the answer does not depend on any record.
+    pub fn people(
+        now: &Ceiling<'_>,
+        app: &App,
+        collection: &str,
+        people: impl IntoIterator<Item = UserId>,
+    ) -> Result<Vec<UserId>, Refusal> {
+        let collection = declared(now, &app.reads, "reads", collection)?;
+        let within = |person: &UserId| {
+            collection.label_for(Some(*person)).and_then(|label| now.check(&label)).is_ok()
+        };
+        Ok(people.into_iter().filter(within).collect())
+    }
+
+    /// Writes or deletes a record. Ask when the write commits, as the label may rise until then.
+    pub fn write(
+        &mut self,
+        now: &Ceiling<'_>,
+        app: &App,
+        address: Address<'_>,
+    ) -> Result<Effect, Refusal> {
+        let collection = declared(now, &app.writes, "writes", address.collection)?;
+        let label = collection.label_for(address.person)?;
+        // First, so that a forbidden person cannot be told from an unknown one.
+        now.check(&label)?;
+        if matches!(now.scope, Scope::Class(_)) || !now.matches(&collection.write, address.person) {
+            return Err(Refusal::NoWriteRule);
+        }
+        if !self.label.flows_to(&label) {
+            return Err(Refusal::WouldLeak);
+        }
+        self.raise(now, &label)
+    }
+
+    /// Connects to a service.
+    pub fn connect(&mut self, now: &Ceiling<'_>, app: &App, name: &str) -> Result<Effect, Refusal> {
+        let service = now.world.policy.services.get(name).filter(|_| app.uses.contains(name));
+        let service =
+            service.ok_or_else(|| Refusal::Undeclared { list: "uses", name: name.to_owned() })?;
+        if let (Scope::Person(_, None), Some(category)) = (now.scope, service.holds.first()) {
+            return Err(Refusal::NotClearedForPerson(category.clone()));
+        }
+        if !service.accepts(&self.label) {
+            return Err(Refusal::WouldLeak);
+        }
+        let effect = self.raise(now, &service.label)?;
+        self.connected.insert(name.to_owned());
+        Ok(effect)
+    }
+
+    /// Calls the app `name`, on a path that names `person`. The callee then shares this flow.
+    pub fn call(
+        &mut self,
+        now: &Ceiling<'_>,
+        caller: &App,
+        (name, callee): (&str, &App),
+        person: Option<UserId>,
+    ) -> Result<Effect, Refusal> {
+        if !caller.calls.contains(name) {
+            return Err(Refusal::Undeclared { list: "calls", name: name.to_owned() });
+        }
+        callee.check_allow(now, person)?;
+        self.raise(now, &callee.label_about(person))
+    }
+
+    /// Takes up a home that was kept under `kept`. If this is refused, the home is set aside.
+    pub fn open_home(&mut self, now: &Ceiling<'_>, kept: &Label) -> Result<Effect, Refusal> {
+        self.raise(now, kept)
+    }
+
+    /// Whether the instance may live on after a change of user, consent or policy.
+    pub fn recheck(&self, now: &Ceiling<'_>, app: &App) -> Result<(), Refusal> {
+        let names_users = |rules: &[Rule]| rules.iter().any(|rule| matches!(rule, Rule::User(_)));
+        match (&app.allow, now.scope) {
+            // A class has no one user to hold against such a rule. Each request is still admitted.
+            (Allow::Rules(rules), Scope::Class(_)) if names_users(rules) => {}
+            (_, Scope::Person(_, person)) => app.check_allow(now, person)?,
+            _ => app.check_allow(now, None)?,
+        }
+        now.check(&self.label)
+    }
+
+    fn raise(&mut self, now: &Ceiling<'_>, by: &Label) -> Result<Effect, Refusal> {
+        let label = self.label.join(by);
+        now.check(&label)?;
+        let services = &now.world.policy.services;
+        let outgrown = |name: &String| !services.get(name).is_some_and(|it| it.accepts(&label));
+        let cut = self.connected.extract_if(.., outgrown).collect();
+        self.label = label;
+        Ok(Effect { cut })
+    }
+}
+
+impl World<'_> {
+    /// The label of the records at an address.
+    pub fn label_at(&self, address: Address<'_>) -> Result<Label, Refusal> {
+        let collection = self.policy.collections.get(address.collection);
+        collection.ok_or(Refusal::WrongAddress)?.label_for(address.person)
+    }
+}
+
+impl Collection {
+    fn label_for(&self, person: Option<UserId>) -> Result<Label, Refusal> {
+        match (person, self.categories.is_empty()) {
+            (None, true) => Ok(self.label.clone()),
+            (Some(person), false) => {
+                let categories = self.categories.iter().cloned();
+                let personal = categories.map(|category| Tag::Personal { category, person });
+                Ok(self.label.tags().cloned().chain(personal).collect())
+            }
+            _ => Err(Refusal::WrongAddress),
+        }
+    }
+}
+
+impl Service {
+    fn accepts(&self, label: &Label) -> bool {
+        label.tags().all(|tag| match tag {
+            Tag::Personal { category, .. } if self.holds.contains(category) => true,
+            _ => self.label.contains(tag),
+        })
+    }
+}
+
+fn declared<'a>(
+    now: &Ceiling<'a>,
+    names: &BTreeSet<String>,
+    list: &'static str,
+    name: &str,
+) -> Result<&'a Collection, Refusal> {
+    let collection = now.world.policy.collections.get(name).filter(|_| names.contains(name));
+    collection.ok_or_else(|| Refusal::Undeclared { list, name: name.to_owned() })
+}

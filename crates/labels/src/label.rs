@@ -1,0 +1,63 @@
+use std::collections::BTreeSet;
+
+use crate::UserId;
+
+/// One restriction on who may see a piece of data.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Tag {
+    /// A level above the lowest. [`Policy::label`](crate::Policy::label) adds those below it.
+    Level(String),
+    Compartment(String),
+    Personal {
+        category: String,
+        person: UserId,
+    },
+}
+
+/// A set of tags. The empty label is the lowest level.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Label(BTreeSet<Tag>);
+
+impl Label {
+    /// The least label that both flow to.
+    #[must_use]
+    pub fn join(&self, other: &Label) -> Label {
+        self.0.union(&other.0).cloned().collect()
+    }
+
+    /// Whether data under this label may go where `other` applies.
+    pub fn flows_to(&self, other: &Label) -> bool {
+        self.0.is_subset(&other.0)
+    }
+
+    pub fn contains(&self, tag: &Tag) -> bool {
+        self.0.contains(tag)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn tags(&self) -> impl Iterator<Item = &Tag> {
+        self.0.iter()
+    }
+
+    /// The tags as sorted text, with `name_of` naming each person.
+    pub fn names(&self, name_of: impl Fn(UserId) -> String) -> Vec<String> {
+        let mut names: Vec<String> = self
+            .tags()
+            .map(|tag| match tag {
+                Tag::Personal { category, person } => format!("{category}:{}", name_of(*person)),
+                Tag::Level(name) | Tag::Compartment(name) => name.clone(),
+            })
+            .collect();
+        names.sort();
+        names
+    }
+}
+
+impl FromIterator<Tag> for Label {
+    fn from_iter<I: IntoIterator<Item = Tag>>(tags: I) -> Label {
+        Label(tags.into_iter().collect())
+    }
+}

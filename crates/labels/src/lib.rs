@@ -1,0 +1,22 @@
+//! Tags, labels and clearances. Every allow-or-deny decision of ppce is made here, from values
+//! alone: there is no I/O, no clock and no `unsafe`.
+
+#![forbid(unsafe_code)]
+
+mod admission;
+mod ceiling;
+mod flow;
+mod label;
+mod policy;
+mod refusal;
+mod release;
+mod user;
+
+pub use admission::{Admission, Allow, App, Key, Per};
+pub use ceiling::{Ceiling, Class, Scope, World};
+pub use flow::{Address, Effect, Flow};
+pub use label::{Label, Tag};
+pub use policy::{Basis, Category, Collection, Policy, Rule, Service};
+pub use refusal::Refusal;
+pub use release::{Cleared, Epsilon, Privacy, Release};
+pub use user::{Facts, NoFacts, User, UserId};

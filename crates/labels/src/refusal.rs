@@ -1,0 +1,62 @@
+use std::fmt;
+
+use crate::Tag;
+
+/// Why an operation is not allowed. A forbidden person and an unknown one give the same value.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Refusal {
+    /// The app does not admit visitors.
+    SignInNeeded,
+    /// No `allow` rule matches.
+    NotAllowed,
+    /// The ceiling lacks this level or compartment.
+    NotCleared(String),
+    /// The ceiling lacks this category of data about the person asked for.
+    NotClearedForPerson(String),
+    /// The name is missing from the app's `reads`, `writes`, `uses` or `calls`.
+    Undeclared {
+        list: &'static str,
+        name: String,
+    },
+    /// The address lacks the person that its collection needs, or has one that it does not take.
+    WrongAddress,
+    NoWriteRule,
+    /// The instance holds data that the destination may not.
+    WouldLeak,
+    TooFewPeople,
+    BudgetSpent,
+}
+
+impl Refusal {
+    pub(crate) fn missing(tag: &Tag) -> Refusal {
+        match tag {
+            Tag::Level(name) | Tag::Compartment(name) => Refusal::NotCleared(name.clone()),
+            Tag::Personal { category, .. } => Refusal::NotClearedForPerson(category.clone()),
+        }
+    }
+}
+
+impl fmt::Display for Refusal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Refusal::SignInNeeded => f.write_str("this app does not admit visitors"),
+            Refusal::NotAllowed => f.write_str("no `allow` rule of this app matches"),
+            Refusal::NotCleared(tag) => write!(f, "not cleared for \"{tag}\""),
+            Refusal::NotClearedForPerson(category) => {
+                write!(f, "not cleared for this person's \"{category}\" data")
+            }
+            Refusal::Undeclared { list, name } => {
+                write!(f, "\"{name}\" is not in the app's `{list}`")
+            }
+            Refusal::WrongAddress => f.write_str("the address does not fit its collection"),
+            Refusal::NoWriteRule => f.write_str("no `write` rule of the collection matches"),
+            Refusal::WouldLeak => {
+                f.write_str("the instance holds data that the destination may not")
+            }
+            Refusal::TooFewPeople => f.write_str("the group is smaller than `min_people`"),
+            Refusal::BudgetSpent => f.write_str("the privacy budget is spent"),
+        }
+    }
+}
+
+impl std::error::Error for Refusal {}

@@ -1,0 +1,45 @@
+use std::collections::BTreeSet;
+
+/// A user or person. Ids are never reused, so a reused name inherits nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct UserId(pub i64);
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct User {
+    pub id: UserId,
+    pub name: String,
+    /// None, or a level that the policy does not list, counts as the lowest.
+    pub level: Option<String>,
+    pub roles: BTreeSet<String>,
+}
+
+/// What is true of people right now, beyond a user's own level and roles.
+pub trait Facts {
+    fn exists(&self, person: UserId) -> bool;
+    /// Whether `user` is, say, the `"trainer"` of `person`.
+    fn related(&self, user: UserId, relation: &str, person: UserId) -> bool;
+    fn consents(&self, person: UserId, purpose: &str) -> bool;
+    /// Whether `user` has opened the data of `person` in an emergency that still lasts.
+    fn emergency(&self, user: UserId, person: UserId) -> bool;
+}
+
+/// Knows of no person, so every personal tag is refused.
+pub struct NoFacts;
+
+impl Facts for NoFacts {
+    fn exists(&self, _: UserId) -> bool {
+        false
+    }
+
+    fn related(&self, _: UserId, _: &str, _: UserId) -> bool {
+        false
+    }
+
+    fn consents(&self, _: UserId, _: &str) -> bool {
+        false
+    }
+
+    fn emergency(&self, _: UserId, _: UserId) -> bool {
+        false
+    }
+}

@@ -1,0 +1,81 @@
+use std::collections::BTreeSet;
+
+use labels::{User, UserId};
+use rusqlite::types::Type;
+use rusqlite::{OptionalExtension, Row, params};
+
+use crate::{Error, Store};
+
+/// The columns that [`user`] reads.
+pub(crate) const USER: &str = "users.id, users.name, users.level, users.roles";
+
+/// A user and the hash of her password, if she has one.
+pub struct Account {
+    pub user: User,
+    pub password: Option<String>,
+}
+
+/// The fields to set. The others stay as they are.
+#[derive(Debug, Default)]
+pub struct UserChange {
+    pub level: Option<String>,
+    pub roles: Option<BTreeSet<String>>,
+    /// A hash. Setting it ends her sessions.
+    pub password: Option<String>,
+}
+
+impl Store {
+    /// Adds a user who is found by `folded`. None if that is taken.
+    pub fn add_user(
+        &self,
+        name: &str,
+        folded: &str,
+        fields: &UserChange,
+    ) -> Result<Option<UserId>, Error> {
+        let roles = serde_json::to_string(fields.roles.as_ref().unwrap_or(&BTreeSet::new()))?;
+        let sql = "INSERT INTO users (name, folded, level, roles, password) VALUES (?, ?, ?, ?, ?)
+                   ON CONFLICT (folded) DO NOTHING RETURNING id";
+        let values = params![name, folded, fields.level, roles, fields.password];
+        self.write(|db| db.query_row(sql, values, |row| row.get(0).map(UserId)).optional())
+    }
+
+    pub fn change_user(&self, id: UserId, change: &UserChange) -> Result<(), Error> {
+        let roles = change.roles.as_ref().map(serde_json::to_string).transpose()?;
+        self.write(|db| {
+            let sql = "UPDATE users SET level = coalesce(?, level), roles = coalesce(?, roles),
+                       password = coalesce(?, password) WHERE id = ?";
+            db.execute(sql, params![change.level, roles, change.password, id.0])?;
+            if change.password.is_some() {
+                db.execute("DELETE FROM sessions WHERE user = ?", [id.0])?;
+            }
+            Ok(())
+        })
+    }
+
+    /// Removes a user with her sessions and tokens.
+    pub fn remove_user(&self, id: UserId) -> Result<(), Error> {
+        self.write(|db| db.execute("DELETE FROM users WHERE id = ?", [id.0]).map(drop))
+    }
+
+    pub fn account(&self, folded: &str) -> Result<Option<Account>, Error> {
+        let sql = format!("SELECT {USER}, password FROM users WHERE folded = ?");
+        let account = |row: &Row<'_>| Ok(Account { user: user(row)?, password: row.get(4)? });
+        self.read(|db| db.prepare_cached(&sql)?.query_row([folded], account).optional())
+    }
+
+    pub fn user(&self, id: UserId) -> Result<Option<User>, Error> {
+        let sql = format!("SELECT {USER} FROM users WHERE id = ?");
+        self.read(|db| db.prepare_cached(&sql)?.query_row([id.0], user).optional())
+    }
+
+    pub fn users(&self) -> Result<Vec<User>, Error> {
+        let sql = format!("SELECT {USER} FROM users ORDER BY folded");
+        self.read(|db| db.prepare(&sql)?.query_map([], user)?.collect())
+    }
+}
+
+pub(crate) fn user(row: &Row<'_>) -> rusqlite::Result<User> {
+    let roles = serde_json::from_str(&row.get::<_, String>(3)?)
+        .map_err(|error| rusqlite::Error::FromSqlConversionFailure(3, Type::Text, error.into()))?;
+    Ok(User { id: UserId(row.get(0)?), name: row.get(1)?, level: row.get(2)?, roles })
+}
