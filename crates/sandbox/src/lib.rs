@@ -1,1 +1,26 @@
+//! The launcher, from which every instance descends, and the sandbox for unmodified Linux servers.
+//!
+//! The server holds a [`Launcher`] and, through it, a [`Sandbox`] per instance. The code in
+//! `launcher::process` and `init` runs in other processes.
 
+#![allow(unsafe_code)]
+
+mod cgroup;
+pub mod channel;
+mod client;
+mod error;
+mod ids;
+mod init;
+mod launcher;
+mod protocol;
+pub mod seccomp;
+mod view;
+
+pub use cgroup::{Cgroups, Limits};
+pub use client::{Heard, Sandbox};
+pub use error::{Context, Error};
+pub use ids::Ids;
+pub use init::{landlock_version, launcher_main};
+pub use launcher::{Child, Exit, Kind, Launcher, Process, serve};
+pub use protocol::Run;
+pub use view::{Base, HOME, Plan, Wish};

@@ -1,0 +1,177 @@
+//! Memory, CPU and process limits. ppce only makes groups below the one that it was started in.
+
+use std::fs::{self, OpenOptions};
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{Access, access};
+use serde::{Deserialize, Serialize};
+
+use crate::view::mount_table;
+use crate::{Context, Error};
+
+const CONTROLLERS: [&str; 3] = ["memory", "cpu", "pids"];
+const PERIOD_MICROS: f64 = 100_000.0;
+/// Under cgroup v2, a group with controllers for its children may hold no process itself.
+const SERVER_LEAF: &str = "ppce-server";
+
+/// One group, as a folder in each hierarchy. It has no folders where cgroups cannot be had.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Cgroups {
+    unified: bool,
+    /// Each controller with its folder.
+    folders: Vec<(String, PathBuf)>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Limits {
+    pub memory: Option<u64>,
+    pub millicores: Option<u32>,
+    pub processes: Option<u32>,
+}
+
+impl Cgroups {
+    pub const REMEDY: &str = "run ppce as root, or in a cgroup of its own: \
+        systemd-run --user --scope -p Delegate=yes ppce …";
+
+    /// The group below which this process may make others. Under cgroup v2 the process moves into
+    /// a leaf of it, so call this before starting any child.
+    pub fn claim() -> Cgroups {
+        let own = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
+        let mounts = mount_table().unwrap_or_default();
+        let folder = |kind: &str, controller: &str| {
+            let has = |list: &str| list.split(',').any(|it| it == controller);
+            let group = own.lines().find_map(|line| {
+                let (controllers, group) = line.split_once(':')?.1.split_once(':')?;
+                has(controllers).then_some(Path::new(group))
+            })?;
+            let mut mounts = mounts.iter().filter(|mount| mount.kind == kind);
+            let mount = mounts.find(|mount| controller.is_empty() || has(&mount.options))?;
+            let folder = mount.point.join(group.strip_prefix(&mount.root).ok()?);
+            access(&folder, Access::WRITE_OK).is_ok().then_some(folder)
+        };
+        let legacy = |name: &str| Some((name.to_owned(), folder("cgroup", name)?));
+        let folders: Vec<_> = CONTROLLERS.into_iter().filter_map(legacy).collect();
+        if !folders.is_empty() {
+            return Cgroups { unified: false, folders };
+        }
+        folder("cgroup2", "").and_then(|folder| claim_unified(&folder).ok()).unwrap_or_default()
+    }
+
+    pub fn has(&self, controller: &str) -> bool {
+        self.folder(controller).is_some()
+    }
+
+    /// 1 or 2, if there are any.
+    pub fn version(&self) -> Option<u8> {
+        (!self.folders.is_empty()).then_some(if self.unified { 2 } else { 1 })
+    }
+
+    pub(crate) fn child(&self, name: &str) -> Cgroups {
+        let folders = self.folders.iter().map(|(it, folder)| (it.clone(), folder.join(name)));
+        Cgroups { unified: self.unified, folders: folders.collect() }
+    }
+
+    pub(crate) fn create(&self) -> io::Result<()> {
+        self.distinct().try_for_each(|folder| match fs::create_dir(folder) {
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
+            result => result,
+        })
+    }
+
+    /// Lets the groups below this one have limits.
+    pub(crate) fn delegate(&self) -> io::Result<()> {
+        let Some(folder) = self.unified_folder() else { return Ok(()) };
+        let names: Vec<String> = self.folders.iter().map(|(name, _)| format!("+{name}")).collect();
+        write(&folder.join("cgroup.subtree_control"), names.join(" "))
+    }
+
+    /// False while a process is still in it.
+    pub(crate) fn remove(&self) -> bool {
+        let gone = |folder: &Path| fs::remove_dir(folder).is_ok() || !folder.exists();
+        self.distinct().filter(|folder| !gone(folder)).count() == 0
+    }
+
+    /// Removes the empty groups that launchers left when they were killed.
+    pub(crate) fn sweep(&self) {
+        let entries = |folder: &Path| fs::read_dir(folder).into_iter().flatten().flatten();
+        for entry in self.distinct().flat_map(entries) {
+            let name = entry.file_name();
+            let pid = name.to_str().and_then(|name| name.strip_prefix("ppce-")?.parse::<u32>().ok());
+            if pid.is_some_and(|pid| !is_running(pid)) {
+                entries(&entry.path()).for_each(|child| drop(fs::remove_dir(child.path())));
+                let _ = fs::remove_dir(entry.path());
+            }
+        }
+    }
+
+    /// The folder that a new process can be cloned into, under cgroup v2.
+    pub(crate) fn unified_folder(&self) -> Option<&Path> {
+        self.distinct().next().filter(|_| self.unified)
+    }
+
+    /// Moves this single-threaded process in, under cgroup v1. Moving oneself as a thread avoids a
+    /// global lock that costs milliseconds.
+    pub(crate) fn join(&self) -> io::Result<()> {
+        let mut legacy = self.distinct().filter(|_| !self.unified);
+        legacy.try_for_each(|folder| write(&folder.join("tasks"), 0))
+    }
+
+    /// Sets each limit that there is a controller for.
+    pub(crate) fn limit(&self, limits: Limits) -> Result<(), Error> {
+        let pick = |v1, v2| if self.unified { v2 } else { v1 };
+        if let (Some(folder), Some(bytes)) = (self.folder("memory"), limits.memory) {
+            let file = folder.join(pick("memory.limit_in_bytes", "memory.max"));
+            write(&file, bytes).context("limit memory")?;
+            let file = folder.join(pick("memory.memsw.limit_in_bytes", "memory.swap.max"));
+            match write(&file, if self.unified { 0 } else { bytes }) {
+                Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+                result => result.context("limit swap")?,
+            }
+        }
+        if let (Some(folder), Some(millicores)) = (self.folder("cpu"), limits.millicores) {
+            let quota = (f64::from(millicores) * PERIOD_MICROS / 1000.0) as u64;
+            write(&folder.join(pick("cpu.cfs_quota_us", "cpu.max")), quota).context("limit CPU")?;
+        }
+        if let (Some(folder), Some(count)) = (self.folder("pids"), limits.processes) {
+            write(&folder.join("pids.max"), count).context("limit processes")?;
+        }
+        Ok(())
+    }
+
+    fn folder(&self, controller: &str) -> Option<&Path> {
+        self.folders.iter().find(|(name, _)| name == controller).map(|(_, folder)| &**folder)
+    }
+
+    fn distinct(&self) -> impl Iterator<Item = &Path> {
+        let count = if self.unified { 1 } else { CONTROLLERS.len() };
+        self.folders.iter().take(count).map(|(_, folder)| &**folder)
+    }
+}
+
+fn claim_unified(folder: &Path) -> io::Result<Cgroups> {
+    let offered = fs::read_to_string(folder.join("cgroup.controllers"))?;
+    let usable = CONTROLLERS.into_iter().filter(|it| offered.split_whitespace().any(|o| o == *it));
+    let folders = usable.map(|name| (name.to_owned(), folder.to_owned())).collect();
+    let cgroups = Cgroups { unified: true, folders };
+    // Only the root group lacks this file, and only it may hold processes beside its children.
+    if cgroups.version().is_some() && folder.join("cgroup.type").exists() {
+        let members = fs::read_to_string(folder.join("cgroup.procs"))?;
+        if members.trim() != std::process::id().to_string() {
+            return Err(io::Error::other("the cgroup is shared with other processes"));
+        }
+        cgroups.child(SERVER_LEAF).create()?;
+        write(&folder.join(SERVER_LEAF).join("cgroup.procs"), 0)?;
+    }
+    cgroups.delegate()?;
+    Ok(cgroups)
+}
+
+fn is_running(pid: u32) -> bool {
+    // A process that has ended but was not reaped still has a folder.
+    fs::read(format!("/proc/{pid}/cmdline")).is_ok_and(|words| !words.is_empty())
+}
+
+fn write(file: &Path, value: impl ToString) -> io::Result<()> {
+    OpenOptions::new().write(true).open(file)?.write_all(value.to_string().as_bytes())
+}

@@ -1,0 +1,53 @@
+use std::fmt::{self, Display};
+
+use serde::{Deserialize, Serialize};
+
+/// What failed and why. It is text because it crosses from one process to another.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Error {
+    pub message: String,
+    pub help: Option<String>,
+    /// The machine ran out of descriptors, processes or memory, so trying later may work.
+    pub exhausted: bool,
+}
+
+/// Names the step that a system call was for.
+pub trait Context<T> {
+    fn context(self, step: impl Display) -> Result<T, Error>;
+}
+
+impl Error {
+    pub fn new(message: impl Into<String>) -> Error {
+        Error { message: message.into(), help: None, exhausted: false }
+    }
+
+    #[must_use]
+    pub fn help(self, help: impl Into<String>) -> Error {
+        Error { help: Some(help.into()), ..self }
+    }
+}
+
+impl<T, E: Into<std::io::Error>> Context<T> for Result<T, E> {
+    fn context(self, step: impl Display) -> Result<T, Error> {
+        self.map_err(|error| {
+            let error = error.into();
+            let scarce = [libc::EMFILE, libc::ENFILE, libc::EAGAIN, libc::ENOMEM];
+            let exhausted = error.raw_os_error().is_some_and(|code| scarce.contains(&code));
+            Error { message: format!("cannot {step}: {error}"), help: None, exhausted }
+        })
+    }
+}
+
+impl Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)?;
+        self.help.iter().try_for_each(|help| write!(f, "\n  help: {help}"))
+    }
+}
+
+impl std::error::Error for Error {}
+
+/// Turns the -1 of a raw call into its error.
+pub(crate) fn check<T: Copy + Into<i64>>(result: T) -> std::io::Result<T> {
+    if result.into() < 0 { Err(std::io::Error::last_os_error()) } else { Ok(result) }
+}

@@ -1,0 +1,205 @@
+//! Assembles a sandbox's root. One tmpfs, the stage, holds the root's own folders, the top layers of
+//! its overlays and all that the app may write.
+
+use std::ffi::CString;
+use std::fs::{self, File, Permissions};
+use std::io;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{CWD, FileType, Mode, OFlags, ResolveFlags, StatVfsMountFlags, mknodat, openat2};
+use rustix::mount::{MountFlags, UnmountFlags, mount, mount_bind, mount_remount, unmount};
+
+use crate::protocol::Prepare;
+use crate::view::{EMPTY, Layer, Step};
+use crate::{Context, Error, HOME, Ids, Run};
+
+const DEVICES: [&str; 6] = ["null", "zero", "full", "random", "urandom", "tty"];
+const INERT: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
+const MAX_TERMINALS: u32 = 64;
+
+/// A root under construction. The working folder is the stage.
+pub(super) struct Root {
+    /// Numbers the entries of the stage that steps have made.
+    made: usize,
+}
+
+impl Root {
+    /// A new mount namespace in a new user namespace passes no mount on to the host.
+    pub fn assemble(prepare: &Prepare, ids: &Ids) -> Result<Root, Error> {
+        let stage = || {
+            mount("tmpfs", &prepare.stage, "tmpfs", INERT, c"mode=755,size=1g,nr_inodes=1m")?;
+            std::env::set_current_dir(&prepare.stage)?;
+            fs::create_dir("root")?;
+            mount_bind("root", "root")?;
+            fs::create_dir_all(inside(EMPTY))
+        };
+        stage().context("mount its root").map_err(|error| {
+            error.help("the host restricts what a user namespace may do; see `ppce doctor`")
+        })?;
+        scratch(ids).context("make /tmp")?;
+        devices().context("make /dev")?;
+        processes().context("mount /proc").map_err(|error| {
+            error.help("a container must leave /proc unmasked; see `ppce doctor`")
+        })?;
+        let mut root = Root { made: 0 };
+        prepare.steps.iter().try_for_each(|step| root.step(step))?;
+        Ok(root)
+    }
+
+    /// Adds what one app sees.
+    pub fn furnish(&mut self, run: &Run) -> Result<(), Error> {
+        run.plan.steps.iter().try_for_each(|step| self.step(step))?;
+        if let Some(home) = &run.home {
+            let keep = || {
+                mount_bind(home, inside(HOME))?;
+                restrict(&inside(HOME), INERT)
+            };
+            keep().context("mount its home")?;
+        }
+        let limit = || {
+            let stage = rustix::fs::statvfs(".")?;
+            let size = (stage.f_blocks - stage.f_bfree) * stage.f_bsize + run.scratch;
+            let files = stage.f_files - stage.f_ffree + run.scratch / 4096;
+            mount_remount(".", INERT, format!("size={size},nr_inodes={files}"))
+        };
+        limit().context("limit /tmp")
+    }
+
+    /// Makes it this process's root, read-only, and lets go of the host's.
+    pub fn enter(self) -> Result<(), Error> {
+        let enter = || {
+            mount_remount("root", MountFlags::BIND | MountFlags::RDONLY | INERT, "")?;
+            rustix::process::chdir("root")?;
+            rustix::process::pivot_root(".", ".")?;
+            unmount(".", UnmountFlags::DETACH)
+        };
+        enter().context("enter its root")
+    }
+
+    fn step(&mut self, step: &Step) -> Result<(), Error> {
+        let (target, result) = match step {
+            Step::Overlay { source, target, layer } => {
+                (target, self.overlay(source, &inside(target), layer))
+            }
+            Step::File { target } => (target, self.file(target)),
+            Step::Copy { target } => (target, self.copy(target)),
+            Step::Folder { target } => (target, fs::create_dir_all(inside(target))),
+            Step::Link { target, to } => (target, place(&inside(target), |at| symlink(to, at))),
+        };
+        result.context(format_args!("show it {}", target.display()))
+    }
+
+    fn overlay(&mut self, source: &Path, at: &Path, layer: &[(PathBuf, Layer)]) -> io::Result<()> {
+        let top = self.fresh();
+        fs::create_dir(&top)?;
+        for (path, entry) in layer {
+            place(&top.join(path), |at| match entry {
+                // A character device 0:0 is overlayfs's mark for a name that is not there.
+                Layer::Hidden => Ok(mknodat(CWD, at, FileType::CharacterDevice, Mode::empty(), 0)?),
+                Layer::Folder(mode) => folder(at, *mode),
+                Layer::File => File::create(at).map(drop),
+                Layer::Link(to) => symlink(to, at),
+            })?;
+        }
+        fs::create_dir_all(at)?;
+        // By descriptor, since a path could hold the commas and colons that separate options.
+        let source = open(source, OFlags::PATH | OFlags::DIRECTORY)?;
+        let layers = format!("lowerdir={}:/proc/self/fd/{}", top.display(), source.as_raw_fd());
+        Ok(mount("overlay", at, "overlay", MountFlags::RDONLY | INERT, &*CString::new(layers)?)?)
+    }
+
+    fn file(&mut self, path: &Path) -> io::Result<()> {
+        let (folder, name) = path.parent().zip(path.file_name()).ok_or(io::ErrorKind::InvalidInput)?;
+        let view = self.fresh();
+        self.overlay(folder, &view, &[])?;
+        bind_file(&view.join(name), &inside(path))
+    }
+
+    fn copy(&mut self, path: &Path) -> io::Result<()> {
+        let (mut source, copy) = (File::from(open(path, OFlags::NONBLOCK)?), self.fresh());
+        let mut file = File::create(&copy)?;
+        io::copy(&mut source, &mut file)?;
+        let executable = source.metadata()?.mode() & 0o111 != 0;
+        file.set_permissions(Permissions::from_mode(if executable { 0o555 } else { 0o444 }))?;
+        bind_file(&copy, &inside(path))?;
+        restrict(&inside(path), MountFlags::RDONLY | INERT)
+    }
+
+    fn fresh(&mut self) -> PathBuf {
+        self.made += 1;
+        self.made.to_string().into()
+    }
+}
+
+fn scratch(ids: &Ids) -> io::Result<()> {
+    for (name, target, mode) in [("tmp", "/tmp", 0o1777), ("shm", "/dev/shm", 0o1777), ("home", HOME, 0o700)] {
+        folder(Path::new(name), mode)?;
+        fs::create_dir_all(inside(target))?;
+        mount_bind(name, inside(target))?;
+    }
+    std::os::unix::fs::chown("home", Some(ids.uid), Some(ids.gid))
+}
+
+fn devices() -> io::Result<()> {
+    let dev = inside("/dev");
+    for name in DEVICES {
+        bind_file(&Path::new("/dev").join(name), &dev.join(name))?;
+    }
+    fs::create_dir(dev.join("pts"))?;
+    let options = CString::new(format!("newinstance,ptmxmode=666,mode=600,max={MAX_TERMINALS}"))?;
+    mount("devpts", dev.join("pts"), "devpts", MountFlags::NOSUID | MountFlags::NOEXEC, &*options)?;
+    [
+        ("ptmx", "pts/ptmx"),
+        ("fd", "/proc/self/fd"),
+        ("stdin", "fd/0"),
+        ("stdout", "fd/1"),
+        ("stderr", "fd/2"),
+    ]
+    .into_iter()
+    .try_for_each(|(name, to)| symlink(to, dev.join(name)))
+}
+
+fn processes() -> io::Result<()> {
+    fs::create_dir(inside("/proc"))?;
+    let flags = INERT | MountFlags::NOEXEC | MountFlags::RDONLY;
+    Ok(mount("proc", inside("/proc"), "proc", flags, None)?)
+}
+
+/// Where a path of the sandbox is while the root is being built.
+fn inside(path: impl AsRef<Path>) -> PathBuf {
+    let path = path.as_ref();
+    Path::new("root").join(path.strip_prefix("/").unwrap_or(path))
+}
+
+/// Opens a path that had no links in it when it was planned, and fails if it has now.
+fn open(path: &Path, flags: OFlags) -> io::Result<OwnedFd> {
+    Ok(openat2(CWD, path, flags | OFlags::CLOEXEC, Mode::empty(), ResolveFlags::NO_SYMLINKS)?)
+}
+
+/// Makes an entry with the folders above it, unless it is there.
+fn place(at: &Path, make: impl FnOnce(&Path) -> io::Result<()>) -> io::Result<()> {
+    if fs::symlink_metadata(at).is_ok() {
+        return Ok(());
+    }
+    at.parent().map_or(Ok(()), fs::create_dir_all)?;
+    make(at)
+}
+
+fn folder(at: &Path, mode: u32) -> io::Result<()> {
+    fs::create_dir(at)?;
+    fs::set_permissions(at, Permissions::from_mode(mode))
+}
+
+fn bind_file(source: &Path, at: &Path) -> io::Result<()> {
+    place(at, |at| File::create(at).map(drop))?;
+    Ok(mount_bind(source, at)?)
+}
+
+/// Adds flags to a bind mount. Those that it came with from the host are locked, and must be repeated.
+fn restrict(at: &Path, flags: MountFlags) -> io::Result<()> {
+    let no_exec = rustix::fs::statvfs(at)?.f_flag.contains(StatVfsMountFlags::NOEXEC);
+    let locked = if no_exec { MountFlags::NOEXEC } else { MountFlags::empty() };
+    Ok(mount_remount(at, MountFlags::BIND | flags | locked, "")?)
+}

@@ -1,0 +1,113 @@
+//! The first steps of each child, and the process state that it inherits.
+
+use std::io;
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::process::{
+    DumpableBehavior, Resource, Rlimit, Signal, set_dumpable_behavior,
+    set_parent_process_death_signal, setrlimit,
+};
+
+use crate::error::check;
+use crate::{Cgroups, Context, Error, Ids, Limits};
+
+/// A process that a launcher has just forked. Its channel is its only descriptor of use, and 0, 1
+/// and 2 are free to be replaced.
+pub struct Child<'a> {
+    pub channel: OwnedFd,
+    pub ids: &'a Ids,
+    pub(crate) cgroup: Cgroups,
+    go: Option<OwnedFd>,
+}
+
+impl<'a> Child<'a> {
+    pub(super) fn new(
+        channel: OwnedFd,
+        go: Option<OwnedFd>,
+        ids: &'a Ids,
+        cgroup: Cgroups,
+    ) -> io::Result<Child<'a>> {
+        set_parent_process_death_signal(Some(Signal::KILL))?;
+        // These are the launcher's channel to the server, and the server's log.
+        rustix::stdio::dup2_stdin(rustix::stdio::stdout())?;
+        rustix::stdio::dup2_stderr(rustix::stdio::stdout())?;
+        let mut keep = [channel.as_raw_fd(), go.as_ref().unwrap_or(&channel).as_raw_fd()];
+        keep.sort_unstable();
+        for (first, last) in [(3, keep[0] - 1), (keep[0] + 1, keep[1] - 1), (keep[1] + 1, i32::MAX)] {
+            if first <= last {
+                // SAFETY: the owners of these descriptors are in the launcher's stack frames, to
+                // which a child never returns.
+                check(unsafe { libc::syscall(libc::SYS_close_range, first, last, 0) })?;
+            }
+        }
+        Ok(Child { channel, ids, cgroup, go })
+    }
+
+    /// Waits until the launcher has made the id maps and the cgroup, and joins the cgroup.
+    pub fn settle(&mut self) -> Result<(), Error> {
+        if let Some(go) = self.go.take() {
+            let mut fds = [PollFd::new(&go, PollFlags::IN), PollFd::new(&self.channel, PollFlags::empty())];
+            rustix::io::retry_on_intr(|| poll(&mut fds, None)).context("wait for the launcher")?;
+            if fds[0].revents().is_empty() {
+                return Err(Error::new("the server is gone"));
+            }
+        }
+        self.cgroup.join().context("join its cgroup")
+    }
+
+    pub fn limit(&self, limits: Limits) -> Result<(), Error> {
+        self.cgroup.limit(limits)
+    }
+
+    /// Takes the instances' user id, and shuts out other processes with that id.
+    pub fn drop_root(&self) -> Result<(), Error> {
+        self.ids.assume().context("give up root")?;
+        set_dumpable_behavior(DumpableBehavior::NotDumpable).context("forbid tracing")?;
+        // A change of user clears the death signal. If the launcher has died since, the server
+        // has closed this channel or is about to, and it is too late for the signal.
+        set_parent_process_death_signal(Some(Signal::KILL)).context("tie it to the launcher")?;
+        let mut fds = [PollFd::new(&self.channel, PollFlags::empty())];
+        match poll(&mut fds, Some(&Timespec::default())).context("look at its channel")? {
+            0 => Ok(()),
+            _ => Err(Error::new("the server is gone")),
+        }
+    }
+}
+
+/// Sets what all children inherit, and returns a descriptor that is readable when one has exited.
+pub(super) fn prepare_parent() -> io::Result<OwnedFd> {
+    // Out of reach of the terminal's signals, so that it is there to tidy up after the server.
+    rustix::process::setsid()?;
+    rustix::thread::set_name(c"ppce-launcher")?;
+    rustix::thread::set_no_new_privs(true)?;
+    rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
+    // A core dump would put a user's data on the host. Only a limit of exactly 1 also stops a dump
+    // that is piped to a program.
+    let core = |size| setrlimit(Resource::Core, Rlimit { current: Some(size), maximum: Some(size) });
+    core(1).or_else(|_| core(0))?;
+    for signal in 1..32 {
+        // SAFETY: it restores the default, so that no handler of Rust's runs in a guest and no app
+        // finds a signal ignored. Sends here use MSG_NOSIGNAL.
+        unsafe { libc::signal(signal, libc::SIG_DFL) };
+    }
+    watch_children()
+}
+
+/// Blocks SIGCHLD, and returns a descriptor that is readable while one is pending.
+pub(crate) fn watch_children() -> io::Result<OwnedFd> {
+    // SAFETY: the set is initialised before use, and the new descriptor has no other owner.
+    unsafe {
+        let mut set: libc::sigset_t = std::mem::zeroed();
+        libc::sigemptyset(&raw mut set);
+        libc::sigaddset(&raw mut set, libc::SIGCHLD);
+        check(libc::sigprocmask(libc::SIG_SETMASK, &raw const set, std::ptr::null_mut()))?;
+        let fd = check(libc::signalfd(-1, &raw const set, libc::SFD_CLOEXEC | libc::SFD_NONBLOCK))?;
+        Ok(OwnedFd::from_raw_fd(fd))
+    }
+}
+
+/// Clears the pending SIGCHLD.
+pub(crate) fn child_signals(exits: &OwnedFd) {
+    let _ = rustix::io::read(exits, &mut [0; size_of::<libc::signalfd_siginfo>()]);
+}

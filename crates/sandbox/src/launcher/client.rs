@@ -1,0 +1,172 @@
+//! The server's side of a launcher.
+
+use std::collections::HashMap;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::process::CommandExt;
+use std::process::Stdio;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
+
+use parking_lot::Mutex;
+use rustix::net::SocketType;
+use tokio::sync::{SetOnce, mpsc};
+
+use super::{Command, Event, Exit, Setup};
+use crate::channel::{self, Channel};
+use crate::{Cgroups, Context, Error, Ids};
+
+/// Starts a launcher process when one is first needed, and again if it dies.
+pub struct Launcher {
+    argument: &'static str,
+    setup: Setup,
+    next_id: AtomicU64,
+    current: Mutex<Option<Link>>,
+}
+
+/// A child of a launcher. Dropping it kills the child.
+pub struct Process {
+    id: u64,
+    fate: Arc<Fate>,
+    commands: Commands,
+}
+
+/// Holds at most two commands for each instance, so the caps on instances bound it.
+type Commands = mpsc::UnboundedSender<(Command, Option<OwnedFd>)>;
+/// None once the launcher is gone.
+type Children = Arc<Mutex<Option<HashMap<u64, Arc<Fate>>>>>;
+
+struct Link {
+    commands: Commands,
+    children: Children,
+    done: tokio::task::JoinHandle<()>,
+}
+
+#[derive(Default)]
+struct Fate {
+    pid: AtomicU32,
+    exit: SetOnce<Exit>,
+}
+
+impl Launcher {
+    /// This program must call [`serve`](super::serve) when `argument` is its only one.
+    pub fn new(argument: &'static str, ids: Ids, cgroups: Cgroups) -> Launcher {
+        let setup = Setup { ids, cgroups };
+        Launcher { argument, setup, next_id: AtomicU64::new(0), current: Mutex::new(None) }
+    }
+
+    /// Asks for a child with `channel` as its only descriptor. This does not wait: a failure shows
+    /// as the child's exit.
+    pub fn spawn(&self, channel: OwnedFd, cgroup: bool) -> Result<Process, Error> {
+        let (id, fate) = (self.next_id.fetch_add(1, Ordering::Relaxed), Arc::<Fate>::default());
+        let mut current = self.current.lock();
+        let link = match current.take().filter(|link| link.children.lock().is_some()) {
+            Some(link) => current.insert(link),
+            None => current.insert(self.start().context("start the launcher")?),
+        };
+        let mut children = link.children.lock();
+        children.as_mut().ok_or_else(launcher_died)?.insert(id, fate.clone());
+        let _ = link.commands.send((Command::Spawn { id, cgroup }, Some(channel)));
+        Ok(Process { id, fate, commands: link.commands.clone() })
+    }
+
+    /// Waits until the launcher has tidied up and gone, which it does once each [`Process`] is dropped.
+    pub async fn close(&self) {
+        let link = self.current.lock().take();
+        if let Some(Link { commands, done, .. }) = link {
+            drop(commands);
+            let _ = done.await;
+        }
+    }
+
+    fn start(&self) -> std::io::Result<Link> {
+        let (ours, theirs) = channel::pair(SocketType::SEQPACKET)?;
+        let channel = Channel::new(ours)?;
+        channel.try_send(&self.setup, &[])?;
+        let mut process = std::process::Command::new("/proc/self/exe")
+            .arg0("ppce")
+            .arg(self.argument)
+            .env_clear()
+            .current_dir("/")
+            .stdin(theirs)
+            .stdout(Stdio::null())
+            .spawn()?;
+        let (commands, queue) = mpsc::unbounded_channel();
+        let children: Children = Arc::new(Mutex::new(Some(HashMap::new())));
+        let table = children.clone();
+        let done = tokio::spawn(async move {
+            tokio::select! {
+                () = write(&channel, queue) => {}
+                () = read(&channel, &table) => {}
+            }
+            drop(channel);
+            for fate in table.lock().take().unwrap_or_default().into_values() {
+                let _ = fate.exit.set(Exit::Failed(launcher_died()));
+            }
+            let _ = tokio::task::spawn_blocking(move || process.wait()).await;
+        });
+        Ok(Link { commands, children, done })
+    }
+}
+
+impl Process {
+    /// Its id on the host, once it has one.
+    pub fn pid(&self) -> Option<u32> {
+        Some(self.fate.pid.load(Ordering::Relaxed)).filter(|pid| *pid != 0)
+    }
+
+    pub fn kill(&self) {
+        if !self.has_exited() {
+            let _ = self.commands.send((Command::Kill { id: self.id }, None));
+        }
+    }
+
+    pub fn has_exited(&self) -> bool {
+        self.fate.exit.initialized()
+    }
+
+    /// Waits until it is gone, with all that it started.
+    pub async fn exited(&self) -> Exit {
+        self.fate.exit.wait().await.clone()
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        self.kill();
+    }
+}
+
+async fn write(channel: &Channel, mut queue: mpsc::UnboundedReceiver<(Command, Option<OwnedFd>)>) {
+    while let Some((command, fd)) = queue.recv().await {
+        let fd = fd.as_ref().map(AsFd::as_fd);
+        // If the kernel has no room for the descriptor, the command goes alone and fails alone.
+        if channel.send(&command, fd.as_slice()).await.is_err()
+            && channel.send(&command, &[]).await.is_err()
+        {
+            return;
+        }
+    }
+}
+
+async fn read(channel: &Channel, children: &Children) {
+    while let Ok(Some((event, _))) = channel.receive().await {
+        let mut children = children.lock();
+        let Some(children) = children.as_mut() else { return };
+        match event {
+            Event::Spawned { id, pid } => {
+                if let Some(fate) = children.get(&id) {
+                    fate.pid.store(pid, Ordering::Relaxed);
+                }
+            }
+            Event::Exited { id, exit } => {
+                if let Some(fate) = children.remove(&id) {
+                    let _ = fate.exit.set(exit);
+                }
+            }
+        }
+    }
+}
+
+fn launcher_died() -> Error {
+    Error::new("the launcher died, and its instances with it")
+}

@@ -1,0 +1,88 @@
+//! A launcher is a freshly executed process with an empty environment, which forks on command.
+//!
+//! It never sees a request, a key or an app's settings: each child gets those from the server,
+//! over a channel of its own. That matters because a unikernel can read all the memory that its
+//! tender inherited.
+
+mod child;
+mod client;
+mod process;
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+pub use child::Child;
+pub(crate) use child::{child_signals, watch_children};
+pub use client::{Launcher, Process};
+pub use process::serve;
+
+use crate::{Cgroups, Error, Ids};
+
+/// What the children of one launcher become.
+pub struct Kind {
+    /// Whether each gets new user and pid namespaces.
+    pub namespaces: bool,
+    /// Runs in the child. It returns only to exit with that status.
+    pub main: fn(Child<'_>) -> i32,
+}
+
+/// How an instance ended.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Exit {
+    Status(i32),
+    Signal(i32),
+    /// It could not be set up.
+    Failed(Error),
+}
+
+/// The first message to a launcher.
+#[derive(Serialize, Deserialize)]
+struct Setup {
+    ids: Ids,
+    cgroups: Cgroups,
+}
+
+#[derive(Serialize, Deserialize)]
+enum Command {
+    /// Comes with the child's end of its channel.
+    Spawn { id: u64, cgroup: bool },
+    Kill { id: u64 },
+}
+
+#[derive(Serialize, Deserialize)]
+enum Event {
+    Spawned { id: u64, pid: u32 },
+    Exited { id: u64, exit: Exit },
+}
+
+impl Exit {
+    pub(crate) fn of(status: rustix::process::WaitStatus) -> Exit {
+        match status.terminating_signal() {
+            Some(signal) => Exit::Signal(signal),
+            None => Exit::Status(status.exit_status().unwrap_or(1)),
+        }
+    }
+
+    /// The status that a shell would show.
+    pub fn code(&self) -> i32 {
+        match self {
+            Exit::Status(status) => *status,
+            Exit::Signal(signal) => 128 + signal,
+            Exit::Failed(_) => 1,
+        }
+    }
+}
+
+impl fmt::Display for Exit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Exit::Status(status) => write!(f, "exited with status {status}"),
+            Exit::Signal(libc::SIGSYS) => f.write_str("was killed for a forbidden system call"),
+            Exit::Signal(libc::SIGSEGV) => f.write_str("was killed for a bad memory access"),
+            Exit::Signal(libc::SIGKILL) => f.write_str("was killed, or ran out of memory"),
+            Exit::Signal(signal) => write!(f, "was killed by signal {signal}"),
+            Exit::Failed(error) => write!(f, "could not be set up: {error}"),
+        }
+    }
+}

@@ -1,0 +1,52 @@
+//! What the server and a sandbox's first process say to each other, in this order.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use crate::view::Step;
+use crate::{Exit, Limits};
+
+/// The part of a sandbox that is the same for every app.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Prepare {
+    /// An empty folder on the host, over which each sandbox assembles its root.
+    pub stage: PathBuf,
+    pub steps: Vec<Step>,
+}
+
+/// Turns a prepared sandbox into an instance of one app.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Run {
+    pub plan: crate::Plan,
+    pub arguments: Vec<OsString>,
+    /// Each as `NAME=value`.
+    pub environment: Vec<OsString>,
+    pub port: u16,
+    /// A folder on the host to keep `$HOME` in.
+    pub home: Option<PathBuf>,
+    /// The bytes that /tmp, /dev/shm and a `$HOME` that is not kept may hold together.
+    pub scratch: u64,
+    pub limits: Limits,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Request {
+    /// Asks for a connection to the app.
+    Connect,
+    /// Sends SIGTERM to each process, and ends when they have.
+    Stop,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Report {
+    Prepared,
+    /// Comes with the pipe that the app's output goes to.
+    Started,
+    Listening,
+    ListeningElsewhere(u16),
+    /// Answers a `Connect`, with a socket or an error number.
+    Connected(Result<(), i32>),
+    Exited(Exit),
+}

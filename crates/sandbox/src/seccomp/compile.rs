@@ -1,0 +1,183 @@
+use libc::{BPF_ABS, BPF_JA, BPF_JEQ, BPF_JGE, BPF_JGT, BPF_JMP, BPF_JSET, BPF_LD, BPF_RET, sock_filter};
+
+use super::x86_64::{AUDIT_ARCH, FIRST_FOREIGN_CALL};
+use super::{Action, Filter, Program, Test, Verdict};
+
+// Offsets in `struct seccomp_data`.
+const NUMBER: u32 = 0;
+const ARCH: u32 = 4;
+const ARGUMENTS: u32 = 16;
+
+impl Filter {
+    pub fn compile(&self) -> Program {
+        let plain = |otherwise| Verdict { cases: Vec::new(), otherwise };
+        let (others, foreign) = (plain(self.others), plain(Action::Kill));
+        // Each range runs from its number up to the next one's.
+        let mut ranges = vec![(0, &others)];
+        for (call, verdict) in &self.calls {
+            ranges.pop_if(|(first, _)| first == call);
+            ranges.extend([(*call, verdict), (call + 1, &others)]);
+        }
+        ranges.push((FIRST_FOREIGN_CALL, &foreign));
+        ranges.dedup_by(|next, before| next.1 == before.1);
+
+        let mut code = vec![load(ARCH), jump(BPF_JEQ, AUDIT_ARCH, 1, 0), end(Action::Kill), load(NUMBER)];
+        code.extend(search(&ranges));
+        Program(code)
+    }
+}
+
+fn search(ranges: &[(u32, &Verdict)]) -> Vec<sock_filter> {
+    let (low, high) = ranges.split_at(ranges.len() / 2);
+    if low.is_empty() {
+        return decide(high[0].1);
+    }
+    let below = search(low);
+    let mut code = match u8::try_from(below.len()) {
+        Ok(skip) => vec![jump(BPF_JGE, high[0].0, skip, 0)],
+        Err(_) => vec![jump(BPF_JGE, high[0].0, 0, 1), jump(BPF_JA, below.len() as u32, 0, 0)],
+    };
+    code.extend(below);
+    code.extend(search(high));
+    code
+}
+
+fn decide(verdict: &Verdict) -> Vec<sock_filter> {
+    let mut code = Vec::new();
+    for tests in &verdict.cases {
+        // Built from its end, so that each test knows how far it is to the next case.
+        let mut case = vec![end(Action::Allow)];
+        for test in tests.iter().rev() {
+            case.splice(..0, try_test(*test, case.len() as u8));
+        }
+        code.extend(case);
+    }
+    code.push(end(verdict.otherwise));
+    code
+}
+
+/// Falls through if the test holds, and otherwise skips `rest` further instructions.
+fn try_test(test: Test, rest: u8) -> Vec<sock_filter> {
+    let low = |argument: u8| load(ARGUMENTS + 8 * u32::from(argument));
+    let high = |argument: u8| load(ARGUMENTS + 8 * u32::from(argument) + 4);
+    match test {
+        Test::Int(n, value) => vec![low(n), jump(BPF_JEQ, value.cast_unsigned(), 0, rest)],
+        Test::Lacks(n, bits) => vec![low(n), jump(BPF_JSET, bits, rest, 0)],
+        Test::Equals(n, value) => vec![
+            high(n),
+            jump(BPF_JEQ, (value >> 32) as u32, 0, rest + 2),
+            low(n),
+            jump(BPF_JEQ, value as u32, 0, rest),
+        ],
+        Test::AtMost(n, value) => vec![
+            high(n),
+            jump(BPF_JGT, (value >> 32) as u32, rest + 3, 0),
+            jump(BPF_JEQ, (value >> 32) as u32, 0, 2),
+            low(n),
+            jump(BPF_JGT, value as u32, rest, 0),
+        ],
+    }
+}
+
+fn load(offset: u32) -> sock_filter {
+    sock_filter { code: (BPF_LD | BPF_ABS) as u16, jt: 0, jf: 0, k: offset }
+}
+
+fn jump(kind: u32, k: u32, jt: u8, jf: u8) -> sock_filter {
+    sock_filter { code: (BPF_JMP | kind) as u16, jt, jf, k }
+}
+
+fn end(action: Action) -> sock_filter {
+    let k = match action {
+        Action::Allow => libc::SECCOMP_RET_ALLOW,
+        Action::Kill => libc::SECCOMP_RET_KILL_PROCESS,
+        Action::Fail(errno) => libc::SECCOMP_RET_ERRNO | errno.cast_unsigned(),
+        Action::Notify => libc::SECCOMP_RET_USER_NOTIF,
+    };
+    sock_filter { code: BPF_RET as u16, jt: 0, jf: 0, k }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::collection::{btree_map, vec};
+    use proptest::prelude::*;
+    use proptest::sample::select;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    /// Runs classic BPF as the kernel does.
+    fn run(program: &Program, arch: u32, call: u32, arguments: &[u64]) -> u32 {
+        let mut words = vec![call, arch, 0, 0];
+        words.extend(arguments.iter().flat_map(|it| [*it as u32, (it >> 32) as u32]));
+        let (mut at, mut a) = (0, 0);
+        loop {
+            let sock_filter { code, jt, jf, k } = program.0[at];
+            let branch = |taken: bool| usize::from(if taken { jt } else { jf });
+            at += 1 + match u32::from(code) {
+                BPF_RET => return k,
+                code if code == BPF_LD | BPF_ABS => {
+                    a = words[k as usize / 4];
+                    0
+                }
+                code => match code & !BPF_JMP {
+                    BPF_JA => k as usize,
+                    BPF_JEQ => branch(a == k),
+                    BPF_JGE => branch(a >= k),
+                    BPF_JGT => branch(a > k),
+                    BPF_JSET => branch(a & k != 0),
+                    other => panic!("unknown instruction {other}"),
+                },
+            };
+        }
+    }
+
+    fn holds(test: &Test, arguments: &[u64]) -> bool {
+        match *test {
+            Test::Int(n, value) => arguments[usize::from(n)] as i32 == value,
+            Test::Lacks(n, bits) => arguments[usize::from(n)] as u32 & bits == 0,
+            Test::Equals(n, value) => arguments[usize::from(n)] == value,
+            Test::AtMost(n, value) => arguments[usize::from(n)] <= value,
+        }
+    }
+
+    fn value() -> impl Strategy<Value = u64> {
+        (0..3u64, 0..3u64).prop_map(|(high, low)| high << 32 | low)
+    }
+
+    fn verdict() -> impl Strategy<Value = Verdict> {
+        let test = (0..4, 0..3u8, value()).prop_map(|(kind, n, value)| match kind {
+            0 => Test::Int(n, value as i32),
+            1 => Test::Lacks(n, value as u32),
+            2 => Test::Equals(n, value),
+            _ => Test::AtMost(n, value),
+        });
+        let action = select(vec![Action::Allow, Action::Kill, Action::Fail(1)]);
+        (vec(vec(test, 1..4), 0..3), action).prop_map(|(cases, otherwise)| Verdict { cases, otherwise })
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default()
+        })]
+
+        #[test]
+        fn a_program_does_what_its_filter_says(
+            calls in btree_map(0..100u32, verdict(), 0..80), arguments in vec(value(), 3),
+        ) {
+            let filter = Filter { calls, others: Action::Notify };
+            let program = filter.compile();
+            for call in 0..102 {
+                let expected = filter.calls.get(&call).map_or(filter.others, |verdict| {
+                    let mut cases = verdict.cases.iter();
+                    let allowed = cases.any(|tests| tests.iter().all(|it| holds(it, &arguments)));
+                    if allowed { Action::Allow } else { verdict.otherwise }
+                });
+                prop_assert_eq!(run(&program, AUDIT_ARCH, call, &arguments), end(expected).k);
+                let kill = end(Action::Kill).k;
+                prop_assert_eq!(run(&program, AUDIT_ARCH, FIRST_FOREIGN_CALL | call, &arguments), kill);
+                prop_assert_eq!(run(&program, 0x4000_0003, call, &arguments), kill);
+            }
+        }
+    }
+}

@@ -1,0 +1,187 @@
+//! Finds what a command needs in order to run: its interpreter, and the installations that both
+//! belong to, without the home folder around them.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::{OsStr, OsString};
+use std::fs::{self, File};
+use std::io::Read;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use super::paths::resolve;
+use crate::Error;
+
+const SYSTEM_PATH: [&str; 3] = ["/usr/local/bin", "/usr/bin", "/bin"];
+/// The kernel follows as many interpreters.
+const MAX_DEPTH: usize = 5;
+
+#[derive(Default)]
+pub(super) struct Needs {
+    paths: BTreeSet<PathBuf>,
+    pub links: BTreeMap<PathBuf, PathBuf>,
+    /// The folders of the programs found, for `PATH`.
+    search: Vec<PathBuf>,
+    /// Where `pip install --user` put them.
+    user_base: Option<PathBuf>,
+}
+
+impl Needs {
+    /// Notes a path and the links that lead to it, and returns where it really is.
+    pub fn add(&mut self, path: &Path) -> PathBuf {
+        let resolved = resolve(path);
+        self.links.extend(resolved.links);
+        self.paths.insert(resolved.real.clone());
+        resolved.real
+    }
+
+    /// Notes all that `name` needs, and returns the path to execute.
+    pub fn program(&mut self, name: &str, dir: Option<&Path>, search: &OsStr) -> Result<PathBuf, Error> {
+        let program = find(name, dir, search)?;
+        let mut next = program.clone();
+        for _ in 0..MAX_DEPTH {
+            self.executable(&next);
+            let Some(words) = shebang(&next)? else { return Ok(program) };
+            let name = match &words[..] {
+                [env, rest @ ..] if env.ends_with("/env") => {
+                    rest.iter().find(|word| !word.starts_with('-') && !word.contains('='))
+                }
+                words => words.first(),
+            };
+            let Some(name) = name else { return Ok(program) };
+            next = find(name, dir, search).map_err(|error| Error {
+                message: format!("{} needs an interpreter: {}", next.display(), error.message),
+                ..error
+            })?;
+        }
+        Err(Error::new(format!("the interpreters of {name:?} go round in a circle")).help("see its #! line"))
+    }
+
+    /// The paths that are not within another, nor within `system`.
+    pub fn outermost(&self, system: &[&str]) -> Vec<PathBuf> {
+        let mut outermost: Vec<PathBuf> = Vec::new();
+        for path in self.paths.iter().filter(|path| !system.iter().any(|it| path.starts_with(it))) {
+            if !outermost.last().is_some_and(|before| path.starts_with(before)) {
+                outermost.push(path.clone());
+            }
+        }
+        outermost
+    }
+
+    pub fn environment(&self) -> Vec<(String, OsString)> {
+        let own = self.search.iter().filter(|it| !SYSTEM_PATH.iter().any(|system| *it == Path::new(system)));
+        let folders = own.map(PathBuf::as_path).chain(SYSTEM_PATH.map(Path::new));
+        let path = std::env::join_paths(folders).unwrap_or_else(|_| SYSTEM_PATH.join(":").into());
+        let user_base = self.user_base.clone().map(|base| ("PYTHONUSERBASE".to_owned(), base.into()));
+        [("PATH".to_owned(), path)].into_iter().chain(user_base).collect()
+    }
+
+    fn executable(&mut self, path: &Path) {
+        if let Some(folder) = path.parent().filter(|it| !self.search.iter().any(|known| known == it)) {
+            self.search.push(folder.to_owned());
+        }
+        let hops = resolve(path).links.into_iter().map(|(link, _)| link);
+        for hop in hops.chain([self.add(path)]) {
+            self.installation(&hop);
+        }
+    }
+
+    /// Notes the installation that the program at `path` is part of, if any.
+    fn installation(&mut self, path: &Path) {
+        if let Some(modules) = path.ancestors().filter(|it| it.ends_with("node_modules")).last() {
+            self.add(modules);
+        }
+        let Some(prefix) = path.parent().filter(|it| it.ends_with("bin")).and_then(Path::parent) else {
+            return;
+        };
+        let libraries = fs::read_dir(prefix.join("lib")).into_iter().flatten().flatten();
+        let libraries: Vec<PathBuf> = libraries.map(|entry| entry.path()).filter(|it| is_runtime(it)).collect();
+        let is_home = std::env::home_dir().is_some_and(|home| resolve(&home).real.starts_with(prefix));
+        let venv = prefix.join("pyvenv.cfg");
+        if is_home || prefix.ends_with(".local") || prefix.parent() == Some(Path::new("/home")) {
+            // Other programs keep private data beside these.
+            let shared = ["share/jupyter", "etc/jupyter"].map(|it| prefix.join(it));
+            for library in libraries.iter().chain(&shared).filter(|it| it.exists() && prefix != "/") {
+                self.add(library);
+                self.user_base = Some(prefix.to_owned());
+            }
+        } else if (venv.exists() || prefix.join("conda-meta").exists() || !libraries.is_empty())
+            && self.paths.insert(prefix.to_owned())
+        {
+            // A virtual environment made with copies has no link to the Python that it is based on.
+            let text = fs::read_to_string(venv).unwrap_or_default();
+            let base = text.lines().find_map(|line| line.strip_prefix("home = "));
+            let pythons = base.into_iter().map(PathBuf::from).chain([prefix.join("bin")]);
+            for python in pythons.map(|it| it.join("python3")).filter(|it| it.is_absolute() && it.exists()) {
+                self.executable(&python);
+            }
+        }
+    }
+}
+
+/// Whether an entry of `lib` is a language's own library.
+fn is_runtime(path: &Path) -> bool {
+    let name = path.file_name().and_then(OsStr::to_str).unwrap_or_default();
+    name.starts_with("python") || ["node_modules", "ruby", "perl5", "php", "R", "jvm.cfg"].contains(&name)
+}
+
+fn find(name: &str, dir: Option<&Path>, search: &OsStr) -> Result<PathBuf, Error> {
+    let runs = |path: &Path| fs::metadata(path).is_ok_and(|it| it.is_file() && it.mode() & 0o111 != 0);
+    if !name.contains('/') {
+        let folders = std::env::split_paths(search).filter(|folder| folder.is_absolute());
+        let mut found = folders.map(|folder| folder.join(name)).filter(|path| runs(path));
+        return found.find_map(|path| behind_shim(path, name, dir)).ok_or_else(|| {
+            Error::new(format!("there is no program {name:?} on the PATH")).help(if name.contains(' ') {
+                "give each word of the command as an item of its own"
+            } else {
+                "install it, or give its path: a full one, or \"./program\" for one in `dir`"
+            })
+        });
+    }
+    let path: PathBuf = dir.unwrap_or(Path::new("")).join(name).components().collect();
+    if path.is_relative() {
+        Err(Error::new(format!("{name:?} is relative to `dir`, which is not set")).help("add dir = \".\""))
+    } else if runs(&path) {
+        Ok(path)
+    } else if path.exists() {
+        Err(Error::new(format!("{} is not executable", path.display()))
+            .help("run chmod +x on it, or put its interpreter first in the command"))
+    } else {
+        Err(Error::new(format!("there is no program {}", path.display()))
+            .help("a relative path starts in `dir`"))
+    }
+}
+
+/// A version manager puts scripts on the PATH that pick the real program. Ask it which.
+fn behind_shim(path: PathBuf, name: &str, dir: Option<&Path>) -> Option<PathBuf> {
+    let Some(root) = path.parent().filter(|it| it.ends_with("shims")).and_then(Path::parent) else {
+        return Some(path);
+    };
+    let manager = root.file_name()?.to_str()?.trim_start_matches('.');
+    if !["pyenv", "rbenv", "nodenv", "asdf", "mise"].contains(&manager) {
+        return Some(path);
+    }
+    let own = root.join("bin").join(manager);
+    let answer = Command::new(if own.exists() { own } else { manager.into() })
+        .args(["which", name])
+        .env("PYENV_ROOT", root)
+        .current_dir(dir.unwrap_or(Path::new("/")))
+        .stdin(Stdio::null())
+        .output()
+        .ok()?;
+    let real = PathBuf::from(String::from_utf8(answer.stdout).ok()?.trim_end());
+    (answer.status.success() && real.is_absolute()).then_some(real)
+}
+
+/// The words of a script's `#!` line.
+fn shebang(path: &Path) -> Result<Option<Vec<String>>, Error> {
+    let mut start = Vec::new();
+    let _ = File::open(path).and_then(|file| file.take(256).read_to_end(&mut start));
+    let Some(rest) = start.strip_prefix(b"#!") else { return Ok(None) };
+    let line = rest.split(|byte| *byte == b'\n').next().unwrap_or_default();
+    if line.ends_with(b"\r") {
+        return Err(Error::new(format!("the #! line of {} has a Windows line end", path.display()))
+            .help("save the script with Unix line ends"));
+    }
+    Ok(Some(String::from_utf8_lossy(line).split_whitespace().map(String::from).collect()))
+}

@@ -1,0 +1,65 @@
+//! The /etc of every sandbox: a copy of what programs need in order to run, and nothing about the
+//! host's accounts, network or services.
+
+use std::fs::{self, Permissions};
+use std::io;
+use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
+use std::path::{Path, PathBuf};
+
+use super::HOME;
+use crate::Ids;
+
+const COPIED: [&str; 21] = [
+    "R", "alternatives", "bash.bashrc", "crypto-policies", "fonts", "inputrc", "ld.so.cache",
+    "localtime", "magic", "matplotlibrc", "mime.types", "os-release", "perl", "php", "profile",
+    "protocols", "services", "ssl/certs", "ssl/openssl.cnf", "terminfo", "timezone",
+];
+const COPIED_PREFIXES: [&str; 2] = ["python3", "java"];
+
+pub(super) fn write(etc: &Path, ids: &Ids, hidden: &[PathBuf]) -> io::Result<()> {
+    match fs::remove_dir_all(etc) {
+        Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
+        _ => {}
+    }
+    folder(etc)?;
+    folder(&etc.join("ssl"))?;
+    let names = fs::read_dir("/etc")?.filter_map(|entry| entry.ok()?.file_name().into_string().ok());
+    let versioned = names.filter(|name| COPIED_PREFIXES.iter().any(|it| name.starts_with(it)));
+    for name in versioned.chain(COPIED.map(String::from)) {
+        copy(&Path::new("/etc").join(&name), &etc.join(name), hidden)?;
+    }
+    let Ids { uid, gid, .. } = ids;
+    for (name, text) in [
+        ("passwd", format!("root:x:0:0::/:/bin/false\napp:x:{uid}:{gid}::{HOME}:/bin/sh\n")),
+        ("group", format!("root:x:0:\napp:x:{gid}:\n")),
+        ("hosts", "127.0.0.1 localhost ppce\n::1 localhost\n".to_owned()),
+        ("hostname", "ppce\n".to_owned()),
+        ("nsswitch.conf", "passwd: files\ngroup: files\nhosts: files\n".to_owned()),
+    ] {
+        fs::write(etc.join(name), text)?;
+        fs::set_permissions(etc.join(name), Permissions::from_mode(0o644))?;
+    }
+    Ok(())
+}
+
+/// Copies what anybody on the host may read.
+fn copy(from: &Path, to: &Path, hidden: &[PathBuf]) -> io::Result<()> {
+    let Ok(kind) = fs::symlink_metadata(from) else { return Ok(()) };
+    if kind.mode() & 0o004 == 0 || hidden.iter().any(|hidden| from.starts_with(hidden)) {
+        Ok(())
+    } else if kind.is_symlink() {
+        symlink(from.read_link()?, to)
+    } else if kind.is_dir() {
+        folder(to)?;
+        fs::read_dir(from)?.flatten().try_for_each(|it| copy(&it.path(), &to.join(it.file_name()), hidden))
+    } else if kind.is_file() {
+        fs::copy(from, to).map(drop)
+    } else {
+        Ok(())
+    }
+}
+
+fn folder(path: &Path) -> io::Result<()> {
+    fs::create_dir(path)?;
+    fs::set_permissions(path, Permissions::from_mode(0o755))
+}

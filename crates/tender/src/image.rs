@@ -1,0 +1,189 @@
+//! Checks a Solo5 image, and lays it out for tenders to map.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+
+use object::LittleEndian as Le;
+use object::elf::{EM_X86_64, ET_EXEC, FileHeader64, PF_R, PF_W, PF_X, PT_LOAD, ProgramHeader64};
+use object::read::elf::{FileHeader, ProgramHeader};
+use rustix::fs::{MemfdFlags, OFlags, SealFlags, fcntl_add_seals, memfd_create};
+use serde::{Deserialize, Serialize};
+
+use crate::Device;
+use crate::manifest::{self, word};
+
+pub(crate) const PAGE: u64 = 4096;
+const LOWEST: u64 = 0x10_0000;
+const HIGHEST: u64 = 1 << 40;
+const MAX_FILE: u64 = 1 << 30;
+const MAX_SEGMENTS: usize = 32;
+/// What a guest needs above its image, for heap and stack.
+const FREE: u64 = 512 << 10;
+
+const ABI_NOTE: u32 = 0x3149_4241;
+const MANIFEST_NOTE: u32 = 0x3154_464d;
+const HVT: u32 = 1;
+const SPT: u32 = 2;
+const ABI_VERSION: u32 = 2;
+
+/// A checked image. It is a sealed copy, so later changes to the file reach no instance.
+#[derive(Debug)]
+pub struct Image {
+    /// Holds each segment at an offset equal to its address.
+    pub(crate) memory: File,
+    pub(crate) layout: Layout,
+    devices: Vec<Device>,
+    fingerprint: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Layout {
+    pub entry: u64,
+    pub end: u64,
+    pub segments: Vec<Segment>,
+}
+
+/// Whole pages: those from `start` to `filled` have content, and the rest up to `end` are zero.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct Segment {
+    pub start: u64,
+    pub filled: u64,
+    pub end: u64,
+    pub read: bool,
+    pub write: bool,
+    pub execute: bool,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum ImageError {
+    #[error("it cannot be read: {0}")]
+    Io(#[from] io::Error),
+    #[error("it is not an ELF64 file, or is cut short: {0}")]
+    Elf(#[from] object::read::Error),
+    #[error("it is not a static executable for x86-64")]
+    NotExecutable,
+    #[error("it is not a Solo5 unikernel: it has no {0} note")]
+    NoNote(&'static str),
+    #[error("it is built for Solo5's {0} target, and ppce runs spt images")]
+    Target(&'static str),
+    #[error("it is built for version {0} of the Solo5 ABI, and ppce runs version 2")]
+    Version(u32),
+    #[error("its manifest is wrong: {0}")]
+    Manifest(&'static str),
+    #[error("its segment at {0:#x} {1}")]
+    Segment(u64, &'static str),
+    #[error("its entry point is not in an executable segment")]
+    Entry,
+    #[error("it needs at least {0} MiB of memory")]
+    Memory(u64),
+}
+
+impl Image {
+    pub fn open(path: &Path) -> Result<Image, ImageError> {
+        // Non-blocking, so that a named pipe is refused and not waited for.
+        let flags = OFlags::NONBLOCK | OFlags::CLOEXEC;
+        let file = File::from(rustix::fs::open(path, flags, 0.into()).map_err(io::Error::from)?);
+        if !file.metadata().is_ok_and(|it| it.is_file() && it.len() <= MAX_FILE) {
+            return Err(io::Error::other("it is not a file of at most 1 GiB").into());
+        }
+        let mut bytes = Vec::new();
+        file.take(MAX_FILE).read_to_end(&mut bytes)?;
+        Image::parse(&bytes)
+    }
+
+    pub fn parse(bytes: &[u8]) -> Result<Image, ImageError> {
+        let header = FileHeader64::<Le>::parse(bytes)?;
+        header.endian()?;
+        let programs = header.program_headers(Le, bytes)?;
+        let abi = note(programs, bytes, ABI_NOTE).ok_or(ImageError::NoNote("ABI"))?;
+        if header.e_type(Le) != ET_EXEC || header.e_machine(Le) != EM_X86_64 {
+            return Err(ImageError::NotExecutable);
+        }
+        match word(abi, 0).zip(word(abi, 4)).ok_or(ImageError::NoNote("ABI"))? {
+            (SPT, ABI_VERSION) => {}
+            (SPT, version) => return Err(ImageError::Version(version)),
+            (HVT, _) => return Err(ImageError::Target("hvt")),
+            _ => return Err(ImageError::Target("virtio, Xen or Muen")),
+        }
+        let manifest = note(programs, bytes, MANIFEST_NOTE).ok_or(ImageError::NoNote("manifest"))?;
+        let devices = manifest::parse(manifest)?;
+
+        let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+        let memory = File::from(memfd_create("unikernel", flags).map_err(io::Error::from)?);
+        let mut layout = Layout { entry: header.e_entry(Le), end: LOWEST, segments: Vec::new() };
+        for program in programs.iter().filter(|it| it.p_type(Le) == PT_LOAD) {
+            layout.add(program, bytes, &memory)?;
+        }
+        let runs = |it: &Segment| it.execute && (it.start..it.filled).contains(&layout.entry);
+        if !layout.segments.iter().any(runs) {
+            return Err(ImageError::Entry);
+        }
+        memory.set_len(layout.end)?;
+        let seals = SealFlags::SHRINK | SealFlags::GROW | SealFlags::WRITE | SealFlags::SEAL;
+        fcntl_add_seals(&memory, seals).map_err(io::Error::from)?;
+        let mut hasher = std::hash::DefaultHasher::new();
+        std::hash::Hasher::write(&mut hasher, bytes);
+        Ok(Image { memory, layout, devices, fingerprint: std::hash::Hasher::finish(&hasher) })
+    }
+
+    pub fn devices(&self) -> &[Device] {
+        &self.devices
+    }
+
+    /// Tells a rebuilt image from an unchanged one. It is no defence against forgery.
+    pub fn fingerprint(&self) -> u64 {
+        self.fingerprint
+    }
+
+    /// Refuses an amount of memory that is too small for the image.
+    pub fn fits(&self, memory: u64) -> Result<(), ImageError> {
+        let needed = self.layout.end + FREE + PAGE;
+        if memory < needed { Err(ImageError::Memory(needed.div_ceil(1 << 20))) } else { Ok(()) }
+    }
+}
+
+impl Layout {
+    fn add(&mut self, program: &ProgramHeader64<Le>, bytes: &[u8], memory: &File) -> Result<(), ImageError> {
+        let (address, size, stored) = (program.p_vaddr(Le), program.p_memsz(Le), program.p_filesz(Le));
+        let wrong = |why| ImageError::Segment(address, why);
+        let end = address.checked_add(size).filter(|end| *end <= HIGHEST);
+        let end = end.ok_or(wrong("lies beyond any memory"))?.next_multiple_of(PAGE);
+        if stored == 0 {
+            // Memory starts out as zero and writable, which is all that such a segment asks.
+            self.end = self.end.max(if size == 0 { 0 } else { end });
+            return Ok(());
+        }
+        let has = |flag: object::elf::ProgramFlags| program.p_flags(Le).0 & flag.0 != 0;
+        let (start, read, write, execute) = (address / PAGE * PAGE, has(PF_R), has(PF_W), has(PF_X));
+        let before = self.segments.last().map_or(LOWEST, |segment| segment.end);
+        for (is_wrong, why) in [
+            (start < LOWEST, "lies below 1 MiB"),
+            (start < before, "overlaps or precedes the one before"),
+            (size < stored, "is smaller in memory than in the file"),
+            (write && execute, "is both writable and executable"),
+            (self.segments.len() == MAX_SEGMENTS, "is one more than 32"),
+        ] {
+            if is_wrong {
+                return Err(wrong(why));
+            }
+        }
+        let content = program.data(Le, bytes).map_err(|()| wrong("runs past the end of the file"))?;
+        memory.write_all_at(content, address)?;
+        let filled = (address + stored).next_multiple_of(PAGE);
+        self.segments.push(Segment { start, filled, end, read, write, execute });
+        self.end = self.end.max(end);
+        Ok(())
+    }
+}
+
+/// The content of a Solo5 note. Each is the first in a segment of its own, after 20 bytes of header
+/// whatever the segment's alignment says, which is why a general reader of notes will not do.
+fn note<'a>(programs: &[ProgramHeader64<Le>], bytes: &'a [u8], kind: u32) -> Option<&'a [u8]> {
+    let notes = programs.iter().filter(|it| it.p_type(Le) == object::elf::PT_NOTE);
+    notes.filter_map(|program| program.data(Le, bytes).ok()).find_map(|note| {
+        let ours = word(note, 0)? == 6 && word(note, 8)? == kind && note.get(12..18)? == b"Solo5\0";
+        note.get(20..)?.get(..word(note, 4)? as usize).filter(|_| ours)
+    })
+}

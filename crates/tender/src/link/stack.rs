@@ -1,0 +1,151 @@
+//! The TCP stack at ppce's end of one link.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::time::{Duration, Instant};
+
+use rustix::io::Errno;
+use smoltcp::iface::{Config, Interface, PollResult, SocketHandle, SocketSet};
+use smoltcp::socket::{AnySocket, tcp};
+use smoltcp::wire::{HardwareAddress, IpCidr};
+
+use super::wire::{Backlog, FRAME, GUEST, HOST, Wire};
+
+const MAX_CONNECTIONS: usize = 1024;
+/// In each direction, for each connection.
+const BUFFER: usize = 48 << 10;
+const FIRST_PORT: u16 = 32_768;
+/// Frames read in one turn.
+const BATCH: usize = 64;
+
+pub(super) struct Stack {
+    interface: Interface,
+    sockets: SocketSet<'static>,
+    backlog: Backlog,
+    started: Instant,
+    next_port: u16,
+    /// What the driver is waiting for: this time, and room in the socket.
+    planned: (Option<Instant>, bool),
+    closed: bool,
+}
+
+impl Stack {
+    pub fn new(fd: &OwnedFd) -> Stack {
+        let mut backlog = Backlog::new();
+        let mut wire = Wire { fd, backlog: &mut backlog, arrived: None };
+        wire.introduce();
+        let zero = smoltcp::time::Instant::ZERO;
+        let mut interface = Interface::new(Config::new(HardwareAddress::Ip), &mut wire, zero);
+        interface.update_ip_addrs(|addresses| addresses.extend([IpCidr::new(HOST.into(), 24)]));
+        Stack {
+            interface,
+            sockets: SocketSet::new(Vec::new()),
+            backlog,
+            started: Instant::now(),
+            next_port: FIRST_PORT,
+            planned: (None, false),
+            closed: false,
+        }
+    }
+
+    pub fn open(&mut self, port: u16) -> io::Result<SocketHandle> {
+        if self.closed {
+            return Err(io::ErrorKind::NotConnected.into());
+        }
+        let open = self.sockets.iter().filter_map(|(_, socket)| tcp::Socket::downcast(socket));
+        let taken: Vec<u16> = open.map(|it| it.local_endpoint().map_or(0, |end| end.port)).collect();
+        if taken.len() >= MAX_CONNECTIONS {
+            return Err(io::Error::new(io::ErrorKind::QuotaExceeded, "it has 1,024 connections open"));
+        }
+        loop {
+            self.next_port = self.next_port.checked_add(1).unwrap_or(FIRST_PORT);
+            if !taken.contains(&self.next_port) {
+                break;
+            }
+        }
+        let buffer = || tcp::SocketBuffer::new(vec![0; BUFFER]);
+        let mut socket = tcp::Socket::new(buffer(), buffer());
+        socket.set_nagle_enabled(false);
+        socket.set_ack_delay(None);
+        socket.connect(self.interface.context(), (GUEST, port), self.next_port).map_err(io::Error::other)?;
+        Ok(self.sockets.add(socket))
+    }
+
+    pub fn socket(&mut self, handle: SocketHandle) -> &mut tcp::Socket<'static> {
+        self.sockets.get_mut(handle)
+    }
+
+    pub fn remove(&mut self, handle: SocketHandle) {
+        self.sockets.remove(handle);
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.closed
+    }
+
+    /// Takes in what the guest has sent, and answers. True if nothing is left to read, and None once
+    /// the guest is gone.
+    pub fn exchange(&mut self, fd: &OwnedFd) -> Option<bool> {
+        let (now, mut frame, mut drained) = (self.now(), [0; FRAME], false);
+        for _ in 0..BATCH {
+            match rustix::io::read(fd, &mut frame) {
+                Err(Errno::AGAIN) => {
+                    drained = true;
+                    break;
+                }
+                // A reset only says that the guest left frames unread. Its last ones still follow.
+                Err(Errno::INTR | Errno::CONNRESET) => {}
+                Ok(0) | Err(_) => {
+                    self.close();
+                    return None;
+                }
+                Ok(len) => {
+                    let mut wire = Wire { fd, backlog: &mut self.backlog, arrived: None };
+                    wire.accept(&frame[..len]);
+                    self.interface.poll_ingress_single(now, &mut wire, &mut self.sockets);
+                }
+            }
+        }
+        self.flush(fd);
+        Some(drained)
+    }
+
+    /// Sends what is due. True if the driver must now wake sooner than it planned.
+    pub fn flush(&mut self, fd: &OwnedFd) -> bool {
+        let now = self.now();
+        let mut wire = Wire { fd, backlog: &mut self.backlog, arrived: None };
+        wire.drain_backlog();
+        while self.interface.poll_egress(now, &mut wire, &mut self.sockets) != PollResult::None {}
+        let ((deadline, blocked), (planned, was_blocked)) = (self.wants(), self.planned);
+        blocked && !was_blocked || deadline.is_some_and(|it| planned.is_none_or(|planned| it < planned))
+    }
+
+    /// What the driver should wait for besides frames: a time, and room in the socket.
+    pub fn plan(&mut self) -> (Option<Instant>, bool) {
+        // Keeping an earlier time that is still ahead spares waking the driver for each request.
+        let kept = self.planned.0.filter(|it| *it > Instant::now());
+        let (deadline, blocked) = self.wants();
+        self.planned = (deadline.into_iter().chain(kept).min(), blocked);
+        self.planned
+    }
+
+    fn wants(&mut self) -> (Option<Instant>, bool) {
+        if !self.backlog.is_empty() {
+            return (None, true);
+        }
+        let at = self.interface.poll_at(self.now(), &self.sockets);
+        let since_start = |at: smoltcp::time::Instant| Duration::from_micros(at.total_micros().max(0) as u64);
+        (at.map(|at| self.started + since_start(at)), false)
+    }
+
+    /// What has arrived can still be read.
+    fn close(&mut self) {
+        self.closed = true;
+        let sockets = self.sockets.iter_mut().filter_map(|(_, it)| tcp::Socket::downcast_mut(it));
+        sockets.for_each(tcp::Socket::abort);
+    }
+
+    fn now(&self) -> smoltcp::time::Instant {
+        smoltcp::time::Instant::from_micros(self.started.elapsed().as_micros() as i64)
+    }
+}

@@ -1,0 +1,120 @@
+use std::io::{self, ErrorKind, IoSlice};
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use smoltcp::iface::SocketHandle;
+use smoltcp::socket::tcp::{RecvError, Socket, State};
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+
+use super::Link;
+
+/// A TCP connection to a guest. Dropping it resets the connection.
+pub struct Stream {
+    link: Link,
+    handle: SocketHandle,
+}
+
+impl Stream {
+    pub(super) fn open(link: Link, port: u16) -> io::Result<Stream> {
+        let handle = link.with(|stack| stack.open(port))?;
+        Ok(Stream { link, handle })
+    }
+
+    pub(super) async fn established(&self) -> io::Result<()> {
+        std::future::poll_fn(|cx| {
+            let mut stack = self.link.0.stack.lock();
+            let closed = stack.is_closed();
+            let socket = stack.socket(self.handle);
+            match socket.state() {
+                State::SynSent | State::SynReceived => {
+                    socket.register_send_waker(cx.waker());
+                    Poll::Pending
+                }
+                State::Closed if closed => Poll::Ready(Err(ErrorKind::NotConnected.into())),
+                State::Closed => Poll::Ready(Err(ErrorKind::ConnectionRefused.into())),
+                _ => Poll::Ready(Ok(())),
+            }
+        })
+        .await
+    }
+
+    /// False once the guest has closed it.
+    pub fn is_open(&self) -> bool {
+        self.link.0.stack.lock().socket(self.handle).state() == State::Established
+    }
+
+    fn with<T>(&self, work: impl FnOnce(&mut Socket<'static>) -> T) -> T {
+        self.link.with(|stack| work(stack.socket(self.handle)))
+    }
+}
+
+impl AsyncRead for Stream {
+    fn poll_read(self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        self.with(|socket| {
+            let taken = socket.recv(|bytes| {
+                let len = bytes.len().min(buffer.remaining());
+                buffer.put_slice(&bytes[..len]);
+                (len, len)
+            });
+            match taken {
+                Ok(0) if buffer.remaining() > 0 => {
+                    socket.register_recv_waker(cx.waker());
+                    Poll::Pending
+                }
+                Ok(_) | Err(RecvError::Finished) => Poll::Ready(Ok(())),
+                Err(RecvError::InvalidState) => Poll::Ready(Err(ErrorKind::ConnectionReset.into())),
+            }
+        })
+    }
+}
+
+impl AsyncWrite for Stream {
+    fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        self.poll_write_vectored(cx, &[IoSlice::new(bytes)])
+    }
+
+    fn poll_write_vectored(self: Pin<&mut Self>, cx: &mut Context<'_>, slices: &[IoSlice<'_>]) -> Poll<io::Result<usize>> {
+        self.with(|socket| {
+            let mut total = 0;
+            for slice in slices {
+                let sent = socket.send_slice(slice).map_err(|_| io::Error::from(ErrorKind::BrokenPipe))?;
+                total += sent;
+                if sent < slice.len() && total == 0 {
+                    socket.register_send_waker(cx.waker());
+                    return Poll::Pending;
+                } else if sent < slice.len() {
+                    break;
+                }
+            }
+            Poll::Ready(Ok(total))
+        })
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    /// Waits until the guest has all the data, which a reset would otherwise cut short.
+    fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.with(|socket| {
+            socket.close();
+            if socket.send_queue() == 0 || !socket.is_open() {
+                return Poll::Ready(Ok(()));
+            }
+            socket.register_send_waker(cx.waker());
+            Poll::Pending
+        })
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        // In two steps, so that the reset goes out while the socket still exists.
+        self.with(Socket::abort);
+        self.link.0.stack.lock().remove(self.handle);
+    }
+}

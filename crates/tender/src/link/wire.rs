@@ -1,0 +1,123 @@
+//! Ethernet between ppce and one guest. Both addresses are known from the start, so the TCP stack
+//! deals in IP packets alone, and no connection waits for ARP.
+
+use std::collections::VecDeque;
+use std::net::Ipv4Addr;
+use std::os::fd::OwnedFd;
+
+use rustix::io::Errno;
+use rustix::net::SendFlags;
+use smoltcp::phy::{self, Checksum, DeviceCapabilities, Medium};
+use smoltcp::time::Instant;
+use smoltcp::wire::{
+    ArpOperation, ArpPacket, ArpRepr, EthernetAddress, EthernetFrame, EthernetProtocol,
+    EthernetRepr,
+};
+
+pub(super) const HOST: Ipv4Addr = Ipv4Addr::new(10, 0, 0, 1);
+pub(super) const GUEST: Ipv4Addr = Ipv4Addr::new(10, 0, 0, 2);
+const HOST_MAC: EthernetAddress = EthernetAddress([2, 0, 0, 0, 0, 1]);
+pub(super) const GUEST_MAC: EthernetAddress = EthernetAddress([2, 0, 0, 0, 0, 2]);
+pub(super) const MTU: usize = 9000;
+const HEADER: usize = 14;
+pub(super) const FRAME: usize = HEADER + MTU;
+/// Replies that may wait for a guest that does not read. Later ones are dropped.
+const MAX_BACKLOG: usize = 16;
+
+/// Frames for which the socket had no room.
+pub(super) type Backlog = VecDeque<Vec<u8>>;
+
+/// The link as a device for one turn of the stack.
+pub(super) struct Wire<'a> {
+    pub fd: &'a OwnedFd,
+    pub backlog: &'a mut Backlog,
+    pub arrived: Option<&'a [u8]>,
+}
+
+pub(super) struct Arrived<'a>(&'a [u8]);
+
+impl<'a> Wire<'a> {
+    /// Takes a frame from the guest. ARP is answered here, and an IP packet is kept for the stack.
+    pub fn accept(&mut self, frame: &'a [u8]) {
+        let Ok(frame) = EthernetFrame::new_checked(frame) else { return };
+        let arp = || ArpRepr::parse(&ArpPacket::new_checked(frame.payload()).ok()?).ok();
+        match frame.ethertype() {
+            EthernetProtocol::Ipv4 => self.arrived = Some(frame.payload()),
+            EthernetProtocol::Arp => {
+                if let Some(ArpRepr::EthernetIpv4 { operation: ArpOperation::Request, target_protocol_addr: HOST, .. }) = arp() {
+                    self.introduce();
+                }
+            }
+            _ => {}
+        }
+    }
+
+    /// Tells the guest our address.
+    pub fn introduce(&mut self) {
+        let reply = ArpRepr::EthernetIpv4 {
+            operation: ArpOperation::Reply,
+            source_hardware_addr: HOST_MAC,
+            source_protocol_addr: HOST,
+            target_hardware_addr: GUEST_MAC,
+            target_protocol_addr: GUEST,
+        };
+        let emit = |bytes: &mut [u8]| reply.emit(&mut ArpPacket::new_unchecked(bytes));
+        self.send(EthernetProtocol::Arp, reply.buffer_len(), emit);
+    }
+
+    pub fn drain_backlog(&mut self) {
+        while self.backlog.pop_front_if(|frame| try_send(self.fd, frame)).is_some() {}
+    }
+
+    fn send<R>(&mut self, ethertype: EthernetProtocol, len: usize, fill: impl FnOnce(&mut [u8]) -> R) -> R {
+        let mut bytes = vec![0; HEADER + len];
+        let mut frame = EthernetFrame::new_unchecked(&mut bytes[..]);
+        EthernetRepr { src_addr: HOST_MAC, dst_addr: GUEST_MAC, ethertype }.emit(&mut frame);
+        let result = fill(frame.payload_mut());
+        let sent = self.backlog.is_empty() && try_send(self.fd, &bytes);
+        if !sent && self.backlog.len() < MAX_BACKLOG {
+            self.backlog.push_back(bytes);
+        }
+        result
+    }
+}
+
+/// False if it should be tried again. Other failures mean that the guest is gone, which a read shows.
+fn try_send(fd: &OwnedFd, frame: &[u8]) -> bool {
+    rustix::net::send(fd, frame, SendFlags::NOSIGNAL | SendFlags::DONTWAIT) != Err(Errno::AGAIN)
+}
+
+impl<'a> phy::Device for Wire<'a> {
+    type RxToken<'t> = Arrived<'a> where Self: 't;
+    type TxToken<'t> = &'t mut Wire<'a> where Self: 't;
+
+    fn receive(&mut self, _: Instant) -> Option<(Arrived<'a>, &mut Wire<'a>)> {
+        Some((Arrived(self.arrived.take()?), self))
+    }
+
+    fn transmit(&mut self, _: Instant) -> Option<&mut Wire<'a>> {
+        self.backlog.is_empty().then_some(self)
+    }
+
+    fn capabilities(&self) -> DeviceCapabilities {
+        let mut capabilities = DeviceCapabilities::default();
+        capabilities.medium = Medium::Ip;
+        capabilities.max_transmission_unit = MTU;
+        // A socketpair damages nothing, so checksums are made for the guest but not checked.
+        capabilities.checksum.ipv4 = Checksum::Tx;
+        capabilities.checksum.tcp = Checksum::Tx;
+        capabilities
+    }
+}
+
+impl phy::RxToken for Arrived<'_> {
+    fn consume<R, F: FnOnce(&[u8]) -> R>(self, read: F) -> R {
+        read(self.0)
+    }
+}
+
+impl phy::TxToken for &mut Wire<'_> {
+    fn consume<R, F: FnOnce(&mut [u8]) -> R>(self, len: usize, fill: F) -> R {
+        self.send(EthernetProtocol::Ipv4, len, fill)
+    }
+}
