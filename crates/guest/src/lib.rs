@@ -1,0 +1,85 @@
+//! Write a web app as a Solo5 unikernel, in stable Rust.
+//!
+//! An app is a `#![no_std]`, `#![no_main]` program that gives [`serve!`] a function from
+//! [`Request`] to [`Response`]. ppce's `docs/unikernels.md` has a whole project to copy.
+//!
+//! ```
+//! use ppce_guest::{Request, Response, format};
+//!
+//! fn greet(request: &Request) -> Response {
+//!     let user = request.user().unwrap_or("visitor".into());
+//!     Response::text(format!("hello {user}"))
+//! }
+//!
+//! let request = Request::new("GET", "/").with_header("X-Ppce-User", "Bj%C3%B8rn");
+//! assert_eq!(greet(&request).body(), "hello Bjørn".as_bytes());
+//! ```
+
+#![no_std]
+
+extern crate alloc;
+
+mod connection;
+mod heap;
+mod image;
+mod net;
+mod parse;
+mod random;
+mod request;
+mod response;
+mod server;
+mod spt;
+mod x86_64;
+
+pub use alloc::string::{String, ToString};
+pub use alloc::vec::Vec;
+pub use alloc::{format, vec};
+use core::time::Duration;
+
+pub use random::{fill_random, random};
+pub use request::Request;
+pub use response::{Response, escape};
+pub use serde_json::{Value, json};
+
+/// For this crate's macros and ppce's tests. It may change at any time.
+#[doc(hidden)]
+pub mod __private {
+    pub use crate::heap::Heap;
+    pub use crate::image::{BLOCK, Manifest, NET, abi_note};
+    pub use crate::server::serve;
+    pub use crate::spt::{boot, device, exit, print, syscall};
+}
+
+/// The time since 1970 began, in UTC.
+pub fn now() -> Duration {
+    spt::clock(spt::REALTIME)
+}
+
+/// The time since some fixed moment. It never goes back, so it suits measuring.
+pub fn monotonic() -> Duration {
+    spt::clock(spt::MONOTONIC)
+}
+
+/// The app's `args`, joined by spaces.
+pub fn command_line() -> &'static str {
+    spt::command_line()
+}
+
+/// Writes a line to the instance's log, which `ppce logs` shows. It takes what `format!` takes.
+#[macro_export]
+macro_rules! log {
+    ($($argument:tt)*) => {
+        $crate::__private::print(::core::format_args!($($argument)*))
+    };
+}
+
+/// Makes this program a unikernel that answers HTTP on 10.0.0.2, port 80.
+///
+/// The argument is evaluated once, at boot, and gives a `FnMut(&Request) -> Response`. Requests
+/// are handled one at a time. A panic is logged and ends the instance with status 255.
+#[macro_export]
+macro_rules! serve {
+    ($handler:expr) => {
+        $crate::__image!([("service", $crate::__private::NET)], $crate::__private::serve($handler));
+    };
+}

@@ -1,0 +1,158 @@
+//! Reads requests from the bytes of a connection, as they come.
+
+use alloc::string::String;
+use alloc::vec::Vec;
+use core::mem::MaybeUninit;
+
+use httparse::Status::{Complete, Partial};
+
+use crate::Request;
+
+/// Twice what the gateway lets through.
+const MAX_HEAD: usize = 128 << 10;
+const MAX_HEADERS: usize = 200;
+const MAX_BODY: usize = 16 << 20;
+
+#[derive(Default)]
+pub(crate) struct Parser {
+    pub input: Vec<u8>,
+    /// A request whose head has been read, and what comes next of its body.
+    partial: Option<(Parsed, Next)>,
+    /// The client waits to be told to send the body.
+    pub expects_continue: bool,
+}
+
+pub(crate) struct Parsed {
+    pub request: Request,
+    pub keep_alive: bool,
+}
+
+#[derive(Clone, Copy)]
+enum Next {
+    Bytes { left: usize, chunked: bool },
+    ChunkEnd,
+    ChunkSize,
+    Trailer,
+    Done,
+}
+
+impl Parser {
+    pub fn is_idle(&self) -> bool {
+        self.input.is_empty() && self.partial.is_none()
+    }
+
+    /// The next whole request, if it has come. An error is the status to refuse it with.
+    pub fn next(&mut self) -> Result<Option<Parsed>, u16> {
+        let started = match self.partial.take() {
+            Some(started) => Some(started),
+            None => self.head()?,
+        };
+        let Some((mut parsed, mut next)) = started else { return self.wait() };
+        let mut rest = &self.input[..];
+        while let Some((used, then)) = step(next, rest, &mut parsed.request.body)? {
+            (rest, next) = (&rest[used..], then);
+        }
+        self.input.drain(..self.input.len() - rest.len());
+        if let Next::Done = next {
+            self.expects_continue = false;
+            return Ok(Some(parsed));
+        }
+        self.partial = Some((parsed, next));
+        self.wait()
+    }
+
+    fn wait(&self) -> Result<Option<Parsed>, u16> {
+        if self.input.len() > MAX_HEAD { Err(431) } else { Ok(None) }
+    }
+
+    fn head(&mut self) -> Result<Option<(Parsed, Next)>, u16> {
+        let mut headers = [MaybeUninit::uninit(); MAX_HEADERS];
+        let mut head = httparse::Request::new(&mut []);
+        let used = match head.parse_with_uninit_headers(&self.input, &mut headers) {
+            Ok(Complete(used)) => used,
+            Ok(Partial) => return Ok(None),
+            Err(httparse::Error::TooManyHeaders) => return Err(431),
+            Err(_) => return Err(400),
+        };
+        let mut request = Request::new(head.method.unwrap_or_default(), head.path.unwrap_or_default());
+        for header in head.headers.iter() {
+            request = request.with_header(header.name, &String::from_utf8_lossy(header.value));
+        }
+        let is = |name, value: &str| request.header(name).is_some_and(|it| it.eq_ignore_ascii_case(value));
+        let next = match (request.header("transfer-encoding"), request.header("content-length")) {
+            (None, None) => Next::Done,
+            (None, Some(length)) => bytes(length.parse().map_err(|_| 400u16)?, 0, false)?,
+            (Some(_), None) if is("transfer-encoding", "chunked") => Next::ChunkSize,
+            (Some(_), _) => return Err(400),
+        };
+        let keep_alive = head.version == Some(1) && !is("connection", "close");
+        self.expects_continue = is("expect", "100-continue");
+        self.input.drain(..used);
+        Ok(Some((Parsed { request, keep_alive }, next)))
+    }
+}
+
+/// How much of `input` the next part of a body took, and what follows. None if it takes more.
+fn step(next: Next, input: &[u8], body: &mut Vec<u8>) -> Result<Option<(usize, Next)>, u16> {
+    let line = || input.windows(2).position(|pair| pair == b"\r\n");
+    Ok(match next {
+        Next::Done => None,
+        Next::Bytes { left: 0, chunked } => Some((0, if chunked { Next::ChunkEnd } else { Next::Done })),
+        Next::Bytes { .. } if input.is_empty() => None,
+        Next::Bytes { left, chunked } => {
+            let used = left.min(input.len());
+            body.try_reserve(used).map_err(|_| 413u16)?;
+            body.extend_from_slice(&input[..used]);
+            Some((used, Next::Bytes { left: left - used, chunked }))
+        }
+        Next::ChunkSize => match httparse::parse_chunk_size(input).map_err(|_| 400u16)? {
+            Complete((used, 0)) => Some((used, Next::Trailer)),
+            Complete((used, size)) => Some((used, bytes(size, body.len(), true)?)),
+            Partial => None,
+        },
+        Next::ChunkEnd if line().is_some_and(|len| len > 0) => return Err(400),
+        Next::ChunkEnd => line().map(|_| (2, Next::ChunkSize)),
+        Next::Trailer => line().map(|len| (len + 2, if len == 0 { Next::Done } else { Next::Trailer })),
+    })
+}
+
+fn bytes(size: u64, so_far: usize, chunked: bool) -> Result<Next, u16> {
+    let left = usize::try_from(size).ok().filter(|size| *size <= MAX_BODY - so_far);
+    Ok(Next::Bytes { left: left.ok_or(413u16)?, chunked })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The bodies of the requests in `bytes`, when they come `piece` bytes at a time.
+    fn bodies(bytes: &[u8], piece: usize) -> Result<Vec<Vec<u8>>, u16> {
+        let (mut parser, mut bodies) = (Parser::default(), Vec::new());
+        for piece in bytes.chunks(piece) {
+            parser.input.extend_from_slice(piece);
+            while let Some(parsed) = parser.next()? {
+                bodies.push(parsed.request.body);
+            }
+        }
+        Ok(bodies)
+    }
+
+    #[test]
+    fn requests_are_the_same_however_they_are_cut() {
+        let bytes = b"GET / HTTP/1.1\r\n\r\nPUT / HTTP/1.1\r\nContent-Length: 3\r\n\r\nabc\
+            POST / HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n2\r\nde\r\n1;x=y\r\nf\r\n0\r\nA: b\r\n\r\n";
+        for piece in 1..=bytes.len() {
+            assert_eq!(bodies(bytes, piece).unwrap(), [&b""[..], b"abc", b"def"]);
+        }
+    }
+
+    #[test]
+    fn wrong_or_oversized_requests_are_refused() {
+        let with = |rest: &str| bodies(["PUT / HTTP/1.1\r\n", rest].concat().as_bytes(), 4096).unwrap_err();
+        assert_eq!(with("Content-Length: 16777217\r\n\r\n"), 413);
+        assert_eq!(with("Content-Length: 1\r\nTransfer-Encoding: chunked\r\n\r\n"), 400);
+        assert_eq!(with("Transfer-Encoding: chunked\r\n\r\nffffffffffffffff\r\n"), 413);
+        assert_eq!(with("Transfer-Encoding: chunked\r\n\r\n1\r\nab\r\n"), 400);
+        assert_eq!(with(&"a".repeat(MAX_HEAD)), 431);
+    }
+}

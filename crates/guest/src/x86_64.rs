@@ -1,0 +1,68 @@
+//! All that is particular to x86-64.
+
+pub(crate) const READ: usize = 0;
+pub(crate) const WRITE: usize = 1;
+pub(crate) const CLOCK_GETTIME: usize = 228;
+pub(crate) const EXIT_GROUP: usize = 231;
+pub(crate) const EPOLL_PWAIT: usize = 281;
+pub(crate) const TIMERFD_SETTIME: usize = 286;
+
+/// Makes a Linux system call. A negative result is an error number.
+///
+/// # Safety
+///
+/// The arguments must be right for the call.
+pub unsafe fn syscall(number: usize, [a, b, c, d]: [usize; 4]) -> isize {
+    let result;
+    // SAFETY: the caller vouches for the call, and the kernel changes only these registers.
+    unsafe {
+        core::arch::asm!(
+            "syscall",
+            inlateout("rax") number => result,
+            in("rdi") a, in("rsi") b, in("rdx") c, in("r10") d, in("r8") 0, in("r9") 0,
+            lateout("rcx") _, lateout("r11") _,
+            options(nostack),
+        );
+    }
+    result
+}
+
+/// None if the processor had no random number ready.
+pub(crate) fn rdrand() -> Option<u64> {
+    let (value, ready): (u64, u8);
+    // SAFETY: it only writes these registers. Without the instruction the guest is killed.
+    unsafe { core::arch::asm!("rdrand {}", "setc {}", out(reg) value, out(reg_byte) ready, options(nomem, nostack)) };
+    // Some processors have had a fault that made them give all ones and report success.
+    (ready == 1 && value != u64::MAX).then_some(value)
+}
+
+/// The routines that compiled code expects of libc. They are in assembly because the compiler
+/// would turn a loop in Rust back into a call to the routine itself.
+#[doc(hidden)]
+#[macro_export]
+macro_rules! __libc {
+    () => {
+        ::core::arch::global_asm!(
+            ".text",
+            ".globl memcpy, memmove, memset, memcmp, bcmp, strlen",
+            ".globl rust_eh_personality, _Unwind_Resume",
+            // Backwards only where the target starts inside the source.
+            "memmove: mov rax, rdi; sub rax, rsi; cmp rax, rdx; jae memcpy",
+            "2: mov al, [rsi + rdx - 1]; mov [rdi + rdx - 1], al; dec rdx; jnz 2b",
+            "mov rax, rdi; ret",
+            "memcpy: mov rax, rdi; mov rcx, rdx; rep movsb; ret",
+            "memset: mov r8, rdi; mov eax, esi; mov rcx, rdx; rep stosb; mov rax, r8; ret",
+            "bcmp:",
+            "memcmp: xor eax, eax; xor ecx, ecx",
+            "3: cmp rcx, rdx; je 4f",
+            "movzx eax, byte ptr [rdi + rcx]; movzx r8d, byte ptr [rsi + rcx]",
+            "inc rcx; sub eax, r8d; jz 3b",
+            "4: ret",
+            "strlen: mov rax, -1",
+            "5: inc rax; cmp byte ptr [rdi + rax], 0; jne 5b; ret",
+            // The precompiled `core` names these, but nothing unwinds.
+            "rust_eh_personality:",
+            "_Unwind_Resume: ud2",
+        );
+    };
+}
