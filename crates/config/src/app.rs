@@ -29,7 +29,7 @@ pub struct App {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Workload {
     pub program: Program,
-    pub memory: Limit<u64>,
+    pub memory: Limit,
     /// In cores.
     pub cpu: Option<f64>,
     pub warm: Vec<String>,
@@ -51,7 +51,7 @@ pub struct Server {
     pub port: u16,
     pub home: bool,
     pub scratch: u64,
-    pub processes: Limit<u32>,
+    pub processes: u32,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -65,8 +65,8 @@ pub struct Unikernel {
 
 /// A limit that is written down must be enforced. A default one may fall back to a weaker means.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Limit<T> {
-    pub value: T,
+pub struct Limit {
+    pub value: u64,
     pub written: bool,
 }
 
@@ -182,7 +182,7 @@ fn server(command: &[String], spec: &AppSpec, config: &Config) -> Result<Server,
         port: spec.port.unwrap_or(8000),
         home: spec.home.unwrap_or(false),
         scratch: scratch.unwrap_or(256 * MIB),
-        processes: Limit { value: processes, written: spec.processes.is_some() },
+        processes,
     })
 }
 

@@ -1,1 +1,29 @@
+//! Sandboxes and tenders as the scheduler's runtime: from an app's settings to a stream.
 
+#![forbid(unsafe_code)]
+
+mod host;
+mod machine;
+mod output;
+mod prepared;
+mod server;
+mod stream;
+mod unikernel;
+mod version;
+mod warm;
+
+use std::fmt::Display;
+use std::io::Write;
+
+pub use host::{Builtins, Host, SANDBOX_LAUNCHER, TENDER_LAUNCHER};
+pub use machine::Machine;
+pub use output::printable;
+pub use stream::Stream;
+pub use unikernel::open_image;
+pub use version::Version;
+
+/// Writes to the server's log, which holds nothing that an instance has had from a user.
+pub fn log(message: impl Display) {
+    // A closed log is no reason to stop serving.
+    let _ = std::io::stderr().write_all(format!("ppce: {message}\n").as_bytes());
+}

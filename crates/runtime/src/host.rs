@@ -1,0 +1,164 @@
+//! What all apps share: the launchers, the prepared sandboxes and tenders, and the logs.
+
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use config::{App, Config, Invalid, Program};
+use labels::UserId;
+use sandbox::{Base, Cgroups, Context, Error, Heard, Ids, Launcher, Sandbox};
+use scheduler::Id;
+use tender::Tender;
+use tokio::sync::OnceCell;
+
+use crate::Version;
+use crate::output::Logs;
+use crate::prepared::Prepared;
+
+/// The program's one argument when it is to run [`sandbox::launcher_main`].
+pub const SANDBOX_LAUNCHER: &str = "__sandboxes";
+/// The program's one argument when it is to run [`tender::launcher_main`].
+pub const TENDER_LAUNCHER: &str = "__tenders";
+
+/// The images that ship in the binary, by name.
+pub type Builtins = &'static [(&'static str, &'static [u8])];
+
+pub struct Host {
+    pub(crate) builtins: Builtins,
+    pub(crate) cgroups: Cgroups,
+    pub(crate) ids: Ids,
+    pub(crate) base: Base,
+    pub(crate) logs: Logs,
+    homes: PathBuf,
+    sandbox_launcher: Launcher,
+    tender_launcher: Launcher,
+    sandboxes: Prepared<Sandbox>,
+    tenders: Prepared<Tender>,
+    /// Set once a sandbox has been seen to work.
+    proven: OnceCell<()>,
+}
+
+impl Host {
+    /// Starts no process and writes no file.
+    pub fn new(config: &Config, builtins: Builtins) -> Result<Arc<Host>, Error> {
+        let (ids, cgroups) = (Ids::of_instances().context("pick a user id")?, Cgroups::claim());
+        Ok(Arc::new(Host {
+            builtins,
+            base: Base::new(&config.state.join("run"), &[&config.state, &config.file])?,
+            logs: Logs::default(),
+            homes: config.state.join("homes"),
+            sandbox_launcher: Launcher::new(SANDBOX_LAUNCHER, ids.clone(), cgroups.clone()),
+            tender_launcher: Launcher::new(TENDER_LAUNCHER, ids.clone(), cgroups.clone()),
+            sandboxes: Prepared::default(),
+            tenders: Prepared::default(),
+            proven: OnceCell::new(),
+            cgroups,
+            ids,
+        }))
+    }
+
+    /// Reads what an app needs from the disk and checks it against this host. It blocks.
+    pub fn resolve(self: &Arc<Self>, app: &App) -> Result<Version, Invalid> {
+        Version::new(self, app).map_err(|invalid| invalid.within("apps", &app.name))
+    }
+
+    /// Resolves an app, and makes sure that it can be given each protection.
+    pub async fn load(self: &Arc<Self>, app: &App) -> Result<Version, Invalid> {
+        let (host, copy) = (self.clone(), app.clone());
+        let blame = |error| invalid("command", error).within("apps", &app.name);
+        let resolved = tokio::task::spawn_blocking(move || host.resolve(&copy)).await;
+        let version = resolved.map_err(|error| blame(Error::new(error.to_string())))??;
+        if let Program::Server(_) = app.workload.program {
+            self.prove_sandbox().await.map_err(blame)?;
+        }
+        Ok(version)
+    }
+
+    /// Makes one empty sandbox, to see that this host allows it.
+    pub async fn prove_sandbox(self: &Arc<Self>) -> Result<(), Error> {
+        let prove = async || {
+            if sandbox::landlock_version().is_none() {
+                return Err(Error::new("this kernel has no Landlock, which each sandbox needs")
+                    .help("use Linux 5.13 or later, with landlock in the boot parameter lsm="));
+            }
+            let host = self.clone();
+            let installed = tokio::task::spawn_blocking(move || host.base.install(&host.ids)).await;
+            installed.map_err(|error| Error::new(error.to_string()))??;
+            self.prepare_sandbox().await.map(drop)
+        };
+        self.proven.get_or_try_init(prove).await.copied()
+    }
+
+    /// Keeps `count` empty sandboxes and as many tenders, of each kind that one of `apps` uses.
+    pub fn keep_prepared<'a>(self: &Arc<Self>, count: usize, apps: impl Iterator<Item = &'a App>) {
+        let (mut sandboxes, mut tenders) = (0, 0);
+        for app in apps {
+            match app.workload.program {
+                Program::Server(_) => sandboxes = count,
+                Program::Unikernel(_) => tenders = count,
+            }
+        }
+        let host = self.clone();
+        self.sandboxes.keep(sandboxes, move || {
+            let host = host.clone();
+            async move { host.prepare_sandbox().await.ok() }
+        });
+        let host = self.clone();
+        self.tenders.keep(tenders, move || std::future::ready(Tender::spawn(&host.tender_launcher, false).ok()));
+    }
+
+    /// What an instance has written, if it runs or is among those that ended last.
+    pub fn output(&self, id: Id) -> Option<Vec<u8>> {
+        self.logs.read(id)
+    }
+
+    pub fn cgroups(&self) -> &Cgroups {
+        &self.cgroups
+    }
+
+    pub fn ids(&self) -> &Ids {
+        &self.ids
+    }
+
+    /// Waits until the launchers have tidied up. All instances must be gone and dropped.
+    pub async fn close(self: &Arc<Self>) {
+        self.keep_prepared(0, [].into_iter());
+        tokio::join!(self.sandbox_launcher.close(), self.tender_launcher.close());
+    }
+
+    /// A prepared sandbox, or else one that is on its way to being so.
+    pub(crate) fn sandbox(&self) -> Result<Sandbox, Error> {
+        let prepared = self.sandboxes.take(|sandbox| !sandbox.process().has_exited());
+        prepared.map_or_else(|| Sandbox::prepare(&self.sandbox_launcher, &self.base), Ok)
+    }
+
+    pub fn tender(&self, cgroup: bool) -> Result<Tender, Error> {
+        let prepared = (!cgroup).then(|| self.tenders.take(|tender| !tender.process.has_exited()));
+        prepared.flatten().map_or_else(|| Tender::spawn(&self.tender_launcher, cgroup), Ok)
+    }
+
+    /// Makes a user's home for an app, unless it is there.
+    pub(crate) fn home(&self, app: &str, user: UserId) -> Result<PathBuf, Error> {
+        let home = self.homes.join(app).join(user.0.to_string());
+        let make = |home: &Path| {
+            std::fs::DirBuilder::new().recursive(true).mode(0o700).create(home)?;
+            let id = |id| self.ids.switch.then_some(id);
+            std::os::unix::fs::lchown(home, id(self.ids.uid), id(self.ids.gid))
+        };
+        make(&home).context(format_args!("make {}", home.display())).map(|()| home)
+    }
+
+    async fn prepare_sandbox(&self) -> Result<Sandbox, Error> {
+        let sandbox = Sandbox::prepare(&self.sandbox_launcher, &self.base)?;
+        match sandbox.hear().await {
+            Heard::Prepared => Ok(sandbox),
+            Heard::Ended(sandbox::Exit::Failed(error)) => Err(error),
+            Heard::Ended(exit) => Err(Error::new(format!("an empty sandbox {exit}"))),
+            _ => Err(Error::new("an empty sandbox spoke out of turn")),
+        }
+    }
+}
+
+pub(crate) fn invalid(key: &str, error: Error) -> Invalid {
+    Invalid { help: error.help, ..Invalid::new(key, error.message) }
+}

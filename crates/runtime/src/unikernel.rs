@@ -1,0 +1,171 @@
+//! Solo5 unikernels, each instance in a tender.
+
+use std::fs::File;
+use std::io::{self, ErrorKind};
+use std::os::fd::OwnedFd;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use config::{Invalid, Unikernel, Workload};
+use parking_lot::Mutex;
+use rustix::fs::{MemfdFlags, memfd_create};
+use sandbox::{Context, Error, Exit, Limits, Process};
+use tender::{Attachment, Boot, DeviceKind, Image, Link, Tender};
+use tokio::time::{sleep, timeout};
+
+use crate::host::invalid;
+use crate::output::Output;
+use crate::{Builtins, Host};
+
+const BLOCK_SIZE: u16 = 512;
+/// A stack that is still coming up may drop a SYN, and TCP would wait a second to send another.
+const ATTEMPT: Duration = Duration::from_millis(250);
+
+pub(crate) struct Recipe {
+    image: Image,
+    memory: u64,
+    millicores: Option<u32>,
+    settings: Unikernel,
+}
+
+pub(crate) struct Running {
+    pub process: Process,
+    console: Mutex<Option<OwnedFd>>,
+    link: Link,
+    port: u16,
+    /// The connection that showed it to be ready, for the request that is waiting.
+    first: Mutex<Option<tender::Stream>>,
+}
+
+/// Opens a file, or `builtin:NAME`.
+pub fn open_image(path: &Path, builtins: Builtins) -> Result<Image, Error> {
+    let image = match path.to_str().and_then(|path| path.strip_prefix("builtin:")) {
+        None => Image::open(path),
+        Some(name) => {
+            let names: Vec<String> = builtins.iter().map(|it| format!("builtin:{}", it.0)).collect();
+            let unknown = Error::new(format!("there is no builtin:{name}"));
+            let found = builtins.iter().find(|it| it.0 == name);
+            Image::parse(found.ok_or_else(|| unknown.help(format!("choose from: {}", names.join(", "))))?.1)
+        }
+    };
+    image.map_err(|error| {
+        Error::new(format!("cannot load {}: {error}", path.display()))
+            .help("name an image built for Solo5's spt target, by MirageOS or with the ppce-guest crate")
+    })
+}
+
+impl Recipe {
+    pub fn new(host: &Host, settings: &Unikernel, workload: &Workload, limits: Limits) -> Result<Recipe, Invalid> {
+        let image = open_image(&settings.image, host.builtins).map_err(|it| invalid("unikernel", it))?;
+        let memory = workload.memory.value;
+        Boot::check(&image, memory, &[]).map_err(|error| invalid("memory", error))?;
+        Boot::check(&image, memory, &settings.args).map_err(|error| invalid("args", error))?;
+        let named = |kind| image.devices().iter().filter(move |it| it.kind == kind).map(|it| &it.name);
+        let nets = named(DeviceKind::Net).count();
+        if nets != 1 {
+            return Err(Invalid::new("unikernel", format!("it has {nets} net devices, and an app needs one"))
+                .help("`ppce boot` runs any image in the foreground"));
+        }
+        if let Some(name) = named(DeviceKind::Block).find(|name| !settings.blocks.contains_key(*name)) {
+            return Err(Invalid::new("blocks", format!("the image's block device {name:?} has no file"))
+                .help(format!("add blocks = {{ {name} = \"FILE\" }}")));
+        }
+        for (name, path) in &settings.blocks {
+            if !named(DeviceKind::Block).any(|known| known == name) {
+                return Err(Invalid::new("blocks", format!("the image has no block device {name:?}")).help("remove it"));
+            }
+            check_block(path, memory).map_err(|error| {
+                invalid("blocks", Error { message: format!("{}: {}", path.display(), error.message), ..error })
+            })?;
+        }
+        Ok(Recipe { image, memory, millicores: limits.millicores, settings: settings.clone() })
+    }
+
+    pub async fn launch(&self, host: &Host) -> Result<Running, Error> {
+        // First, so that the fork goes on while the link is made.
+        let tender = host.tender(self.millicores.is_some())?;
+        let (link, net) = Link::new().context("make a link")?;
+        let (mut net, mut attachments) = (Some(net), Vec::new());
+        for device in self.image.devices() {
+            attachments.extend(match (device.kind, self.settings.blocks.get(&device.name)) {
+                (DeviceKind::Block, Some(path)) => Some(private_copy(path.clone(), self.memory).await?),
+                _ => net.take(),
+            });
+        }
+        let Recipe { image, memory, millicores, settings } = self;
+        tender.boot(Boot { image, memory: *memory, millicores: *millicores, arguments: &settings.args, attachments })?;
+        let Tender { process, console } = tender;
+        Ok(Running { process, console: Mutex::new(Some(console)), link, port: settings.port, first: Mutex::default() })
+    }
+
+    pub fn help(&self) -> String {
+        format!("it must listen on 10.0.0.2, port {}; `args` and `port` can change either side", self.settings.port)
+    }
+}
+
+impl PartialEq for Recipe {
+    /// The rest follows from the app's settings.
+    fn eq(&self, other: &Recipe) -> bool {
+        self.image.fingerprint() == other.image.fingerprint()
+    }
+}
+
+impl Running {
+    pub async fn run(&self, output: &Output) -> Exit {
+        let console = self.console.lock().take();
+        let collect = async {
+            if let Some(console) = console {
+                output.collect(console).await;
+            }
+        };
+        let drive = async {
+            self.link.drive().await;
+            // Mostly it has ended already. If not, it has cut itself off.
+            self.process.kill();
+        };
+        tokio::join!(drive, collect, self.process.exited()).2
+    }
+
+    /// Returns at the first handshake. An image from the `guest` crate answers the first SYN. One
+    /// that brings up its stack before it listens refuses some, and gives no sign when it stops.
+    pub async fn ready(&self, keep: bool) {
+        let mut pause = Duration::from_millis(1);
+        loop {
+            match timeout(ATTEMPT, self.link.connect(self.port)).await {
+                Ok(Ok(stream)) => return *self.first.lock() = keep.then_some(stream),
+                // It has ended, and `run` will say how.
+                Ok(Err(error)) if error.kind() == ErrorKind::NotConnected => std::future::pending().await,
+                Ok(Err(_)) => sleep(pause).await,
+                Err(_) => {}
+            }
+            pause = (2 * pause).min(Duration::from_millis(50));
+        }
+    }
+
+    pub async fn connect(&self) -> io::Result<tender::Stream> {
+        let first = self.first.lock().take();
+        match first.filter(tender::Stream::is_open) {
+            Some(stream) => Ok(stream),
+            None => self.link.connect(self.port).await,
+        }
+    }
+}
+
+fn check_block(path: &Path, memory: u64) -> Result<(), Error> {
+    let file = std::fs::metadata(path).context("find it")?;
+    if !file.is_file() || file.len() > memory {
+        return Err(Error::new("each instance gets a copy in memory, so it must be a file no larger than `memory`")
+            .help("raise `memory`, or use a smaller file"));
+    }
+    Attachment::check_block(file.len(), BLOCK_SIZE)
+}
+
+/// A block device that instances shared would carry data from one user to the next.
+async fn private_copy(path: PathBuf, limit: u64) -> Result<Attachment, Error> {
+    let copy = move || {
+        let mut copy = File::from(memfd_create("block", MemfdFlags::CLOEXEC)?);
+        io::copy(&mut io::Read::take(File::open(&path)?, limit), &mut copy).map(|_| copy)
+    };
+    let copy = tokio::task::spawn_blocking(copy).await.unwrap_or_else(|error| Err(error.into()));
+    Attachment::block(copy.context("copy a block device")?, BLOCK_SIZE)
+}

@@ -1,0 +1,179 @@
+use std::fmt;
+use std::hash::{BuildHasher, RandomState};
+use std::str::FromStr;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use labels::{Flow, Key};
+use parking_lot::Mutex;
+use tokio::sync::{Notify, SetOnce};
+use tokio::time::Instant;
+
+use crate::{Failure, Pool, Runtime};
+
+/// Names an instance. It is random, so that it tells a user nothing of how many others there are.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Id(u64);
+
+/// Whom an instance was claimed for. It is set once.
+#[derive(Debug)]
+pub struct Owner {
+    pub key: Key,
+    /// The name of the key's user.
+    pub user: Option<String>,
+    pub flow: Flow,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum State {
+    Starting,
+    Spare,
+    Serving,
+    Idle,
+    /// It has been told to end.
+    Ending,
+}
+
+pub struct Instance<R: Runtime> {
+    pub(crate) id: Id,
+    pub(crate) pool: Arc<Pool<R>>,
+    pub(crate) owner: OnceLock<Owner>,
+    pub(crate) machine: OnceLock<R::Machine>,
+    pub(crate) started: SetOnce<Result<(), Failure>>,
+    pub(crate) gone: SetOnce<()>,
+    /// It began as a spare, and no request has reached it yet.
+    pub(crate) untried: AtomicBool,
+    /// Lock the pool first, if both are needed.
+    pub(crate) clock: Mutex<Clock>,
+    /// Tells its task to look at the clock again.
+    pub(crate) changed: Notify,
+}
+
+/// All that decides when an instance ends.
+pub(crate) struct Clock {
+    /// When it was claimed, or else launched.
+    pub since: Instant,
+    pub last_used: Instant,
+    pub leases: usize,
+    /// It takes no more requests, and ends after its last.
+    pub retired: bool,
+    /// A spare that is not among those that the app keeps, and so ends when idle.
+    pub extra: bool,
+    /// When it gets SIGTERM even if it is busy, and when it is killed.
+    pub deadlines: Option<(Instant, Instant)>,
+    pub ending: bool,
+}
+
+/// Keeps an instance from ending as idle. It is held for as long as a request or stream lasts.
+pub struct Lease<R: Runtime>(pub(crate) Arc<Instance<R>>);
+
+impl<R: Runtime> Instance<R> {
+    pub(crate) fn new(pool: Arc<Pool<R>>) -> Arc<Instance<R>> {
+        let now = Instant::now();
+        let clock = Clock { since: now, last_used: now, leases: 0, retired: false, extra: false, deadlines: None, ending: false };
+        Arc::new(Instance {
+            // SipHash under a key from the kernel, which differs for each `RandomState`.
+            id: Id(RandomState::new().hash_one(())),
+            pool,
+            owner: OnceLock::new(),
+            machine: OnceLock::new(),
+            started: SetOnce::new(),
+            gone: SetOnce::new(),
+            untried: AtomicBool::new(false),
+            clock: Mutex::new(clock),
+            changed: Notify::new(),
+        })
+    }
+
+    pub fn id(&self) -> Id {
+        self.id
+    }
+
+    pub fn app(&self) -> &str {
+        &self.pool.app
+    }
+
+    /// None for a spare.
+    pub fn owner(&self) -> Option<&Owner> {
+        self.owner.get()
+    }
+
+    pub fn machine(&self) -> Option<&R::Machine> {
+        self.machine.get()
+    }
+
+    pub fn state(&self) -> State {
+        let clock = self.clock.lock();
+        match self.started.get() {
+            _ if clock.ending => State::Ending,
+            Some(Err(_)) => State::Ending,
+            None => State::Starting,
+            Some(Ok(())) if self.owner().is_none() => State::Spare,
+            Some(Ok(())) if clock.leases > 0 => State::Serving,
+            Some(Ok(())) if clock.retired => State::Ending,
+            Some(Ok(())) => State::Idle,
+        }
+    }
+
+    /// Waits until it has started. All who wait share the one start.
+    pub async fn ready(&self) -> Result<&R::Machine, Failure> {
+        self.started.wait().await.clone()?;
+        Ok(self.machine.get().expect("an instance that has started has a machine"))
+    }
+
+    /// Whether it began as a spare that no request has reached. If such a one is dead, that is not
+    /// its user's doing, and another is worth trying.
+    pub fn is_untried(&self) -> bool {
+        self.untried.load(Ordering::Relaxed)
+    }
+
+    pub fn mark_reached(&self) {
+        self.untried.store(false, Ordering::Relaxed);
+    }
+
+    /// Takes it out of service at once. It gets SIGTERM when it is no longer busy or after `drain`,
+    /// and is killed `grace` later, or after its app's `stop_timeout`.
+    pub fn stop(&self, drain: Duration, grace: Option<Duration>) {
+        self.pool.state.lock().stop(self, drain, grace);
+    }
+
+    /// Waits until nothing is left of it.
+    pub async fn gone(&self) {
+        self.gone.wait().await;
+    }
+}
+
+impl<R: Runtime> std::ops::Deref for Lease<R> {
+    type Target = Arc<Instance<R>>;
+
+    fn deref(&self) -> &Self::Target {
+        &self.0
+    }
+}
+
+impl<R: Runtime> Drop for Lease<R> {
+    fn drop(&mut self) {
+        let mut clock = self.0.clock.lock();
+        clock.leases -= 1;
+        clock.last_used = Instant::now();
+        // For idleness there is no need to wake the task: it never sleeps longer than `idle`.
+        if clock.retired && clock.leases == 0 {
+            self.0.changed.notify_one();
+        }
+    }
+}
+
+impl fmt::Display for Id {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:016x}", self.0)
+    }
+}
+
+impl FromStr for Id {
+    type Err = std::num::ParseIntError;
+
+    fn from_str(text: &str) -> Result<Id, Self::Err> {
+        u64::from_str_radix(text, 16).map(Id)
+    }
+}

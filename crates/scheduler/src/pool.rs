@@ -1,0 +1,237 @@
+//! The instances of one app.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use labels::{Admission, Flow, Key, UserId};
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+use tokio::time::Instant;
+
+use crate::backoff::Backoff;
+use crate::spares::Spares;
+use crate::{Id, Instance, Lease, Owner, Runtime, life};
+
+/// Keys that are remembered as failing. One for each user of the app is the most that can arise.
+const MAX_BACKOFFS: usize = 100_000;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Settings {
+    pub spares: usize,
+    pub idle: Duration,
+    pub max_age: Duration,
+    pub start_timeout: Duration,
+    pub stop_timeout: Duration,
+    pub max_instances: usize,
+    /// All visitors together count as one user.
+    pub max_per_user: usize,
+    /// An instance starts only when its user's earlier ones are gone, since they share her home.
+    pub exclusive: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Refused {
+    AppFull,
+    UserFull,
+    /// It has been failing, and is not tried again for this long.
+    BackingOff(Duration),
+    /// The app is no longer served.
+    Closed,
+}
+
+pub struct Pool<R: Runtime> {
+    pub(crate) app: String,
+    pub(crate) state: Mutex<Members<R>>,
+    freed: Notify,
+}
+
+pub(crate) struct Members<R: Runtime> {
+    pub runtime: Option<Arc<R>>,
+    pub settings: Settings,
+    /// Those that are ending count too, until they are gone.
+    pub all: HashMap<Id, Arc<Instance<R>>>,
+    pub spares: Spares<R>,
+    by_key: HashMap<Key, Arc<Instance<R>>>,
+    per_user: HashMap<Option<UserId>, usize>,
+    /// By key, so that one user's crashes neither stop nor inform another.
+    backoffs: HashMap<Key, Backoff>,
+}
+
+impl<R: Runtime> Pool<R> {
+    pub(crate) fn new(app: &str, settings: Settings) -> Arc<Pool<R>> {
+        let (all, by_key, per_user, backoffs) = Default::default();
+        let members = Members { runtime: None, settings, all, spares: Spares::new(), by_key, per_user, backoffs };
+        Arc::new(Pool { app: app.to_owned(), state: Mutex::new(members), freed: Notify::new() })
+    }
+
+    /// The instance with the admitted key: the one that there is, or a spare, or a new one. It may
+    /// still be starting.
+    pub fn claim(self: &Arc<Self>, admission: &Admission, user: Option<&str>) -> Result<Lease<R>, Refused> {
+        let (key, mut state) = (admission.key(), self.state.lock());
+        if let Some(instance) = state.by_key.get(key) {
+            instance.clock.lock().leases += 1;
+            return Ok(Lease(instance.clone()));
+        }
+        let (runtime, now) = (state.runtime.clone().ok_or(Refused::Closed)?, Instant::now());
+        if let Some(wait) = state.backoffs.get(key).and_then(|backoff| backoff.wait(now)) {
+            return Err(Refused::BackingOff(wait));
+        }
+        let held = account(key).and_then(|account| state.per_user.get(&account));
+        if held.is_some_and(|held| *held >= state.settings.max_per_user) {
+            return Err(Refused::UserFull);
+        }
+        let earlier = state.earlier(key);
+        let spare = state.spares.take();
+        let instance = spare.clone().map_or_else(|| state.add(self), Ok)?;
+
+        let user = user.filter(|_| key.user().is_some()).map(str::to_owned);
+        let owner = Owner { key: key.clone(), user, flow: Flow::new(admission) };
+        assert!(instance.owner.set(owner).is_ok(), "a claimed instance was among the spares");
+        let fresh = matches!(key, Key::Fresh(_));
+        {
+            let mut clock = instance.clock.lock();
+            (clock.since, clock.leases, clock.retired, clock.extra) = (now, 1, fresh, false);
+        }
+        if let Some(account) = account(key) {
+            *state.per_user.entry(account).or_default() += 1;
+        }
+        if !fresh {
+            state.by_key.insert(key.clone(), instance.clone());
+        }
+        match spare {
+            None => life::begin(instance.clone(), runtime, earlier),
+            Some(_) => {
+                // Its task has slept for as long as a spare lives, which is longer than `idle`.
+                if !fresh {
+                    instance.changed.notify_one();
+                }
+                self.refill_soon(&mut state);
+            }
+        }
+        Ok(Lease(instance))
+    }
+
+    /// If instances are about to make room, waits for one to go. False if none is ending.
+    pub async fn room(&self) -> bool {
+        let freed = self.freed.notified();
+        let ending = self.state.lock().all.values().any(|it| it.state() == crate::State::Ending);
+        if ending {
+            freed.await;
+        }
+        ending
+    }
+
+    pub(crate) fn instances(&self) -> Vec<Arc<Instance<R>>> {
+        let mut instances: Vec<_> = self.state.lock().all.values().cloned().collect();
+        instances.sort_by_cached_key(|instance| instance.clock.lock().since);
+        instances
+    }
+
+    pub(crate) fn configure(self: &Arc<Self>, runtime: Option<Arc<R>>, settings: Settings) {
+        let mut state = self.state.lock();
+        let replaced = state.runtime.as_ref().map(Arc::as_ptr) != runtime.as_ref().map(Arc::as_ptr);
+        if !replaced && state.settings == settings {
+            return;
+        }
+        (state.runtime, state.settings) = (runtime, settings);
+        for instance in state.all.values().cloned().collect::<Vec<_>>() {
+            if replaced {
+                state.retire(&instance);
+            }
+            instance.changed.notify_one();
+        }
+        if replaced {
+            state.backoffs.clear();
+            state.spares.backoff = Backoff::default();
+        }
+        self.refill(&mut state);
+    }
+
+    /// Stops serving, and says how many instances are left.
+    pub(crate) fn close(self: &Arc<Self>) -> usize {
+        let settings = self.state.lock().settings;
+        self.configure(None, settings);
+        self.state.lock().all.len()
+    }
+
+    /// Forgets an instance of which nothing is left.
+    pub(crate) fn remove(self: &Arc<Self>, instance: &Instance<R>) {
+        let mut state = self.state.lock();
+        state.retire(instance);
+        state.all.remove(&instance.id);
+        if let Some(account) = instance.owner().and_then(|owner| account(&owner.key)) {
+            match state.per_user.remove(&account) {
+                Some(held @ 2..) => state.per_user.insert(account, held - 1),
+                _ => None,
+            };
+        }
+        self.refill_soon(&mut state);
+        self.freed.notify_waiters();
+    }
+}
+
+impl<R: Runtime> Members<R> {
+    /// A new instance that has yet to be started.
+    pub fn add(&mut self, pool: &Arc<Pool<R>>) -> Result<Arc<Instance<R>>, Refused> {
+        if self.all.len() >= self.settings.max_instances {
+            return Err(Refused::AppFull);
+        }
+        let instance = Instance::new(pool.clone());
+        self.all.insert(instance.id, instance.clone());
+        Ok(instance)
+    }
+
+    /// Sends no further request to an instance.
+    pub fn retire(&mut self, instance: &Instance<R>) {
+        match instance.owner() {
+            None => self.spares.remove(instance.id),
+            Some(Owner { key, .. }) => {
+                if self.by_key.get(key).is_some_and(|current| current.id == instance.id) {
+                    self.by_key.remove(key);
+                }
+            }
+        }
+        instance.clock.lock().retired = true;
+    }
+
+    pub fn stop(&mut self, instance: &Instance<R>, drain: Duration, grace: Option<Duration>) {
+        self.retire(instance);
+        let term = Instant::now() + drain;
+        let kill = term + grace.unwrap_or(self.settings.stop_timeout);
+        let mut clock = instance.clock.lock();
+        clock.deadlines = Some(clock.deadlines.map_or((term, kill), |it| (it.0.min(term), it.1.min(kill))));
+        instance.changed.notify_one();
+    }
+
+    /// Counts a failure against the instance's key, or against the spares.
+    pub fn fail(&mut self, instance: &Instance<R>) {
+        let now = Instant::now();
+        let owner = instance.owner().filter(|_| !instance.is_untried());
+        let Some(Owner { key, .. }) = owner else { return self.spares.backoff.fail(now) };
+        if self.backoffs.len() >= self.backoffs.capacity().min(MAX_BACKOFFS) {
+            self.backoffs.retain(|_, backoff| !backoff.is_forgotten(now));
+        }
+        if self.backoffs.len() < MAX_BACKOFFS {
+            self.backoffs.entry(key.clone()).or_default().fail(now);
+        }
+    }
+
+    /// The instances that must be gone before one with this key may start. They are told to go.
+    fn earlier(&mut self, key: &Key) -> Vec<Arc<Instance<R>>> {
+        if !self.settings.exclusive || !self.per_user.contains_key(&key.user()) {
+            return Vec::new();
+        }
+        let hers = |it: &&Arc<Instance<R>>| it.owner().is_some_and(|owner| owner.key == *key);
+        let earlier: Vec<_> = self.all.values().filter(hers).cloned().collect();
+        for instance in &earlier {
+            self.stop(instance, self.settings.stop_timeout, None);
+        }
+        earlier
+    }
+}
+
+/// Whose cap an instance counts against. A class's counts against nobody's.
+fn account(key: &Key) -> Option<Option<UserId>> {
+    (!matches!(key, Key::Class(_))).then(|| key.user())
+}

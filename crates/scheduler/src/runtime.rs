@@ -1,0 +1,58 @@
+use std::future::Future;
+
+use labels::UserId;
+
+use crate::Id;
+
+/// Starts instances of one version of one app.
+pub trait Runtime: Send + Sync + 'static {
+    type Machine: Machine;
+
+    /// Sets an instance going, for `user` if it is to have her home.
+    fn launch(&self, id: Id, user: Option<UserId>) -> impl Future<Output = Result<Self::Machine, Ending>> + Send;
+
+    /// Tells the operator of a failure.
+    fn report(&self, message: &str);
+}
+
+/// What one instance runs on.
+pub trait Machine: Send + Sync + 'static {
+    /// Does the instance's background work, and returns when nothing is left of it.
+    fn run(&self) -> impl Future<Output = Ending> + Send;
+
+    /// Returns when it takes connections and, if it is a spare, has been warmed.
+    fn ready(&self, spare: bool) -> impl Future<Output = Result<(), String>> + Send;
+
+    /// Asks it to end.
+    fn terminate(&self) -> impl Future<Output = ()> + Send;
+
+    fn kill(&self);
+
+    /// Lines to add to the message about a failed start.
+    fn diagnosis(&self) -> String;
+}
+
+/// How an instance ended, or why it never began.
+#[derive(Clone, Debug)]
+pub struct Ending {
+    /// Such as "gunicorn exited with status 3".
+    pub text: String,
+    /// None if it ended by its own choice, with success.
+    pub failure: Option<FailureKind>,
+}
+
+/// Why an instance did not start. The message is for the operator.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct Failure {
+    pub kind: FailureKind,
+    pub message: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FailureKind {
+    Failed,
+    TimedOut,
+    /// The machine is out of processes, descriptors or memory.
+    Exhausted,
+}

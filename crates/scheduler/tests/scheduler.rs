@@ -1,0 +1,247 @@
+//! The scheduler on a fake runtime and a fake clock.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+use std::time::Duration;
+
+use labels::{App, NoFacts, Per, Policy, User, UserId, World};
+use ppce_scheduler::*;
+use tokio::sync::SetOnce;
+use tokio::time::{Instant, sleep};
+
+const SECOND: Duration = Duration::from_secs(1);
+const SETTINGS: Settings = Settings {
+    spares: 0,
+    idle: Duration::from_secs(60),
+    max_age: Duration::from_secs(3600),
+    start_timeout: Duration::from_secs(30),
+    stop_timeout: Duration::from_secs(10),
+    max_instances: 100,
+    max_per_user: 100,
+    exclusive: false,
+};
+
+#[derive(Default)]
+struct Fake {
+    start: Duration,
+    ignores_sigterm: bool,
+    broken: AtomicBool,
+    launched: AtomicUsize,
+}
+
+struct FakeMachine {
+    start: Duration,
+    ignores_sigterm: bool,
+    warmed: AtomicBool,
+    terminated: SetOnce<Instant>,
+    exit: SetOnce<Option<FailureKind>>,
+}
+
+impl Runtime for Fake {
+    type Machine = FakeMachine;
+
+    async fn launch(&self, _: Id, _: Option<UserId>) -> Result<FakeMachine, Ending> {
+        self.launched.fetch_add(1, SeqCst);
+        let exit = SetOnce::new_with(self.broken.load(SeqCst).then_some(Some(FailureKind::Failed)));
+        let (warmed, terminated) = Default::default();
+        Ok(FakeMachine { start: self.start, ignores_sigterm: self.ignores_sigterm, warmed, terminated, exit })
+    }
+
+    fn report(&self, _: &str) {}
+}
+
+impl Machine for FakeMachine {
+    async fn run(&self) -> Ending {
+        Ending { failure: *self.exit.wait().await, text: "it ended".into() }
+    }
+
+    async fn ready(&self, spare: bool) -> Result<(), String> {
+        sleep(self.start).await;
+        self.warmed.store(spare, SeqCst);
+        Ok(())
+    }
+
+    async fn terminate(&self) {
+        self.terminated.set(Instant::now()).unwrap();
+        if !self.ignores_sigterm {
+            let _ = self.exit.set(None);
+        }
+    }
+
+    fn kill(&self) {
+        let _ = self.exit.set(Some(FailureKind::Failed));
+    }
+
+    fn diagnosis(&self) -> String {
+        String::new()
+    }
+}
+
+struct Rig {
+    scheduler: Scheduler<Fake>,
+    fake: Arc<Fake>,
+    pool: Arc<Pool<Fake>>,
+}
+
+impl Rig {
+    fn new(fake: Fake, settings: Settings) -> Rig {
+        let (scheduler, fake) = (Scheduler::default(), Arc::new(fake));
+        let pool = scheduler.serve("app", fake.clone(), settings);
+        Rig { scheduler, fake, pool }
+    }
+
+    fn claim(&self, per: Per, user: i64) -> Result<Lease<Fake>, Refused> {
+        let user = User { id: UserId(user), name: user.to_string(), level: None, roles: [].into() };
+        let world = World { policy: &Policy::default(), facts: &NoFacts };
+        self.pool.claim(&world.admit(&App { per, ..App::default() }, Some(&user), None).unwrap(), None)
+    }
+
+    async fn get(&self, per: Per, user: i64) -> Lease<Fake> {
+        let lease = self.claim(per, user).unwrap();
+        lease.ready().await.unwrap();
+        lease
+    }
+
+    fn count(&self, state: State) -> usize {
+        self.scheduler.instances().iter().filter(|it| it.state() == state).count()
+    }
+}
+
+/// Lets go of a lease, and says how long its instance lives on.
+async fn time_to_end(lease: Lease<Fake>) -> u64 {
+    let (instance, start) = (Arc::clone(&lease), Instant::now());
+    drop(lease);
+    instance.gone().await;
+    start.elapsed().as_secs()
+}
+
+#[tokio::test(start_paused = true)]
+async fn first_requests_at_once_share_one_start() {
+    let rig = Rig::new(Fake { start: SECOND, ..Fake::default() }, SETTINGS);
+    let leases: Vec<_> = (0..100).map(|_| rig.claim(Per::User, 1).unwrap()).collect();
+    assert_eq!(leases.iter().map(|it| it.id()).collect::<HashSet<_>>().len(), 1);
+    assert_ne!(rig.get(Per::User, 2).await.id(), leases[0].id());
+    assert_eq!(rig.fake.launched.load(SeqCst), 2);
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_instance_for_one_request_is_never_used_again() {
+    let rig = Rig::new(Fake::default(), Settings { spares: 2, ..SETTINGS });
+    let mut seen = HashSet::new();
+    for _ in 0..50 {
+        let lease = rig.get(Per::Request, 1).await;
+        assert!(seen.insert(lease.id()));
+        assert_eq!(time_to_end(lease).await, 0);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn idle_time_counts_from_the_end_of_the_last_request() {
+    let rig = Rig::new(Fake::default(), Settings { spares: 1, ..SETTINGS });
+    sleep(SECOND).await;
+    let lease = rig.get(Per::User, 1).await;
+    sleep(605 * SECOND).await;
+    assert_eq!(lease.state(), State::Serving);
+    assert_eq!(time_to_end(lease).await, 60);
+}
+
+#[tokio::test(start_paused = true)]
+async fn nothing_outlives_max_age() {
+    let rig = Rig::new(Fake { ignores_sigterm: true, ..Fake::default() }, SETTINGS);
+    let (start, lease) = (Instant::now(), rig.get(Per::User, 1).await);
+    sleep(3585 * SECOND).await;
+    assert_ne!(rig.get(Per::User, 1).await.id(), lease.id());
+    lease.gone().await;
+    let terminated = *lease.machine().unwrap().terminated.get().unwrap();
+    assert_eq!(((terminated - start).as_secs(), start.elapsed().as_secs()), (3590, 3600));
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_app_that_ignores_sigterm_is_killed_after_stop_timeout() {
+    let rig = Rig::new(Fake { ignores_sigterm: true, ..Fake::default() }, SETTINGS);
+    assert_eq!(time_to_end(rig.get(Per::Request, 1).await).await, 10);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_start_that_takes_too_long_is_given_up() {
+    let rig = Rig::new(Fake { start: 31 * SECOND, ..Fake::default() }, SETTINGS);
+    let lease = rig.claim(Per::User, 1).unwrap();
+    assert_eq!(lease.ready().await.err().unwrap().kind, FailureKind::TimedOut);
+    assert_eq!(time_to_end(lease).await, 0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn spares_are_warmed_refilled_and_trimmed() {
+    let rig = Rig::new(Fake { start: SECOND, ..Fake::default() }, Settings { spares: 20, ..SETTINGS });
+    sleep(600 * SECOND).await;
+    assert_eq!(rig.count(State::Spare), 20);
+    let lease = rig.claim(Per::User, 1).unwrap();
+    assert!(lease.state() == State::Serving && lease.machine().unwrap().warmed.load(SeqCst));
+    sleep(2 * SECOND).await;
+    assert_eq!((rig.count(State::Spare), rig.fake.launched.load(SeqCst)), (20, 21));
+    rig.scheduler.serve("app", rig.fake.clone(), Settings { spares: 3, ..SETTINGS });
+    rig.pool.start_spare().unwrap();
+    sleep(2 * SECOND).await;
+    assert_eq!((rig.count(State::Spare), lease.state()), (4, State::Serving));
+    sleep(61 * SECOND).await;
+    assert_eq!(rig.count(State::Spare), 3);
+}
+
+#[tokio::test(start_paused = true)]
+async fn failing_spares_are_retried_ever_more_slowly() {
+    let rig = Rig::new(Fake { broken: true.into(), ..Fake::default() }, Settings { spares: 2, ..SETTINGS });
+    sleep(300 * SECOND).await;
+    assert!((10..50).contains(&rig.fake.launched.load(SeqCst)));
+    rig.fake.broken.store(false, SeqCst);
+    sleep(31 * SECOND).await;
+    assert_eq!(rig.count(State::Spare), 2);
+}
+
+#[tokio::test(start_paused = true)]
+async fn one_users_crashes_hold_back_only_her() {
+    let rig = Rig::new(Fake::default(), SETTINGS);
+    for _ in 0..3 {
+        let lease = rig.get(Per::User, 1).await;
+        lease.machine().unwrap().kill();
+        lease.gone().await;
+    }
+    assert!(matches!(rig.claim(Per::User, 1), Err(Refused::BackingOff(_))));
+    assert!(rig.claim(Per::User, 2).is_ok());
+    sleep(SECOND).await;
+    assert!(rig.claim(Per::User, 1).is_ok());
+}
+
+#[tokio::test(start_paused = true)]
+async fn caps_refuse_and_recover() {
+    let rig = Rig::new(Fake::default(), Settings { max_instances: 3, max_per_user: 2, ..SETTINGS });
+    let mut held = vec![rig.get(Per::Request, 1).await, rig.get(Per::Request, 1).await];
+    assert_eq!(rig.claim(Per::Request, 1).err(), Some(Refused::UserFull));
+    held.push(rig.get(Per::Request, 2).await);
+    assert_eq!(rig.claim(Per::Request, 3).err(), Some(Refused::AppFull));
+    assert!(!rig.pool.room().await);
+    held.remove(0);
+    assert!(rig.pool.room().await && rig.claim(Per::Request, 1).is_ok());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_new_version_lets_requests_on_the_old_one_finish() {
+    let rig = Rig::new(Fake { start: SECOND, ..Fake::default() }, SETTINGS);
+    let (serving, starting) = (rig.get(Per::User, 1).await, rig.claim(Per::User, 2).unwrap());
+    rig.scheduler.serve("app", Arc::default(), SETTINGS);
+    assert_ne!(rig.get(Per::User, 1).await.id(), serving.id());
+    sleep(600 * SECOND).await;
+    assert!(serving.state() == State::Serving && starting.ready().await.is_ok());
+    assert_eq!(time_to_end(serving).await, 0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_home_is_held_by_one_instance_at_a_time() {
+    let settings = Settings { exclusive: true, ..SETTINGS };
+    let rig = Rig::new(Fake { ignores_sigterm: true, ..Fake::default() }, settings);
+    let first = rig.get(Per::User, 1).await;
+    rig.scheduler.retain(|_| false);
+    rig.scheduler.serve("app", Arc::default(), settings);
+    let _second = rig.get(Per::User, 1).await;
+    assert!(first.machine().unwrap().exit.initialized());
+}
