@@ -1,1 +1,53 @@
-fn main() {}
+//! The `ppce` command.
+
+#![forbid(unsafe_code)]
+
+#[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
+compile_error!("ppce runs on Linux on x86-64 only");
+
+#[macro_use]
+mod print;
+
+mod cli;
+mod commands;
+mod control;
+mod error;
+mod server;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+use runtime::{Builtins, SANDBOX_LAUNCHER, TENDER_LAUNCHER};
+
+use error::Error;
+
+static BUILTINS: Builtins = &[
+    ("hello", include_bytes!(concat!(env!("OUT_DIR"), "/hello.spt"))),
+    ("leaky", include_bytes!(concat!(env!("OUT_DIR"), "/leaky.spt"))),
+];
+
+fn main() -> ExitCode {
+    // A launcher starts before anything else can: it must stay small, and have one thread.
+    let launched = |result: Result<(), sandbox::Error>| result.map(|()| 0).map_err(Error::from);
+    let result = match std::env::args_os().nth(1).as_ref().and_then(|word| word.to_str()) {
+        Some(SANDBOX_LAUNCHER) => launched(sandbox::launcher_main()),
+        Some(TENDER_LAUNCHER) => launched(tender::launcher_main()),
+        _ => run(cli::Cli::parse()),
+    };
+    ExitCode::from(result.unwrap_or_else(|error| {
+        note!("error: {}", error.message);
+        error.status
+    }))
+}
+
+fn run(cli: cli::Cli) -> Result<u8, Error> {
+    let mut builder = if cli.command.serves() {
+        tokio::runtime::Builder::new_multi_thread()
+    } else {
+        tokio::runtime::Builder::new_current_thread()
+    };
+    let runtime = builder.enable_all().max_blocking_threads(64).build()?;
+    let result = runtime.block_on(commands::run(cli));
+    runtime.shutdown_background();
+    result
+}

@@ -66,6 +66,22 @@ impl Config {
         self.add(name, spec, true)
     }
 
+    /// Adds the apps that were registered, and names those that no longer fit, with the reason.
+    pub fn register_stored<'a>(
+        &mut self,
+        stored: &'a [(String, serde_json::Value)],
+    ) -> Vec<(&'a str, String)> {
+        let misfit = |(name, settings): &'a (String, serde_json::Value)| {
+            let spec = AppSpec::from_json(settings.clone()).map_err(|it| it.within("apps", name));
+            let invalid = spec.and_then(|spec| self.register(name, spec)).err()?;
+            Some((
+                &**name,
+                format!("the registered app {name:?} does not fit this file: {invalid}"),
+            ))
+        };
+        stored.iter().filter_map(misfit).collect()
+    }
+
     /// Points at the line of a fault that was found later, such as a missing program.
     pub fn blame(&self, invalid: Invalid) -> Error {
         let registered = match &invalid.key[..] {

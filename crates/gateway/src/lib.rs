@@ -1,1 +1,82 @@
+//! HTTP/1.1 and WebSockets between clients and instances. The gateway has no authority of its own:
+//! it shows each request's credential to the monitor, and relays on the stream that it is given.
 
+#![forbid(unsafe_code)]
+
+mod body;
+mod client;
+mod connection;
+mod enter;
+mod inbound;
+mod outbound;
+mod path;
+mod relay;
+mod route;
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::{Request, Response};
+use http_body_util::combinators::UnsyncBoxBody;
+use monitor::{Monitor, log};
+use rustix::process::{Resource, getrlimit};
+use tokio::net::TcpListener;
+use tokio::sync::{Semaphore, watch};
+
+pub use body::Upload;
+
+pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
+pub type PortalBody = UnsyncBoxBody<Bytes, BoxError>;
+/// Answers the requests for the portal's host. Each has a [`web::Place`] among its extensions.
+pub type Portal = Box<
+    dyn Fn(Request<Upload>) -> Pin<Box<dyn Future<Output = Response<PortalBody>> + Send>>
+        + Send
+        + Sync,
+>;
+
+/// How long requests in flight may take to finish when the gateway stops.
+const DRAIN: Duration = Duration::from_secs(10);
+
+pub struct Gateway {
+    monitor: Arc<Monitor>,
+    portal: Portal,
+    stopping: watch::Sender<bool>,
+}
+
+impl Gateway {
+    pub fn new(monitor: Arc<Monitor>, portal: Portal) -> Arc<Gateway> {
+        Arc::new(Gateway { monitor, portal, stopping: watch::Sender::new(false) })
+    }
+
+    /// Serves until `stop`, and then lets the requests in flight finish.
+    pub async fn serve(self: Arc<Self>, listener: TcpListener, stop: impl Future<Output = ()>) {
+        // Each may hold a second descriptor to an instance, and instances need theirs.
+        let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+        let most = (descriptors / 3).clamp(16, 1 << 20) as u32;
+        let room = Arc::new(Semaphore::new(most as usize));
+        let (gateway, places) = (self.clone(), room.clone());
+        let accepting = tokio::spawn(async move {
+            let mut failing = false;
+            while let Ok(place) = places.clone().acquire_owned().await {
+                match listener.accept().await {
+                    Ok((socket, peer)) => {
+                        failing = false;
+                        tokio::spawn(connection::serve(gateway.clone(), socket, peer, place));
+                    }
+                    Err(error) => {
+                        if !std::mem::replace(&mut failing, true) {
+                            log(format_args!("error: cannot accept a connection: {error}"));
+                        }
+                        tokio::time::sleep(Duration::from_millis(20)).await;
+                    }
+                }
+            }
+        });
+        stop.await;
+        accepting.abort();
+        self.stopping.send_replace(true);
+        let _ = tokio::time::timeout(DRAIN, room.acquire_many(most)).await;
+    }
+}

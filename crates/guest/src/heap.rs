@@ -43,7 +43,9 @@ pub(crate) fn take_untouched(len: usize) -> Option<&'static mut [u8]> {
     (end - start >= len).then(|| {
         MEMORY.untouched.set((start + len, end));
         // SAFETY: the range is mapped and zero, and is handed out only once.
-        unsafe { core::slice::from_raw_parts_mut(core::ptr::with_exposed_provenance_mut(start), len) }
+        unsafe {
+            core::slice::from_raw_parts_mut(core::ptr::with_exposed_provenance_mut(start), len)
+        }
     })
 }
 

@@ -41,7 +41,13 @@ const _: () = assert!(size_of::<Entry>() == 104 && size_of::<Manifest<0>>() == 3
 impl<const N: usize> Manifest<N> {
     /// A manifest of devices, each a name and a kind.
     pub const fn new(named: [(&str, u32); N]) -> Manifest<N> {
-        let reserved = Entry { name: [0; 68], kind: RESERVED, properties: [0; 16], descriptor: 0, rest: [0; 3] };
+        let reserved = Entry {
+            name: [0; 68],
+            kind: RESERVED,
+            properties: [0; 16],
+            descriptor: 0,
+            rest: [0; 3],
+        };
         let (mut devices, mut index) = ([reserved; N], 0);
         while index < N {
             let (name, kind) = named[index];

@@ -32,7 +32,8 @@ impl Net {
         let mtu = usize::from(u16::from_le_bytes([properties[6], properties[7]]));
         Net {
             mac: EthernetAddress::from_bytes(&properties[..6]),
-            arrived: heap::take_untouched(ETHERNET_HEADER + mtu).expect("there is too little memory"),
+            arrived: heap::take_untouched(ETHERNET_HEADER + mtu)
+                .expect("there is too little memory"),
             sender: Sender { fd, frame: Vec::new(), stuck: false },
         }
     }

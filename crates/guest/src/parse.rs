@@ -74,11 +74,14 @@ impl Parser {
             Err(httparse::Error::TooManyHeaders) => return Err(431),
             Err(_) => return Err(400),
         };
-        let mut request = Request::new(head.method.unwrap_or_default(), head.path.unwrap_or_default());
+        let mut request =
+            Request::new(head.method.unwrap_or_default(), head.path.unwrap_or_default());
         for header in head.headers.iter() {
             request = request.with_header(header.name, &String::from_utf8_lossy(header.value));
         }
-        let is = |name, value: &str| request.header(name).is_some_and(|it| it.eq_ignore_ascii_case(value));
+        let is = |name, value: &str| {
+            request.header(name).is_some_and(|it| it.eq_ignore_ascii_case(value))
+        };
         let next = match (request.header("transfer-encoding"), request.header("content-length")) {
             (None, None) => Next::Done,
             (None, Some(length)) => bytes(length.parse().map_err(|_| 400u16)?, 0, false)?,
@@ -97,7 +100,9 @@ fn step(next: Next, input: &[u8], body: &mut Vec<u8>) -> Result<Option<(usize, N
     let line = || input.windows(2).position(|pair| pair == b"\r\n");
     Ok(match next {
         Next::Done => None,
-        Next::Bytes { left: 0, chunked } => Some((0, if chunked { Next::ChunkEnd } else { Next::Done })),
+        Next::Bytes { left: 0, chunked } => {
+            Some((0, if chunked { Next::ChunkEnd } else { Next::Done }))
+        }
         Next::Bytes { .. } if input.is_empty() => None,
         Next::Bytes { left, chunked } => {
             let used = left.min(input.len());
@@ -112,7 +117,9 @@ fn step(next: Next, input: &[u8], body: &mut Vec<u8>) -> Result<Option<(usize, N
         },
         Next::ChunkEnd if line().is_some_and(|len| len > 0) => return Err(400),
         Next::ChunkEnd => line().map(|_| (2, Next::ChunkSize)),
-        Next::Trailer => line().map(|len| (len + 2, if len == 0 { Next::Done } else { Next::Trailer })),
+        Next::Trailer => {
+            line().map(|len| (len + 2, if len == 0 { Next::Done } else { Next::Trailer }))
+        }
     })
 }
 
@@ -148,7 +155,9 @@ mod tests {
 
     #[test]
     fn wrong_or_oversized_requests_are_refused() {
-        let with = |rest: &str| bodies(["PUT / HTTP/1.1\r\n", rest].concat().as_bytes(), 4096).unwrap_err();
+        let with = |rest: &str| {
+            bodies(["PUT / HTTP/1.1\r\n", rest].concat().as_bytes(), 4096).unwrap_err()
+        };
         assert_eq!(with("Content-Length: 16777217\r\n\r\n"), 413);
         assert_eq!(with("Content-Length: 1\r\nTransfer-Encoding: chunked\r\n\r\n"), 400);
         assert_eq!(with("Transfer-Encoding: chunked\r\n\r\nffffffffffffffff\r\n"), 413);

@@ -16,7 +16,12 @@ pub struct Request {
 impl Request {
     /// A request for `target`, which is a path with an optional query. Use it to test a handler.
     pub fn new(method: &str, target: &str) -> Request {
-        Request { method: method.into(), target: target.into(), headers: Vec::new(), body: Vec::new() }
+        Request {
+            method: method.into(),
+            target: target.into(),
+            headers: Vec::new(),
+            body: Vec::new(),
+        }
     }
 
     /// Adds a header.

@@ -15,7 +15,8 @@ pub struct Response {
 impl Response {
     /// Any bytes, with their content type.
     pub fn new(content_type: &str, body: impl Into<Vec<u8>>) -> Response {
-        Response { status: 200, headers: Vec::new(), body: body.into() }.with_header("Content-Type", content_type)
+        Response { status: 200, headers: Vec::new(), body: body.into() }
+            .with_header("Content-Type", content_type)
     }
 
     /// Plain text.
@@ -65,13 +66,16 @@ impl Response {
             !name.is_empty() && name.bytes().all(token) && !value.contains(['\r', '\n', '\0'])
         };
         if !(200..600).contains(&self.status) || !self.headers.iter().all(sound) {
-            let refusal = Response::text("the app set a status or a header that HTTP does not allow\n");
+            let refusal =
+                Response::text("the app set a status or a header that HTTP does not allow\n");
             return refusal.with_status(500).encode(with_body, keep_alive);
         }
         let reason = if self.status == 200 { "OK" } else { "" };
         let mut head = format!("HTTP/1.1 {} {reason}\r\n", self.status);
         let framing = |name: &str| {
-            ["content-length", "transfer-encoding", "connection"].iter().any(|it| name.eq_ignore_ascii_case(it))
+            ["content-length", "transfer-encoding", "connection"]
+                .iter()
+                .any(|it| name.eq_ignore_ascii_case(it))
         };
         for (name, value) in self.headers.iter().filter(|(name, _)| !framing(name)) {
             head.extend([name, ": ", value, "\r\n"]);
@@ -101,7 +105,8 @@ mod tests {
 
     #[test]
     fn text_in_a_header_cannot_add_another() {
-        let bytes = Response::text("").with_header("Location", "/\r\nSet-Cookie: a=b").encode(true, true);
+        let bytes =
+            Response::text("").with_header("Location", "/\r\nSet-Cookie: a=b").encode(true, true);
         let text = String::from_utf8(bytes).unwrap();
         assert!(text.starts_with("HTTP/1.1 500") && !text.contains("Set-Cookie"));
     }

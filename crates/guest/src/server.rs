@@ -4,7 +4,9 @@ use alloc::vec::Vec;
 use core::net::Ipv4Addr;
 use core::time::Duration;
 
-use smoltcp::iface::{Config, Interface, PollIngressSingleResult, PollResult, SocketHandle, SocketSet};
+use smoltcp::iface::{
+    Config, Interface, PollIngressSingleResult, PollResult, SocketHandle, SocketSet,
+};
 use smoltcp::socket::tcp::{Socket, SocketBuffer, State};
 use smoltcp::time::Instant;
 use smoltcp::wire::IpCidr;
@@ -39,7 +41,9 @@ pub fn serve(mut handler: impl FnMut(&Request) -> Response) -> ! {
         for _ in 0..BATCH {
             // smoltcp has no backlog: each SYN takes the one listening socket.
             server.listen();
-            if interface.poll_ingress_single(time, &mut net, &mut server.sockets) == PollIngressSingleResult::None {
+            if interface.poll_ingress_single(time, &mut net, &mut server.sockets)
+                == PollIngressSingleResult::None
+            {
                 break;
             }
         }
@@ -51,12 +55,15 @@ pub fn serve(mut handler: impl FnMut(&Request) -> Response) -> ! {
 
         // There is no event for room on the link, so a stuck frame is tried again shortly.
         let soon = time + smoltcp::time::Duration::from_micros(100);
-        let deadline = if net.is_stuck() { Some(soon) } else { interface.poll_at(time, &server.sockets) };
+        let deadline =
+            if net.is_stuck() { Some(soon) } else { interface.poll_at(time, &server.sockets) };
         // Setting a timer is dear in a virtual machine, so one that is merely early is left to run.
         let stale = timer.is_some_and(|timer| timer <= time);
         if stale || deadline.is_some_and(|deadline| timer.is_none_or(|timer| deadline < timer)) {
             timer = deadline;
-            spt::set_timer(deadline.map(|it| Duration::from_micros(it.total_micros().cast_unsigned())));
+            spt::set_timer(
+                deadline.map(|it| Duration::from_micros(it.total_micros().cast_unsigned())),
+            );
         }
         spt::wait();
     }
@@ -68,8 +75,10 @@ impl Server {
         if self.find(|socket, _| socket.is_listening()).is_some() {
             return;
         }
-        let free = (self.find(|socket, _| !socket.is_open()).or_else(|| self.add()))
-            .or_else(|| self.find(|socket, it| socket.state() != State::SynReceived && it.is_idle(socket)));
+        let free =
+            (self.find(|socket, _| !socket.is_open()).or_else(|| self.add())).or_else(|| {
+                self.find(|socket, it| socket.state() != State::SynReceived && it.is_idle(socket))
+            });
         if let Some((handle, connection)) = free.map(|index| &mut self.connections[index]) {
             *connection = Connection::default();
             let socket: &mut Socket<'_> = self.sockets.get_mut(*handle);
@@ -85,7 +94,8 @@ impl Server {
 
     fn add(&mut self) -> Option<usize> {
         let (input, output) = heap::take_untouched(2 * BUFFER)?.split_at_mut(BUFFER);
-        let handle = self.sockets.add(Socket::new(SocketBuffer::new(input), SocketBuffer::new(output)));
+        let handle =
+            self.sockets.add(Socket::new(SocketBuffer::new(input), SocketBuffer::new(output)));
         self.connections.push((handle, Connection::default()));
         Some(self.connections.len() - 1)
     }

@@ -90,10 +90,16 @@ pub(crate) fn write(fd: i32, bytes: &[u8]) -> isize {
 /// Sets the timer to a monotonic time, or turns it off.
 pub(crate) fn set_timer(deadline: Option<Duration>) {
     // Zero means off, so a time is never quite zero.
-    let (seconds, nanos) = deadline.map_or((0, 0), |it| (it.as_secs(), u64::from(it.subsec_nanos() | 1)));
+    let (seconds, nanos) =
+        deadline.map_or((0, 0), |it| (it.as_secs(), u64::from(it.subsec_nanos() | 1)));
     let setting = [0, 0, seconds, nanos];
     // SAFETY: it only reads the setting.
-    unsafe { syscall(TIMERFD_SETTIME, [info().timer as usize, TIMER_ABSOLUTE, setting.as_ptr() as usize, 0]) };
+    unsafe {
+        syscall(
+            TIMERFD_SETTIME,
+            [info().timer as usize, TIMER_ABSOLUTE, setting.as_ptr() as usize, 0],
+        )
+    };
 }
 
 /// Sleeps until a net device has a frame or the timer has run out.
@@ -101,7 +107,9 @@ pub(crate) fn wait() {
     let mut event = [0u8; 12];
     let forever = usize::MAX;
     // SAFETY: it writes at most one event, of 12 bytes.
-    unsafe { syscall(EPOLL_PWAIT, [info().events as usize, event.as_mut_ptr() as usize, 1, forever]) };
+    unsafe {
+        syscall(EPOLL_PWAIT, [info().events as usize, event.as_mut_ptr() as usize, 1, forever])
+    };
 }
 
 /// Writes a line to the console. It needs no heap, so it works when memory has run out.

@@ -31,7 +31,9 @@ pub unsafe fn syscall(number: usize, [a, b, c, d]: [usize; 4]) -> isize {
 pub(crate) fn rdrand() -> Option<u64> {
     let (value, ready): (u64, u8);
     // SAFETY: it only writes these registers. Without the instruction the guest is killed.
-    unsafe { core::arch::asm!("rdrand {}", "setc {}", out(reg) value, out(reg_byte) ready, options(nomem, nostack)) };
+    unsafe {
+        core::arch::asm!("rdrand {}", "setc {}", out(reg) value, out(reg_byte) ready, options(nomem, nostack))
+    };
     // Some processors have had a fault that made them give all ones and report success.
     (ready == 1 && value != u64::MAX).then_some(value)
 }

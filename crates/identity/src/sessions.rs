@@ -43,6 +43,7 @@ pub struct Identity {
 pub struct SignedIn {
     pub cookie: Secret,
     pub user: UserId,
+    pub session: i64,
 }
 
 /// Carries a session from the portal to an app's host, once.
@@ -203,7 +204,7 @@ fn open(store: &Store, account: &Account, host: &str, life: Duration) -> Result<
 fn cookie(store: &Store, user: UserId, session: i64, host: &str) -> Result<SignedIn, Error> {
     let cookie = Secret::new()?;
     let added = store.add_cookie(&cookie.digest(), session, host)?;
-    added.then_some(SignedIn { cookie, user }).ok_or(Error::Wrong)
+    added.then_some(SignedIn { cookie, user, session }).ok_or(Error::Wrong)
 }
 
 /// One IPv6 client commonly has a whole /64.

@@ -39,12 +39,20 @@ pub struct Host {
 }
 
 impl Host {
-    /// Starts no process and writes no file.
-    pub fn new(config: &Config, builtins: Builtins) -> Result<Arc<Host>, Error> {
+    /// Sandboxes will keep their working files in `scratch`, and will never see that, the state or
+    /// configuration of `config`, or any of `hidden`. This starts no process and writes no file.
+    pub fn new(
+        config: &Config,
+        scratch: &Path,
+        hidden: &[PathBuf],
+        builtins: Builtins,
+    ) -> Result<Arc<Host>, Error> {
         let (ids, cgroups) = (Ids::of_instances().context("pick a user id")?, Cgroups::claim());
+        let own = [&config.state, &config.file, scratch].into_iter();
+        let hidden: Vec<&Path> = own.chain(hidden.iter().map(PathBuf::as_path)).collect();
         Ok(Arc::new(Host {
             builtins,
-            base: Base::new(&config.state.join("run"), &[&config.state, &config.file])?,
+            base: Base::new(scratch, &hidden)?,
             logs: Logs::default(),
             homes: config.state.join("homes"),
             sandbox_launcher: Launcher::new(SANDBOX_LAUNCHER, ids.clone(), cgroups.clone()),
@@ -58,7 +66,7 @@ impl Host {
     }
 
     /// Reads what an app needs from the disk and checks it against this host. It blocks.
-    pub fn resolve(self: &Arc<Self>, app: &App) -> Result<Version, Invalid> {
+    fn resolve(self: &Arc<Self>, app: &App) -> Result<Version, Invalid> {
         Version::new(self, app).map_err(|invalid| invalid.within("apps", &app.name))
     }
 
@@ -89,6 +97,11 @@ impl Host {
         self.proven.get_or_try_init(prove).await.copied()
     }
 
+    /// Boots a built-in unikernel, to see that this host allows it.
+    pub async fn prove_tender(&self) -> Result<(), Error> {
+        crate::unikernel::prove(self).await
+    }
+
     /// Keeps `count` empty sandboxes and as many tenders, of each kind that one of `apps` uses.
     pub fn keep_prepared<'a>(self: &Arc<Self>, count: usize, apps: impl Iterator<Item = &'a App>) {
         let (mut sandboxes, mut tenders) = (0, 0);
@@ -104,7 +117,9 @@ impl Host {
             async move { host.prepare_sandbox().await.ok() }
         });
         let host = self.clone();
-        self.tenders.keep(tenders, move || std::future::ready(Tender::spawn(&host.tender_launcher, false).ok()));
+        self.tenders.keep(tenders, move || {
+            std::future::ready(Tender::spawn(&host.tender_launcher, false).ok())
+        });
     }
 
     /// What an instance has written, if it runs or is among those that ended last.
@@ -132,7 +147,7 @@ impl Host {
         prepared.map_or_else(|| Sandbox::prepare(&self.sandbox_launcher, &self.base), Ok)
     }
 
-    pub fn tender(&self, cgroup: bool) -> Result<Tender, Error> {
+    pub(crate) fn tender(&self, cgroup: bool) -> Result<Tender, Error> {
         let prepared = (!cgroup).then(|| self.tenders.take(|tender| !tender.process.has_exited()));
         prepared.flatten().map_or_else(|| Tender::spawn(&self.tender_launcher, cgroup), Ok)
     }

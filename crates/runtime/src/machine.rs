@@ -104,7 +104,9 @@ impl scheduler::Machine for Machine {
         let output = match self.output.tail() {
             Some(tail) if output => format!("\n  its last output: {tail}"),
             // It has had a user's home to read from the start.
-            Some(_) => format!("\n  its output may hold a user's data: see `ppce logs {}`", self.id),
+            Some(_) => {
+                format!("\n  its output may hold a user's data: see `ppce logs {}`", self.id)
+            }
             None => String::new(),
         };
         format!("{output}\n  help: {help}")

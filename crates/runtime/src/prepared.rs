@@ -25,7 +25,11 @@ impl<T> Default for Prepared<T> {
 
 impl<T: Send + 'static> Prepared<T> {
     /// From now on keeps `count`, made one at a time by `make`.
-    pub fn keep<F: Future<Output = Option<T>> + Send>(&self, count: usize, make: impl Fn() -> F + Send + 'static) {
+    pub fn keep<F: Future<Output = Option<T>> + Send>(
+        &self,
+        count: usize,
+        make: impl Fn() -> F + Send + 'static,
+    ) {
         let mut keeper = self.keeper.lock();
         keeper.take().inspect(|task| task.abort());
         self.stock.0.lock().truncate(count);

@@ -30,7 +30,8 @@ pub(crate) struct Running {
 impl Recipe {
     pub fn new(host: &Host, server: &Server, limits: Limits) -> Result<Recipe, Invalid> {
         let fill = |text: &String| OsString::from(text.replace("{port}", &server.port.to_string()));
-        let search = server.env.get("PATH").map(OsString::from).or_else(|| std::env::var_os("PATH"));
+        let search =
+            server.env.get("PATH").map(OsString::from).or_else(|| std::env::var_os("PATH"));
         let name = server.command[0].clone();
         let wish = Wish {
             program: &name,
@@ -42,15 +43,24 @@ impl Recipe {
 
         // Nothing comes from the server's own environment, which may hold secrets.
         let port = server.port.to_string();
-        let fixed = [("HOME", HOME), ("USER", "app"), ("LANG", "C.UTF-8"), ("PORT", &port), ("PYTHONUNBUFFERED", "1")];
-        let mut variables: BTreeMap<&str, OsString> = fixed.map(|(name, it)| (name, it.into())).into();
+        let fixed = [
+            ("HOME", HOME),
+            ("USER", "app"),
+            ("LANG", "C.UTF-8"),
+            ("PORT", &port),
+            ("PYTHONUNBUFFERED", "1"),
+        ];
+        let mut variables: BTreeMap<&str, OsString> =
+            fixed.map(|(name, it)| (name, it.into())).into();
         variables.extend(plan.environment.iter().map(|(name, value)| (&**name, value.clone())));
         variables.extend(server.env.iter().map(|(name, value)| (&**name, fill(value))));
-        let assignment = |(name, value)| [OsString::from(name), "=".into(), value].into_iter().collect();
+        let assignment =
+            |(name, value)| [OsString::from(name), "=".into(), value].into_iter().collect();
         let environment = variables.into_iter().map(assignment).collect();
 
         // Interpreters find their libraries from the first word, so that is the full path.
-        let arguments = [plan.program.clone().into()].into_iter().chain(server.command[1..].iter().map(fill));
+        let arguments =
+            [plan.program.clone().into()].into_iter().chain(server.command[1..].iter().map(fill));
         let run = Run {
             arguments: arguments.collect(),
             environment,
@@ -63,7 +73,12 @@ impl Recipe {
         Ok(Recipe { run, name, keeps_home: server.home })
     }
 
-    pub async fn launch(&self, host: &Host, app: &str, user: Option<UserId>) -> Result<Running, Error> {
+    pub async fn launch(
+        &self,
+        host: &Host,
+        app: &str,
+        user: Option<UserId>,
+    ) -> Result<Running, Error> {
         let home = user.filter(|_| self.keeps_home).map(|user| host.home(app, user)).transpose()?;
         let sandbox = host.sandbox()?;
         match home {
@@ -88,9 +103,12 @@ impl Recipe {
     pub fn help(&self, running: &Running, host: &Host) -> String {
         let port = self.run.port;
         if let Some(other) = running.other_port.get() {
-            return format!("it listens on port {other} and not on {port}; give it {{port}}, or set `port = {other}`");
+            return format!(
+                "it listens on port {other} and not on {port}; give it {{port}}, or set `port = {other}`"
+            );
         }
-        let seen: String = self.visible().iter().map(|path| format!(", {}", path.display())).collect();
+        let seen: String =
+            self.visible().iter().map(|path| format!(", {}", path.display())).collect();
         let user = if host.ids.switch { ", as a user who reads only what all may" } else { "" };
         format!(
             "it must listen on {{port}} or $PORT; it sees /usr{seen}{user}, and writes only to /tmp \

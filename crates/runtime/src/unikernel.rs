@@ -42,40 +42,66 @@ pub fn open_image(path: &Path, builtins: Builtins) -> Result<Image, Error> {
     let image = match path.to_str().and_then(|path| path.strip_prefix("builtin:")) {
         None => Image::open(path),
         Some(name) => {
-            let names: Vec<String> = builtins.iter().map(|it| format!("builtin:{}", it.0)).collect();
+            let names: Vec<String> =
+                builtins.iter().map(|it| format!("builtin:{}", it.0)).collect();
             let unknown = Error::new(format!("there is no builtin:{name}"));
             let found = builtins.iter().find(|it| it.0 == name);
-            Image::parse(found.ok_or_else(|| unknown.help(format!("choose from: {}", names.join(", "))))?.1)
+            Image::parse(
+                found.ok_or_else(|| unknown.help(format!("choose from: {}", names.join(", "))))?.1,
+            )
         }
     };
     image.map_err(|error| {
-        Error::new(format!("cannot load {}: {error}", path.display()))
-            .help("name an image built for Solo5's spt target, by MirageOS or with the ppce-guest crate")
+        Error::new(format!("cannot load {}: {error}", path.display())).help(
+            "name an image built for Solo5's spt target, by MirageOS or with the ppce-guest crate",
+        )
     })
 }
 
 impl Recipe {
-    pub fn new(host: &Host, settings: &Unikernel, workload: &Workload, limits: Limits) -> Result<Recipe, Invalid> {
-        let image = open_image(&settings.image, host.builtins).map_err(|it| invalid("unikernel", it))?;
+    pub fn new(
+        host: &Host,
+        settings: &Unikernel,
+        workload: &Workload,
+        limits: Limits,
+    ) -> Result<Recipe, Invalid> {
+        let image =
+            open_image(&settings.image, host.builtins).map_err(|it| invalid("unikernel", it))?;
         let memory = workload.memory.value;
         Boot::check(&image, memory, &[]).map_err(|error| invalid("memory", error))?;
         Boot::check(&image, memory, &settings.args).map_err(|error| invalid("args", error))?;
-        let named = |kind| image.devices().iter().filter(move |it| it.kind == kind).map(|it| &it.name);
+        let named =
+            |kind| image.devices().iter().filter(move |it| it.kind == kind).map(|it| &it.name);
         let nets = named(DeviceKind::Net).count();
         if nets != 1 {
-            return Err(Invalid::new("unikernel", format!("it has {nets} net devices, and an app needs one"))
-                .help("`ppce boot` runs any image in the foreground"));
+            return Err(Invalid::new(
+                "unikernel",
+                format!("it has {nets} net devices, and an app needs one"),
+            )
+            .help("`ppce boot` runs any image in the foreground"));
         }
-        if let Some(name) = named(DeviceKind::Block).find(|name| !settings.blocks.contains_key(*name)) {
-            return Err(Invalid::new("blocks", format!("the image's block device {name:?} has no file"))
-                .help(format!("add blocks = {{ {name} = \"FILE\" }}")));
+        if let Some(name) =
+            named(DeviceKind::Block).find(|name| !settings.blocks.contains_key(*name))
+        {
+            return Err(Invalid::new(
+                "blocks",
+                format!("the image's block device {name:?} has no file"),
+            )
+            .help(format!("add blocks = {{ {name} = \"FILE\" }}")));
         }
         for (name, path) in &settings.blocks {
             if !named(DeviceKind::Block).any(|known| known == name) {
-                return Err(Invalid::new("blocks", format!("the image has no block device {name:?}")).help("remove it"));
+                return Err(Invalid::new(
+                    "blocks",
+                    format!("the image has no block device {name:?}"),
+                )
+                .help("remove it"));
             }
             check_block(path, memory).map_err(|error| {
-                invalid("blocks", Error { message: format!("{}: {}", path.display(), error.message), ..error })
+                invalid(
+                    "blocks",
+                    Error { message: format!("{}: {}", path.display(), error.message), ..error },
+                )
             })?;
         }
         Ok(Recipe { image, memory, millicores: limits.millicores, settings: settings.clone() })
@@ -88,18 +114,35 @@ impl Recipe {
         let (mut net, mut attachments) = (Some(net), Vec::new());
         for device in self.image.devices() {
             attachments.extend(match (device.kind, self.settings.blocks.get(&device.name)) {
-                (DeviceKind::Block, Some(path)) => Some(private_copy(path.clone(), self.memory).await?),
+                (DeviceKind::Block, Some(path)) => {
+                    Some(private_copy(path.clone(), self.memory).await?)
+                }
                 _ => net.take(),
             });
         }
         let Recipe { image, memory, millicores, settings } = self;
-        tender.boot(Boot { image, memory: *memory, millicores: *millicores, arguments: &settings.args, attachments })?;
+        tender.boot(Boot {
+            image,
+            memory: *memory,
+            millicores: *millicores,
+            arguments: &settings.args,
+            attachments,
+        })?;
         let Tender { process, console } = tender;
-        Ok(Running { process, console: Mutex::new(Some(console)), link, port: settings.port, first: Mutex::default() })
+        Ok(Running {
+            process,
+            console: Mutex::new(Some(console)),
+            link,
+            port: settings.port,
+            first: Mutex::default(),
+        })
     }
 
     pub fn help(&self) -> String {
-        format!("it must listen on 10.0.0.2, port {}; `args` and `port` can change either side", self.settings.port)
+        format!(
+            "it must listen on 10.0.0.2, port {}; `args` and `port` can change either side",
+            self.settings.port
+        )
     }
 }
 
@@ -134,7 +177,9 @@ impl Running {
             match timeout(ATTEMPT, self.link.connect(self.port)).await {
                 Ok(Ok(stream)) => return *self.first.lock() = keep.then_some(stream),
                 // It has ended, and `run` will say how.
-                Ok(Err(error)) if error.kind() == ErrorKind::NotConnected => std::future::pending().await,
+                Ok(Err(error)) if error.kind() == ErrorKind::NotConnected => {
+                    std::future::pending().await
+                }
                 Ok(Err(_)) => sleep(pause).await,
                 Err(_) => {}
             }
@@ -151,11 +196,31 @@ impl Running {
     }
 }
 
+/// Boots `builtin:hello`, and connects to it.
+pub(crate) async fn prove(host: &Host) -> Result<(), Error> {
+    let settings =
+        Unikernel { image: "builtin:hello".into(), args: Vec::new(), blocks: [].into(), port: 80 };
+    let image = open_image(&settings.image, host.builtins)?;
+    let running =
+        Recipe { image, memory: 16 << 20, millicores: None, settings }.launch(host).await?;
+    let output = Output::default();
+    tokio::select! {
+        ready = timeout(Duration::from_secs(10), running.ready(false)) => {
+            ready.map_err(|_| Error::new("a unikernel did not answer"))
+        }
+        exit = running.run(&output) => {
+            Err(Error::new(format!("a unikernel {exit}: {}", output.tail().unwrap_or_default())))
+        }
+    }
+}
+
 fn check_block(path: &Path, memory: u64) -> Result<(), Error> {
     let file = std::fs::metadata(path).context("find it")?;
     if !file.is_file() || file.len() > memory {
-        return Err(Error::new("each instance gets a copy in memory, so it must be a file no larger than `memory`")
-            .help("raise `memory`, or use a smaller file"));
+        return Err(Error::new(
+            "each instance gets a copy in memory, so it must be a file no larger than `memory`",
+        )
+        .help("raise `memory`, or use a smaller file"));
     }
     Attachment::check_block(file.len(), BLOCK_SIZE)
 }

@@ -37,8 +37,10 @@ impl Version {
             processes: None,
         };
         let need = |key: &str, written: bool| {
-            let message = format!("this host gives ppce no {key} cgroup, so the limit cannot be enforced");
-            let lacking = Invalid::new(key, message).help(format!("{}; or remove the key", Cgroups::REMEDY));
+            let message =
+                format!("this host gives ppce no {key} cgroup, so the limit cannot be enforced");
+            let lacking =
+                Invalid::new(key, message).help(format!("{}; or remove the key", Cgroups::REMEDY));
             if written && !host.cgroups.has(key) { Err(lacking) } else { Ok(()) }
         };
         need("cpu", workload.cpu.is_some())?;
@@ -87,7 +89,9 @@ impl Runtime for Version {
         };
         match body {
             Ok(body) => Ok(Machine::new(id, self.0.clone(), body)),
-            Err(error) => Err(Ending { failure: Some(failure_kind(&error)), text: error.to_string() }),
+            Err(error) => {
+                Err(Ending { failure: Some(failure_kind(&error)), text: error.to_string() })
+            }
         }
     }
 

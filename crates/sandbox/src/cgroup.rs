@@ -97,7 +97,8 @@ impl Cgroups {
         let entries = |folder: &Path| fs::read_dir(folder).into_iter().flatten().flatten();
         for entry in self.distinct().flat_map(entries) {
             let name = entry.file_name();
-            let pid = name.to_str().and_then(|name| name.strip_prefix("ppce-")?.parse::<u32>().ok());
+            let pid =
+                name.to_str().and_then(|name| name.strip_prefix("ppce-")?.parse::<u32>().ok());
             if pid.is_some_and(|pid| !is_running(pid)) {
                 entries(&entry.path()).for_each(|child| drop(fs::remove_dir(child.path())));
                 let _ = fs::remove_dir(entry.path());

@@ -89,7 +89,9 @@ impl Sandbox {
                 Report::Listening => return Heard::Listening,
                 Report::ListeningElsewhere(port) => return Heard::ListeningElsewhere(port),
                 Report::Connected(Ok(())) => self.deliver(fd),
-                Report::Connected(Err(errno)) => self.deliver(Err(io::Error::from_raw_os_error(errno))),
+                Report::Connected(Err(errno)) => {
+                    self.deliver(Err(io::Error::from_raw_os_error(errno)))
+                }
                 Report::Exited(how) => exit = Some(how),
             }
             if exit.is_some() {

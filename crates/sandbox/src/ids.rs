@@ -39,9 +39,13 @@ impl Ids {
             ranges.iter().map(|(first, count)| format!("{first} {first} {count}\n")).collect()
         };
         match UNPRIVILEGED.into_iter().find(|id| holds(&uids, *id) && holds(&gids, *id)) {
-            Some(id) => {
-                Ok(Ids { uid: id, gid: id, switch: true, uid_map: same(&uids), gid_map: same(&gids) })
-            }
+            Some(id) => Ok(Ids {
+                uid: id,
+                gid: id,
+                switch: true,
+                uid_map: same(&uids),
+                gid_map: same(&gids),
+            }),
             // Root only in name, as under `unshare -r`. Apps such as Jupyter refuse uid 0.
             None if !owns_the_system() => Ok(own(1000, 1000)),
             None => Err(io::Error::other("ppce runs as root, and has no other user id to take")),

@@ -71,7 +71,15 @@ pub struct Lease<R: Runtime>(pub(crate) Arc<Instance<R>>);
 impl<R: Runtime> Instance<R> {
     pub(crate) fn new(pool: Arc<Pool<R>>) -> Arc<Instance<R>> {
         let now = Instant::now();
-        let clock = Clock { since: now, last_used: now, leases: 0, retired: false, extra: false, deadlines: None, ending: false };
+        let clock = Clock {
+            since: now,
+            last_used: now,
+            leases: 0,
+            retired: false,
+            extra: false,
+            deadlines: None,
+            ending: false,
+        };
         Arc::new(Instance {
             // SipHash under a key from the kernel, which differs for each `RandomState`.
             id: Id(RandomState::new().hash_one(())),

@@ -12,7 +12,11 @@ use crate::{Ending, Failure, FailureKind, Instance, Machine, Runtime};
 /// A crash within this time of being claimed counts towards backing off.
 const YOUNG: Duration = Duration::from_secs(10);
 
-pub(crate) fn begin<R: Runtime>(instance: Arc<Instance<R>>, runtime: Arc<R>, earlier: Vec<Arc<Instance<R>>>) {
+pub(crate) fn begin<R: Runtime>(
+    instance: Arc<Instance<R>>,
+    runtime: Arc<R>,
+    earlier: Vec<Arc<Instance<R>>>,
+) {
     // Decided here, under the pool's lock: a spare may be claimed before its task first runs.
     let spare = instance.owner().is_none();
     tokio::spawn(async move {
@@ -129,7 +133,11 @@ impl<R: Runtime> Instance<R> {
 
     fn conclude(&self, ending: &Ending, runtime: &R) {
         if !self.started.initialized() {
-            return self.fail_start(ending.failure.unwrap_or(FailureKind::Failed), &ending.text, runtime);
+            return self.fail_start(
+                ending.failure.unwrap_or(FailureKind::Failed),
+                &ending.text,
+                runtime,
+            );
         }
         let mut pool = self.pool.state.lock();
         let clock = self.clock.lock();
@@ -147,7 +155,9 @@ impl<R: Runtime> Instance<R> {
             drop(pool);
             // How it ended may depend on what it held, so that is left to its own log.
             let (id, app) = (self.id, self.app());
-            runtime.report(&format!("instance {id} of app {app:?} ended unasked; see `ppce logs {id}`"));
+            runtime.report(&format!(
+                "instance {id} of app {app:?} ended unasked; see `ppce logs {id}`"
+            ));
         }
     }
 }

@@ -61,13 +61,25 @@ pub(crate) struct Members<R: Runtime> {
 impl<R: Runtime> Pool<R> {
     pub(crate) fn new(app: &str, settings: Settings) -> Arc<Pool<R>> {
         let (all, by_key, per_user, backoffs) = Default::default();
-        let members = Members { runtime: None, settings, all, spares: Spares::new(), by_key, per_user, backoffs };
+        let members = Members {
+            runtime: None,
+            settings,
+            all,
+            spares: Spares::new(),
+            by_key,
+            per_user,
+            backoffs,
+        };
         Arc::new(Pool { app: app.to_owned(), state: Mutex::new(members), freed: Notify::new() })
     }
 
     /// The instance with the admitted key: the one that there is, or a spare, or a new one. It may
     /// still be starting.
-    pub fn claim(self: &Arc<Self>, admission: &Admission, user: Option<&str>) -> Result<Lease<R>, Refused> {
+    pub fn claim(
+        self: &Arc<Self>,
+        admission: &Admission,
+        user: Option<&str>,
+    ) -> Result<Lease<R>, Refused> {
         let (key, mut state) = (admission.key(), self.state.lock());
         if let Some(instance) = state.by_key.get(key) {
             instance.clock.lock().leases += 1;
@@ -200,7 +212,8 @@ impl<R: Runtime> Members<R> {
         let term = Instant::now() + drain;
         let kill = term + grace.unwrap_or(self.settings.stop_timeout);
         let mut clock = instance.clock.lock();
-        clock.deadlines = Some(clock.deadlines.map_or((term, kill), |it| (it.0.min(term), it.1.min(kill))));
+        clock.deadlines =
+            Some(clock.deadlines.map_or((term, kill), |it| (it.0.min(term), it.1.min(kill))));
         instance.changed.notify_one();
     }
 

@@ -9,7 +9,11 @@ pub trait Runtime: Send + Sync + 'static {
     type Machine: Machine;
 
     /// Sets an instance going, for `user` if it is to have her home.
-    fn launch(&self, id: Id, user: Option<UserId>) -> impl Future<Output = Result<Self::Machine, Ending>> + Send;
+    fn launch(
+        &self,
+        id: Id,
+        user: Option<UserId>,
+    ) -> impl Future<Output = Result<Self::Machine, Ending>> + Send;
 
     /// Tells the operator of a failure.
     fn report(&self, message: &str);

@@ -81,7 +81,11 @@ impl<R: Runtime> Pool<R> {
         }
     }
 
-    fn launch_spare(self: &Arc<Self>, state: &mut Members<R>, extra: bool) -> Result<Arc<Instance<R>>, Refused> {
+    fn launch_spare(
+        self: &Arc<Self>,
+        state: &mut Members<R>,
+        extra: bool,
+    ) -> Result<Arc<Instance<R>>, Refused> {
         let runtime = state.runtime.clone().ok_or(Refused::Closed)?;
         let spare = state.add(self)?;
         spare.clock.lock().extra = extra;

@@ -45,7 +45,13 @@ impl Runtime for Fake {
         self.launched.fetch_add(1, SeqCst);
         let exit = SetOnce::new_with(self.broken.load(SeqCst).then_some(Some(FailureKind::Failed)));
         let (warmed, terminated) = Default::default();
-        Ok(FakeMachine { start: self.start, ignores_sigterm: self.ignores_sigterm, warmed, terminated, exit })
+        Ok(FakeMachine {
+            start: self.start,
+            ignores_sigterm: self.ignores_sigterm,
+            warmed,
+            terminated,
+            exit,
+        })
     }
 
     fn report(&self, _: &str) {}
@@ -94,7 +100,8 @@ impl Rig {
     fn claim(&self, per: Per, user: i64) -> Result<Lease<Fake>, Refused> {
         let user = User { id: UserId(user), name: user.to_string(), level: None, roles: [].into() };
         let world = World { policy: &Policy::default(), facts: &NoFacts };
-        self.pool.claim(&world.admit(&App { per, ..App::default() }, Some(&user), None).unwrap(), None)
+        self.pool
+            .claim(&world.admit(&App { per, ..App::default() }, Some(&user), None).unwrap(), None)
     }
 
     async fn get(&self, per: Per, user: i64) -> Lease<Fake> {
@@ -173,7 +180,8 @@ async fn a_start_that_takes_too_long_is_given_up() {
 
 #[tokio::test(start_paused = true)]
 async fn spares_are_warmed_refilled_and_trimmed() {
-    let rig = Rig::new(Fake { start: SECOND, ..Fake::default() }, Settings { spares: 20, ..SETTINGS });
+    let rig =
+        Rig::new(Fake { start: SECOND, ..Fake::default() }, Settings { spares: 20, ..SETTINGS });
     sleep(600 * SECOND).await;
     assert_eq!(rig.count(State::Spare), 20);
     let lease = rig.claim(Per::User, 1).unwrap();
@@ -190,7 +198,10 @@ async fn spares_are_warmed_refilled_and_trimmed() {
 
 #[tokio::test(start_paused = true)]
 async fn failing_spares_are_retried_ever_more_slowly() {
-    let rig = Rig::new(Fake { broken: true.into(), ..Fake::default() }, Settings { spares: 2, ..SETTINGS });
+    let rig = Rig::new(
+        Fake { broken: true.into(), ..Fake::default() },
+        Settings { spares: 2, ..SETTINGS },
+    );
     sleep(300 * SECOND).await;
     assert!((10..50).contains(&rig.fake.launched.load(SeqCst)));
     rig.fake.broken.store(false, SeqCst);

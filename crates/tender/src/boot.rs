@@ -68,7 +68,9 @@ impl Tender {
             memory: boot.memory / PAGE * PAGE,
             limits: Limits { millicores: boot.millicores, ..Limits::default() },
             command_line: boot.arguments.join(" "),
-            devices: attached.map(|(it, attached)| (it.name.clone(), attached.properties)).collect(),
+            devices: attached
+                .map(|(it, attached)| (it.name.clone(), attached.properties))
+                .collect(),
         };
         let mut fds = vec![boot.image.memory.as_fd()];
         fds.extend(boot.attachments.iter().map(|it| it.fd.as_fd()));
@@ -86,8 +88,10 @@ impl Boot<'_> {
         image.fits(memory).map_err(|error| Error::new(error.to_string()).help("give it more"))?;
         let length = arguments.iter().map(|argument| argument.len() + 1).sum::<usize>();
         if length > MAX_COMMAND_LINE + 1 || arguments.iter().any(|it| it.contains('\0')) {
-            return Err(Error::new("its arguments are over 8,191 bytes long or hold a NUL character")
-                .help("put larger input on a block device"));
+            return Err(Error::new(
+                "its arguments are over 8,191 bytes long or hold a NUL character",
+            )
+            .help("put larger input on a block device"));
         }
         Ok(())
     }
@@ -102,10 +106,14 @@ impl Attachment {
 
     pub fn check_block(capacity: u64, block_size: u16) -> Result<(), Error> {
         if block_size < 512 || !block_size.is_power_of_two() {
-            Err(Error::new(format!("the block size {block_size} is not a power of two from 512 up")))
+            Err(Error::new(format!(
+                "the block size {block_size} is not a power of two from 512 up"
+            )))
         } else if capacity == 0 || !capacity.is_multiple_of(block_size.into()) {
-            Err(Error::new(format!("its size, {capacity} bytes, is not one or more whole blocks of {block_size}"))
-                .help(format!("pad it: truncate -s %{block_size} FILE")))
+            Err(Error::new(format!(
+                "its size, {capacity} bytes, is not one or more whole blocks of {block_size}"
+            ))
+            .help(format!("pad it: truncate -s %{block_size} FILE")))
         } else {
             Ok(())
         }
@@ -118,13 +126,18 @@ impl Attachment {
         if name.len() >= request.ifr_name.len() {
             return Err(Error::new("a tap's name has at most 15 bytes"));
         }
-        request.ifr_name.iter_mut().zip(name.bytes()).for_each(|(to, byte)| *to = byte.cast_signed());
+        request
+            .ifr_name
+            .iter_mut()
+            .zip(name.bytes())
+            .for_each(|(to, byte)| *to = byte.cast_signed());
         let ask = |fd: &OwnedFd, code, request: &mut libc::ifreq| {
             // SAFETY: both requests that are used read and write one `ifreq`.
             let result = unsafe { libc::ioctl(fd.as_raw_fd(), code, &raw mut *request) };
             if result < 0 { Err(std::io::Error::last_os_error()) } else { Ok(()) }
         };
-        let socket = rustix::net::socket(AddressFamily::INET, SocketType::DGRAM, None).context("find it")?;
+        let socket =
+            rustix::net::socket(AddressFamily::INET, SocketType::DGRAM, None).context("find it")?;
         ask(&socket, libc::SIOCGIFMTU, &mut request).context("find it").map_err(|error| {
             error.help(format!("make it first: sudo ip tuntap add {name} mode tap user $USER"))
         })?;
@@ -132,7 +145,8 @@ impl Attachment {
         let mtu = u16::try_from(unsafe { request.ifr_ifru.ifru_mtu }).unwrap_or(u16::MAX);
         request.ifr_ifru.ifru_flags = (libc::IFF_TAP | libc::IFF_NO_PI) as i16;
         let flags = OFlags::RDWR | OFlags::NONBLOCK | OFlags::CLOEXEC;
-        let fd = rustix::fs::open("/dev/net/tun", flags, Mode::empty()).context("open /dev/net/tun")?;
+        let fd =
+            rustix::fs::open("/dev/net/tun", flags, Mode::empty()).context("open /dev/net/tun")?;
         ask(&fd, libc::TUNSETIFF, &mut request).context("attach to it")?;
         // A locally administered address, apart from those of other guests on the same bridge.
         let [a, b, c, d] = std::process::id().to_be_bytes();

@@ -107,7 +107,8 @@ impl Image {
             (HVT, _) => return Err(ImageError::Target("hvt")),
             _ => return Err(ImageError::Target("virtio, Xen or Muen")),
         }
-        let manifest = note(programs, bytes, MANIFEST_NOTE).ok_or(ImageError::NoNote("manifest"))?;
+        let manifest =
+            note(programs, bytes, MANIFEST_NOTE).ok_or(ImageError::NoNote("manifest"))?;
         let devices = manifest::parse(manifest)?;
 
         let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
@@ -145,8 +146,14 @@ impl Image {
 }
 
 impl Layout {
-    fn add(&mut self, program: &ProgramHeader64<Le>, bytes: &[u8], memory: &File) -> Result<(), ImageError> {
-        let (address, size, stored) = (program.p_vaddr(Le), program.p_memsz(Le), program.p_filesz(Le));
+    fn add(
+        &mut self,
+        program: &ProgramHeader64<Le>,
+        bytes: &[u8],
+        memory: &File,
+    ) -> Result<(), ImageError> {
+        let (address, size, stored) =
+            (program.p_vaddr(Le), program.p_memsz(Le), program.p_filesz(Le));
         let wrong = |why| ImageError::Segment(address, why);
         let end = address.checked_add(size).filter(|end| *end <= HIGHEST);
         let end = end.ok_or(wrong("lies beyond any memory"))?.next_multiple_of(PAGE);
@@ -156,7 +163,8 @@ impl Layout {
             return Ok(());
         }
         let has = |flag: object::elf::ProgramFlags| program.p_flags(Le).0 & flag.0 != 0;
-        let (start, read, write, execute) = (address / PAGE * PAGE, has(PF_R), has(PF_W), has(PF_X));
+        let (start, read, write, execute) =
+            (address / PAGE * PAGE, has(PF_R), has(PF_W), has(PF_X));
         let before = self.segments.last().map_or(LOWEST, |segment| segment.end);
         for (is_wrong, why) in [
             (start < LOWEST, "lies below 1 MiB"),
@@ -169,7 +177,8 @@ impl Layout {
                 return Err(wrong(why));
             }
         }
-        let content = program.data(Le, bytes).map_err(|()| wrong("runs past the end of the file"))?;
+        let content =
+            program.data(Le, bytes).map_err(|()| wrong("runs past the end of the file"))?;
         memory.write_all_at(content, address)?;
         let filled = (address + stored).next_multiple_of(PAGE);
         self.segments.push(Segment { start, filled, end, read, write, execute });

@@ -47,7 +47,10 @@ pub(crate) fn parse(note: &[u8]) -> Result<Vec<Device>, ImageError> {
         return Err(wrong("its version is not 1"));
     }
     let (entries, rest) = note[12..].as_chunks::<ENTRY>();
-    if !(1..=MAX_ENTRIES).contains(&entries.len()) || entries.len() != count as usize || !rest.is_empty() {
+    if !(1..=MAX_ENTRIES).contains(&entries.len())
+        || entries.len() != count as usize
+        || !rest.is_empty()
+    {
         return Err(wrong("it must have 1 to 64 entries, as many as it says"));
     }
     if word(&entries[0], KIND) != Some(RESERVED) || entries[0][0] != 0 {
@@ -73,7 +76,9 @@ pub(crate) fn parse(note: &[u8]) -> Result<Vec<Device>, ImageError> {
 }
 
 /// The manifest as the guest gets it.
-pub(crate) fn render<'a>(devices: impl ExactSizeIterator<Item = (&'a str, Properties, i32)>) -> Vec<u8> {
+pub(crate) fn render<'a>(
+    devices: impl ExactSizeIterator<Item = (&'a str, Properties, i32)>,
+) -> Vec<u8> {
     let mut bytes = [VERSION, devices.len() as u32 + 1].map(u32::to_le_bytes).concat();
     let mut push = |fields: &[(usize, &[u8])]| {
         let mut entry = [0; ENTRY];

@@ -31,7 +31,8 @@ fn sample() -> Vec<u8> {
         [4, ABI as u64, 0, 0, 36, 36, 4],
         [4, MANIFEST as u64, 0, 0, 240, 240, 8],
     ];
-    let programs: Vec<u8> = programs.as_flattened().iter().flat_map(|it| it.to_le_bytes()).collect();
+    let programs: Vec<u8> =
+        programs.as_flattened().iter().flat_map(|it| it.to_le_bytes()).collect();
     put(&mut image, TEXT, &programs);
     put(&mut image, ABI, b"\x06\0\0\0\x10\0\0\0ABI1Solo5\0\0\0\x02\0\0\0\x02");
     put(&mut image, MANIFEST, b"\x06\0\0\0\xdc\0\0\0MFT1Solo5\0\0\0\0\0\0\0\x01\0\0\0\x02");

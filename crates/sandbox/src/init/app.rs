@@ -41,7 +41,8 @@ pub(super) fn start(run: &Run, filter: &Program) -> Result<(OwnedFd, App), Error
     rustix::stdio::dup2_stdin(null).context("set its input")?;
     rustix::stdio::dup2_stdout(&writer).context("set its output")?;
     rustix::stdio::dup2_stderr(writer).context("set its output")?;
-    std::env::set_current_dir(&run.plan.dir).context(format_args!("enter {}", run.plan.dir.display()))?;
+    std::env::set_current_dir(&run.plan.dir)
+        .context(format_args!("enter {}", run.plan.dir.display()))?;
 
     let rules = Some(confine::landlock()?);
     let mut launch = Launch { run, filter, rules, listener: None, error: None };
@@ -78,22 +79,33 @@ impl Launch<'_> {
         // A session of its own keeps it out of the launcher's process group.
         rustix::process::setsid().context("start a session")?;
         confine::keep_only(CapabilitySet::empty())?;
-        confine::restrict(self.rules.take().ok_or_else(|| Error::new("it has no Landlock rules"))?)?;
-        self.listener = Some(self.filter.install_with_listener().context("install a seccomp filter")?);
+        confine::restrict(
+            self.rules.take().ok_or_else(|| Error::new("it has no Landlock rules"))?,
+        )?;
+        self.listener =
+            Some(self.filter.install_with_listener().context("install a seccomp filter")?);
         // SAFETY: all-zero is the empty signal set, and each list is of strings and ends in null.
         unsafe {
             libc::sigprocmask(libc::SIG_SETMASK, &std::mem::zeroed(), std::ptr::null_mut());
-            libc::execve(program.pointers[0], arguments.pointers.as_ptr(), environment.pointers.as_ptr());
+            libc::execve(
+                program.pointers[0],
+                arguments.pointers.as_ptr(),
+                environment.pointers.as_ptr(),
+            );
         }
         let cause = io::Error::last_os_error();
         let help = match cause.kind() {
-            io::ErrorKind::NotFound => "its interpreter or loader is not in the sandbox; add it to `mounts`",
+            io::ErrorKind::NotFound => {
+                "its interpreter or loader is not in the sandbox; add it to `mounts`"
+            }
             io::ErrorKind::PermissionDenied => {
                 "when ppce runs as root, instances run as nobody in particular: use chmod o+rX"
             }
             _ => "it must be a program for this machine, or a script with a #! line",
         };
-        Err(cause).context(format_args!("run {}", plan.program.display())).map_err(|it| it.help(help))
+        Err(cause)
+            .context(format_args!("run {}", plan.program.display()))
+            .map_err(|it| it.help(help))
     }
 }
 

@@ -38,7 +38,8 @@ pub(super) fn limit(child: &Child<'_>, limits: Limits) -> Result<(), Error> {
     // This process counts too.
     let processes = limits.processes.map(|count| count + 1);
     child.limit(Limits { processes, ..limits })?;
-    let mapped = limits.memory.filter(|_| !child.cgroup.has("memory")).map(|it| it * MAPPED_PER_USED);
+    let mapped =
+        limits.memory.filter(|_| !child.cgroup.has("memory")).map(|it| it * MAPPED_PER_USED);
     // The count of processes is kept per user namespace, so it holds without a cgroup too.
     for (resource, value) in [
         (Resource::Nproc, processes.map(u64::from)),
@@ -60,7 +61,8 @@ pub(super) fn drop_privileges(child: &Child<'_>) -> Result<(), Error> {
 }
 
 pub(super) fn keep_only(kept: CapabilitySet) -> Result<(), Error> {
-    let sets = CapabilitySets { effective: kept, permitted: kept, inheritable: CapabilitySet::empty() };
+    let sets =
+        CapabilitySets { effective: kept, permitted: kept, inheritable: CapabilitySet::empty() };
     set_capabilities(None, sets).context("drop capabilities")
 }
 
@@ -71,7 +73,8 @@ pub(super) fn landlock() -> Result<RulesetCreated, Error> {
         let all = AccessFs::from_all(ABI::V6);
         let own = all & !(AccessFs::MakeChar | AccessFs::MakeBlock);
         let devices = AccessFs::WriteFile | AccessFs::Truncate | AccessFs::IoctlDev;
-        let mut rules = Ruleset::default().handle_access(all)?.scope(Scope::from_all(ABI::V6))?.create()?;
+        let mut rules =
+            Ruleset::default().handle_access(all)?.scope(Scope::from_all(ABI::V6))?.create()?;
         for (path, access) in [
             ("/", AccessFs::from_read(ABI::V6)),
             ("/dev", devices),

@@ -36,7 +36,9 @@ fn live(child: &mut Child<'_>) -> Result<Exit, Error> {
     let mut buffer = vec![0; MAX_MESSAGE];
 
     // All that is the same for every app comes first, so that it can be done ahead of time.
-    unshare(UnshareFlags::NEWNET | UnshareFlags::NEWIPC | UnshareFlags::NEWUTS | UnshareFlags::NEWNS)?;
+    unshare(
+        UnshareFlags::NEWNET | UnshareFlags::NEWIPC | UnshareFlags::NEWUTS | UnshareFlags::NEWNS,
+    )?;
     network::raise_loopback().context("bring up its loopback")?;
     rustix::system::sethostname(b"ppce").context("set its host name")?;
     child.settle()?;

@@ -24,7 +24,8 @@ pub(super) fn raise_loopback() -> io::Result<()> {
     unsafe {
         let mut request: libc::ifreq = std::mem::zeroed();
         request.ifr_name[..2].copy_from_slice(&b"lo".map(u8::cast_signed));
-        request.ifr_ifru.ifru_flags = (libc::IFF_UP | libc::IFF_LOOPBACK | libc::IFF_RUNNING) as i16;
+        request.ifr_ifru.ifru_flags =
+            (libc::IFF_UP | libc::IFF_LOOPBACK | libc::IFF_RUNNING) as i16;
         check(libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS, &raw const request)).map(drop)
     }
 }
@@ -41,7 +42,11 @@ pub(super) fn allow_port(port: u16) -> io::Result<()> {
 pub(super) fn connect(mut address: SocketAddr) -> rustix::io::Result<OwnedFd> {
     let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
     if address.ip().is_unspecified() {
-        address.set_ip(if address.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() });
+        address.set_ip(if address.is_ipv4() {
+            Ipv4Addr::LOCALHOST.into()
+        } else {
+            Ipv6Addr::LOCALHOST.into()
+        });
     }
     let flags = SocketFlags::NONBLOCK | SocketFlags::CLOEXEC;
     let socket = rustix::net::socket_with(family, SocketType::STREAM, flags, None)?;
@@ -68,7 +73,10 @@ impl<'a> Call<'a> {
     /// misleads ppce about when it is ready.
     pub fn socket(&self) -> io::Result<OwnedFd> {
         let open = |pid: Option<i32>| {
-            pidfd_open(pid.and_then(Pid::from_raw).ok_or(rustix::io::Errno::SRCH)?, PidfdFlags::empty())
+            pidfd_open(
+                pid.and_then(Pid::from_raw).ok_or(rustix::io::Errno::SRCH)?,
+                PidfdFlags::empty(),
+            )
         };
         let thread = self.notice.pid;
         let process = open(i32::try_from(thread).ok()).or_else(|_| {
@@ -95,6 +103,12 @@ impl<'a> Call<'a> {
     fn answer(self, error: i32, flags: u32) {
         let answer = libc::seccomp_notif_resp { id: self.notice.id, val: 0, error, flags };
         // SAFETY: the kernel only reads the answer. It fails, harmlessly, if the caller is gone.
-        unsafe { libc::ioctl(self.listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SEND, &raw const answer) };
+        unsafe {
+            libc::ioctl(
+                self.listener.as_raw_fd(),
+                libc::SECCOMP_IOCTL_NOTIF_SEND,
+                &raw const answer,
+            )
+        };
     }
 }

@@ -111,7 +111,8 @@ impl Root {
     }
 
     fn file(&mut self, path: &Path) -> io::Result<()> {
-        let (folder, name) = path.parent().zip(path.file_name()).ok_or(io::ErrorKind::InvalidInput)?;
+        let (folder, name) =
+            path.parent().zip(path.file_name()).ok_or(io::ErrorKind::InvalidInput)?;
         let view = self.fresh();
         self.overlay(folder, &view, &[])?;
         bind_file(&view.join(name), &inside(path))
@@ -134,7 +135,9 @@ impl Root {
 }
 
 fn scratch(ids: &Ids) -> io::Result<()> {
-    for (name, target, mode) in [("tmp", "/tmp", 0o1777), ("shm", "/dev/shm", 0o1777), ("home", HOME, 0o700)] {
+    for (name, target, mode) in
+        [("tmp", "/tmp", 0o1777), ("shm", "/dev/shm", 0o1777), ("home", HOME, 0o700)]
+    {
         folder(Path::new(name), mode)?;
         fs::create_dir_all(inside(target))?;
         mount_bind(name, inside(target))?;

@@ -26,8 +26,14 @@ struct Supervisor<'a> {
 /// Returns when the app has exited or, once it was asked to stop, when all its processes have.
 pub(super) fn run(child: &Child<'_>, app: &App, port: u16) -> Result<Exit, Error> {
     let exits = watch_children().context("watch its processes")?;
-    let mut state =
-        Supervisor { child, port, address: None, told_elsewhere: false, stopping: false, exit: None };
+    let mut state = Supervisor {
+        child,
+        port,
+        address: None,
+        told_elsewhere: false,
+        stopping: false,
+        exit: None,
+    };
     loop {
         let watched = [child.channel.as_fd(), app.listener.as_fd(), exits.as_fd()];
         let mut fds = watched.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
@@ -39,7 +45,9 @@ pub(super) fn run(child: &Child<'_>, app: &App, port: u16) -> Result<Exit, Error
                 return Ok(exit);
             }
         }
-        if let Some(call) = called.contains(PollFlags::IN).then(|| Call::receive(&app.listener)).flatten() {
+        if let Some(call) =
+            called.contains(PollFlags::IN).then(|| Call::receive(&app.listener)).flatten()
+        {
             state.listen(call)?;
         }
         if !asked.is_empty() {
@@ -62,7 +70,9 @@ impl Supervisor<'_> {
 
     fn listen(&mut self, call: Call<'_>) -> Result<(), Error> {
         let socket = match call.socket() {
-            Err(error) if self.address.is_none() && Errno::from_io_error(&error) == Some(Errno::PERM) => {
+            Err(error)
+                if self.address.is_none() && Errno::from_io_error(&error) == Some(Errno::PERM) =>
+            {
                 let error = Err(error).context("see the app's socket");
                 return error.map_err(|it| it.help("kernel.yama.ptrace_scope must be 2 or less"));
             }
@@ -92,7 +102,8 @@ impl Supervisor<'_> {
                 match address.and_then(network::connect) {
                     Ok(socket) => {
                         let report = Report::Connected(Ok(()));
-                        channel::send(&self.child.channel, &report, &[socket.as_fd()]).context("report")
+                        channel::send(&self.child.channel, &report, &[socket.as_fd()])
+                            .context("report")
                     }
                     Err(errno) => tell(self.child, &Report::Connected(Err(errno.raw_os_error()))),
                 }

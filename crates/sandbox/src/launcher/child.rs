@@ -34,7 +34,8 @@ impl<'a> Child<'a> {
         rustix::stdio::dup2_stderr(rustix::stdio::stdout())?;
         let mut keep = [channel.as_raw_fd(), go.as_ref().unwrap_or(&channel).as_raw_fd()];
         keep.sort_unstable();
-        for (first, last) in [(3, keep[0] - 1), (keep[0] + 1, keep[1] - 1), (keep[1] + 1, i32::MAX)] {
+        for (first, last) in [(3, keep[0] - 1), (keep[0] + 1, keep[1] - 1), (keep[1] + 1, i32::MAX)]
+        {
             if first <= last {
                 // SAFETY: the owners of these descriptors are in the launcher's stack frames, to
                 // which a child never returns.
@@ -47,7 +48,8 @@ impl<'a> Child<'a> {
     /// Waits until the launcher has made the id maps and the cgroup, and joins the cgroup.
     pub fn settle(&mut self) -> Result<(), Error> {
         if let Some(go) = self.go.take() {
-            let mut fds = [PollFd::new(&go, PollFlags::IN), PollFd::new(&self.channel, PollFlags::empty())];
+            let mut fds =
+                [PollFd::new(&go, PollFlags::IN), PollFd::new(&self.channel, PollFlags::empty())];
             rustix::io::retry_on_intr(|| poll(&mut fds, None)).context("wait for the launcher")?;
             if fds[0].revents().is_empty() {
                 return Err(Error::new("the server is gone"));
@@ -84,7 +86,8 @@ pub(super) fn prepare_parent() -> io::Result<OwnedFd> {
     rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
     // A core dump would put a user's data on the host. Only a limit of exactly 1 also stops a dump
     // that is piped to a program.
-    let core = |size| setrlimit(Resource::Core, Rlimit { current: Some(size), maximum: Some(size) });
+    let core =
+        |size| setrlimit(Resource::Core, Rlimit { current: Some(size), maximum: Some(size) });
     core(1).or_else(|_| core(0))?;
     for signal in 1..32 {
         // SAFETY: it restores the default, so that no handler of Rust's runs in a guest and no app

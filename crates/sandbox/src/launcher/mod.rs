@@ -46,8 +46,13 @@ struct Setup {
 #[derive(Serialize, Deserialize)]
 enum Command {
     /// Comes with the child's end of its channel.
-    Spawn { id: u64, cgroup: bool },
-    Kill { id: u64 },
+    Spawn {
+        id: u64,
+        cgroup: bool,
+    },
+    Kill {
+        id: u64,
+    },
 }
 
 #[derive(Serialize, Deserialize)]

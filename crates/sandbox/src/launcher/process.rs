@@ -48,7 +48,8 @@ pub fn serve(kind: &Kind) -> Result<(), Error> {
 impl State<'_> {
     fn run(&mut self, exits: &OwnedFd) -> io::Result<()> {
         loop {
-            let mut fds = [self.server, exits.as_fd()].map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
+            let mut fds =
+                [self.server, exits.as_fd()].map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
             let soon = Timespec { tv_sec: 0, tv_nsec: 20_000_000 };
             let timeout = (!self.leftovers.is_empty()).then_some(&soon);
             rustix::io::retry_on_intr(|| poll(&mut fds, timeout))?;
@@ -105,7 +106,10 @@ impl State<'_> {
         let into = into.transpose().context("make a cgroup")?;
         // The child starts on its slowest step while its id maps and v1 cgroups are made here.
         let waits = self.kind.namespaces || limited;
-        let go = waits.then(|| eventfd(0, EventfdFlags::CLOEXEC)).transpose().context("make an event")?;
+        let go = waits
+            .then(|| eventfd(0, EventfdFlags::CLOEXEC))
+            .transpose()
+            .context("make an event")?;
 
         let Some(pid) = self.fork(into.as_ref())? else {
             let child = Child::new(channel, go, &self.setup.ids, cgroup);
@@ -122,7 +126,9 @@ impl State<'_> {
             if limited && into.is_none() {
                 create().context("make a cgroup")?;
             }
-            go.iter().try_for_each(|go| rustix::io::write(go, &1u64.to_ne_bytes()).map(drop)).context("wake the child")
+            go.iter()
+                .try_for_each(|go| rustix::io::write(go, &1u64.to_ne_bytes()).map(drop))
+                .context("wake the child")
         };
         finish().map(|()| pid).inspect_err(|_| _ = kill_process(pid, Signal::KILL))
     }
@@ -148,7 +154,9 @@ impl State<'_> {
         let step = if self.kind.namespaces { "make a user namespace" } else { "fork" };
         match check(pid).context(step) {
             Ok(pid) => Ok(Pid::from_raw(pid as i32)),
-            Err(error) if self.kind.namespaces && !error.exhausted => Err(error.help(NAMESPACE_REMEDY)),
+            Err(error) if self.kind.namespaces && !error.exhausted => {
+                Err(error.help(NAMESPACE_REMEDY))
+            }
             Err(error) => Err(error),
         }
     }

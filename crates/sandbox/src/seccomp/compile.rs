@@ -1,4 +1,6 @@
-use libc::{BPF_ABS, BPF_JA, BPF_JEQ, BPF_JGE, BPF_JGT, BPF_JMP, BPF_JSET, BPF_LD, BPF_RET, sock_filter};
+use libc::{
+    BPF_ABS, BPF_JA, BPF_JEQ, BPF_JGE, BPF_JGT, BPF_JMP, BPF_JSET, BPF_LD, BPF_RET, sock_filter,
+};
 
 use super::x86_64::{AUDIT_ARCH, FIRST_FOREIGN_CALL};
 use super::{Action, Filter, Program, Test, Verdict};
@@ -21,7 +23,8 @@ impl Filter {
         ranges.push((FIRST_FOREIGN_CALL, &foreign));
         ranges.dedup_by(|next, before| next.1 == before.1);
 
-        let mut code = vec![load(ARCH), jump(BPF_JEQ, AUDIT_ARCH, 1, 0), end(Action::Kill), load(NUMBER)];
+        let mut code =
+            vec![load(ARCH), jump(BPF_JEQ, AUDIT_ARCH, 1, 0), end(Action::Kill), load(NUMBER)];
         code.extend(search(&ranges));
         Program(code)
     }
@@ -153,7 +156,8 @@ mod tests {
             _ => Test::AtMost(n, value),
         });
         let action = select(vec![Action::Allow, Action::Kill, Action::Fail(1)]);
-        (vec(vec(test, 1..4), 0..3), action).prop_map(|(cases, otherwise)| Verdict { cases, otherwise })
+        (vec(vec(test, 1..4), 0..3), action)
+            .prop_map(|(cases, otherwise)| Verdict { cases, otherwise })
     }
 
     proptest! {

@@ -71,11 +71,17 @@ const APP: &[i64] = &[
     SYS_uname, SYS_sysinfo, SYS_getrandom,
     // Confining itself further.
     SYS_seccomp, SYS_landlock_create_ruleset, SYS_landlock_add_rule, SYS_landlock_restrict_self,
-]; 
+];
 
 /// What the launcher and a sandbox's first process need besides, and an app loses.
 const SET_UP: [i64; 7] = [
-    SYS_unshare, SYS_mount, SYS_umount2, SYS_pivot_root, SYS_sethostname, SYS_pidfd_getfd, SYS_clone3,
+    SYS_unshare,
+    SYS_mount,
+    SYS_umount2,
+    SYS_pivot_root,
+    SYS_sethostname,
+    SYS_pidfd_getfd,
+    SYS_clone3,
 ];
 
 /// The allow-list. The launcher takes it once and each sandbox inherits it, at no cost.
@@ -107,7 +113,13 @@ pub(crate) fn last() -> Filter {
     }
     // Seccomp cannot read the flags of clone3. On ENOSYS, libc falls back to clone.
     filter.set(SYS_clone3, Action::Fail(ENOSYS));
-    let namespaces = CLONE_NEWUSER | CLONE_NEWNS | CLONE_NEWPID | CLONE_NEWNET | CLONE_NEWIPC | CLONE_NEWUTS | CLONE_NEWCGROUP;
+    let namespaces = CLONE_NEWUSER
+        | CLONE_NEWNS
+        | CLONE_NEWPID
+        | CLONE_NEWNET
+        | CLONE_NEWIPC
+        | CLONE_NEWUTS
+        | CLONE_NEWCGROUP;
     filter.set(SYS_clone, Action::Fail(EPERM));
     filter.allow_if(SYS_clone, &[Test::Lacks(0, namespaces.cast_unsigned())]);
     // This is how ppce learns that the app is ready, without polling.

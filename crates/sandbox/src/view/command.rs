@@ -36,7 +36,12 @@ impl Needs {
     }
 
     /// Notes all that `name` needs, and returns the path to execute.
-    pub fn program(&mut self, name: &str, dir: Option<&Path>, search: &OsStr) -> Result<PathBuf, Error> {
+    pub fn program(
+        &mut self,
+        name: &str,
+        dir: Option<&Path>,
+        search: &OsStr,
+    ) -> Result<PathBuf, Error> {
         let program = find(name, dir, search)?;
         let mut next = program.clone();
         for _ in 0..MAX_DEPTH {
@@ -54,7 +59,8 @@ impl Needs {
                 ..error
             })?;
         }
-        Err(Error::new(format!("the interpreters of {name:?} go round in a circle")).help("see its #! line"))
+        Err(Error::new(format!("the interpreters of {name:?} go round in a circle"))
+            .help("see its #! line"))
     }
 
     /// The paths that are not within another, nor within `system`.
@@ -69,15 +75,21 @@ impl Needs {
     }
 
     pub fn environment(&self) -> Vec<(String, OsString)> {
-        let own = self.search.iter().filter(|it| !SYSTEM_PATH.iter().any(|system| *it == Path::new(system)));
+        let own = self
+            .search
+            .iter()
+            .filter(|it| !SYSTEM_PATH.iter().any(|system| *it == Path::new(system)));
         let folders = own.map(PathBuf::as_path).chain(SYSTEM_PATH.map(Path::new));
         let path = std::env::join_paths(folders).unwrap_or_else(|_| SYSTEM_PATH.join(":").into());
-        let user_base = self.user_base.clone().map(|base| ("PYTHONUSERBASE".to_owned(), base.into()));
+        let user_base =
+            self.user_base.clone().map(|base| ("PYTHONUSERBASE".to_owned(), base.into()));
         [("PATH".to_owned(), path)].into_iter().chain(user_base).collect()
     }
 
     fn executable(&mut self, path: &Path) {
-        if let Some(folder) = path.parent().filter(|it| !self.search.iter().any(|known| known == it)) {
+        if let Some(folder) =
+            path.parent().filter(|it| !self.search.iter().any(|known| known == it))
+        {
             self.search.push(folder.to_owned());
         }
         let hops = resolve(path).links.into_iter().map(|(link, _)| link);
@@ -91,17 +103,21 @@ impl Needs {
         if let Some(modules) = path.ancestors().filter(|it| it.ends_with("node_modules")).last() {
             self.add(modules);
         }
-        let Some(prefix) = path.parent().filter(|it| it.ends_with("bin")).and_then(Path::parent) else {
+        let Some(prefix) = path.parent().filter(|it| it.ends_with("bin")).and_then(Path::parent)
+        else {
             return;
         };
         let libraries = fs::read_dir(prefix.join("lib")).into_iter().flatten().flatten();
-        let libraries: Vec<PathBuf> = libraries.map(|entry| entry.path()).filter(|it| is_runtime(it)).collect();
-        let is_home = std::env::home_dir().is_some_and(|home| resolve(&home).real.starts_with(prefix));
+        let libraries: Vec<PathBuf> =
+            libraries.map(|entry| entry.path()).filter(|it| is_runtime(it)).collect();
+        let is_home =
+            std::env::home_dir().is_some_and(|home| resolve(&home).real.starts_with(prefix));
         let venv = prefix.join("pyvenv.cfg");
         if is_home || prefix.ends_with(".local") || prefix.parent() == Some(Path::new("/home")) {
             // Other programs keep private data beside these.
             let shared = ["share/jupyter", "etc/jupyter"].map(|it| prefix.join(it));
-            for library in libraries.iter().chain(&shared).filter(|it| it.exists() && prefix != "/") {
+            for library in libraries.iter().chain(&shared).filter(|it| it.exists() && prefix != "/")
+            {
                 self.add(library);
                 self.user_base = Some(prefix.to_owned());
             }
@@ -112,7 +128,9 @@ impl Needs {
             let text = fs::read_to_string(venv).unwrap_or_default();
             let base = text.lines().find_map(|line| line.strip_prefix("home = "));
             let pythons = base.into_iter().map(PathBuf::from).chain([prefix.join("bin")]);
-            for python in pythons.map(|it| it.join("python3")).filter(|it| it.is_absolute() && it.exists()) {
+            for python in
+                pythons.map(|it| it.join("python3")).filter(|it| it.is_absolute() && it.exists())
+            {
                 self.executable(&python);
             }
         }
@@ -122,25 +140,30 @@ impl Needs {
 /// Whether an entry of `lib` is a language's own library.
 fn is_runtime(path: &Path) -> bool {
     let name = path.file_name().and_then(OsStr::to_str).unwrap_or_default();
-    name.starts_with("python") || ["node_modules", "ruby", "perl5", "php", "R", "jvm.cfg"].contains(&name)
+    name.starts_with("python")
+        || ["node_modules", "ruby", "perl5", "php", "R", "jvm.cfg"].contains(&name)
 }
 
 fn find(name: &str, dir: Option<&Path>, search: &OsStr) -> Result<PathBuf, Error> {
-    let runs = |path: &Path| fs::metadata(path).is_ok_and(|it| it.is_file() && it.mode() & 0o111 != 0);
+    let runs =
+        |path: &Path| fs::metadata(path).is_ok_and(|it| it.is_file() && it.mode() & 0o111 != 0);
     if !name.contains('/') {
         let folders = std::env::split_paths(search).filter(|folder| folder.is_absolute());
         let mut found = folders.map(|folder| folder.join(name)).filter(|path| runs(path));
         return found.find_map(|path| behind_shim(path, name, dir)).ok_or_else(|| {
-            Error::new(format!("there is no program {name:?} on the PATH")).help(if name.contains(' ') {
-                "give each word of the command as an item of its own"
-            } else {
-                "install it, or give its path: a full one, or \"./program\" for one in `dir`"
-            })
+            Error::new(format!("there is no program {name:?} on the PATH")).help(
+                if name.contains(' ') {
+                    "give each word of the command as an item of its own"
+                } else {
+                    "install it, or give its path: a full one, or \"./program\" for one in `dir`"
+                },
+            )
         });
     }
     let path: PathBuf = dir.unwrap_or(Path::new("")).join(name).components().collect();
     if path.is_relative() {
-        Err(Error::new(format!("{name:?} is relative to `dir`, which is not set")).help("add dir = \".\""))
+        Err(Error::new(format!("{name:?} is relative to `dir`, which is not set"))
+            .help("add dir = \".\""))
     } else if runs(&path) {
         Ok(path)
     } else if path.exists() {
@@ -180,8 +203,11 @@ fn shebang(path: &Path) -> Result<Option<Vec<String>>, Error> {
     let Some(rest) = start.strip_prefix(b"#!") else { return Ok(None) };
     let line = rest.split(|byte| *byte == b'\n').next().unwrap_or_default();
     if line.ends_with(b"\r") {
-        return Err(Error::new(format!("the #! line of {} has a Windows line end", path.display()))
-            .help("save the script with Unix line ends"));
+        return Err(Error::new(format!(
+            "the #! line of {} has a Windows line end",
+            path.display()
+        ))
+        .help("save the script with Unix line ends"));
     }
     Ok(Some(String::from_utf8_lossy(line).split_whitespace().map(String::from).collect()))
 }

@@ -10,9 +10,27 @@ use super::HOME;
 use crate::Ids;
 
 const COPIED: [&str; 21] = [
-    "R", "alternatives", "bash.bashrc", "crypto-policies", "fonts", "inputrc", "ld.so.cache",
-    "localtime", "magic", "matplotlibrc", "mime.types", "os-release", "perl", "php", "profile",
-    "protocols", "services", "ssl/certs", "ssl/openssl.cnf", "terminfo", "timezone",
+    "R",
+    "alternatives",
+    "bash.bashrc",
+    "crypto-policies",
+    "fonts",
+    "inputrc",
+    "ld.so.cache",
+    "localtime",
+    "magic",
+    "matplotlibrc",
+    "mime.types",
+    "os-release",
+    "perl",
+    "php",
+    "profile",
+    "protocols",
+    "services",
+    "ssl/certs",
+    "ssl/openssl.cnf",
+    "terminfo",
+    "timezone",
 ];
 const COPIED_PREFIXES: [&str; 2] = ["python3", "java"];
 
@@ -23,7 +41,8 @@ pub(super) fn write(etc: &Path, ids: &Ids, hidden: &[PathBuf]) -> io::Result<()>
     }
     folder(etc)?;
     folder(&etc.join("ssl"))?;
-    let names = fs::read_dir("/etc")?.filter_map(|entry| entry.ok()?.file_name().into_string().ok());
+    let names =
+        fs::read_dir("/etc")?.filter_map(|entry| entry.ok()?.file_name().into_string().ok());
     let versioned = names.filter(|name| COPIED_PREFIXES.iter().any(|it| name.starts_with(it)));
     for name in versioned.chain(COPIED.map(String::from)) {
         copy(&Path::new("/etc").join(&name), &etc.join(name), hidden)?;
@@ -51,7 +70,9 @@ fn copy(from: &Path, to: &Path, hidden: &[PathBuf]) -> io::Result<()> {
         symlink(from.read_link()?, to)
     } else if kind.is_dir() {
         folder(to)?;
-        fs::read_dir(from)?.flatten().try_for_each(|it| copy(&it.path(), &to.join(it.file_name()), hidden))
+        fs::read_dir(from)?
+            .flatten()
+            .try_for_each(|it| copy(&it.path(), &to.join(it.file_name()), hidden))
     } else if kind.is_file() {
         fs::copy(from, to).map(drop)
     } else {

@@ -89,7 +89,9 @@ impl Base {
         let dir = wish.dir.map(|dir| {
             let real = self.add(dir, &mut needs)?;
             let not_folder = || Error::new(format!("{} is not a folder", dir.display()));
-            real.is_dir().then_some(real).ok_or_else(|| not_folder().help("name the folder around it"))
+            real.is_dir()
+                .then_some(real)
+                .ok_or_else(|| not_folder().help("name the folder around it"))
         });
         let dir = dir.transpose().map_err(|error| ("dir", error))?;
         for path in wish.mounts {
@@ -112,7 +114,8 @@ impl Base {
 
     fn add(&self, path: &Path, needs: &mut Needs) -> Result<PathBuf, Error> {
         let kind = fs::metadata(path).context(format_args!("find {}", path.display()));
-        let kind = kind.map_err(|error| error.help("paths are relative to the configuration file"))?;
+        let kind =
+            kind.map_err(|error| error.help("paths are relative to the configuration file"))?;
         if !kind.is_dir() && !kind.is_file() {
             return Err(Error::new(format!("{} is neither a file nor a folder", path.display()))
                 .help("a socket, pipe or device would join instances to each other; remove it"));
@@ -129,8 +132,10 @@ impl Base {
         }
         let own = ["/proc", "/sys", "/dev", "/ppce"].iter().any(|own| path.starts_with(own));
         if own || ["/", "/tmp", "/etc"].iter().any(|own| path == Path::new(own)) {
-            return Err(Error::new(format!("an app cannot be shown {shown}, as each instance has its own"))
-                .help("give the app a folder that holds only what it needs"));
+            return Err(Error::new(format!(
+                "an app cannot be shown {shown}, as each instance has its own"
+            ))
+            .help("give the app a folder that holds only what it needs"));
         }
         Ok(())
     }

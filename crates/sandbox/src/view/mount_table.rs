@@ -17,7 +17,8 @@ pub(crate) fn mount_table() -> io::Result<Vec<Mount>> {
     let mount = |line: &[u8]| {
         let fields: Vec<&[u8]> = line.split(|byte| *byte == b' ').collect();
         let dash = fields.iter().position(|field| *field == b"-")?;
-        let text = |index| fields.get(index).map(|field: &&[u8]| String::from_utf8_lossy(field).into());
+        let text =
+            |index| fields.get(index).map(|field: &&[u8]| String::from_utf8_lossy(field).into());
         let (root, point) = (unescape(fields.get(3)?), unescape(fields.get(4)?));
         Some(Mount { root, point, kind: text(dash + 1)?, options: text(dash + 3)? })
     };

@@ -14,12 +14,25 @@ const COPY_UP_TO: u64 = 128 << 10;
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Step {
     /// A folder of the host, under a top layer that adds or hides entries.
-    Overlay { source: PathBuf, target: PathBuf, layer: Vec<(PathBuf, Layer)> },
+    Overlay {
+        source: PathBuf,
+        target: PathBuf,
+        layer: Vec<(PathBuf, Layer)>,
+    },
     /// One file, picked from an overlay of the folder around it.
-    File { target: PathBuf },
-    Copy { target: PathBuf },
-    Folder { target: PathBuf },
-    Link { target: PathBuf, to: PathBuf },
+    File {
+        target: PathBuf,
+    },
+    Copy {
+        target: PathBuf,
+    },
+    Folder {
+        target: PathBuf,
+    },
+    Link {
+        target: PathBuf,
+        to: PathBuf,
+    },
 }
 
 /// An entry of a top layer.
@@ -56,7 +69,8 @@ impl<'a> Planner<'a> {
         if kind.is_symlink() {
             self.steps.push(Step::Link { target, to: path.read_link().context(reading())? });
         } else if kind.is_file() {
-            let copy = kind.len() <= COPY_UP_TO || path.parent().is_none_or(|up| self.has_mounts(up));
+            let copy =
+                kind.len() <= COPY_UP_TO || path.parent().is_none_or(|up| self.has_mounts(up));
             self.steps.push(if copy { Step::Copy { target } } else { Step::File { target } });
         } else if kind.is_dir() && self.has_mounts(path) {
             // Without privilege, an overlay is refused where it would uncover what a mount covers.
@@ -77,7 +91,9 @@ impl<'a> Planner<'a> {
         let mut layer = Vec::new();
         self.steps.retain(|step| {
             let (target, entry) = match step {
-                Step::Overlay { target, .. } | Step::Folder { target } => (target, Layer::Folder(0o755)),
+                Step::Overlay { target, .. } | Step::Folder { target } => {
+                    (target, Layer::Folder(0o755))
+                }
                 Step::File { target } | Step::Copy { target } => (target, Layer::File),
                 Step::Link { target, to } => (target, Layer::Link(to.clone())),
             };
@@ -86,7 +102,8 @@ impl<'a> Planner<'a> {
             !matches!(step, Step::Link { .. })
         });
         if !layer.is_empty() {
-            self.steps.insert(0, Step::Overlay { source: etc.to_owned(), target: "/etc".into(), layer });
+            self.steps
+                .insert(0, Step::Overlay { source: etc.to_owned(), target: "/etc".into(), layer });
         }
         self.steps
     }
@@ -96,9 +113,12 @@ impl<'a> Planner<'a> {
     }
 
     fn hiding(&self, folder: &Path) -> Vec<(PathBuf, Layer)> {
-        let outermost = |path: &&PathBuf| !self.hidden.iter().any(|it| it != *path && path.starts_with(it));
+        let outermost =
+            |path: &&PathBuf| !self.hidden.iter().any(|it| it != *path && path.starts_with(it));
         let mut layer = Vec::new();
-        for within in self.hidden.iter().filter(outermost).filter_map(|it| it.strip_prefix(folder).ok()) {
+        for within in
+            self.hidden.iter().filter(outermost).filter_map(|it| it.strip_prefix(folder).ok())
+        {
             let mut way = PathBuf::new();
             for part in within.parent().into_iter().flat_map(Path::components) {
                 way.push(part);

@@ -44,7 +44,8 @@ impl Link {
         rustix::io::ioctl_fionbio(&theirs, true)?;
         sockopt::set_socket_send_buffer_size(&theirs, SOCKET_BUFFER)?;
         let stack = Mutex::new(Stack::new(&ours));
-        let link = Link(Arc::new(Shared { fd: channel::watch(ours)?, stack, sooner: Notify::new() }));
+        let link =
+            Link(Arc::new(Shared { fd: channel::watch(ours)?, stack, sooner: Notify::new() }));
         let properties = Properties::Net { mac: wire::GUEST_MAC.0, mtu: wire::MTU as u16 };
         Ok((link, Attachment { fd: theirs, properties }))
     }
@@ -66,7 +67,8 @@ impl Link {
                     None => std::future::pending().await,
                 }
             };
-            let interest = if blocked { Interest::READABLE | Interest::WRITABLE } else { Interest::READABLE };
+            let interest =
+                if blocked { Interest::READABLE | Interest::WRITABLE } else { Interest::READABLE };
             let ready = tokio::select! {
                 biased;
                 ready = fd.ready(interest) => ready.ok(),

@@ -53,9 +53,13 @@ impl Stack {
             return Err(io::ErrorKind::NotConnected.into());
         }
         let open = self.sockets.iter().filter_map(|(_, socket)| tcp::Socket::downcast(socket));
-        let taken: Vec<u16> = open.map(|it| it.local_endpoint().map_or(0, |end| end.port)).collect();
+        let taken: Vec<u16> =
+            open.map(|it| it.local_endpoint().map_or(0, |end| end.port)).collect();
         if taken.len() >= MAX_CONNECTIONS {
-            return Err(io::Error::new(io::ErrorKind::QuotaExceeded, "it has 1,024 connections open"));
+            return Err(io::Error::new(
+                io::ErrorKind::QuotaExceeded,
+                "it has 1,024 connections open",
+            ));
         }
         loop {
             self.next_port = self.next_port.checked_add(1).unwrap_or(FIRST_PORT);
@@ -67,7 +71,9 @@ impl Stack {
         let mut socket = tcp::Socket::new(buffer(), buffer());
         socket.set_nagle_enabled(false);
         socket.set_ack_delay(None);
-        socket.connect(self.interface.context(), (GUEST, port), self.next_port).map_err(io::Error::other)?;
+        socket
+            .connect(self.interface.context(), (GUEST, port), self.next_port)
+            .map_err(io::Error::other)?;
         Ok(self.sockets.add(socket))
     }
 
@@ -117,7 +123,8 @@ impl Stack {
         wire.drain_backlog();
         while self.interface.poll_egress(now, &mut wire, &mut self.sockets) != PollResult::None {}
         let ((deadline, blocked), (planned, was_blocked)) = (self.wants(), self.planned);
-        blocked && !was_blocked || deadline.is_some_and(|it| planned.is_none_or(|planned| it < planned))
+        blocked && !was_blocked
+            || deadline.is_some_and(|it| planned.is_none_or(|planned| it < planned))
     }
 
     /// What the driver should wait for besides frames: a time, and room in the socket.
@@ -134,7 +141,8 @@ impl Stack {
             return (None, true);
         }
         let at = self.interface.poll_at(self.now(), &self.sockets);
-        let since_start = |at: smoltcp::time::Instant| Duration::from_micros(at.total_micros().max(0) as u64);
+        let since_start =
+            |at: smoltcp::time::Instant| Duration::from_micros(at.total_micros().max(0) as u64);
         (at.map(|at| self.started + since_start(at)), false)
     }
 

@@ -49,7 +49,11 @@ impl Stream {
 }
 
 impl AsyncRead for Stream {
-    fn poll_read(self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+    fn poll_read(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
         self.with(|socket| {
             let taken = socket.recv(|bytes| {
                 let len = bytes.len().min(buffer.remaining());
@@ -69,15 +73,24 @@ impl AsyncRead for Stream {
 }
 
 impl AsyncWrite for Stream {
-    fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+    fn poll_write(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
         self.poll_write_vectored(cx, &[IoSlice::new(bytes)])
     }
 
-    fn poll_write_vectored(self: Pin<&mut Self>, cx: &mut Context<'_>, slices: &[IoSlice<'_>]) -> Poll<io::Result<usize>> {
+    fn poll_write_vectored(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        slices: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
         self.with(|socket| {
             let mut total = 0;
             for slice in slices {
-                let sent = socket.send_slice(slice).map_err(|_| io::Error::from(ErrorKind::BrokenPipe))?;
+                let sent =
+                    socket.send_slice(slice).map_err(|_| io::Error::from(ErrorKind::BrokenPipe))?;
                 total += sent;
                 if sent < slice.len() && total == 0 {
                     socket.register_send_waker(cx.waker());

@@ -44,7 +44,12 @@ impl<'a> Wire<'a> {
         match frame.ethertype() {
             EthernetProtocol::Ipv4 => self.arrived = Some(frame.payload()),
             EthernetProtocol::Arp => {
-                if let Some(ArpRepr::EthernetIpv4 { operation: ArpOperation::Request, target_protocol_addr: HOST, .. }) = arp() {
+                if let Some(ArpRepr::EthernetIpv4 {
+                    operation: ArpOperation::Request,
+                    target_protocol_addr: HOST,
+                    ..
+                }) = arp()
+                {
                     self.introduce();
                 }
             }
@@ -69,7 +74,12 @@ impl<'a> Wire<'a> {
         while self.backlog.pop_front_if(|frame| try_send(self.fd, frame)).is_some() {}
     }
 
-    fn send<R>(&mut self, ethertype: EthernetProtocol, len: usize, fill: impl FnOnce(&mut [u8]) -> R) -> R {
+    fn send<R>(
+        &mut self,
+        ethertype: EthernetProtocol,
+        len: usize,
+        fill: impl FnOnce(&mut [u8]) -> R,
+    ) -> R {
         let mut bytes = vec![0; HEADER + len];
         let mut frame = EthernetFrame::new_unchecked(&mut bytes[..]);
         EthernetRepr { src_addr: HOST_MAC, dst_addr: GUEST_MAC, ethertype }.emit(&mut frame);
@@ -88,8 +98,14 @@ fn try_send(fd: &OwnedFd, frame: &[u8]) -> bool {
 }
 
 impl<'a> phy::Device for Wire<'a> {
-    type RxToken<'t> = Arrived<'a> where Self: 't;
-    type TxToken<'t> = &'t mut Wire<'a> where Self: 't;
+    type RxToken<'t>
+        = Arrived<'a>
+    where
+        Self: 't;
+    type TxToken<'t>
+        = &'t mut Wire<'a>
+    where
+        Self: 't;
 
     fn receive(&mut self, _: Instant) -> Option<(Arrived<'a>, &mut Wire<'a>)> {
         Some((Arrived(self.arrived.take()?), self))

@@ -7,7 +7,11 @@ use crate::manifest::Properties;
 const CONSOLE: i32 = 1;
 
 /// All that a guest may ask of the kernel. Any other call kills it.
-pub(super) fn filter(events: i32, timer: i32, devices: impl Iterator<Item = (Properties, i32)>) -> Filter {
+pub(super) fn filter(
+    events: i32,
+    timer: i32,
+    devices: impl Iterator<Item = (Properties, i32)>,
+) -> Filter {
     let mut filter = Filter::new(Action::Kill);
     filter.set(libc::SYS_exit_group, Action::Allow);
     filter.allow_if(libc::SYS_write, &[Int(0, CONSOLE)]);

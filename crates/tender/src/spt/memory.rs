@@ -19,7 +19,9 @@ pub(super) fn load(layout: &Layout, size: u64, image: &OwnedFd) -> rustix::io::R
     let data = ProtFlags::READ | ProtFlags::WRITE;
     let flags = MapFlags::PRIVATE | MapFlags::NORESERVE;
     // SAFETY: the call fails if anything is mapped in that range already.
-    unsafe { mmap_anonymous(at(BASE), (size - BASE) as usize, data, flags | MapFlags::FIXED_NOREPLACE) }?;
+    unsafe {
+        mmap_anonymous(at(BASE), (size - BASE) as usize, data, flags | MapFlags::FIXED_NOREPLACE)
+    }?;
     for segment in &layout.segments {
         let mut access = ProtFlags::empty();
         access.set(ProtFlags::READ, segment.read);
@@ -28,7 +30,14 @@ pub(super) fn load(layout: &Layout, size: u64, image: &OwnedFd) -> rustix::io::R
         let (filled, zero) = (segment.filled - segment.start, segment.end - segment.filled);
         // SAFETY: the server has checked that each segment lies within the range just mapped.
         unsafe {
-            mmap(at(segment.start), filled as usize, access, flags | MapFlags::FIXED, image, segment.start)?;
+            mmap(
+                at(segment.start),
+                filled as usize,
+                access,
+                flags | MapFlags::FIXED,
+                image,
+                segment.start,
+            )?;
             if zero > 0 && access != data {
                 mmap_anonymous(at(segment.filled), zero as usize, access, flags | MapFlags::FIXED)?;
             }

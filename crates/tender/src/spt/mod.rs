@@ -37,7 +37,8 @@ fn run(child: &mut Child<'_>) -> Result<Infallible, Error> {
     child.settle()?;
     rustix::stdio::dup2_stdout(&child.channel).context("attach the console")?;
     let events = epoll::create(epoll::CreateFlags::empty()).context("make an epoll set")?;
-    let timer = timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::NONBLOCK).context("make a timer")?;
+    let timer = timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::NONBLOCK)
+        .context("make a timer")?;
     let watch = |fd: &OwnedFd, token| {
         epoll::add(&events, fd, EventData::new_u64(token), EventFlags::IN).context("watch a device")
     };
@@ -45,7 +46,8 @@ fn run(child: &mut Child<'_>) -> Result<Infallible, Error> {
 
     // A prepared tender waits here.
     let order = channel::receive::<Order>(&child.channel, &mut vec![0; MAX_ORDER]);
-    let (order, mut fds) = order.context("receive the image")?.ok_or_else(|| Error::new("it got no image"))?;
+    let (order, mut fds) =
+        order.context("receive the image")?.ok_or_else(|| Error::new("it got no image"))?;
     if fds.len() != order.devices.len() + 1 {
         return Err(Error::new("it ran out of descriptors"));
     }
@@ -59,11 +61,13 @@ fn run(child: &mut Child<'_>) -> Result<Infallible, Error> {
             watch(fd, handle)?;
         }
     }
-    let manifest = manifest::render(devices().map(|((name, it), fd)| (&**name, *it, fd.as_raw_fd())));
+    let manifest =
+        manifest::render(devices().map(|((name, it), fd)| (&**name, *it, fd.as_raw_fd())));
     let (events, timer) = (events.as_raw_fd(), timer.as_raw_fd());
     let boot_info = memory::write_boot_info(&order, &manifest, [events, timer]);
 
-    let filter = filter::filter(events, timer, devices().map(|((_, it), fd)| (*it, fd.as_raw_fd())));
+    let filter =
+        filter::filter(events, timer, devices().map(|((_, it), fd)| (*it, fd.as_raw_fd())));
     // It is never dropped: freeing memory may take a system call that the filter forbids.
     let program = filter.compile();
     program.install().context("install the seccomp filter")?;

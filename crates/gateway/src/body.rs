@@ -1,0 +1,106 @@
+//! Bodies pass through frame by frame, and are never collected.
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use bytes::Bytes;
+use http_body_util::BodyExt;
+use hyper::body::{Body, Frame, Incoming, SizeHint};
+use monitor::Permit;
+
+use crate::client::Client;
+use crate::{BoxError, PortalBody};
+
+/// The body of a request. The default is an empty one.
+#[derive(Default)]
+pub struct Upload(Option<(Incoming, Arc<Client>)>);
+
+/// The body of an answer.
+pub(crate) struct Download {
+    pub source: Source,
+    pub client: Arc<Client>,
+}
+
+pub(crate) enum Source {
+    Own(PortalBody),
+    /// The permit lasts for as long as the body does.
+    Instance {
+        body: Incoming,
+        _permit: Permit,
+    },
+}
+
+impl Upload {
+    pub(crate) fn new(body: Incoming, client: &Arc<Client>) -> Upload {
+        Upload((!body.is_end_stream()).then(|| (body, client.clone())))
+    }
+}
+
+impl From<String> for Source {
+    fn from(text: String) -> Source {
+        Source::Own(text.map_err(BoxError::from).boxed_unsync())
+    }
+}
+
+impl Body for Upload {
+    type Data = Bytes;
+    type Error = hyper::Error;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, hyper::Error>>> {
+        let Some((body, client)) = &mut self.0 else { return Poll::Ready(None) };
+        client.body.follow(Pin::new(body).poll_frame(cx))
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.0.as_ref().is_none_or(|(body, _)| body.is_end_stream())
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.0.as_ref().map_or(SizeHint::with_exact(0), |(body, _)| body.size_hint())
+    }
+}
+
+impl Drop for Upload {
+    fn drop(&mut self) {
+        self.0.iter().for_each(|(_, client)| client.body.end());
+    }
+}
+
+impl Body for Download {
+    type Data = Bytes;
+    type Error = BoxError;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
+        match &mut self.source {
+            Source::Own(body) => Pin::new(body).poll_frame(cx),
+            Source::Instance { body, .. } => Pin::new(body).poll_frame(cx).map_err(BoxError::from),
+        }
+    }
+
+    fn is_end_stream(&self) -> bool {
+        match &self.source {
+            Source::Own(body) => body.is_end_stream(),
+            Source::Instance { body, .. } => body.is_end_stream(),
+        }
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        match &self.source {
+            Source::Own(body) => body.size_hint(),
+            Source::Instance { body, .. } => body.size_hint(),
+        }
+    }
+}
+
+impl Drop for Download {
+    fn drop(&mut self) {
+        self.client.head.begin();
+    }
+}

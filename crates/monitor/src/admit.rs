@@ -1,0 +1,224 @@
+//! The gateway's way in: a credential and an app go in, and an identity and a stream come out.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use config::App;
+use identity::{Credential, Identity};
+use labels::{Key, Refusal};
+use runtime::{Stream, Version};
+use scheduler::{FailureKind, Id, Lease, Pool, Refused};
+use tokio::time::{Instant, timeout, timeout_at};
+
+use crate::known::{Known, Open};
+use crate::{Cut, Monitor, log};
+
+/// How long a request at a cap waits for instances that are ending to make room.
+const ROOM_WAIT: Duration = Duration::from_secs(1);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
+/// Instances that one request may find dead before it is refused.
+const MAX_DEAD: usize = 64;
+
+/// Why a request gets no instance. It says nothing that its sender may not know.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Denied {
+    /// The credential is unknown, revoked or expired.
+    BadCredential,
+    SignInNeeded,
+    NotAllowed,
+    NoSuchApp,
+    UserFull,
+    /// At a limit, or failing. It may be worth trying again after this long.
+    Unavailable(Duration),
+    Start(FailureKind),
+}
+
+/// The right of one request to one instance. Only the monitor makes it, and cuts the client's
+/// connection if the right is lost while the permit is held.
+pub struct Permit {
+    lease: Lease<Version>,
+    identity: Option<Arc<Identity>>,
+    app: Arc<App>,
+    level: String,
+    known: Arc<Known>,
+    slot: usize,
+}
+
+enum Attempt {
+    Granted(Permit),
+    Unknown,
+    Full(Arc<Pool<Version>>, Denied),
+}
+
+impl Monitor {
+    /// Admits a request to `app`, and connects to the instance that is to serve it. There is no new
+    /// stream if `has_stream` says that the caller already has one to that instance.
+    pub async fn open(
+        &self,
+        credential: Option<&Credential>,
+        app: &str,
+        cut: Arc<dyn Cut>,
+        has_stream: impl Fn(&Permit) -> bool,
+    ) -> Result<(Permit, Option<Stream>), Denied> {
+        let mut retried = false;
+        for _ in 0..MAX_DEAD {
+            let permit = self.admit(credential, app, &cut).await?;
+            if has_stream(&permit) {
+                return Ok((permit, None));
+            }
+            let lease = &permit.lease;
+            let machine = match lease.ready().await {
+                Ok(machine) => machine,
+                Err(failure) if failure.kind == FailureKind::Failed && lease.is_untried() => {
+                    continue;
+                }
+                Err(failure) => return Err(Denied::Start(failure.kind)),
+            };
+            match timeout(CONNECT_TIMEOUT, machine.connect()).await {
+                Ok(Ok(stream)) => {
+                    lease.mark_reached();
+                    return Ok((permit, Some(stream)));
+                }
+                // It is dead or has stopped listening. Nothing was sent, so another can be tried.
+                Ok(Err(error)) if is_gone(&error) => {
+                    lease.stop(permit.app.lifetimes.stop_timeout, None);
+                    if !lease.is_untried() && std::mem::replace(&mut retried, true) {
+                        break;
+                    }
+                }
+                Ok(Err(_)) => return Err(Denied::Start(FailureKind::Exhausted)),
+                Err(_) => return Err(Denied::Start(FailureKind::TimedOut)),
+            }
+        }
+        Err(Denied::Start(FailureKind::Failed))
+    }
+
+    /// Whom a credential stands for.
+    pub async fn identify(&self, credential: &Credential) -> Result<Arc<Identity>, Denied> {
+        loop {
+            let (known, epoch) = {
+                let table = &self.current.read().known;
+                (
+                    table.get(Some(credential)).and_then(|it| it.0.lock().identity.clone()),
+                    table.epoch,
+                )
+            };
+            if let Some(identity) = known {
+                return if identity.has_expired() {
+                    Err(Denied::BadCredential)
+                } else {
+                    Ok(identity)
+                };
+            }
+            let copy = credential.clone();
+            let found = self.ask(move |store| copy.identify(store)).await.map_err(|error| {
+                log(format_args!("error: {error}"));
+                Denied::Unavailable(Duration::from_secs(1))
+            })?;
+            let identity = Arc::new(found.ok_or(Denied::BadCredential)?);
+            let table = &mut self.current.write().known;
+            if table.epoch == epoch {
+                table.insert(credential.clone(), identity.clone());
+                return Ok(identity);
+            }
+        }
+    }
+
+    async fn admit(
+        &self,
+        credential: Option<&Credential>,
+        app: &str,
+        cut: &Arc<dyn Cut>,
+    ) -> Result<Permit, Denied> {
+        let mut deadline = None;
+        loop {
+            match self.try_admit(credential, app, cut)? {
+                Attempt::Granted(permit) => return Ok(permit),
+                Attempt::Unknown => {
+                    _ = self.identify(credential.ok_or(Denied::BadCredential)?).await?
+                }
+                Attempt::Full(pool, denied) => {
+                    if deadline.is_some_and(|deadline| deadline <= Instant::now()) {
+                        return Err(denied);
+                    }
+                    let until = *deadline.get_or_insert_with(|| Instant::now() + ROOM_WAIT);
+                    // One may have gone just now, so there is always one more try.
+                    if timeout_at(until, pool.room()).await != Ok(true) {
+                        deadline = Some(Instant::now());
+                    }
+                }
+            }
+        }
+    }
+
+    fn try_admit(
+        &self,
+        credential: Option<&Credential>,
+        app: &str,
+        cut: &Arc<dyn Cut>,
+    ) -> Result<Attempt, Denied> {
+        let current = self.current.read();
+        let served = current.site.served(app).ok_or(Denied::NoSuchApp)?;
+        let Some(known) = current.known.get(credential) else { return Ok(Attempt::Unknown) };
+        let identity = known.0.lock().identity.clone();
+        if identity.as_ref().is_some_and(|identity| identity.has_expired()) {
+            return Err(Denied::BadCredential);
+        }
+        let user = identity.as_ref().map(|identity| &identity.user);
+        let admission = current.site.admit(&served.app, user).map_err(|refusal| match refusal {
+            Refusal::SignInNeeded => Denied::SignInNeeded,
+            _ => Denied::NotAllowed,
+        })?;
+        let (_, pool) = served.loaded.as_ref().map_err(|_| Denied::Start(FailureKind::Failed))?;
+        let soon = Denied::Unavailable(Duration::from_secs(1));
+        let lease = match pool.claim(&admission, user.map(|user| &*user.name)) {
+            Ok(lease) => lease,
+            Err(Refused::AppFull) => return Ok(Attempt::Full(pool.clone(), soon)),
+            Err(Refused::UserFull) => return Ok(Attempt::Full(pool.clone(), Denied::UserFull)),
+            Err(Refused::BackingOff(wait)) => return Err(Denied::Unavailable(wait)),
+            Err(Refused::Closed) => return Err(soon),
+        };
+        let level = user.and_then(|user| user.level.as_deref());
+        let level = current.site.config.policy.effective_level(level).to_owned();
+        let app = served.app.clone();
+        let slot =
+            known.0.lock().streams.insert(Open { app: app.clone(), admission, cut: cut.clone() });
+        Ok(Attempt::Granted(Permit { lease, identity, app, level, known: known.clone(), slot }))
+    }
+}
+
+impl Permit {
+    /// None for a visitor.
+    pub fn identity(&self) -> Option<&Identity> {
+        self.identity.as_deref()
+    }
+
+    pub fn level(&self) -> &str {
+        &self.level
+    }
+
+    /// The app as it was configured when the request was admitted.
+    pub fn app(&self) -> &App {
+        &self.app
+    }
+
+    pub fn instance(&self) -> Id {
+        self.lease.id()
+    }
+
+    /// Whether the instance serves this request only.
+    pub fn is_single_use(&self) -> bool {
+        self.lease.owner().is_none_or(|owner| matches!(owner.key, Key::Fresh(_)))
+    }
+}
+
+impl Drop for Permit {
+    fn drop(&mut self) {
+        self.known.0.lock().streams.remove(self.slot);
+    }
+}
+
+fn is_gone(error: &std::io::Error) -> bool {
+    use std::io::ErrorKind::{BrokenPipe, ConnectionRefused, ConnectionReset, NotConnected};
+    matches!(error.kind(), BrokenPipe | ConnectionRefused | ConnectionReset | NotConnected)
+}

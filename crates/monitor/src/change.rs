@@ -1,0 +1,157 @@
+//! Applies changes to the file and to the registered apps.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use config::{App, Config};
+use runtime::Version;
+use scheduler::Settings;
+use serde_json::Value;
+
+use crate::site::Served;
+use crate::{Error, Monitor, Site, log};
+
+/// What the site in force was made from.
+pub(crate) struct Applied {
+    file: Config,
+    /// None before the first time.
+    registered: Option<Vec<(String, Value)>>,
+    pub closing: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Occasion {
+    /// Everything is read from the disk again, and a fault that is new refuses the whole.
+    Reload,
+    /// Only new apps are loaded, and a fault is reported and affects its app alone.
+    Registration,
+}
+
+impl Applied {
+    pub fn new(file: Config) -> Applied {
+        Applied { file, registered: None, closing: false }
+    }
+}
+
+impl Monitor {
+    /// Serves the apps that are registered now.
+    pub(crate) async fn follow_registrations(&self) -> Result<(), Error> {
+        self.install_registered(&mut *self.changes.lock().await).await
+    }
+
+    pub(crate) async fn install_registered(&self, applied: &mut Applied) -> Result<(), Error> {
+        let registered = self.ask(store::Store::apps).await?;
+        if applied.registered.as_ref() != Some(&registered) {
+            self.install(&applied.file, &registered, Occasion::Registration, applied.closing)
+                .await?;
+            applied.registered = Some(registered);
+        }
+        Ok(())
+    }
+
+    /// Reads the file again. If it is wrong, nothing changes. It returns any warnings.
+    pub async fn reload(&self) -> Result<Vec<String>, Error> {
+        let mut applied = self.changes.lock().await;
+        let path = applied.file.file.clone();
+        let mut file = identity::blocking(move || Ok(Config::load(&path))).await??;
+        let old = &applied.file;
+        if file.state != old.state {
+            let invalid = config::Invalid::new("state", "it cannot change while ppce runs");
+            return Err(file.blame(invalid.help("restart ppce")).into());
+        }
+        let moved = std::mem::replace(&mut file.listen, old.listen) != old.listen;
+        let registered = applied.registered.as_deref().unwrap_or_default();
+        self.install(&file, registered, Occasion::Reload, applied.closing).await?;
+        applied.file = file;
+        Ok(moved
+            .then(|| "`listen` has changed, which takes a restart".to_owned())
+            .into_iter()
+            .collect())
+    }
+
+    async fn install(
+        &self,
+        file: &Config,
+        registered: &[(String, Value)],
+        occasion: Occasion,
+        closing: bool,
+    ) -> Result<(), Error> {
+        let (old, mut config) = (self.site(), file.clone());
+        for (name, why) in config.register_stored(registered) {
+            if occasion == Occasion::Reload && old.served(name).is_some_and(|it| it.app.registered)
+            {
+                return Err(Error::Invalid(why));
+            }
+            log(format_args!("error: {why}"));
+        }
+        let mut versions = Vec::new();
+        for app in config.apps.values() {
+            versions.push(self.version(app, &config, &old, occasion).await?);
+        }
+        if closing {
+            return Ok(());
+        }
+
+        {
+            let mut current = self.current.write();
+            let served = config.apps.values().zip(versions).map(|(app, version)| {
+                let serve = |it: Arc<Version>| {
+                    (it.clone(), self.scheduler.serve(&app.name, it, settings(app)))
+                };
+                Served { app: Arc::new(app.clone()), loaded: version.map(serve) }
+            });
+            let served: Vec<Served> = served.collect();
+            let usable = || served.iter().filter(|it| it.loaded.is_ok()).map(|it| &*it.app);
+            self.host.keep_prepared(config.prepared as usize, usable());
+            let names: BTreeSet<&str> = usable().map(|app| &*app.name).collect();
+            self.scheduler.retain(|app| names.contains(app));
+            current.site = Arc::new(Site::new(config, served));
+            current.known.recheck(&current.site);
+        }
+        self.recheck_instances().await
+    }
+
+    /// The version of `app` to serve, or why there is none.
+    async fn version(
+        &self,
+        app: &App,
+        config: &Config,
+        old: &Site,
+        occasion: Occasion,
+    ) -> Result<Result<Arc<Version>, String>, Error> {
+        let before = old.served(&app.name);
+        let running = before.map(|it| it.loaded.clone().map(|(version, _)| version));
+        let unchanged = before.is_some_and(|before| *before.app == *app);
+        if let Some(running) =
+            running.clone().filter(|_| unchanged && occasion == Occasion::Registration)
+        {
+            return Ok(running);
+        }
+        let was_broken = unchanged && matches!(running, Some(Err(_)));
+        match self.host.load(app).await.map_err(|invalid| config.blame(invalid)) {
+            Ok(new) => {
+                let same = running.and_then(Result::ok).filter(|running| running.same_as(&new));
+                Ok(Ok(same.unwrap_or_else(|| Arc::new(new))))
+            }
+            Err(error) if occasion == Occasion::Reload && !was_broken => Err(error.into()),
+            Err(error) => {
+                log(format_args!("error: app {:?} cannot be started: {error}", app.name));
+                Ok(Err(error.to_string()))
+            }
+        }
+    }
+}
+
+fn settings(app: &App) -> Settings {
+    let lifetimes = app.lifetimes;
+    Settings {
+        spares: lifetimes.spares as usize,
+        idle: lifetimes.idle,
+        max_age: lifetimes.max_age,
+        start_timeout: lifetimes.start_timeout,
+        stop_timeout: lifetimes.stop_timeout,
+        max_instances: lifetimes.max_instances as usize,
+        max_per_user: lifetimes.max_per_user as usize,
+        exclusive: app.keeps_home(),
+    }
+}

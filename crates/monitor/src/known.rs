@@ -1,0 +1,113 @@
+//! The credentials that have been seen lately, and the streams that rest on each.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use config::App;
+use identity::{Credential, Identity};
+use labels::Admission;
+use parking_lot::Mutex;
+use slab::Slab;
+
+use crate::Site;
+
+/// Beyond this, those with no open stream are forgotten, and looked up again when they return.
+const MAX_KNOWN: usize = 100_000;
+
+/// Ends a client's connection at once.
+pub trait Cut: Send + Sync {
+    fn cut(&self);
+}
+
+#[derive(Default)]
+pub(crate) struct Table {
+    by_credential: HashMap<Credential, Arc<Known>>,
+    visitors: Arc<Known>,
+    /// Rises with each change. A look-up that began before one may be out of date.
+    pub epoch: u64,
+}
+
+#[derive(Default)]
+pub(crate) struct Known(pub Mutex<Holder>);
+
+#[derive(Default)]
+pub(crate) struct Holder {
+    /// None for visitors.
+    pub identity: Option<Arc<Identity>>,
+    pub streams: Slab<Open>,
+}
+
+pub(crate) struct Open {
+    pub app: Arc<App>,
+    pub admission: Admission,
+    pub cut: Arc<dyn Cut>,
+}
+
+impl Table {
+    pub fn get(&self, credential: Option<&Credential>) -> Option<&Arc<Known>> {
+        credential.map_or(Some(&self.visitors), |credential| self.by_credential.get(credential))
+    }
+
+    pub fn insert(&mut self, credential: Credential, identity: Arc<Identity>) {
+        if self.by_credential.len() >= MAX_KNOWN {
+            self.forget_unused();
+        }
+        let holder = || Holder { identity: Some(identity), streams: Slab::new() };
+        self.by_credential
+            .entry(credential)
+            .or_insert_with(|| Arc::new(Known(Mutex::new(holder()))));
+    }
+
+    /// Forgets what may be out of date, and returns the credentials that must be looked up again
+    /// because streams rest on them.
+    pub fn invalidate(&mut self) -> Vec<Credential> {
+        self.epoch += 1;
+        self.forget_unused();
+        self.by_credential.keys().cloned().collect()
+    }
+
+    /// Records whom a credential stands for now. If nobody, its streams are cut.
+    pub fn update(&mut self, credential: &Credential, identity: Option<Identity>) {
+        match identity {
+            Some(identity) => {
+                if let Some(known) = self.by_credential.get(credential) {
+                    known.0.lock().identity = Some(Arc::new(identity));
+                }
+            }
+            None => {
+                if let Some(known) = self.by_credential.remove(credential) {
+                    known.0.lock().streams.iter().for_each(|(_, open)| open.cut.cut());
+                }
+            }
+        }
+    }
+
+    pub fn expired(&self) -> Vec<Credential> {
+        let expired =
+            |known: &Known| known.0.lock().identity.as_ref().is_some_and(|it| it.has_expired());
+        self.by_credential.iter().filter(|(_, it)| expired(it)).map(|(it, _)| it.clone()).collect()
+    }
+
+    /// Cuts each stream that would not be admitted today, or not to the instance that it has.
+    pub fn recheck(&self, site: &Site) {
+        for known in self.by_credential.values().chain([&self.visitors]) {
+            let holder = known.0.lock();
+            let user = holder.identity.as_ref().map(|identity| &identity.user);
+            for (_, open) in &holder.streams {
+                // The instance was born under the old `per`, and may finish under it.
+                let admitted = site.served(&open.app.name).and_then(|served| {
+                    let policy =
+                        labels::App { per: open.app.policy.per, ..served.app.policy.clone() };
+                    site.world().admit(&policy, user, None).ok()
+                });
+                if admitted.is_none_or(|today| today.key() != open.admission.key()) {
+                    open.cut.cut();
+                }
+            }
+        }
+    }
+
+    fn forget_unused(&mut self) {
+        self.by_credential.retain(|_, known| !known.0.lock().streams.is_empty());
+    }
+}

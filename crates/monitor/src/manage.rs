@@ -1,0 +1,215 @@
+//! What an operator or an admin can do to apps and instances.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use config::{AppSpec, Config};
+use runtime::{Machine, Version};
+use scheduler::{Failure, Id, Instance, Refused, State};
+
+use crate::Monitor;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("{0}")]
+    Invalid(String),
+    #[error("{0}")]
+    NotFound(String),
+    #[error("{0}")]
+    Conflict(String),
+    #[error("{0}")]
+    Refused(String),
+    #[error("{0}")]
+    Unavailable(String),
+    #[error(transparent)]
+    Start(#[from] Failure),
+    #[error(transparent)]
+    Identity(#[from] identity::Error),
+}
+
+#[derive(Debug)]
+pub struct InstanceInfo {
+    pub id: Id,
+    pub app: String,
+    pub state: State,
+    pub user: Option<String>,
+    pub label: Vec<String>,
+    pub pid: Option<u32>,
+}
+
+impl From<config::Error> for Error {
+    fn from(error: config::Error) -> Error {
+        Error::Invalid(error.to_string())
+    }
+}
+
+impl From<config::Invalid> for Error {
+    fn from(error: config::Invalid) -> Error {
+        Error::Invalid(error.to_string())
+    }
+}
+
+impl Error {
+    pub fn taken(app: &str) -> Error {
+        Error::Conflict(format!(
+            "there is already an app {app:?}\n  help: remove it, or choose another name"
+        ))
+    }
+
+    /// For an app that is not among the registered ones.
+    pub fn not_registered(app: &str, config: &Config) -> Error {
+        if config.apps.contains_key(app) {
+            let file = config.file.display();
+            return Error::Conflict(format!(
+                "app {app:?} is in {file}\n  help: take it out there, and reload"
+            ));
+        }
+        let help = match config::nearest(app, config.apps.keys().map(String::as_str)) {
+            Some(near) => format!("did you mean {near:?}?"),
+            None => "`ppce app list` shows the apps".to_owned(),
+        };
+        Error::NotFound(format!("there is no app {app:?}\n  help: {help}"))
+    }
+}
+
+impl Monitor {
+    /// Adds an app beside those in the file, if it can be started.
+    pub async fn register(&self, name: &str, spec: AppSpec) -> Result<(), Error> {
+        // Held throughout, so that two registrations cannot both take one host.
+        let mut applied = self.changes.lock().await;
+        let (mut config, settings) = (self.site().config.clone(), spec.to_json());
+        if config.apps.contains_key(name) {
+            return Err(Error::taken(name));
+        }
+        config.register(name, spec)?;
+        self.host.load(&config.apps[name]).await?;
+        let copy = name.to_owned();
+        if !self.ask(move |store| store.add_app(&copy, &settings)).await? {
+            return Err(Error::taken(name));
+        }
+        self.install_registered(&mut applied).await
+    }
+
+    /// Removes a registered app, and ends its instances. Its users' homes are kept.
+    pub async fn unregister(&self, name: &str) -> Result<(), Error> {
+        let copy = name.to_owned();
+        if !self.ask(move |store| store.remove_app(&copy)).await? {
+            return Err(Error::not_registered(name, &self.site().config));
+        }
+        self.sync().await
+    }
+
+    /// Those that have not been told to end.
+    pub fn instances(&self) -> Vec<InstanceInfo> {
+        let all = self.scheduler.instances();
+        all.iter()
+            .map(|instance| describe(instance))
+            .filter(|it| it.state != State::Ending)
+            .collect()
+    }
+
+    pub fn instance(&self, id: &str) -> Result<InstanceInfo, Error> {
+        let info = describe(&*self.find(id)?);
+        if info.state == State::Ending { Err(no_instance(id)) } else { Ok(info) }
+    }
+
+    /// Starts the instance that `user` would get, or else a spare, and waits until it is ready.
+    pub async fn start_instance(
+        &self,
+        app: &str,
+        user: Option<&str>,
+    ) -> Result<InstanceInfo, Error> {
+        let (accounts, name) = (self.accounts(), user.map(str::to_owned));
+        let user =
+            identity::blocking(move || name.map(|name| accounts.find(&name)).transpose()).await?;
+        let site = self.site();
+        let served = site.served(app).ok_or_else(|| Error::not_registered(app, &site.config))?;
+        let (_, pool) = served.loaded.as_ref().map_err(|why| Error::Unavailable(why.clone()))?;
+        let instance = match &user {
+            None if served.app.keeps_home() => {
+                return Err(Error::Invalid(format!(
+                    "app {app:?} keeps homes, so it has no spares\n  help: name a user"
+                )));
+            }
+            None => pool.start_spare().map_err(|why| unavailable(app, why))?,
+            Some(_) if served.app.policy.per == labels::Per::Request => {
+                return Err(Error::Invalid(format!(
+                    "app {app:?} has an instance per request\n  help: name no user, to start a spare"
+                )));
+            }
+            Some(user) => {
+                let refused =
+                    |why| Error::Refused(format!("{:?} may not use app {app:?}: {why}", user.name));
+                let admission = site.admit(&served.app, Some(user)).map_err(refused)?;
+                let lease = pool
+                    .claim(&admission, Some(&user.name))
+                    .map_err(|why| unavailable(app, why))?;
+                // She or the policy may have changed since they were read.
+                self.recheck_instances().await?;
+                lease.ready().await?;
+                Arc::clone(&lease)
+            }
+        };
+        instance.ready().await?;
+        Ok(describe(&instance))
+    }
+
+    /// Sends SIGTERM, and waits until the instance is gone.
+    pub async fn stop_instance(&self, id: &str) -> Result<(), Error> {
+        let instance = self.find(id)?;
+        instance.stop(Duration::ZERO, None);
+        instance.gone().await;
+        Ok(())
+    }
+
+    /// What an instance has written. It carries the instance's label, so it is for the operator only.
+    pub fn output(&self, id: &str) -> Result<Vec<u8>, Error> {
+        id.parse().ok().and_then(|id| self.host.output(id)).ok_or_else(|| no_instance(id))
+    }
+
+    /// Ends every instance, giving each its `stop_timeout`, and starts no more.
+    pub async fn close(&self) {
+        self.changes.lock().await.closing = true;
+        self.scheduler.retain(|_| false);
+        let instances = self.scheduler.instances();
+        instances.iter().for_each(|instance| instance.stop(Duration::ZERO, None));
+        for instance in instances {
+            instance.gone().await;
+        }
+        // A launcher tidies up by itself if this process goes first.
+        let _ = tokio::time::timeout(Duration::from_secs(2), self.host.close()).await;
+    }
+
+    fn find(&self, id: &str) -> Result<Arc<Instance<Version>>, Error> {
+        let wanted = id.parse().ok();
+        let found = self.scheduler.instances().into_iter().find(|it| Some(it.id()) == wanted);
+        found.ok_or_else(|| no_instance(id))
+    }
+}
+
+fn describe(instance: &Instance<Version>) -> InstanceInfo {
+    let owner = instance.owner();
+    InstanceInfo {
+        id: instance.id(),
+        app: instance.app().to_owned(),
+        state: instance.state(),
+        user: owner.and_then(|owner| owner.user.clone()),
+        label: owner
+            .map(|owner| owner.flow.label().names(|id| id.0.to_string()))
+            .unwrap_or_default(),
+        pid: instance.machine().and_then(Machine::pid),
+    }
+}
+
+fn no_instance(id: &str) -> Error {
+    Error::NotFound(format!("there is no instance {id:?}\n  help: `ppce ps` shows the ids"))
+}
+
+fn unavailable(app: &str, why: Refused) -> Error {
+    Error::Unavailable(match why {
+        Refused::AppFull => format!("app {app:?} is at its `max_instances`"),
+        Refused::UserFull => format!("the user is at the `max_per_user` of app {app:?}"),
+        Refused::BackingOff(wait) => format!("app {app:?} keeps failing; try again in {wait:.1?}"),
+        Refused::Closed => "ppce is stopping".to_owned(),
+    })
+}

@@ -1,0 +1,61 @@
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use config::{App, Config};
+use labels::{Admission, NoFacts, Refusal, User, World};
+use runtime::Version;
+use scheduler::Pool;
+
+/// A configuration with its apps loaded. It never changes: a reload makes a new one.
+pub struct Site {
+    pub config: Config,
+    apps: BTreeMap<String, Served>,
+    /// Longest path first.
+    by_host: HashMap<String, Vec<Arc<App>>>,
+}
+
+pub(crate) struct Served {
+    pub app: Arc<App>,
+    /// Or why it could not be loaded.
+    pub loaded: Result<(Arc<Version>, Arc<Pool<Version>>), String>,
+}
+
+impl Site {
+    pub(crate) fn new(config: Config, served: Vec<Served>) -> Site {
+        let mut by_host: HashMap<String, Vec<Arc<App>>> = HashMap::new();
+        for Served { app, .. } in &served {
+            by_host.entry(app.route.host.clone()).or_default().push(app.clone());
+        }
+        for apps in by_host.values_mut() {
+            apps.sort_by_key(|app| std::cmp::Reverse(app.route.path.len()));
+        }
+        let apps = served.into_iter().map(|served| (served.app.name.clone(), served)).collect();
+        Site { config, apps, by_host }
+    }
+
+    /// The apps on a host, longest path first.
+    pub fn on_host(&self, host: &str) -> &[Arc<App>] {
+        self.by_host.get(host).map_or(&[], Vec::as_slice)
+    }
+
+    /// Each app, and why it cannot be started if that is so.
+    pub fn apps(&self) -> impl Iterator<Item = (&App, Option<&str>)> {
+        self.apps.values().map(|it| (&*it.app, it.loaded.as_ref().err().map(String::as_str)))
+    }
+
+    pub fn admits(&self, app: &App, user: &User) -> bool {
+        self.admit(app, Some(user)).is_ok()
+    }
+
+    pub(crate) fn admit(&self, app: &App, user: Option<&User>) -> Result<Admission, Refusal> {
+        self.world().admit(&app.policy, user, None)
+    }
+
+    pub(crate) fn world(&self) -> World<'_> {
+        World { policy: &self.config.policy, facts: &NoFacts }
+    }
+
+    pub(crate) fn served(&self, app: &str) -> Option<&Served> {
+        self.apps.get(app)
+    }
+}

@@ -1,0 +1,135 @@
+use axum::Json;
+use axum::extract::rejection::JsonRejection;
+use axum::extract::{Path, State};
+use config::{App, AppSpec, Program};
+use http::StatusCode;
+use monitor::{Error, Monitor};
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use super::{Fault, FaultBody, Shared, finish};
+
+/// An app.
+#[derive(Deserialize, Serialize, ToSchema)]
+#[schema(as = App)]
+pub struct AppRow {
+    pub name: String,
+    /// `command` or `unikernel`.
+    pub kind: String,
+    pub per: String,
+    pub host: String,
+    pub path: String,
+    /// True if it was added at run time, and false if it is in the configuration file.
+    pub registered: bool,
+    /// Why it cannot be started, if that is so.
+    pub error: Option<String>,
+}
+
+/// An app to register.
+#[derive(Deserialize, Serialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct NewApp {
+    pub name: String,
+    #[schema(value_type = AppSpec)]
+    pub settings: serde_json::Value,
+}
+
+/// The outcome of a reload.
+#[derive(Deserialize, Serialize, ToSchema)]
+pub struct Reloaded {
+    pub warnings: Vec<String>,
+}
+
+impl AppRow {
+    pub fn new(app: &App, error: Option<&str>) -> AppRow {
+        let kind = match app.workload.program {
+            Program::Server(_) => "command",
+            Program::Unikernel(_) => "unikernel",
+        };
+        AppRow {
+            name: app.name.clone(),
+            kind: kind.to_owned(),
+            per: app.policy.per.as_str().to_owned(),
+            host: app.route.host.clone(),
+            path: format!("{}/", app.route.path),
+            registered: app.registered,
+            error: error.map(str::to_owned),
+        }
+    }
+}
+
+/// List the apps
+#[utoipa::path(get, path = "/api/v1/apps", operation_id = "list_apps", responses((status = OK, description = "All apps, by name", body = [AppRow])))]
+pub(super) async fn list(State(monitor): Shared) -> Json<Vec<AppRow>> {
+    Json(monitor.site().apps().map(|(app, error)| AppRow::new(app, error)).collect())
+}
+
+/// Show one app
+#[utoipa::path(
+    get, path = "/api/v1/apps/{name}", operation_id = "show_app", params(("name" = String, Path)),
+    responses(
+        (status = OK, description = "The app", body = AppRow),
+        (status = NOT_FOUND, description = "There is no such app", body = FaultBody),
+    ),
+)]
+pub(super) async fn show(
+    State(monitor): Shared,
+    Path(name): Path<String>,
+) -> Result<Json<AppRow>, Fault> {
+    row(&monitor, &name)
+}
+
+/// Register an app, which is kept across restarts
+#[utoipa::path(
+    post, path = "/api/v1/apps", operation_id = "add_app", request_body = NewApp,
+    responses(
+        (status = CREATED, description = "It is being served", body = AppRow),
+        (status = BAD_REQUEST, description = "Its settings are wrong", body = FaultBody),
+        (status = CONFLICT, description = "The name is taken", body = FaultBody),
+    ),
+)]
+pub(super) async fn add(
+    State(monitor): Shared,
+    new: Result<Json<NewApp>, JsonRejection>,
+) -> Result<(StatusCode, Json<AppRow>), Fault> {
+    let Json(NewApp { name, settings }) = new?;
+    let spec = AppSpec::from_json(settings).map_err(|it| Error::from(it.within("apps", &name)))?;
+    let (shared, copy) = (monitor.clone(), name.clone());
+    finish(async move { shared.register(&copy, spec).await }).await?;
+    Ok((StatusCode::CREATED, row(&monitor, &name)?))
+}
+
+/// Remove a registered app, and end its instances
+#[utoipa::path(
+    delete, path = "/api/v1/apps/{name}", operation_id = "remove_app", params(("name" = String, Path)),
+    responses(
+        (status = NO_CONTENT, description = "It is removed"),
+        (status = NOT_FOUND, description = "There is no such app", body = FaultBody),
+        (status = CONFLICT, description = "It is in the configuration file", body = FaultBody),
+    ),
+)]
+pub(super) async fn remove(
+    State(monitor): Shared,
+    Path(name): Path<String>,
+) -> Result<StatusCode, Fault> {
+    finish(async move { monitor.unregister(&name).await }).await.map(|()| StatusCode::NO_CONTENT)
+}
+
+/// Read the configuration file again
+#[utoipa::path(
+    post, path = "/api/v1/reload",
+    responses(
+        (status = OK, description = "The new file is in force", body = Reloaded),
+        (status = BAD_REQUEST, description = "It is wrong, and the old one stays", body = FaultBody),
+    ),
+)]
+pub(super) async fn reload(State(monitor): Shared) -> Result<Json<Reloaded>, Fault> {
+    Ok(Json(Reloaded { warnings: finish(async move { monitor.reload().await }).await? }))
+}
+
+fn row(monitor: &Monitor, name: &str) -> Result<Json<AppRow>, Fault> {
+    let site = monitor.site();
+    let found = site.apps().find(|(app, _)| app.name == name);
+    let (app, error) = found.ok_or_else(|| Error::not_registered(name, &site.config))?;
+    Ok(Json(AppRow::new(app, error)))
+}

@@ -1,0 +1,111 @@
+use axum::Json;
+use axum::extract::rejection::JsonRejection;
+use axum::extract::{Path, State};
+use http::StatusCode;
+use monitor::InstanceInfo;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use super::{Fault, FaultBody, Shared};
+
+/// An instance.
+#[derive(Deserialize, Serialize, ToSchema)]
+#[schema(as = Instance)]
+pub struct InstanceRow {
+    pub id: String,
+    pub app: String,
+    /// `starting`, `spare`, `serving` or `idle`.
+    pub state: String,
+    /// Null for a spare, a class's instance or a visitor's.
+    pub user: Option<String>,
+    /// Its tags, sorted.
+    pub label: Vec<String>,
+    /// Its first process, on the host. Null until it has one.
+    pub pid: Option<u32>,
+    /// The name of the machine that it runs on.
+    pub node: String,
+}
+
+/// An instance to start.
+#[derive(Deserialize, Serialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct NewInstance {
+    pub app: String,
+    /// Starts the instance that this user would get. Without it, a spare is started.
+    pub user: Option<String>,
+}
+
+impl From<InstanceInfo> for InstanceRow {
+    fn from(InstanceInfo { id, app, state, user, label, pid }: InstanceInfo) -> InstanceRow {
+        let state = match state {
+            monitor::State::Starting => "starting",
+            monitor::State::Spare => "spare",
+            monitor::State::Serving => "serving",
+            // Only an instance that ends the moment it has started is ever shown as ending.
+            monitor::State::Idle | monitor::State::Ending => "idle",
+        };
+        let node = rustix::system::uname().nodename().to_string_lossy().into_owned();
+        InstanceRow { id: id.to_string(), app, state: state.to_owned(), user, label, pid, node }
+    }
+}
+
+/// List the instances
+#[utoipa::path(
+    get, path = "/api/v1/instances", operation_id = "list_instances",
+    responses((status = OK, description = "Those that have not been told to end", body = [InstanceRow])),
+)]
+pub(super) async fn list(State(monitor): Shared) -> Json<Vec<InstanceRow>> {
+    Json(monitor.instances().into_iter().map(InstanceRow::from).collect())
+}
+
+/// Show one instance
+#[utoipa::path(
+    get, path = "/api/v1/instances/{id}", operation_id = "show_instance", params(("id" = String, Path)),
+    responses(
+        (status = OK, description = "The instance", body = InstanceRow),
+        (status = NOT_FOUND, description = "There is no such instance", body = FaultBody),
+    ),
+)]
+pub(super) async fn show(
+    State(monitor): Shared,
+    Path(id): Path<String>,
+) -> Result<Json<InstanceRow>, Fault> {
+    Ok(Json(monitor.instance(&id)?.into()))
+}
+
+/// Start an instance, and wait until it is ready
+#[utoipa::path(
+    post, path = "/api/v1/instances", operation_id = "start_instance", request_body = NewInstance,
+    responses(
+        (status = CREATED, description = "It is ready", body = InstanceRow),
+        (status = BAD_REQUEST, description = "The app has no such instances", body = FaultBody),
+        (status = FORBIDDEN, description = "The user may not use the app", body = FaultBody),
+        (status = NOT_FOUND, description = "There is no such app or user", body = FaultBody),
+        (status = BAD_GATEWAY, description = "It failed to start", body = FaultBody),
+        (status = SERVICE_UNAVAILABLE, description = "A limit is reached", body = FaultBody),
+        (status = GATEWAY_TIMEOUT, description = "It did not start in time", body = FaultBody),
+    ),
+)]
+pub(super) async fn start(
+    State(monitor): Shared,
+    new: Result<Json<NewInstance>, JsonRejection>,
+) -> Result<(StatusCode, Json<InstanceRow>), Fault> {
+    let Json(NewInstance { app, user }) = new?;
+    Ok((StatusCode::CREATED, Json(monitor.start_instance(&app, user.as_deref()).await?.into())))
+}
+
+/// Stop an instance, and wait until it is gone
+#[utoipa::path(
+    delete, path = "/api/v1/instances/{id}", operation_id = "stop_instance", params(("id" = String, Path)),
+    responses(
+        (status = NO_CONTENT, description = "It is gone"),
+        (status = NOT_FOUND, description = "There is no such instance", body = FaultBody),
+    ),
+)]
+pub(super) async fn stop(
+    State(monitor): Shared,
+    Path(id): Path<String>,
+) -> Result<StatusCode, Fault> {
+    monitor.stop_instance(&id).await?;
+    Ok(StatusCode::NO_CONTENT)
+}

@@ -1,0 +1,17 @@
+//! What the gateway and the portal both do for browsers: cookies, origins and pages.
+
+#![forbid(unsafe_code)]
+
+pub mod cookies;
+mod credential;
+mod origin;
+mod page;
+mod place;
+
+pub use credential::{Shown, credential, token_in};
+pub use origin::{is_foreign, is_navigation};
+pub use page::{Answer, Problem, page, redirect};
+pub use place::Place;
+
+/// Where, on an app's host, a pass from the portal becomes a cookie.
+pub const ENTER: &str = "/.ppce/enter";

@@ -1,0 +1,204 @@
+//! The command line. Once released, each name here keeps working.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+use clap::{Args, Parser, Subcommand};
+use config::Config;
+
+/// Gives each class of user, each user or each request its own isolated instance of a web app.
+#[derive(Parser)]
+#[command(name = "ppce", version, about, long_about = None)]
+pub struct Cli {
+    /// The configuration file
+    #[arg(
+        short,
+        long,
+        value_name = "FILE",
+        env = "PPCE_CONFIG",
+        default_value = "ppce.toml",
+        global = true
+    )]
+    pub config: PathBuf,
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Show a leaky app twice: shared, and with an instance per user
+    Demo(Listen),
+    /// Serve one app from the current folder to two trial users, with no configuration file
+    Run {
+        /// Who shares an instance
+        #[arg(long, default_value = "user", value_parser = ["request", "user", "class"])]
+        per: String,
+        #[command(flatten)]
+        listen: Listen,
+        /// The app's command, in which {port} is the port to listen on
+        #[arg(required = true, trailing_var_arg = true)]
+        command: Vec<String>,
+    },
+    /// Write a commented configuration file
+    Init,
+    /// Validate the configuration, and print who can reach what
+    Check,
+    /// List this host's protections, with remedies
+    Doctor(Format),
+    /// Run the server
+    Serve(Listen),
+    /// Have the server read the configuration again
+    Reload,
+    /// Add, change, remove and list users
+    #[command(subcommand)]
+    User(UserCommand),
+    /// Create, list and revoke bearer tokens
+    #[command(subcommand)]
+    Token(TokenCommand),
+    /// Register, remove and list apps
+    #[command(subcommand)]
+    App(AppCommand),
+    /// List the instances
+    Ps(Format),
+    /// Start a spare of an app, and print its id
+    Start {
+        app: String,
+        /// Start the instance that this user would get
+        #[arg(long)]
+        user: Option<String>,
+    },
+    /// Stop an instance
+    Stop { id: String },
+    /// Print what an instance has written
+    Logs { id: String },
+    /// Run one Solo5 unikernel in the foreground, and exit with its status
+    Boot(Boot),
+}
+
+#[derive(Args)]
+pub struct Listen {
+    /// The address to listen on; port 0 picks a free one
+    #[arg(long, value_name = "ADDRESS", value_parser = Config::parse_listen)]
+    pub listen: Option<SocketAddr>,
+}
+
+#[derive(Args)]
+pub struct Format {
+    /// Print one JSON array
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Subcommand)]
+pub enum UserCommand {
+    /// Add a user
+    Add(UserFields),
+    /// Change what is given, and leave the rest
+    Set {
+        #[command(flatten)]
+        fields: UserFields,
+        /// Take away all her roles
+        #[arg(long, conflicts_with = "roles")]
+        no_roles: bool,
+    },
+    /// Remove a user, with her sessions and tokens
+    Remove { name: String },
+    /// List the users
+    List(Format),
+}
+
+#[derive(Args)]
+pub struct UserFields {
+    pub name: String,
+    /// One of the configuration's levels; a new user gets the lowest
+    #[arg(long)]
+    pub level: Option<String>,
+    /// May be repeated; those given replace those that she had
+    #[arg(long = "role", value_name = "ROLE")]
+    pub roles: Vec<String>,
+    /// Read her password from the first line of standard input
+    #[arg(long)]
+    pub password_stdin: bool,
+    /// Ask for her password at the terminal
+    #[arg(long, conflicts_with = "password_stdin")]
+    pub ask_password: bool,
+}
+
+#[derive(Subcommand)]
+pub enum TokenCommand {
+    /// Print a new token for a user
+    Create { user: String },
+    /// List the tokens, or one user's
+    List {
+        user: Option<String>,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Revoke a token
+    Revoke {
+        /// Its id, or the token itself
+        id: String,
+    },
+}
+
+#[derive(Subcommand)]
+pub enum AppCommand {
+    /// Register an app beside those in the file; it is kept across restarts
+    Add(NewApp),
+    /// Remove a registered app
+    Remove { name: String },
+    /// List the apps
+    List(Format),
+}
+
+#[derive(Args)]
+pub struct NewApp {
+    pub name: String,
+    /// A Solo5 image or builtin:NAME, in place of a command
+    #[arg(long, value_name = "IMAGE")]
+    pub unikernel: Option<String>,
+    /// Who shares an instance: request, user or class
+    #[arg(long)]
+    pub per: Option<String>,
+    /// The working folder
+    #[arg(long)]
+    pub dir: Option<String>,
+    /// Any other key of an app, such as spares=2 or 'allow=["role:medic"]'
+    #[arg(long, value_name = "KEY=VALUE")]
+    pub set: Vec<String>,
+    /// The app's command, in which {port} is the port to listen on
+    #[arg(last = true)]
+    pub command: Vec<String>,
+}
+
+#[derive(Args)]
+pub struct Boot {
+    /// A Solo5 spt image, or builtin:NAME
+    pub image: PathBuf,
+    /// Its memory
+    #[arg(long, value_name = "MiB", default_value_t = 512, value_parser = clap::value_parser!(u64).range(1..=1 << 20))]
+    pub mem: u64,
+    /// Attach a file as a block device
+    #[arg(long, value_name = "NAME=FILE", value_parser = pair::<PathBuf>)]
+    pub block: Vec<(String, PathBuf)>,
+    /// Give a block device another block size than 512
+    #[arg(long, value_name = "NAME=BYTES", value_parser = pair::<u16>)]
+    pub block_size: Vec<(String, u16)>,
+    /// Attach an existing tap device as a net device
+    #[arg(long, value_name = "NAME=TAP", value_parser = pair::<String>)]
+    pub net: Vec<(String, String)>,
+    /// The guest's command line
+    #[arg(last = true)]
+    pub args: Vec<String>,
+}
+
+impl Command {
+    pub fn serves(&self) -> bool {
+        matches!(self, Command::Demo(_) | Command::Run { .. } | Command::Serve(_))
+    }
+}
+
+fn pair<T: std::str::FromStr<Err: std::fmt::Display>>(text: &str) -> Result<(String, T), String> {
+    let (name, value) = text.split_once('=').ok_or("it needs a name, an = and a value")?;
+    Ok((name.to_owned(), value.parse().map_err(|error: T::Err| error.to_string())?))
+}

@@ -1,0 +1,89 @@
+//! A running server is asked, since it knows its own `PATH` and limits. Otherwise the store is used.
+
+use config::{AppSpec, Config};
+use http::Method;
+use portal::api::{AppRow, NewApp};
+use store::Store;
+
+use super::check::Inspector;
+use crate::cli::{self, AppCommand};
+use crate::control::{Control, segment};
+use crate::{Error, print};
+
+const APPS: &str = "/api/v1/apps";
+
+pub async fn run(mut config: Config, command: AppCommand) -> Result<(), Error> {
+    match (command, Control::find(&config).await?) {
+        (AppCommand::Add(new), Some(control)) => {
+            let settings = spec(&new)?.to_json();
+            control.send(Method::POST, APPS, &NewApp { name: new.name, settings }).await.map(drop)
+        }
+        (AppCommand::Add(new), None) => {
+            let (spec, store) = (spec(&new)?, Store::open(&config.state)?);
+            add_registered(&mut config, &store)?;
+            if config.apps.contains_key(&new.name) {
+                return Err(monitor::Error::taken(&new.name).into());
+            }
+            config.register(&new.name, spec.clone())?;
+            Inspector::new(&config, &[])?.host.load(&config.apps[&new.name]).await?;
+            let added = store.add_app(&new.name, &spec.to_json())?;
+            added.then_some(()).ok_or_else(|| monitor::Error::taken(&new.name).into())
+        }
+        (AppCommand::Remove { name }, Some(control)) => {
+            control.send(Method::DELETE, &format!("{APPS}/{}", segment(&name)), &()).await.map(drop)
+        }
+        (AppCommand::Remove { name }, None) => {
+            let removed = Store::open(&config.state)?.remove_app(&name)?;
+            removed
+                .then_some(())
+                .ok_or_else(|| monitor::Error::not_registered(&name, &config).into())
+        }
+        (AppCommand::List(format), Some(control)) => {
+            list(&control.ask::<Vec<_>>(Method::GET, APPS, &()).await?, format.json)
+        }
+        (AppCommand::List(format), None) => {
+            let store = Store::open(&config.state)?;
+            add_registered(&mut config, &store)?;
+            list(
+                &config.apps.values().map(|app| AppRow::new(app, None)).collect::<Vec<_>>(),
+                format.json,
+            )
+        }
+    }
+}
+
+/// Adds the registered apps to `config`. False if any was left out, which is reported.
+pub fn add_registered(config: &mut Config, store: &Store) -> Result<bool, Error> {
+    let stored = store.apps()?;
+    let misfits = config.register_stored(&stored);
+    misfits.iter().for_each(|(_, why)| note!("warning: {why}"));
+    Ok(misfits.is_empty())
+}
+
+fn spec(new: &cli::NewApp) -> Result<AppSpec, Error> {
+    // A path in a flag is relative to where it was typed.
+    let absolute = |path: &String| -> Result<String, Error> {
+        if path.starts_with("builtin:") {
+            return Ok(path.clone());
+        }
+        let text = std::path::absolute(path)?.into_os_string().into_string();
+        text.map_err(|_| Error::usage("the current folder's name is not UTF-8"))
+    };
+    let rest = AppSpec::from_pairs(&new.set)?;
+    Ok(AppSpec {
+        command: (!new.command.is_empty()).then(|| new.command.clone()).or(rest.command),
+        unikernel: new.unikernel.as_ref().map(absolute).transpose()?.or(rest.unikernel),
+        dir: new.dir.as_ref().map(absolute).transpose()?.or(rest.dir),
+        per: new.per.clone().or(rest.per),
+        ..rest
+    })
+}
+
+fn list(rows: &[AppRow], json: bool) -> Result<(), Error> {
+    print::list(rows, json, ["NAME", "KIND", "PER", "ADDRESS", "FROM", "ERROR"], |row| {
+        let from = if row.registered { "registered" } else { "file" };
+        let error = row.error.as_deref().and_then(|error| error.lines().next()).unwrap_or_default();
+        let address = format!("{}{}", row.host, row.path);
+        [&*row.name, &row.kind, &row.per, &address, from, error].map(str::to_owned)
+    })
+}

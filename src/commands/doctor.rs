@@ -1,0 +1,124 @@
+//! Tries each protection on this host.
+
+use std::path::Path;
+
+use config::Config;
+use runtime::Host;
+use rustix::process::{Resource, getrlimit};
+use sandbox::Cgroups;
+use serde::Serialize;
+
+use super::check::Inspector;
+use crate::Error;
+
+/// Descriptors below which ppce holds fewer than a few thousand instances.
+const ENOUGH_DESCRIPTORS: u64 = 8192;
+
+#[derive(Serialize)]
+struct Row {
+    name: &'static str,
+    ok: bool,
+    detail: String,
+    remedy: Option<String>,
+}
+
+/// Exits with 1 if unikernels or sandboxes cannot run.
+pub async fn doctor(json: bool) -> Result<u8, Error> {
+    let config = Config::parse(Path::new("/nonexistent/ppce.toml"), String::new())?;
+    let inspector = Inspector::new(&config, &[])?;
+    let host = &inspector.host;
+    let unikernels = match host.prove_tender().await {
+        Ok(()) => ok("unikernels", "a tender boots under seccomp"),
+        Err(error) => missing(
+            "unikernels",
+            error.message,
+            "use a kernel with CONFIG_SECCOMP_FILTER, 5.13 or later",
+        ),
+    };
+    let sandboxes = match host.prove_sandbox().await {
+        Ok(()) => ok(
+            "sandboxes",
+            "user, pid, mount, net, ipc and uts namespaces, overlays and seccomp work",
+        ),
+        Err(error) => missing("sandboxes", error.message, &namespace_remedy(error.help)),
+    };
+    let status = u8::from(!unikernels.ok || !sandboxes.ok);
+    let rows: Vec<Row> = [unikernels, sandboxes].into_iter().chain(others(host)).collect();
+    if json {
+        say!("{}", serde_json::to_string_pretty(&rows)?)?;
+        return Ok(status);
+    }
+    for row in rows {
+        say!("{:<8}{:<14}{}", if row.ok { "ok" } else { "missing" }, row.name, row.detail)?;
+        row.remedy.iter().try_for_each(|remedy| say!("{:<22}help: {remedy}", ""))?;
+    }
+    Ok(status)
+}
+
+fn others(host: &Host) -> [Row; 6] {
+    let landlock = match sandbox::landlock_version() {
+        Some(version) => ok("landlock", format!("version {version}")),
+        None => missing("landlock", "sandboxes need it", "add landlock to the boot parameter lsm="),
+    };
+    let cgroups = host.cgroups();
+    let limit = |name, controller, without: &str| match cgroups
+        .version()
+        .filter(|_| cgroups.has(controller))
+    {
+        Some(version) => ok(name, format!("limited by cgroup v{version}")),
+        None => missing(name, format!("no cgroup: {without}"), Cgroups::REMEDY),
+    };
+    let user = match host.ids() {
+        ids if ids.switch => format!("instances run as uid {}, which owns nothing", ids.uid),
+        _ => "instances run as you, with no capabilities".to_owned(),
+    };
+    let descriptors = match getrlimit(Resource::Nofile).maximum.unwrap_or(u64::MAX) {
+        most @ ENOUGH_DESCRIPTORS.. => {
+            ok("descriptors", format!("{most}, and an instance takes two"))
+        }
+        most => missing(
+            "descriptors",
+            format!("only {most}, and an instance takes two"),
+            "raise `ulimit -Hn`, or LimitNOFILE",
+        ),
+    };
+    [
+        landlock,
+        limit(
+            "memory",
+            "memory",
+            "a sandbox's default limit falls back to an rlimit, and a written one is refused",
+        ),
+        limit("cpu", "cpu", "instances have no fair share, and an app with `cpu` is refused"),
+        limit("processes", "pids", "the limit falls back to an rlimit"),
+        ok("user", user),
+        descriptors,
+    ]
+}
+
+/// Names the setting that forbids user namespaces, if one does.
+fn namespace_remedy(otherwise: Option<String>) -> String {
+    let is = |name: &str, value: &str| {
+        std::fs::read_to_string(format!("/proc/sys/{}", name.replace('.', "/")))
+            .is_ok_and(|it| it.trim() == value)
+    };
+    let blockers = [
+        ("user.max_user_namespaces", "0", "65536"),
+        ("kernel.unprivileged_userns_clone", "0", "1"),
+        ("kernel.apparmor_restrict_unprivileged_userns", "1", "0"),
+    ];
+    match blockers.into_iter().find(|(name, blocking, _)| is(name, blocking)) {
+        Some((name, _, allowing)) => format!("sudo sysctl {name}={allowing}"),
+        None => otherwise.filter(|help| !help.contains("ppce doctor")).unwrap_or_else(|| {
+            "in a container, allow user namespaces and mounts, and leave /proc unmasked".to_owned()
+        }),
+    }
+}
+
+fn ok(name: &'static str, detail: impl Into<String>) -> Row {
+    Row { name, ok: true, detail: detail.into(), remedy: None }
+}
+
+fn missing(name: &'static str, detail: impl Into<String>, remedy: &str) -> Row {
+    Row { name, ok: false, detail: detail.into(), remedy: Some(remedy.to_owned()) }
+}

@@ -1,0 +1,42 @@
+use config::Config;
+use http::Method;
+use portal::api::{InstanceRow, NewInstance};
+
+use crate::control::{Control, segment};
+use crate::{Error, print};
+
+const INSTANCES: &str = "/api/v1/instances";
+
+pub async fn list(config: &Config, json: bool) -> Result<(), Error> {
+    let rows: Vec<InstanceRow> =
+        Control::connect(config).await?.ask(Method::GET, INSTANCES, &()).await?;
+    print::list(&rows, json, ["ID", "APP", "STATE", "USER", "LABEL", "PID"], |row| {
+        let (user, pid) =
+            (row.user.clone().unwrap_or_default(), row.pid.map(|pid| pid.to_string()));
+        [
+            row.id.clone(),
+            row.app.clone(),
+            row.state.clone(),
+            user,
+            row.label.join(", "),
+            pid.unwrap_or_default(),
+        ]
+    })
+}
+
+pub async fn start(config: &Config, app: String, user: Option<String>) -> Result<(), Error> {
+    let control = Control::connect(config).await?;
+    let row: InstanceRow = control.ask(Method::POST, INSTANCES, &NewInstance { app, user }).await?;
+    say!("{}", row.id)
+}
+
+pub async fn stop(config: &Config, id: &str) -> Result<(), Error> {
+    let path = format!("{INSTANCES}/{}", segment(id));
+    Control::connect(config).await?.send(Method::DELETE, &path, &()).await.map(drop)
+}
+
+pub async fn logs(config: &Config, id: &str) -> Result<(), Error> {
+    let path = format!("/control/output/{}", segment(id));
+    let output = Control::connect(config).await?.send(Method::GET, &path, &()).await?;
+    print::out(format_args!("{}", runtime::printable(&output)))
+}

@@ -1,0 +1,62 @@
+mod apps;
+mod boot;
+mod check;
+mod demo;
+mod doctor;
+mod init;
+mod instances;
+mod run;
+mod tokens;
+mod trial;
+mod users;
+
+use std::sync::Arc;
+
+use config::Config;
+use http::Method;
+use identity::Accounts;
+use portal::api::Reloaded;
+use store::Store;
+
+use crate::Error;
+use crate::cli::{Cli, Command};
+use crate::control::Control;
+use crate::server::{self, Server};
+
+/// Returns the status to exit with.
+pub async fn run(cli: Cli) -> Result<u8, Error> {
+    let config = || Config::load(&cli.config);
+    match cli.command {
+        Command::Demo(listen) => demo::demo(listen.listen).await?,
+        Command::Run { per, listen, command } => {
+            run::run(&per, listen.listen, &command, &cli.config).await?
+        }
+        Command::Init => init::init(&cli.config)?,
+        Command::Check => check::check(config()?).await?,
+        Command::Doctor(format) => return doctor::doctor(format.json).await,
+        Command::Serve(listen) => {
+            let config = config()?;
+            let listener = server::listen(listen.listen.unwrap_or(config.listen))?;
+            Server::start(config, listener, &[]).await?.run().await?;
+        }
+        Command::Reload => {
+            let control = Control::connect(&config()?).await?;
+            let reloaded: Reloaded = control.ask(Method::POST, "/api/v1/reload", &()).await?;
+            reloaded.warnings.iter().for_each(|warning| note!("warning: {warning}"));
+            note!("reloaded");
+        }
+        Command::User(command) => users::run(&config()?, command).await?,
+        Command::Token(command) => tokens::run(&config()?, command).await?,
+        Command::App(command) => apps::run(config()?, command).await?,
+        Command::Ps(format) => instances::list(&config()?, format.json).await?,
+        Command::Start { app, user } => instances::start(&config()?, app, user).await?,
+        Command::Stop { id } => instances::stop(&config()?, &id).await?,
+        Command::Logs { id } => instances::logs(&config()?, &id).await?,
+        Command::Boot(boot) => return boot::boot(&boot).await,
+    }
+    Ok(0)
+}
+
+fn accounts(config: &Config) -> Result<Accounts, Error> {
+    Ok(Accounts(Arc::new(Store::open(&config.state)?)))
+}

@@ -1,0 +1,38 @@
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+
+use config::Config;
+
+use super::check::{Inspector, reach};
+use super::trial::Trial;
+use crate::Error;
+
+/// `other` is the configuration file that other commands would use here.
+pub async fn run(
+    per: &str,
+    listen: Option<SocketAddr>,
+    command: &[String],
+    other: &Path,
+) -> Result<(), Error> {
+    // Strings and lists in JSON are also TOML.
+    let (words, dir) =
+        (serde_json::to_string(command)?, serde_json::to_string(&std::env::current_dir()?)?);
+    let trial =
+        Trial::new(&format!("[apps.app]\ncommand = {words}\ndir = {dir}\nper = \"{per}\"\n"))?;
+    // The current folder may hold a real installation, which is none of the app's business.
+    let hidden: Vec<PathBuf> = match Config::load(other) {
+        Ok(config) => vec![config.file, config.state],
+        Err(_) => vec![std::path::absolute(other)?],
+    };
+
+    let loaded = Inspector::new(&trial.config, &hidden)?.host.load(&trial.config.apps["app"]).await;
+    let sees = reach(&loaded.map_err(|invalid| config::Invalid { key: Vec::new(), ..invalid })?);
+    let (server, users) = trial.start(listen, &hidden, Some("app")).await?;
+    let url = format!("http://app.localhost:{}/", server.address.port());
+    say!("Serving {} at {url}, with one instance per {per}.\nIt sees {sees}.", command[0])?;
+    trial.introduce(&users, &url)?;
+    // So that a command that does not work says so now. The monitor reports the failure.
+    let monitor = server.monitor.clone();
+    tokio::spawn(async move { monitor.start_instance("app", None).await.is_ok() });
+    server.run().await
+}

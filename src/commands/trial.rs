@@ -1,0 +1,97 @@
+//! What `run` and `demo` share: a server with a throwaway state and two users.
+
+use std::fs::{self, File};
+use std::net::SocketAddr;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use config::Config;
+use identity::{Fields, Secret};
+use tempfile::TempDir;
+
+use crate::Error;
+use crate::server::{self, Server};
+
+const PREFIX: &str = "ppce-trial-";
+const FILE: &str = "ppce.toml";
+
+pub struct Trial {
+    pub config: Config,
+    folder: TempDir,
+    /// Tells a trial that is under way from one that was killed.
+    _lock: File,
+}
+
+pub struct TrialUser {
+    pub name: &'static str,
+    pub link: String,
+    pub password: String,
+    pub token: Secret,
+}
+
+impl Trial {
+    pub fn new(configuration: &str) -> Result<Trial, Error> {
+        sweep(&std::env::temp_dir());
+        let private = fs::Permissions::from_mode(0o700);
+        let folder = tempfile::Builder::new().prefix(PREFIX).permissions(private).tempdir()?;
+        let lock = File::open(folder.path())?;
+        lock.lock()?;
+        fs::write(folder.path().join(FILE), configuration)?;
+        Ok(Trial { config: Config::load(&folder.path().join(FILE))?, folder, _lock: lock })
+    }
+
+    /// Starts the server. The users' links lead on to `app`, or else to the list of apps.
+    pub async fn start(
+        &self,
+        listen: Option<SocketAddr>,
+        hidden: &[PathBuf],
+        app: Option<&str>,
+    ) -> Result<(Server, Vec<TrialUser>), Error> {
+        let listener = match listen {
+            Some(address) => server::listen(address)?,
+            None => server::listen(self.config.listen)
+                .or_else(|_| server::listen((self.config.listen.ip(), 0).into()))?,
+        };
+        let hidden = [hidden, &[self.folder.path().to_owned()]].concat();
+        let server = Server::start(self.config.clone(), listener, &hidden).await?;
+        let (accounts, port) = (server.monitor.accounts(), server.address.port());
+        let onward = app.map(|app| format!("&app={app}.localhost")).unwrap_or_default();
+        let user = |name| {
+            let password = Secret::new()?.expose()[..12].to_owned();
+            let fields = Fields { password: Some(password.clone()), ..Fields::default() };
+            let link = server.monitor.sessions().make_link(&accounts.add(
+                name,
+                fields,
+                &self.config.policy,
+            )?)?;
+            let link = format!("http://localhost:{port}/login?link={}{onward}", link.expose());
+            Ok(TrialUser { name, link, password, token: accounts.create_token(name)? })
+        };
+        let users = ["alice", "bob"].into_iter().map(user).collect::<Result<_, Error>>()?;
+        Ok((server, users))
+    }
+
+    /// Says how to get in, and how to look around.
+    pub fn introduce(&self, users: &[TrialUser], url: &str) -> Result<(), Error> {
+        say!("\nOpen a link to sign in. A private window lets you be both at once.\n")?;
+        for TrialUser { name, link, password, token } in users {
+            say!("  {name:<5}  {link}\n         password {password}, token {}", token.expose())?;
+        }
+        say!("\nFrom a program:     curl -H 'Authorization: Bearer TOKEN' {url}")?;
+        say!("See the instances:  ppce -c {} ps", self.config.file.display())?;
+        say!("Ctrl-C ends the trial, and removes its users and all that they saved.\n")
+    }
+}
+
+/// Removes what this user's trials left when they were killed.
+fn sweep(temporary: &Path) {
+    let own = rustix::process::geteuid().as_raw();
+    for entry in fs::read_dir(temporary).into_iter().flatten().flatten() {
+        let ours = entry.file_name().to_string_lossy().starts_with(PREFIX)
+            && entry.metadata().is_ok_and(|it| it.is_dir() && it.uid() == own)
+            && entry.path().join(FILE).exists();
+        if ours && File::open(entry.path()).is_ok_and(|folder| folder.try_lock().is_ok()) {
+            let _ = fs::remove_dir_all(entry.path());
+        }
+    }
+}

@@ -1,0 +1,90 @@
+use std::io::{BufRead, Read};
+
+use config::Config;
+use identity::Fields;
+use serde::Serialize;
+
+use crate::cli::{UserCommand, UserFields};
+use crate::control::Control;
+use crate::{Error, print};
+
+#[derive(Serialize)]
+struct Row {
+    name: String,
+    level: String,
+    roles: Vec<String>,
+}
+
+pub async fn run(config: &Config, command: UserCommand) -> Result<(), Error> {
+    let (accounts, policy) = (super::accounts(config)?, &config.policy);
+    match command {
+        UserCommand::Add(given) => {
+            let fields = fields(&given, false)?;
+            let hint = if fields.password.is_none() {
+                ", with no password: give her a token, or see `ppce user set --help`"
+            } else {
+                ""
+            };
+            note!("added {}{hint}", accounts.add(&given.name, fields, policy)?.name);
+        }
+        UserCommand::Set { fields: given, no_roles } => {
+            let fields = fields(&given, no_roles)?;
+            if fields.level.is_none() && fields.roles.is_none() && fields.password.is_none() {
+                return Err(Error::usage(
+                    "there is nothing to set\n  help: see `ppce user set --help`",
+                ));
+            }
+            accounts.set(&given.name, fields, policy)?;
+        }
+        UserCommand::Remove { name } => accounts.remove(&name)?,
+        UserCommand::List(format) => {
+            let rows = accounts.0.users()?.into_iter().map(|user| Row {
+                level: policy.effective_level(user.level.as_deref()).to_owned(),
+                name: user.name,
+                roles: user.roles.into_iter().collect(),
+            });
+            let cells = |row: &Row| [row.name.clone(), row.level.clone(), row.roles.join(", ")];
+            return print::list(
+                &rows.collect::<Vec<_>>(),
+                format.json,
+                ["NAME", "LEVEL", "ROLES"],
+                cells,
+            );
+        }
+    }
+    Control::sync(config).await
+}
+
+fn fields(given: &UserFields, no_roles: bool) -> Result<Fields, Error> {
+    let password = match (given.password_stdin, given.ask_password) {
+        (true, _) => Some(read_password()?),
+        (_, true) => Some(ask_password()?),
+        _ => None,
+    };
+    let roles =
+        (no_roles || !given.roles.is_empty()).then(|| given.roles.iter().cloned().collect());
+    Ok(Fields { level: given.level.clone(), roles, password })
+}
+
+fn read_password() -> Result<String, Error> {
+    let mut line = String::new();
+    let read = std::io::stdin().lock().take(64 << 10).read_line(&mut line);
+    read.map_err(|error| Error::usage(format!("cannot read the password: {error}")))?;
+    Ok(line.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']).to_owned())
+}
+
+fn ask_password() -> Result<String, Error> {
+    let ask = |prompt| {
+        rpassword::prompt_password(prompt).map_err(|error| {
+            Error::usage(format!(
+                "cannot ask for the password: {error}\n  help: use --password-stdin"
+            ))
+        })
+    };
+    let password = ask("Password: ")?;
+    if ask("Again: ")? == password {
+        Ok(password)
+    } else {
+        Err(Error::usage("the two passwords differ"))
+    }
+}

@@ -1,0 +1,143 @@
+//! The control socket, through which commands reach a running server.
+
+use std::fs::File;
+use std::io::{self, ErrorKind};
+use std::os::fd::AsRawFd;
+use std::path::Path;
+
+use axum::Router;
+use bytes::Bytes;
+use config::Config;
+use http::header::{CONTENT_TYPE, HOST};
+use http::{Method, Request, Response, StatusCode};
+use http_body_util::{BodyExt, Full};
+use hyper::service::service_fn;
+use hyper_util::rt::TokioIo;
+use portal::api::FaultBody;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::{UnixListener, UnixStream};
+use tower_service::Service;
+
+use crate::Error;
+use crate::server::run_folder;
+
+/// A connection to the server, good for one request.
+pub struct Control(UnixStream);
+
+impl Control {
+    /// None if no server runs on this state.
+    pub async fn find(config: &Config) -> Result<Option<Control>, Error> {
+        let connect = async {
+            let folder = File::open(run_folder(config))?;
+            UnixStream::connect(socket_in(&folder)).await
+        };
+        match connect.await {
+            Ok(stream) => Ok(Some(Control(stream))),
+            Err(error)
+                if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused) =>
+            {
+                Ok(None)
+            }
+            Err(error) => Err(Error::failed(format!(
+                "cannot reach the server: {error}\n  help: run this as the user who owns {}",
+                config.state.display()
+            ))),
+        }
+    }
+
+    pub async fn connect(config: &Config) -> Result<Control, Error> {
+        let file = config.file.display();
+        let absent = || {
+            Error::failed(format!(
+                "no server is running for {file}\n  help: start one with `ppce serve`"
+            ))
+        };
+        Control::find(config).await?.ok_or_else(absent)
+    }
+
+    /// Has a running server take up a change to the store before this returns.
+    pub async fn sync(config: &Config) -> Result<(), Error> {
+        match Control::find(config).await? {
+            Some(control) => control.send(Method::POST, "/control/sync", &()).await.map(drop),
+            None => Ok(()),
+        }
+    }
+
+    pub async fn ask<T: DeserializeOwned>(
+        self,
+        method: Method,
+        path: &str,
+        body: &impl Serialize,
+    ) -> Result<T, Error> {
+        Ok(serde_json::from_slice(&self.send(method, path, body).await?)?)
+    }
+
+    pub async fn send(
+        self,
+        method: Method,
+        path: &str,
+        body: &impl Serialize,
+    ) -> Result<Bytes, Error> {
+        let request = Request::builder()
+            .method(method)
+            .uri(path)
+            .header(HOST, "ppce")
+            .header(CONTENT_TYPE, "application/json");
+        let (head, body) =
+            exchange(self.0, request.body(serde_json::to_vec(body)?.into())?).await?.into_parts();
+        if head.status.is_success() {
+            return Ok(body);
+        }
+        let message = serde_json::from_slice(&body)
+            .map_or_else(|_| format!("the server says {}", head.status), |it: FaultBody| it.error);
+        Err(if head.status == StatusCode::BAD_REQUEST {
+            Error::usage(message)
+        } else {
+            Error::failed(message)
+        })
+    }
+}
+
+/// Text as one segment of a path.
+pub fn segment(text: &str) -> String {
+    percent_encoding::utf8_percent_encode(text, percent_encoding::NON_ALPHANUMERIC).to_string()
+}
+
+/// Makes one request, and reads the whole answer.
+pub async fn exchange(
+    stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    request: Request<Full<Bytes>>,
+) -> Result<Response<Bytes>, Error> {
+    let (mut sender, connection) =
+        hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
+    tokio::spawn(connection);
+    let (head, body) = sender.send_request(request).await?.into_parts();
+    Ok(Response::from_parts(head, body.collect().await?.to_bytes()))
+}
+
+/// The folder must be open to its owner alone.
+pub fn bind(folder: &Path) -> io::Result<UnixListener> {
+    UnixListener::bind(socket_in(&File::open(folder)?))
+}
+
+pub async fn serve(listener: UnixListener, router: Router) {
+    loop {
+        let Ok((stream, _)) = listener.accept().await else {
+            tokio::time::sleep(std::time::Duration::from_millis(20)).await;
+            continue;
+        };
+        let router = router.clone();
+        let service = service_fn(move |request| router.clone().call(request));
+        tokio::spawn(
+            hyper::server::conn::http1::Builder::new()
+                .serve_connection(TokioIo::new(stream), service),
+        );
+    }
+}
+
+/// A socket's path is limited to 107 bytes, and the folder's own may be longer.
+fn socket_in(folder: &File) -> String {
+    format!("/proc/self/fd/{}/control.sock", folder.as_raw_fd())
+}

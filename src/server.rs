@@ -1,0 +1,161 @@
+//! Wires the parts together into a running server.
+
+use std::fs::{self, DirBuilder, File, TryLockError};
+use std::io::{self, ErrorKind};
+use std::net::{Ipv4Addr, SocketAddr};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use config::Config;
+use gateway::{BoxError, Gateway};
+use http_body_util::BodyExt;
+use monitor::{Monitor, log};
+use runtime::Host;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use store::Store;
+use tokio::net::{TcpListener, TcpSocket};
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::sync::oneshot;
+use tokio::task::JoinHandle;
+use tower_service::Service;
+
+use crate::{BUILTINS, Error, control};
+
+const BACKLOG: u32 = 4096;
+
+pub struct Server {
+    pub monitor: Arc<Monitor>,
+    /// Where a client on this machine can reach it.
+    pub address: SocketAddr,
+    gateway: JoinHandle<()>,
+    stop: oneshot::Sender<()>,
+    /// To terminate, to interrupt and to reload.
+    signals: [Signal; 3],
+    _lock: File,
+}
+
+/// Holds the control socket and the sandboxes' working files. It is made anew at each start.
+pub fn run_folder(config: &Config) -> PathBuf {
+    config.state.join("run")
+}
+
+pub fn listen(address: SocketAddr) -> Result<TcpListener, Error> {
+    let bind = || {
+        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        socket.set_reuseaddr(true)?;
+        // Accepted connections inherit it.
+        socket.set_nodelay(true)?;
+        socket.bind(address)?;
+        socket.listen(BACKLOG)
+    };
+    bind().map_err(|error| {
+        Error::failed(format!(
+            "cannot listen on {address}: {error}\n  help: choose another address with --listen"
+        ))
+    })
+}
+
+impl Server {
+    /// Sandboxes never see any of `hidden`, besides what is ppce's own.
+    pub async fn start(
+        config: Config,
+        listener: TcpListener,
+        hidden: &[PathBuf],
+    ) -> Result<Server, Error> {
+        let signals = [
+            signal(SignalKind::terminate())?,
+            signal(SignalKind::interrupt())?,
+            signal(SignalKind::hangup())?,
+        ];
+        let most = getrlimit(Resource::Nofile).maximum;
+        let _ = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
+        let store = Arc::new(Store::open(&config.state)?);
+        let (lock, run) = (lock(&config)?, run_folder(&config));
+        let renew = || {
+            fs::remove_dir_all(&run)
+                .or_else(|it| if it.kind() == ErrorKind::NotFound { Ok(()) } else { Err(it) })?;
+            DirBuilder::new().mode(0o700).create(&run)?;
+            control::bind(&run)
+        };
+        let control = renew()
+            .map_err(|error| Error::failed(format!("cannot make {}: {error}", run.display())))?;
+        let host = Host::new(&config, &run, hidden, BUILTINS)?;
+        let monitor = Monitor::start(config, store, host).await?;
+        tokio::spawn(control::serve(control, portal::control(monitor.clone())));
+
+        let mut address = listener.local_addr()?;
+        if !address.ip().is_loopback() {
+            log(
+                "warning: this address is not loopback, and passwords, cookies and tokens reach it in the clear",
+            );
+        }
+        if address.ip().is_unspecified() {
+            address.set_ip(Ipv4Addr::LOCALHOST.into());
+        }
+        let (stop, stopped) = oneshot::channel();
+        let gateway = Gateway::new(monitor.clone(), portal(&monitor));
+        let gateway = tokio::spawn(gateway.serve(listener, async { stopped.await.unwrap_or(()) }));
+        Ok(Server { monitor, address, gateway, stop, signals, _lock: lock })
+    }
+
+    /// Says that it is ready, and serves until it is told to stop.
+    pub async fn run(self) -> Result<(), Error> {
+        let Server { monitor, address, gateway, stop, signals, _lock } = self;
+        let [mut terminate, mut interrupt, mut hangup] = signals;
+        say!("ppce: listening on http://{address}")?;
+        loop {
+            tokio::select! {
+                _ = terminate.recv() => break,
+                _ = interrupt.recv() => break,
+                _ = hangup.recv() => drop(tokio::spawn(reload(monitor.clone()))),
+            }
+        }
+        let drain = async {
+            let _ = stop.send(());
+            let _ = gateway.await;
+            monitor.close().await;
+        };
+        // A second Ctrl-C does not wait. The launchers then kill what is left.
+        tokio::select! {
+            () = drain => {}
+            _ = interrupt.recv() => {}
+        }
+        let _ = fs::remove_dir_all(run_folder(&monitor.site().config));
+        Ok(())
+    }
+}
+
+async fn reload(monitor: Arc<Monitor>) {
+    match monitor.reload().await {
+        Ok(warnings) => {
+            warnings.iter().for_each(|warning| log(format_args!("warning: {warning}")));
+            log("reloaded");
+        }
+        Err(error) => log(format_args!("error: the old configuration stays in force: {error}")),
+    }
+}
+
+fn portal(monitor: &Arc<Monitor>) -> gateway::Portal {
+    let router = portal::public(monitor.clone());
+    Box::new(move |request| {
+        let answer = router.clone().call(request);
+        Box::pin(async {
+            let Ok(response) = answer.await;
+            response.map(|body| body.map_err(BoxError::from).boxed_unsync())
+        })
+    })
+}
+
+fn lock(config: &Config) -> Result<File, Error> {
+    let state = config.state.display();
+    let failed = |error: io::Error| Error::failed(format!("cannot lock {state}: {error}"));
+    let file = File::create(config.state.join("server.lock")).map_err(failed)?;
+    match file.try_lock() {
+        Ok(()) => Ok(file),
+        Err(TryLockError::Error(error)) => Err(failed(error)),
+        Err(TryLockError::WouldBlock) => Err(Error::failed(format!(
+            "another ppce is already serving from {state}\n  help: stop it, or give this one another `state`"
+        ))),
+    }
+}
