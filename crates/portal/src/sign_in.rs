@@ -149,31 +149,41 @@ impl Visit {
         let Visit { monitor, place, head, onward } = self;
         end_session(monitor, head, place).await?;
         if cookies::last(&head.headers, signed_in.user) == Last::Other {
-            // Clearing would take the new cookie with it, so the browser repeats its request.
+            // Clearing would take the new cookie with it, so the browser repeats its request. It may
+            // lose the app's mark too, and gets a new one when it comes to the app.
             monitor.sessions().sign_out(signed_in.session).await?;
-            let mut again = redirect(StatusCode::TEMPORARY_REDIRECT, self.here());
+            let to = self.login_with("link", onward.link.as_ref());
+            let mut again = redirect(StatusCode::TEMPORARY_REDIRECT, &to);
             cookies::clear_site(&mut again, &head.headers);
             return Ok(again);
         }
-        let pairs = [("app", &onward.app), ("next", &onward.next), ("browser", &onward.browser)];
-        let pairs = pairs.into_iter().filter_map(|(key, value)| Some((key, value.as_ref()?)));
-        let query = form_urlencoded::Serializer::new(String::new()).extend_pairs(pairs).finish();
-        let to = if onward.app.is_some() { format!("/login?{query}") } else { "/".to_owned() };
+        let to = match onward.app {
+            Some(_) => self.login_with("browser", onward.browser.as_ref()),
+            None => "/".to_owned(),
+        };
         let mut answer = redirect(StatusCode::SEE_OTHER, &to);
         cookies::sign_in(&mut answer, signed_in);
         Ok(answer)
     }
 
     fn form(&self, name: &str, problem: Option<&Problem>) -> Answer {
-        let (action, app) = (self.here(), self.onward.app.as_deref());
+        let action = &self.login_with("browser", self.onward.browser.as_ref());
+        let app = self.onward.app.as_deref();
         let form = Login { action, app, name, problem: problem.map(|it| &*it.text) };
         let mut answer = page(problem.map_or(StatusCode::OK, |it| it.status), "Sign in", &form);
         problem.inspect(|problem| problem.add_headers(&mut answer));
         answer
     }
 
-    fn here(&self) -> &str {
-        self.head.uri.path_and_query().map_or("/login", |it| it.as_str())
+    /// The address of this page, with where to go next and one more parameter.
+    fn login_with(&self, key: &str, value: Option<&String>) -> String {
+        let pairs =
+            [("app", self.onward.app.as_ref()), ("next", self.onward.next.as_ref()), (key, value)];
+        let pairs = pairs.into_iter().filter_map(|(key, value)| Some((key, value?)));
+        format!(
+            "/login?{}",
+            form_urlencoded::Serializer::new(String::new()).extend_pairs(pairs).finish()
+        )
     }
 }
 

@@ -35,7 +35,7 @@ impl Machine {
     /// A new connection to the app. It succeeds only if the instance is still alive.
     pub async fn connect(&self) -> io::Result<Stream> {
         match &self.body {
-            Body::Server(running) => running.sandbox.connect().await.map(Stream::Socket),
+            Body::Server(running) => running.connect().await.map(Stream::Socket),
             Body::Unikernel(running) => running.connect().await.map(Stream::Link),
         }
     }

@@ -2,17 +2,25 @@
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
+use std::io::{self, ErrorKind};
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use config::{Invalid, Server};
 use labels::UserId;
 use sandbox::{Error, Exit, HOME, Heard, Limits, Run, Sandbox, Wish};
-use tokio::sync::{SetOnce, oneshot};
+use tokio::net::TcpStream;
+use tokio::sync::{oneshot, watch};
+use tokio::time::{Instant, sleep};
 
 use crate::Host;
 use crate::host::invalid;
 use crate::output::Output;
+
+const SETTLE: RangeInclusive<Duration> = Duration::from_micros(200)..=Duration::from_millis(25);
 
 #[derive(PartialEq)]
 pub(crate) struct Recipe {
@@ -23,7 +31,9 @@ pub(crate) struct Recipe {
 
 pub(crate) struct Running {
     pub sandbox: Sandbox,
-    listening: SetOnce<()>,
+    /// Changes each time that the app listens on its port. False once it has ended.
+    listening: watch::Sender<bool>,
+    connected: AtomicBool,
     other_port: OnceLock<u16>,
 }
 
@@ -85,7 +95,12 @@ impl Recipe {
             None => sandbox.run(&self.run).await?,
             home => sandbox.run(&Run { home, ..self.run.clone() }).await?,
         }
-        Ok(Running { sandbox, listening: SetOnce::new(), other_port: OnceLock::new() })
+        Ok(Running {
+            sandbox,
+            listening: watch::Sender::new(false),
+            connected: false.into(),
+            other_port: OnceLock::new(),
+        })
     }
 
     pub fn name(&self) -> &str {
@@ -118,8 +133,32 @@ impl Recipe {
 }
 
 impl Running {
+    /// Some apps, such as Jupyter, listen for an instant to see that the port is free, and for good
+    /// only later. A request must not be queued on that first socket, so an app gets a hundredth of
+    /// the time that it has taken so far to close it.
     pub async fn ready(&self) {
-        self.listening.wait().await;
+        let start = Instant::now();
+        let _ = self.listening.subscribe().wait_for(|listening| *listening).await;
+        let settle = start.elapsed() / 100;
+        if settle >= *SETTLE.start() {
+            sleep(settle.min(*SETTLE.end())).await;
+        }
+    }
+
+    /// Until one connection has been made, a refusal means that the app has yet to listen for good.
+    pub async fn connect(&self) -> io::Result<TcpStream> {
+        let mut listening = self.listening.subscribe();
+        loop {
+            match self.sandbox.connect().await {
+                Err(error)
+                    if error.kind() == ErrorKind::ConnectionRefused
+                        && !self.connected.load(Ordering::Relaxed) =>
+                {
+                    listening.changed().await.map_err(|_| error)?;
+                }
+                result => return result.inspect(|_| self.connected.store(true, Ordering::Relaxed)),
+            }
+        }
     }
 
     pub async fn run(&self, output: &Output) -> Exit {
@@ -130,9 +169,12 @@ impl Running {
                 match self.sandbox.hear().await {
                     Heard::Prepared => {}
                     Heard::Output(pipe) => _ = sender.take().map(|sender| sender.send(pipe)),
-                    Heard::Listening => _ = self.listening.set(()),
+                    Heard::Listening => _ = self.listening.send_replace(true),
                     Heard::ListeningElsewhere(port) => _ = self.other_port.set(port),
-                    Heard::Ended(exit) => return exit,
+                    Heard::Ended(exit) => {
+                        self.listening.send_replace(false);
+                        return exit;
+                    }
                 }
             }
         };

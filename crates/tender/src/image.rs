@@ -62,6 +62,8 @@ pub enum ImageError {
     Io(#[from] io::Error),
     #[error("it is not an ELF64 file, or is cut short: {0}")]
     Elf(#[from] object::read::Error),
+    #[error("it is cut short: a segment runs past the end of the file")]
+    CutShort,
     #[error("it is not a static executable for x86-64")]
     NotExecutable,
     #[error("it is not a Solo5 unikernel: it has no {0} note")]
@@ -97,6 +99,9 @@ impl Image {
         let header = FileHeader64::<Le>::parse(bytes)?;
         header.endian()?;
         let programs = header.program_headers(Le, bytes)?;
+        if programs.iter().any(|program| program.data(Le, bytes).is_err()) {
+            return Err(ImageError::CutShort);
+        }
         let abi = note(programs, bytes, ABI_NOTE).ok_or(ImageError::NoNote("ABI"))?;
         if header.e_type(Le) != ET_EXEC || header.e_machine(Le) != EM_X86_64 {
             return Err(ImageError::NotExecutable);
@@ -177,8 +182,7 @@ impl Layout {
                 return Err(wrong(why));
             }
         }
-        let content =
-            program.data(Le, bytes).map_err(|()| wrong("runs past the end of the file"))?;
+        let content = program.data(Le, bytes).map_err(|()| ImageError::CutShort)?;
         memory.write_all_at(content, address)?;
         let filled = (address + stored).next_multiple_of(PAGE);
         self.segments.push(Segment { start, filled, end, read, write, execute });

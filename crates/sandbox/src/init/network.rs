@@ -89,7 +89,8 @@ impl<'a> Call<'a> {
 
     /// Listens on the app's behalf. The notice comes before the call, so this is the one way to
     /// know that the socket listens by the time the server hears of it.
-    pub fn perform(self, socket: &OwnedFd) -> bool {
+    pub fn perform(self, socket: OwnedFd) -> bool {
+        // This lets go of the copy, so that the port is free at once if the app closes its own.
         let result = rustix::net::listen(socket, BACKLOG);
         self.answer(result.err().map_or(0, |errno| -errno.raw_os_error()), 0);
         result.is_ok()

@@ -81,7 +81,8 @@ impl Supervisor<'_> {
         let name = socket.as_ref().and_then(|socket| rustix::net::getsockname(socket).ok());
         match socket.zip(name.and_then(|name| SocketAddr::try_from(name).ok())) {
             Some((socket, address)) if address.port() == self.port => {
-                if call.perform(&socket) && self.address.replace(address).is_none() {
+                if call.perform(socket) {
+                    self.address = Some(address);
                     tell(self.child, &Report::Listening)?;
                 }
             }

@@ -1,0 +1,116 @@
+"""Starts ppce, and times requests to it."""
+
+import json
+import re
+import socket
+import statistics
+import subprocess
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+# Between two samples, so that each finds the machine at rest and the pools refilled.
+PAUSE = 0.01
+
+
+@dataclass(frozen=True)
+class Times:
+    """In milliseconds."""
+
+    median: float
+    p99: float
+
+    @staticmethod
+    def of(samples: list[float]) -> "Times":
+        p99 = statistics.quantiles(samples, n=100, method="inclusive")[98]
+        return Times(statistics.median(samples) * 1000, p99 * 1000)
+
+    def __str__(self) -> str:
+        return f"{self.median:.2f} ms (p99 {self.p99:.2f})"
+
+
+def in_turn(count: int, *takers: Callable[[], float], pause: float = PAUSE) -> list[Times]:
+    """Samples each taker in turn, so that a change in the machine's speed falls on all alike."""
+    samples: list[list[float]] = [[] for _ in takers]
+    for _ in range(count):
+        for taken, take in zip(samples, takers, strict=True):
+            time.sleep(pause)
+            taken.append(take())
+    return [Times.of(taken) for taken in samples]
+
+
+def first_byte(port: int, request: bytes) -> float:
+    """Seconds from connecting to the first byte of an answer, which must be a success."""
+    with socket.socket() as client:
+        start = time.perf_counter()
+        client.connect(("127.0.0.1", port))
+        client.sendall(request)
+        answer = client.recv(65536)
+        took = time.perf_counter() - start
+    if not answer.startswith(b"HTTP/1.1 200"):
+        raise RuntimeError(f"a request failed: {answer[:400]!r}")
+    return took
+
+
+def wrk(port: int, headers: list[str], connections: int, seconds: int) -> float:
+    """Requests a second, all of which must succeed."""
+    flags = [word for header in headers for word in ["-H", header]]
+    load = ["-t1", f"-c{connections}", f"-d{seconds}s", *flags, f"http://127.0.0.1:{port}/"]
+    report = subprocess.check_output(["wrk", *load], text=True)
+    rate = re.search(r"Requests/sec:\s+([\d.]+)", report)
+    if rate is None or "Non-2xx" in report or "Socket errors" in report:
+        raise RuntimeError(f"some requests failed:\n{report}")
+    return float(rate[1])
+
+
+def wait_for(condition: Callable[[], object]) -> None:
+    deadline = time.monotonic() + 120
+    while not condition():
+        if time.monotonic() > deadline:
+            raise TimeoutError("the benchmark waited two minutes for nothing")
+        time.sleep(0.05)
+
+
+class Ppce:
+    """One installation with one app, named `app`, and users named by number."""
+
+    def __init__(self, binary: Path, folder: Path, users: int = 1) -> None:
+        folder.mkdir()
+        self.binary, self.file = binary, folder / "ppce.toml"
+        self.port = self.pid = 0
+        self.file.write_text("")
+        with ThreadPoolExecutor(4) as pool:
+            self.tokens = list(pool.map(self.add_user, range(users)))
+
+    def run(self, *words: str) -> str:
+        command: list[str | Path] = [self.binary, "-c", self.file, *words]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+    def add_user(self, number: int) -> str:
+        self.run("user", "add", str(number))
+        return self.run("token", "create", str(number)).strip()
+
+    def ps(self, state: str) -> list[dict[str, Any]]:
+        return [row for row in json.loads(self.run("ps", "--json")) if row["state"] == state]
+
+    def headers(self, user: int = 0) -> list[str]:
+        return ["Host: app.localhost", f"Authorization: Bearer {self.tokens[user]}"]
+
+    def first_byte(self, user: int = 0) -> float:
+        return first_byte(self.port, "\r\n".join(["GET / HTTP/1.1", *self.headers(user), "", ""]).encode())
+
+    @contextmanager
+    def serving(self, prepared: int = 0, **app: object) -> Iterator["Ppce"]:
+        settings = "".join(f"{key} = {json.dumps(value, default=str)}\n" for key, value in app.items())
+        self.file.write_text(f'listen = "127.0.0.1:0"\nprepared = {prepared}\n[apps.app]\n{settings}')
+        with subprocess.Popen([self.binary, "-c", self.file, "serve"], stdout=subprocess.PIPE) as server:
+            try:
+                assert server.stdout is not None
+                self.port, self.pid = int(server.stdout.readline().rsplit(b":", 1)[1]), server.pid
+                yield self
+            finally:
+                server.terminate()

@@ -1,0 +1,10 @@
+from fastapi import FastAPI, Request
+from fastapi.responses import PlainTextResponse
+
+app = FastAPI()
+cache = {}
+
+
+@app.get("/", response_class=PlainTextResponse)
+async def first_caller(request: Request):
+    return cache.setdefault("page", request.headers["X-Ppce-User"])

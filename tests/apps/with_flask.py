@@ -1,0 +1,9 @@
+from flask import Flask, request
+
+app = Flask(__name__)
+cache = {}
+
+
+@app.get("/")
+def first_caller():
+    return cache.setdefault("page", request.headers["X-Ppce-User"])

@@ -1,0 +1,6 @@
+//! Makes its own text writable.
+
+#![no_std]
+#![no_main]
+
+guests::attempt!(guests::call(10, [0x10_0000, 4096, 7, 0]));

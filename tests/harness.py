@@ -1,0 +1,283 @@
+"""Drives the real binary from outside."""
+
+import http.client
+import json
+import os
+import re
+import shutil
+import signal
+import socket
+import subprocess
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import urlencode, urlsplit
+
+import pytest
+
+ROOT = Path(__file__).resolve().parent.parent
+IS_ROOT = os.geteuid() == 0
+# Stands in for an ordinary user when the tests run as root.
+ORDINARY = 54321
+PASSWORD = "correct horse"
+PROBE = ["/usr/bin/python3", "-S", "probe.py"]
+NAVIGATE = {"Accept": "text/html", "Sec-Fetch-Mode": "navigate", "Sec-Fetch-Dest": "document"}
+UPGRADE = {"Connection": "Upgrade", "Upgrade": "websocket"}
+
+
+def need(present, what):
+    if not present and os.environ.get("CI"):
+        pytest.fail(f"this test needs {what}")
+    if not present:
+        pytest.skip(f"NOT TESTED: it needs {what}")
+
+
+def program(name):
+    path = shutil.which(name, path=os.environ["PATH"] + ":/usr/sbin")
+    need(path, f"the program {name}")
+    return path
+
+
+def until(condition, seconds=15):
+    """Waits for `condition` to give something true, and returns that."""
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"it did not happen within {seconds} s"
+        time.sleep(0.02)
+    return result
+
+
+def alive(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rsplit(") ", 1)[1][0] != "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+
+
+def descendants(pid):
+    children = [
+        int(child)
+        for file in Path(f"/proc/{pid}/task").glob("*/children")
+        for child in file.read_text().split()
+    ]
+    return [each for child in children for each in [child, *descendants(child)]]
+
+
+def toml(value):
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{json.dumps(key)} = {toml(item)}" for key, item in value.items()) + "}"
+    return json.dumps(value, default=str, ensure_ascii=False)
+
+
+def probe(**settings):
+    return {"command": PROBE, "dir": "apps", **settings}
+
+
+def hello(**settings):
+    return {"unikernel": "builtin:hello", **settings}
+
+
+def asking(path="/", headers=(), **query):
+    """A path at which the probe answers with these headers."""
+    return path + "?" + urlencode([*query.items(), *(("header", header) for header in headers)])
+
+
+def closes(stream, seconds):
+    """Whether the other side ends the connection in time. What it sends meanwhile is discarded."""
+    deadline = time.monotonic() + seconds
+    try:
+        while (left := deadline - time.monotonic()) > 0:
+            stream.settimeout(left)
+            if not stream.recv(1 << 20):
+                return True
+    except ConnectionError:
+        return True
+    except TimeoutError:
+        pass
+    return False
+
+
+@dataclass
+class Answer:
+    status: int
+    reason: str
+    headers: http.client.HTTPMessage
+    body: bytes
+
+    @property
+    def text(self):
+        return self.body.decode()
+
+    @property
+    def json(self):
+        return json.loads(self.body)
+
+    @property
+    def instance(self):
+        assert self.status < 500, self.text
+        return self.headers["X-Ppce-Instance"]
+
+    def received(self, name):
+        """The values of a header as the probe got it."""
+        return [value for key, value in self.json["headers"] if key.lower() == name.lower()]
+
+
+class Ppce:
+    """One installation, in a folder of its own."""
+
+    def __init__(self, binary, folder, uid=None):
+        self.binary, self.folder, self.uid = binary, folder, uid
+        self.domain, self.tokens, self.process, self.port = "localhost", {}, None, None
+        self.environment = {"PATH": os.environ["PATH"], "SERVER_SECRET": "hunter2-of-the-server"}
+        shutil.copytree(ROOT / "tests/apps", folder / "apps")
+        folder.chmod(0o755)
+        if uid is not None:
+            os.chown(folder, uid, uid)
+            os.chown(folder / "apps", uid, uid)
+
+    def options(self):
+        ids = {} if self.uid is None else {"user": self.uid, "group": self.uid, "extra_groups": []}
+        return {"cwd": self.folder, "env": self.environment, "text": True, **ids}
+
+    def run(self, *words, status=0, stdin=""):
+        command = [self.binary, *map(str, words)]
+        done = subprocess.run(
+            command, input=stdin, capture_output=True, timeout=60, check=False, **self.options()
+        )
+        assert done.returncode == status, done.stdout + done.stderr
+        return done
+
+    def listing(self, *words):
+        return json.loads(self.run(*words, "--json").stdout)
+
+    def ps(self, **wanted):
+        return [row for row in self.listing("ps") if wanted.items() <= row.items()]
+
+    def configure(self, apps, **top):
+        self.domain = top.get("domain", "localhost")
+        lines = [
+            f"{key} = {toml(value)}" for key, value in {"listen": "127.0.0.1:0", "prepared": 1, **top}.items()
+        ]
+        for name, settings in apps.items():
+            lines += [f"[apps.{name}]", *(f"{key} = {toml(value)}" for key, value in settings.items())]
+        (self.folder / "ppce.new").write_text("\n".join(lines) + "\n")
+        (self.folder / "ppce.new").rename(self.folder / "ppce.toml")
+
+    def add_user(self, name, *flags):
+        self.run("user", "add", name, "--password-stdin", *flags, stdin=PASSWORD + "\n")
+        self.tokens[name] = self.run("token", "create", name).stdout.strip()
+
+    def serve(self, apps, **top):
+        self.configure(apps, **top)
+        self.add_user("alice")
+        self.add_user("bob")
+        return self.start("serve")
+
+    def start(self, *words, wrapper=()):
+        with open(self.folder / "server.log", "a") as log:
+            self.process = subprocess.Popen(
+                [*wrapper, self.binary, *words], stdout=subprocess.PIPE, stderr=log, **self.options()
+            )
+        self.printed = ""
+        for line in self.process.stdout:
+            self.printed += line
+            if line.startswith("ppce: listening on "):
+                self.port = urlsplit(line.split()[-1]).port
+                self.tokens.update(re.findall(r"  (\w+) +http\S+\n.* token (\S+)", self.printed))
+                return self
+        raise AssertionError(f"the server did not start: {self.log()}")
+
+    def stop(self):
+        if self.process and self.process.poll() is None:
+            self.process.send_signal(signal.SIGTERM)
+            try:
+                assert self.process.wait(30) == 0
+            finally:
+                self.process.kill()
+
+    def log(self):
+        return (self.folder / "server.log").read_text()
+
+    def host(self, app):
+        name = self.domain if app is None else app if "." in app else f"{app}.{self.domain}"
+        return f"{name}:{self.port}"
+
+    def url(self, app, path="/"):
+        return f"http://{self.host(app)}{path}"
+
+    def headers(self, app, user, more=None):
+        bearer = {"Authorization": f"Bearer {self.tokens[user]}"} if user else {}
+        return {"Host": self.host(app), **bearer, **(more or {})}
+
+    def connect(self):
+        return http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)
+
+    def ask(self, app, path="/", user="alice", method="GET", body=None, headers=None, over=None):
+        """Makes a request to an app, or to the portal if `app` is None."""
+        connection = over or self.connect()
+        try:
+            connection.request(method, path, body, self.headers(app, user, headers))
+            response = connection.getresponse()
+            return Answer(response.status, response.reason, response.headers, response.read())
+        finally:
+            if not over:
+                connection.close()
+
+    def send(self, app, path, user="alice", method="GET", headers=None):
+        """Sends the head of a request, and returns the socket."""
+        stream = socket.create_connection(("127.0.0.1", self.port), timeout=30)
+        lines = "".join(f"{name}: {value}\r\n" for name, value in self.headers(app, user, headers).items())
+        stream.sendall(f"{method} {path} HTTP/1.1\r\n{lines}\r\n".encode())
+        return stream
+
+    def stream(self, app, path, user="alice", headers=None):
+        """Returns the socket once the head of a good answer has come."""
+        stream, head = self.send(app, path, user, headers=headers), b""
+        while not head.endswith(b"\r\n\r\n"):
+            head += stream.recv(1) or pytest.fail(f"it closed after {head}")
+        assert head.split()[1] in (b"200", b"101"), head
+        return stream
+
+    def inside(self, code, user="alice", app="app"):
+        """Runs Python in a user's instance of the probe."""
+        return self.ask(
+            app, "/run", user, "POST", f"import ctypes, fcntl, os, socket, subprocess\n{code}".encode()
+        ).json
+
+
+class Jar:
+    """Keeps cookies by host and follows redirects, as a plain browser would."""
+
+    def __init__(self, ppce):
+        self.ppce, self.cookies = ppce, {}
+
+    def cookie(self, app):
+        pairs = self.cookies.get(self.ppce.host(app), {}).items()
+        return {"Cookie": "; ".join(f"{name}={value}" for name, value in pairs)}
+
+    def step(self, url, form=None):
+        url = urlsplit(url)
+        app = None if url.hostname == self.ppce.domain else url.hostname
+        headers = {**NAVIGATE, **self.cookie(app), "Content-Type": "application/x-www-form-urlencoded"}
+        method, body = ("GET", None) if form is None else ("POST", urlencode(form))
+        answer = self.ppce.ask(app, url.path + "?" * bool(url.query) + url.query, None, method, body, headers)
+        for cookie in answer.headers.get_all("Set-Cookie", []):
+            name, value = cookie.split(";")[0].split("=", 1)
+            held = self.cookies.setdefault(url.netloc, {})
+            held.pop(name, None) if "Max-Age=0" in cookie else held.update({name: value})
+        return answer
+
+    def go(self, url, form=None):
+        for _ in range(10):
+            self.url, answer = url, self.step(url, form)
+            if answer.status not in (303, 307):
+                return answer
+            to, form = answer.headers["Location"], form if answer.status == 307 else None
+            url = to if to.startswith("http") else f"http://{urlsplit(url).netloc}{to}"
+        raise AssertionError("the redirects do not end")
+
+    def sign_in(self, name, app=None):
+        self.go(self.ppce.url(app))
+        answer = self.go(self.url, {"name": name, "password": PASSWORD})
+        assert answer.status == 200, answer.text
+        return self

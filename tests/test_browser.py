@@ -1,0 +1,119 @@
+"""In Chromium, under a domain where all apps are one site."""
+
+import shutil
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+from harness import PASSWORD, ROOT, asking, need, probe, until
+from playwright.sync_api import expect, sync_playwright
+
+DOMAIN = "ppce.localhost"
+expect.set_options(timeout=60_000)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with sync_playwright() as playwright:
+        only_here = "--host-resolver-rules=MAP *localhost 127.0.0.1, MAP * ~NOTFOUND"
+        chromium = shutil.which("chromium") or playwright.chromium.executable_path
+        need(Path(chromium).exists(), "Chromium")
+        yield playwright.chromium.launch(executable_path=chromium, args=["--disable-quic", only_here])
+
+
+@pytest.fixture
+def new_page(browser):
+    """Opens a page in a profile of its own."""
+    yield lambda: browser.new_context().new_page()
+    for context in browser.contexts:
+        context.close()
+
+
+def sign_in(page, url, name):
+    page.goto(url)
+    page.get_by_label("Name").fill(name)
+    page.get_by_label("Password").fill(PASSWORD)
+    page.get_by_role("button", name="Sign in").click()
+    page.wait_for_url(lambda address: "/login" not in address and "/.ppce/" not in address)
+
+
+@pytest.mark.parametrize("domain", [DOMAIN, "localhost"])
+def test_case_1_the_next_user_of_a_browser_finds_nothing(ppce, new_page, domain):
+    ppce.serve({"app": probe()}, domain=domain)
+    page = new_page()
+    cookies = ["Set-Cookie: plain=alice", "Set-Cookie: deep=alice; Path=/deep; HttpOnly"]
+    cached = ppce.url("app", asking("/page", ["Cache-Control: max-age=600"]))
+    data = asking("/data", ["Cache-Control: max-age=600"])
+    sign_in(page, ppce.url("app", asking("/page", cookies)), "alice")
+    page.goto(cached)
+    page.evaluate(
+        "localStorage.name = 'alice'; sessionStorage.name = 'alice'; document.cookie = 'script=alice; path=/deep'"
+    )
+    fetch = "path => fetch(path).then(answer => answer.text())"
+    assert "deep=alice" in page.evaluate(fetch, "/deep/") and "alice" in page.evaluate(fetch, data)
+    [old] = [cookie["value"] for cookie in page.context.cookies(cached) if cookie["name"] == "ppce_session"]
+
+    page.goto(ppce.url(None))
+    page.get_by_role("button", name="Sign out").click()
+    page.wait_for_url("**/login")
+    page.goto(ppce.url("app", data))
+    expect(page.get_by_role("heading")).to_have_text("Sign in")
+    sign_in(page, cached, "bob")
+
+    expect(page.get_by_role("heading")).to_have_text("bob")
+    assert "alice" not in page.evaluate(fetch, "/deep/") + page.evaluate(fetch, data)
+    assert page.evaluate("[localStorage.length, sessionStorage.length, document.cookie]") == [0, 0, ""]
+    assert ppce.ask("app", user=None, headers={"Cookie": f"ppce_session={old}"}).status == 401
+
+
+def test_one_apps_page_cannot_act_on_another(ppce, new_page):
+    ppce.serve({"app": probe(), "evil": probe()}, domain=DOMAIN)
+    page = new_page()
+    sign_in(page, ppce.url("app", "/page"), "alice")
+    page.goto(ppce.url("evil", "/page"))
+    expect(page.get_by_role("heading")).to_have_text("alice")
+    page.evaluate(
+        """async ([app, portal]) => {
+            const settled = it => new Promise(done => { it.onload = it.onerror = it.onopen = done });
+            const add = (tag, src) => settled(document.body.appendChild(Object.assign(document.createElement(tag), {src})));
+            const post = url => fetch(url, {method: "POST", mode: "no-cors", credentials: "include"});
+            await Promise.all([
+                post(app + "attack"), post(portal + "logout"), add("img", app + "attack"),
+                add("script", app + "attack"), add("iframe", app + "attack"),
+                settled(new WebSocket(app.replace("http", "ws") + "attack")),
+            ]);
+            document.cookie = "ppce_session=junk; domain=ppce.localhost; path=/page";
+        }""",
+        [ppce.url("app"), ppce.url(None)],
+    )
+    assert [each["path"] for each in ppce.ask("app", "/seen").json] == ["/page"]
+    page.goto(ppce.url("app", "/page"))
+    expect(page.get_by_role("heading")).to_have_text("alice")
+
+
+def run_cell(page, url, code, expected):
+    page.goto(url + "lab?reset")
+    page.locator(".jp-LauncherCard[data-category=Notebook]").first.click(timeout=60_000)
+    expect(page.locator(".jp-Notebook-ExecutionIndicator[data-status=idle]")).to_be_visible()
+    page.locator(".jp-Notebook .cm-content").first.fill(code)
+    page.keyboard.press("Shift+Enter")
+    expect(page.locator(".jp-OutputArea-output")).to_have_text(expected)
+
+
+@pytest.mark.timeout(300)
+def test_two_users_run_jupyterlab_and_keep_their_own_files(ppce, new_page):
+    app = tomllib.loads((ROOT / "examples/jupyterlab.toml").read_text())["apps"]["lab"]
+    ppce.environment["PATH"] = f"{Path(sys.executable).parent}:/usr/bin"
+    ppce.serve({"lab": app}, domain=DOMAIN)
+    url, hers, his = ppce.url("lab"), new_page(), new_page()
+    read = "import glob; print([open(name).read() for name in glob.glob('*.txt')])"
+    sign_in(hers, url, "alice")
+    run_cell(hers, url, "print(open('result.txt', 'w').write(str(6 * 7)))", "2")
+    sign_in(his, url, "bob")
+    run_cell(his, url, read, "[]")
+    hers.goto("about:blank")
+    [first] = ppce.ps(user="alice")
+    ppce.run("stop", first["id"])
+    run_cell(hers, url, read, "['42']")
+    until(lambda: [row for row in ppce.ps(user="alice") if row["id"] != first["id"]])
