@@ -192,12 +192,6 @@ pub struct Boot {
     pub args: Vec<String>,
 }
 
-impl Command {
-    pub fn serves(&self) -> bool {
-        matches!(self, Command::Demo(_) | Command::Run { .. } | Command::Serve(_))
-    }
-}
-
 fn pair<T: std::str::FromStr<Err: std::fmt::Display>>(text: &str) -> Result<(String, T), String> {
     let (name, value) = text.split_once('=').ok_or("it needs a name, an = and a value")?;
     Ok((name.to_owned(), value.parse().map_err(|error: T::Err| error.to_string())?))

@@ -41,11 +41,8 @@ fn main() -> ExitCode {
 }
 
 fn run(cli: cli::Cli) -> Result<u8, Error> {
-    let mut builder = if cli.command.serves() {
-        tokio::runtime::Builder::new_multi_thread()
-    } else {
-        tokio::runtime::Builder::new_current_thread()
-    };
+    // The gateway adds a thread for each further core.
+    let mut builder = tokio::runtime::Builder::new_current_thread();
     let runtime = builder.enable_all().max_blocking_threads(64).build()?;
     let result = runtime.block_on(commands::run(cli));
     runtime.shutdown_background();

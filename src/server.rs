@@ -94,7 +94,7 @@ impl Server {
             address.set_ip(Ipv4Addr::LOCALHOST.into());
         }
         let (stop, stopped) = oneshot::channel();
-        let gateway = Gateway::new(monitor.clone(), portal(&monitor));
+        let gateway = Gateway::new(monitor.clone(), portal(&monitor))?;
         let gateway = tokio::spawn(gateway.serve(listener, async { stopped.await.unwrap_or(()) }));
         Ok(Server { monitor, address, gateway, stop, signals, _lock: lock })
     }

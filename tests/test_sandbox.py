@@ -37,10 +37,7 @@ def test_it_has_namespaces_of_its_own_and_no_privilege(either):
         status = dict(line.split(":", 1) for line in Path(f"/proc/{pid}/status").read_text().splitlines())
         assert [int(status[f"Cap{name}"], 16) for name in ["Inh", "Prm", "Eff", "Bnd", "Amb"]] == [0] * 5
         assert int(status["NoNewPrivs"]) == 1 and "0" not in (status["Uid"] + status["Gid"]).split()
-    assert ppce.inside("result = sorted(name for name in os.listdir('/proc') if name.isdigit())") == [
-        "1",
-        "2",
-    ]
+    assert ppce.inside("result = sorted(name for name in os.listdir('/proc') if name.isdigit())") == ["1", "3"]
 
 
 def test_it_inherits_no_descriptor_or_variable(either):

@@ -12,6 +12,7 @@ mod outbound;
 mod path;
 mod relay;
 mod route;
+mod threads;
 
 use std::pin::Pin;
 use std::sync::Arc;
@@ -26,6 +27,7 @@ use tokio::net::TcpListener;
 use tokio::sync::{Semaphore, watch};
 
 pub use body::Upload;
+use threads::Threads;
 
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
 pub type PortalBody = UnsyncBoxBody<Bytes, BoxError>;
@@ -43,11 +45,13 @@ pub struct Gateway {
     monitor: Arc<Monitor>,
     portal: Portal,
     stopping: watch::Sender<bool>,
+    threads: Threads,
 }
 
 impl Gateway {
-    pub fn new(monitor: Arc<Monitor>, portal: Portal) -> Arc<Gateway> {
-        Arc::new(Gateway { monitor, portal, stopping: watch::Sender::new(false) })
+    pub fn new(monitor: Arc<Monitor>, portal: Portal) -> std::io::Result<Arc<Gateway>> {
+        let (stopping, threads) = (watch::Sender::new(false), Threads::start()?);
+        Ok(Arc::new(Gateway { monitor, portal, stopping, threads }))
     }
 
     /// Serves until `stop`, and then lets the requests in flight finish.
@@ -63,7 +67,10 @@ impl Gateway {
                 match listener.accept().await {
                     Ok((socket, peer)) => {
                         failing = false;
-                        tokio::spawn(connection::serve(gateway.clone(), socket, peer, place));
+                        let shared = gateway.clone();
+                        gateway
+                            .threads
+                            .serve(socket, move |it| connection::serve(shared, it, peer, place));
                     }
                     Err(error) => {
                         if !std::mem::replace(&mut failing, true) {

@@ -10,7 +10,7 @@ use hyper::client::conn::http1::{self, SendRequest};
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
 use labels::UserId;
-use monitor::{Denied, Id, Monitor, Permit, Stream};
+use monitor::{Denied, FailureKind, Id, Monitor, Permit, Stream, Way};
 use web::{Answer, Place, Problem, Shown};
 
 use crate::body::{Source, Upload};
@@ -42,34 +42,38 @@ pub(crate) struct Exchange<'a> {
     pub shown: Option<&'a Shown>,
 }
 
-/// The way to an instance.
-pub(crate) enum Way {
-    New(Stream),
-    Kept(SendRequest<Upload>),
+/// A connection that is ready for a request.
+pub(crate) struct Line {
+    sender: SendRequest<Upload>,
+    /// It was not made for this request, so the other end may have closed it by now.
+    aged: bool,
 }
 
 /// A failure, with the request if it is safe to send again.
 type Unanswered = Option<Box<Request<Upload>>>;
 
 impl Exchange<'_> {
-    pub async fn open(&self, app: &App) -> Result<(Permit, Way), Denied> {
-        let kept = self.client.upstream.lock().take().filter(|kept| !kept.sender.is_closed());
+    pub async fn open(&self, app: &App, repeatable: bool) -> Result<(Permit, Line), Denied> {
+        let kept = self.client.upstream.lock().take().filter(|kept| kept.sender.is_ready());
         let serves = |permit: &Permit| {
             kept.as_ref()
                 .is_some_and(|it| (it.instance, it.user) == (permit.instance(), user(permit)))
         };
-        let credential = self.shown.map(|shown| &shown.credential);
-        match (self.monitor.open(credential, &app.name, self.client.clone(), serves).await?, kept) {
-            ((permit, Some(stream)), _) => Ok((permit, Way::New(stream))),
-            ((permit, None), Some(kept)) => Ok((permit, Way::Kept(kept.sender))),
-            ((_, None), None) => Err(Denied::Start(monitor::FailureKind::Failed)),
-        }
+        let (credential, cut) = (self.shown.map(|shown| &shown.credential), self.client.clone());
+        let (permit, way) =
+            self.monitor.open(credential, &app.name, cut, repeatable, serves).await?;
+        let aged = !matches!(way, Way::New(_));
+        let sender = match way {
+            Way::Own => kept.map(|kept| kept.sender),
+            Way::New(stream) | Way::Waiting(stream) => speak_http(stream).await,
+        };
+        Ok((permit, Line { sender: sender.ok_or(Denied::Start(FailureKind::Failed))?, aged }))
     }
 
     pub async fn relay(
         &self,
         mut permit: Permit,
-        mut way: Way,
+        mut line: Line,
         mut head: Parts,
         path: &str,
         body: Upload,
@@ -91,18 +95,18 @@ impl Exchange<'_> {
         )?;
 
         let mut request = Request::from_parts(head, body);
-        let (sender, mut response) = loop {
-            // An app may close a kept connection just as it is used. There is no other to keep now,
-            // so this goes round at most once.
-            request = match send(way, request).await {
-                Ok(answered) => break answered,
+        let mut response = loop {
+            // Only an aged line gives the request back, and the next is new: this goes round once.
+            request = match line.send(request).await {
+                Ok(response) => break response,
                 Err(again) => *again.ok_or_else(|| failed("The app failed to answer."))?,
             };
-            let reopened = Box::pin(self.open(permit.app())).await;
-            (permit, way) =
+            let reopened = Box::pin(self.open(permit.app(), false)).await;
+            (permit, line) =
                 reopened.map_err(|denied| Problem::from(denied).answer_as(navigation))?;
         };
 
+        permit.answered();
         let instance = response.extensions_mut().remove::<OnUpgrade>();
         let (mut head, body) = response.into_parts();
         outbound::rewrite(&mut head, self.place, &permit, browser)
@@ -114,10 +118,12 @@ impl Exchange<'_> {
             *self.client.tunnel.lock() = Some(Tunnel { client, instance, _permit: permit });
             return Ok(Response::from_parts(head, String::new().into()));
         }
-        if !permit.is_single_use() {
-            *self.client.upstream.lock() =
-                Some(Upstream { sender, instance: permit.instance(), user: user(&permit) });
-        }
+        // Also if the instance is for this request only: closing now would go ahead of the answer.
+        *self.client.upstream.lock() = Some(Upstream {
+            sender: line.sender,
+            instance: permit.instance(),
+            user: user(&permit),
+        });
         Ok(Response::from_parts(head, Source::Instance { body, _permit: permit }))
     }
 }
@@ -137,33 +143,29 @@ impl Tunnel {
     }
 }
 
-async fn send(
-    way: Way,
-    request: Request<Upload>,
-) -> Result<(SendRequest<Upload>, Response<Incoming>), Unanswered> {
-    match way {
-        Way::New(stream) => {
-            let mut builder = http1::Builder::new();
-            builder.max_buf_size(MAX_HEAD).preserve_header_case(true).title_case_headers(true);
-            let (mut sender, connection) =
-                builder.handshake(TokioIo::new(stream)).await.map_err(|_| None)?;
-            let response = sender.send_request(request);
-            tokio::spawn(connection.with_upgrades());
-            Ok((sender, response.await.map_err(|_| None)?))
+/// Whether a request may be sent a second time if it gets no answer.
+pub(crate) fn is_repeatable(head: &Parts, body: &Upload) -> bool {
+    head.method.is_safe() && body.is_end_stream()
+}
+
+async fn speak_http(stream: Stream) -> Option<SendRequest<Upload>> {
+    let mut builder = http1::Builder::new();
+    builder.max_buf_size(MAX_HEAD).preserve_header_case(true).title_case_headers(true);
+    let (sender, connection) = builder.handshake(TokioIo::new(stream)).await.ok()?;
+    tokio::spawn(connection.with_upgrades());
+    Some(sender)
+}
+
+impl Line {
+    async fn send(&mut self, request: Request<Upload>) -> Result<Response<Incoming>, Unanswered> {
+        if !self.aged {
+            return self.sender.send_request(request).await.map_err(|_| None);
         }
-        Way::Kept(mut sender) => {
-            let (head, body) = request.into_parts();
-            let copy = (head.method.is_safe() && body.is_end_stream()).then(|| head.clone());
-            let copy = || copy.map(|head| Request::from_parts(head, Upload::default()));
-            let request = Request::from_parts(head, body);
-            if sender.ready().await.is_err() {
-                return Err(Some(request.into()));
-            }
-            match sender.try_send_request(request).await {
-                Ok(response) => Ok((sender, response)),
-                Err(mut error) => Err(error.take_message().or_else(copy).map(Box::new)),
-            }
-        }
+        let (head, body) = request.into_parts();
+        let copy = is_repeatable(&head, &body).then(|| head.clone());
+        let copy = || copy.map(|head| Request::from_parts(head, Upload::default()));
+        let answer = self.sender.try_send_request(Request::from_parts(head, body)).await;
+        answer.map_err(|mut error| error.take_message().or_else(copy).map(Box::new))
     }
 }
 

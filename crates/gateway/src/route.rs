@@ -11,7 +11,7 @@ use web::{Answer, Place, Problem};
 
 use crate::body::{Download, Source, Upload};
 use crate::client::Client;
-use crate::relay::Exchange;
+use crate::relay::{self, Exchange};
 use crate::{Gateway, path};
 
 impl Gateway {
@@ -66,12 +66,12 @@ impl Gateway {
             web::credential(&self.monitor, &head, &place).await.map_err(|it| it.answer(&head))?;
         let exchange =
             Exchange { monitor: &self.monitor, client, place: &place, shown: shown.as_ref() };
-        let (permit, stream) = match exchange.open(app).await {
+        let (permit, line) = match exchange.open(app, relay::is_repeatable(&head, &body)).await {
             Ok(opened) => opened,
             Err(denied) => return Err(refuse(denied, &head, &place, app, &site)),
         };
         let path = if app.route.strip_path { rest } else { &path };
-        exchange.relay(permit, stream, head, path, body).await
+        exchange.relay(permit, line, head, path, body).await
     }
 }
 

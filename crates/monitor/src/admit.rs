@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use config::App;
 use identity::{Credential, Identity};
-use labels::{Key, Refusal};
+use labels::Refusal;
 use runtime::{Stream, Version};
 use scheduler::{FailureKind, Id, Lease, Pool, Refused};
 use tokio::time::{Instant, timeout, timeout_at};
@@ -44,6 +44,15 @@ pub struct Permit {
     slot: usize,
 }
 
+/// How a request gets to its instance.
+pub enum Way {
+    /// By the stream that the caller has.
+    Own,
+    New(Stream),
+    /// By a stream that was made ahead of time, whose instance may have died this instant.
+    Waiting(Stream),
+}
+
 enum Attempt {
     Granted(Permit),
     Unknown,
@@ -51,20 +60,22 @@ enum Attempt {
 }
 
 impl Monitor {
-    /// Admits a request to `app`, and connects to the instance that is to serve it. There is no new
-    /// stream if `has_stream` says that the caller already has one to that instance.
+    /// Admits a request to `app`, and connects to the instance that is to serve it, unless
+    /// `has_stream` says that the caller has done so before. A request is `repeatable` if the caller
+    /// can send it again, and only then may it get a [`Way::Waiting`].
     pub async fn open(
         &self,
         credential: Option<&Credential>,
         app: &str,
         cut: Arc<dyn Cut>,
+        repeatable: bool,
         has_stream: impl Fn(&Permit) -> bool,
-    ) -> Result<(Permit, Option<Stream>), Denied> {
+    ) -> Result<(Permit, Way), Denied> {
         let mut retried = false;
         for _ in 0..MAX_DEAD {
             let permit = self.admit(credential, app, &cut).await?;
             if has_stream(&permit) {
-                return Ok((permit, None));
+                return Ok((permit, Way::Own));
             }
             let lease = &permit.lease;
             let machine = match lease.ready().await {
@@ -74,10 +85,13 @@ impl Monitor {
                 }
                 Err(failure) => return Err(Denied::Start(failure.kind)),
             };
+            if let Some(stream) = repeatable.then(|| machine.take_waiting()).flatten() {
+                return Ok((permit, Way::Waiting(stream)));
+            }
             match timeout(CONNECT_TIMEOUT, machine.connect()).await {
                 Ok(Ok(stream)) => {
                     lease.mark_reached();
-                    return Ok((permit, Some(stream)));
+                    return Ok((permit, Way::New(stream)));
                 }
                 // It is dead or has stopped listening. Nothing was sent, so another can be tried.
                 Ok(Err(error)) if is_gone(&error) => {
@@ -206,9 +220,9 @@ impl Permit {
         self.lease.id()
     }
 
-    /// Whether the instance serves this request only.
-    pub fn is_single_use(&self) -> bool {
-        self.lease.owner().is_none_or(|owner| matches!(owner.key, Key::Fresh(_)))
+    /// Notes that the instance has answered, so that a crash from now on is its user's doing.
+    pub fn answered(&self) {
+        self.lease.mark_reached();
     }
 }
 

@@ -19,7 +19,7 @@ use runtime::{Host, Version};
 use scheduler::Scheduler;
 use store::Store;
 
-pub use admit::{Denied, Permit};
+pub use admit::{Denied, Permit, Way};
 pub use known::Cut;
 pub use manage::{Error, InstanceInfo};
 pub use runtime::{Stream, log};

@@ -40,6 +40,15 @@ impl Machine {
         }
     }
 
+    /// A connection that a spare made ahead of time. Unlike a new one, it does not show that the
+    /// instance is still alive.
+    pub fn take_waiting(&self) -> Option<Stream> {
+        match &self.body {
+            Body::Server(_) => None,
+            Body::Unikernel(running) => running.take_waiting().map(Stream::Link),
+        }
+    }
+
     fn process(&self) -> &Process {
         match &self.body {
             Body::Server(running) => running.sandbox.process(),
@@ -70,7 +79,9 @@ impl scheduler::Machine for Machine {
     async fn ready(&self, spare: bool) -> Result<(), String> {
         match &self.body {
             Body::Server(running) => running.ready().await,
-            Body::Unikernel(running) => running.ready(!spare).await,
+            Body::Unikernel(running) => {
+                running.ready(spare && self.recipe.workload.warm.is_empty()).await
+            }
         }
         for path in self.recipe.workload.warm.iter().filter(|_| spare) {
             // Boxed, so that each instance's task does not carry room for an HTTP client.

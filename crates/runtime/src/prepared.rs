@@ -8,7 +8,7 @@ use tokio::task::AbortHandle;
 use tokio::time::sleep;
 
 /// Lets the request that took one be answered before its successor competes for a core.
-const PAUSE: Duration = Duration::from_millis(1);
+const PAUSE: Duration = Duration::from_millis(3);
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(1);
 
 /// Empty sandboxes or tenders, kept ready for any app.

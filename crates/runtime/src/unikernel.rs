@@ -33,8 +33,8 @@ pub(crate) struct Running {
     console: Mutex<Option<OwnedFd>>,
     link: Link,
     port: u16,
-    /// The connection that showed it to be ready, for the request that is waiting.
-    first: Mutex<Option<tender::Stream>>,
+    /// The connection that showed it to be ready, and whether it has lain waiting in a spare.
+    first: Mutex<Option<(tender::Stream, bool)>>,
 }
 
 /// Opens a file, or `builtin:NAME`.
@@ -171,11 +171,11 @@ impl Running {
 
     /// Returns at the first handshake. An image from the `guest` crate answers the first SYN. One
     /// that brings up its stack before it listens refuses some, and gives no sign when it stops.
-    pub async fn ready(&self, keep: bool) {
+    pub async fn ready(&self, spare: bool) {
         let mut pause = Duration::from_millis(1);
         loop {
             match timeout(ATTEMPT, self.link.connect(self.port)).await {
-                Ok(Ok(stream)) => return *self.first.lock() = keep.then_some(stream),
+                Ok(Ok(stream)) => return *self.first.lock() = Some((stream, spare)),
                 // It has ended, and `run` will say how.
                 Ok(Err(error)) if error.kind() == ErrorKind::NotConnected => {
                     std::future::pending().await
@@ -189,10 +189,15 @@ impl Running {
 
     pub async fn connect(&self) -> io::Result<tender::Stream> {
         let first = self.first.lock().take();
-        match first.filter(tender::Stream::is_open) {
-            Some(stream) => Ok(stream),
+        match first.filter(|(stream, waited)| !waited && stream.is_open()) {
+            Some((stream, _)) => Ok(stream),
             None => self.link.connect(self.port).await,
         }
+    }
+
+    pub fn take_waiting(&self) -> Option<tender::Stream> {
+        let waiting = self.first.lock().take_if(|(stream, waited)| *waited && stream.is_open());
+        waiting.map(|(stream, _)| stream)
     }
 }
 

@@ -14,6 +14,7 @@ mod init;
 mod launcher;
 mod protocol;
 pub mod seccomp;
+mod spread;
 mod view;
 
 pub use cgroup::{Cgroups, Limits};

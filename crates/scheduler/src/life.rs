@@ -5,12 +5,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use labels::Key;
-use tokio::time::{Instant, sleep_until, timeout};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use crate::{Ending, Failure, FailureKind, Instance, Machine, Runtime};
 
 /// A crash within this time of being claimed counts towards backing off.
 const YOUNG: Duration = Duration::from_secs(10);
+
+/// Lets the last answer reach its client before the teardown competes for a core.
+const FAREWELL: Duration = Duration::from_millis(1);
 
 pub(crate) fn begin<R: Runtime>(
     instance: Arc<Instance<R>>,
@@ -69,6 +72,7 @@ impl<R: Runtime> Instance<R> {
             self.pool.refill(&mut self.pool.state.lock());
         }
         self.due().await;
+        sleep(FAREWELL).await;
         machine.terminate().await;
         loop {
             let Some((_, kill)) = self.clock.lock().deadlines else { return };
@@ -146,6 +150,7 @@ impl<R: Runtime> Instance<R> {
         drop(clock);
         let counts = match self.owner() {
             None => true,
+            Some(_) if self.is_untried() => false,
             // An instance that was made for one request costs no more by crashing.
             Some(owner) => ending.failure.is_some() && young && !matches!(owner.key, Key::Fresh(_)),
         };

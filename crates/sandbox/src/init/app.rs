@@ -16,7 +16,7 @@ use crate::error::check;
 use crate::seccomp::Program;
 use crate::{Context, Error, Run};
 
-const STACK: usize = 256 << 10;
+const STACK: usize = 64 << 10;
 
 pub(super) struct App {
     pub pid: Pid,

@@ -4,6 +4,7 @@
 
 mod app;
 mod confine;
+mod namespace;
 mod network;
 mod root;
 mod supervise;
@@ -17,6 +18,7 @@ pub use confine::landlock_version;
 use crate::channel::{self, MAX_MESSAGE};
 use crate::protocol::{Prepare, Report};
 use crate::{Child, Context, Error, Exit, Kind, Run, seccomp, serve};
+use namespace::Network;
 use root::Root;
 
 /// Runs the launcher of sandboxes.
@@ -36,16 +38,19 @@ fn live(child: &mut Child<'_>) -> Result<Exit, Error> {
     let mut buffer = vec![0; MAX_MESSAGE];
 
     // All that is the same for every app comes first, so that it can be done ahead of time.
-    unshare(
-        UnshareFlags::NEWNET | UnshareFlags::NEWIPC | UnshareFlags::NEWUTS | UnshareFlags::NEWNS,
-    )?;
-    network::raise_loopback().context("bring up its loopback")?;
+    let network = Network::begin().context("start a process")?;
+    // SAFETY: the flags leave the descriptor table alone.
+    namespaces(unsafe {
+        unshare_unsafe(UnshareFlags::NEWIPC | UnshareFlags::NEWUTS | UnshareFlags::NEWNS)
+    })?;
     rustix::system::sethostname(b"ppce").context("set its host name")?;
-    child.settle()?;
-    let prepare: Prepare = next(child, &mut buffer)?;
-    let mut root = Root::assemble(&prepare, child.ids)?;
     confine::empty_bounding_set()?;
     let filter = seccomp::x86_64::last().compile();
+    let prepare: Prepare = next(child, &mut buffer)?;
+    child.await_ids()?;
+    let mut root = Root::assemble(&prepare, child.ids)?;
+    child.join_cgroup()?;
+    namespaces(network.enter())?;
     tell(child, &Report::Prepared)?;
 
     // The host's files are needed up to `enter`, and privileges up to `drop_privileges`.
@@ -59,13 +64,12 @@ fn live(child: &mut Child<'_>) -> Result<Exit, Error> {
     // Landlock and the last filter come last, and only to the app: nothing can be mounted after them.
     let (output, app) = app::start(&run, &filter)?;
     channel::send(&child.channel, &Report::Started, &[output.as_fd()]).context("report")?;
-    drop((output, buffer));
+    drop(output);
     supervise::run(child, &app, run.port)
 }
 
-fn unshare(flags: UnshareFlags) -> Result<(), Error> {
-    // SAFETY: the flags leave the descriptor table alone.
-    unsafe { unshare_unsafe(flags) }.context("make its namespaces").map_err(|error| {
+fn namespaces(made: Result<(), impl Into<std::io::Error>>) -> Result<(), Error> {
+    made.context("make its namespaces").map_err(|error| {
         error.help("the host restricts user namespaces or has run out of them; see `ppce doctor`")
     })
 }

@@ -1,4 +1,4 @@
-//! A sandbox's own loopback, and the app's socket on it.
+//! The app's socket on the sandbox's own loopback.
 
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -16,18 +16,6 @@ const BACKLOG: i32 = 4096;
 pub(super) struct Call<'a> {
     listener: &'a OwnedFd,
     notice: libc::seccomp_notif,
-}
-
-pub(super) fn raise_loopback() -> io::Result<()> {
-    let socket = rustix::net::socket(AddressFamily::INET, SocketType::DGRAM, None)?;
-    // SAFETY: all-zero is a valid request, which the kernel only reads.
-    unsafe {
-        let mut request: libc::ifreq = std::mem::zeroed();
-        request.ifr_name[..2].copy_from_slice(&b"lo".map(u8::cast_signed));
-        request.ifr_ifru.ifru_flags =
-            (libc::IFF_UP | libc::IFF_LOOPBACK | libc::IFF_RUNNING) as i16;
-        check(libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS, &raw const request)).map(drop)
-    }
 }
 
 /// The setting belongs to the sandbox's network namespace, not to the host.

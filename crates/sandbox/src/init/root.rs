@@ -99,7 +99,7 @@ impl Root {
                 // A character device 0:0 is overlayfs's mark for a name that is not there.
                 Layer::Hidden => Ok(mknodat(CWD, at, FileType::CharacterDevice, Mode::empty(), 0)?),
                 Layer::Folder(mode) => folder(at, *mode),
-                Layer::File => File::create(at).map(drop),
+                Layer::File => empty_file(at),
                 Layer::Link(to) => symlink(to, at),
             })?;
         }
@@ -182,12 +182,15 @@ fn open(path: &Path, flags: OFlags) -> io::Result<OwnedFd> {
 }
 
 /// Makes an entry with the folders above it, unless it is there.
-fn place(at: &Path, make: impl FnOnce(&Path) -> io::Result<()>) -> io::Result<()> {
-    if fs::symlink_metadata(at).is_ok() {
-        return Ok(());
+fn place(at: &Path, make: impl Fn(&Path) -> io::Result<()>) -> io::Result<()> {
+    match make(at) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => {
+            at.parent().map_or(Ok(()), fs::create_dir_all)?;
+            make(at)
+        }
+        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
+        result => result,
     }
-    at.parent().map_or(Ok(()), fs::create_dir_all)?;
-    make(at)
 }
 
 fn folder(at: &Path, mode: u32) -> io::Result<()> {
@@ -195,8 +198,12 @@ fn folder(at: &Path, mode: u32) -> io::Result<()> {
     fs::set_permissions(at, Permissions::from_mode(mode))
 }
 
+fn empty_file(at: &Path) -> io::Result<()> {
+    Ok(mknodat(CWD, at, FileType::RegularFile, Mode::empty(), 0)?)
+}
+
 fn bind_file(source: &Path, at: &Path) -> io::Result<()> {
-    place(at, |at| File::create(at).map(drop))?;
+    place(at, empty_file)?;
     Ok(mount_bind(source, at)?)
 }
 

@@ -18,6 +18,7 @@ pub struct Child<'a> {
     pub channel: OwnedFd,
     pub ids: &'a Ids,
     pub(crate) cgroup: Cgroups,
+    /// Counts the steps that the launcher has done for it.
     go: Option<OwnedFd>,
 }
 
@@ -45,17 +46,25 @@ impl<'a> Child<'a> {
         Ok(Child { channel, ids, cgroup, go })
     }
 
-    /// Waits until the launcher has made the id maps and the cgroup, and joins the cgroup.
-    pub fn settle(&mut self) -> Result<(), Error> {
-        if let Some(go) = self.go.take() {
-            let mut fds =
-                [PollFd::new(&go, PollFlags::IN), PollFd::new(&self.channel, PollFlags::empty())];
-            rustix::io::retry_on_intr(|| poll(&mut fds, None)).context("wait for the launcher")?;
-            if fds[0].revents().is_empty() {
-                return Err(Error::new("the server is gone"));
-            }
-        }
+    /// Waits until the launcher has made the id maps of its user namespace.
+    pub(crate) fn await_ids(&self) -> Result<(), Error> {
+        self.go.iter().try_for_each(|go| self.await_step(go))
+    }
+
+    /// Waits until the launcher has made its cgroup, if it is to have one, and joins that.
+    pub fn join_cgroup(&mut self) -> Result<(), Error> {
+        self.go.take().iter().try_for_each(|go| self.await_step(go))?;
         self.cgroup.join().context("join its cgroup")
+    }
+
+    fn await_step(&self, go: &OwnedFd) -> Result<(), Error> {
+        let mut fds =
+            [PollFd::new(go, PollFlags::IN), PollFd::new(&self.channel, PollFlags::empty())];
+        rustix::io::retry_on_intr(|| poll(&mut fds, None)).context("wait for the launcher")?;
+        if fds[0].revents().is_empty() {
+            return Err(Error::new("the server is gone"));
+        }
+        rustix::io::read(go, &mut [0; 8]).map(drop).context("wait for the launcher")
     }
 
     pub fn limit(&self, limits: Limits) -> Result<(), Error> {

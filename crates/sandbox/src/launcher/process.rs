@@ -12,7 +12,7 @@ use rustix::process::{Pid, Signal, WaitOptions, kill_process, wait};
 use super::child::{self, Child, child_signals};
 use super::{Command, Event, Exit, Kind, Setup};
 use crate::error::check;
-use crate::{Cgroups, Context, Error, channel};
+use crate::{Cgroups, Context, Error, channel, spread};
 
 /// Not in the libc crate as a 64-bit value.
 const CLONE_INTO_CGROUP: u64 = 1 << 33;
@@ -104,10 +104,10 @@ impl State<'_> {
         };
         let into = cgroup.unified_folder().map(|folder| create().and_then(|()| File::open(folder)));
         let into = into.transpose().context("make a cgroup")?;
-        // The child starts on its slowest step while its id maps and v1 cgroups are made here.
+        // The child gets going while its id maps and v1 cgroups are made here.
         let waits = self.kind.namespaces || limited;
         let go = waits
-            .then(|| eventfd(0, EventfdFlags::CLOEXEC))
+            .then(|| eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::SEMAPHORE))
             .transpose()
             .context("make an event")?;
 
@@ -118,17 +118,21 @@ impl State<'_> {
             // SAFETY: it ends the child, which must not return into the launcher's loop.
             unsafe { libc::_exit(status) }
         };
+        let step_done = || {
+            let count = |go| rustix::io::write(go, &1u64.to_ne_bytes()).map(drop);
+            go.iter().try_for_each(count).context("wake the child")
+        };
         let finish = || {
             if self.kind.namespaces {
+                spread::to_another_core(pid);
                 let mapped = self.setup.ids.map(pid.as_raw_pid()).context("map user ids");
                 mapped.map_err(|error| error.help(NAMESPACE_REMEDY))?;
+                step_done()?;
             }
             if limited && into.is_none() {
                 create().context("make a cgroup")?;
             }
-            go.iter()
-                .try_for_each(|go| rustix::io::write(go, &1u64.to_ne_bytes()).map(drop))
-                .context("wake the child")
+            step_done()
         };
         finish().map(|()| pid).inspect_err(|_| _ = kill_process(pid, Signal::KILL))
     }

@@ -74,8 +74,9 @@ const APP: &[i64] = &[
 ];
 
 /// What the launcher and a sandbox's first process need besides, and an app loses.
-const SET_UP: [i64; 7] = [
+const SET_UP: [i64; 8] = [
     SYS_unshare,
+    SYS_setns,
     SYS_mount,
     SYS_umount2,
     SYS_pivot_root,

@@ -70,7 +70,8 @@ impl Stack {
         let buffer = || tcp::SocketBuffer::new(vec![0; BUFFER]);
         let mut socket = tcp::Socket::new(buffer(), buffer());
         socket.set_nagle_enabled(false);
-        socket.set_ack_delay(None);
+        // Long enough for the next request to carry it, and too short to stall a guest that waits.
+        socket.set_ack_delay(Some(smoltcp::time::Duration::from_millis(1)));
         socket
             .connect(self.interface.context(), (GUEST, port), self.next_port)
             .map_err(io::Error::other)?;

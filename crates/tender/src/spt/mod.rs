@@ -34,7 +34,7 @@ fn main(mut child: Child<'_>) -> i32 {
 }
 
 fn run(child: &mut Child<'_>) -> Result<Infallible, Error> {
-    child.settle()?;
+    child.join_cgroup()?;
     rustix::stdio::dup2_stdout(&child.channel).context("attach the console")?;
     let events = epoll::create(epoll::CreateFlags::empty()).context("make an epoll set")?;
     let timer = timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::NONBLOCK)

@@ -1,0 +1,17 @@
+//! Puts the steps of one start on different cores.
+
+use rustix::process::Pid;
+use rustix::thread::{sched_getaffinity, sched_getcpu, sched_setaffinity};
+
+/// Moves a new child off this core, and then lets it run anywhere again. Left alone, a scheduler
+/// that saves power queues it here, behind its parent. If that fails, the start is only slower.
+pub(crate) fn to_another_core(child: Pid) {
+    let Ok(all) = sched_getaffinity(None) else { return };
+    let (mut others, here) = (all, sched_getcpu());
+    if here < rustix::thread::CpuSet::MAX_CPU {
+        others.unset(here);
+    }
+    if sched_setaffinity(Some(child), &others).is_ok() {
+        let _ = sched_setaffinity(Some(child), &all);
+    }
+}
