@@ -11,6 +11,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from rig import wait_for
+from stopwatch import time_command
 
 CORES = len(os.sched_getaffinity(0))
 
@@ -23,18 +24,7 @@ class Bwrap:
         self.command = [program, "--unshare-all", "--ro-bind", str(tiny), "/tiny", "/tiny"]
 
     def first_byte(self) -> float:
-        reader, writer = os.pipe()
-        start = time.perf_counter()
-        pid = os.posix_spawn(
-            self.command[0], self.command, {}, file_actions=[(os.POSIX_SPAWN_DUP2, writer, 1)]
-        )
-        os.close(writer)
-        byte = os.read(reader, 1)
-        took = time.perf_counter() - start
-        os.close(reader)
-        if os.waitpid(pid, 0)[1] != 0 or byte != b"x":
-            raise RuntimeError("bwrap failed")
-        return took
+        return time_command(self.command)
 
     def rate(self, seconds: int) -> float:
         """Starts a second, with two under way for each core."""

@@ -2,7 +2,6 @@
 
 import json
 import re
-import socket
 import statistics
 import subprocess
 import time
@@ -12,6 +11,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from stopwatch import time_request
 
 # Between two samples, so that each finds the machine at rest and the pools refilled.
 PAUSE = 0.01
@@ -41,19 +42,6 @@ def in_turn(count: int, *takers: Callable[[], float], pause: float = PAUSE) -> l
             time.sleep(pause)
             taken.append(take())
     return [Times.of(taken) for taken in samples]
-
-
-def first_byte(port: int, request: bytes) -> float:
-    """Seconds from connecting to the first byte of an answer, which must be a success."""
-    with socket.socket() as client:
-        start = time.perf_counter()
-        client.connect(("127.0.0.1", port))
-        client.sendall(request)
-        answer = client.recv(65536)
-        took = time.perf_counter() - start
-    if not answer.startswith(b"HTTP/1.1 200"):
-        raise RuntimeError(f"a request failed: {answer[:400]!r}")
-    return took
 
 
 def wrk(port: int, headers: list[str], connections: int, seconds: int) -> float:
@@ -101,7 +89,7 @@ class Ppce:
         return ["Host: app.localhost", f"Authorization: Bearer {self.tokens[user]}"]
 
     def first_byte(self, user: int = 0) -> float:
-        return first_byte(self.port, "\r\n".join(["GET / HTTP/1.1", *self.headers(user), "", ""]).encode())
+        return time_request(self.port, "\r\n".join(["GET / HTTP/1.1", *self.headers(user), "", ""]).encode())
 
     @contextmanager
     def serving(self, prepared: int = 0, **app: object) -> Iterator["Ppce"]:

@@ -39,7 +39,7 @@ def sign_in(page, url, name):
 
 
 @pytest.mark.parametrize("domain", [DOMAIN, "localhost"])
-def test_case_1_the_next_user_of_a_browser_finds_nothing(ppce, new_page, domain):
+def test_the_next_user_of_a_browser_finds_nothing(ppce, new_page, domain):
     ppce.serve({"app": probe()}, domain=domain)
     page = new_page()
     cookies = ["Set-Cookie: plain=alice", "Set-Cookie: deep=alice; Path=/deep; HttpOnly"]
@@ -96,7 +96,15 @@ def run_cell(page, url, code, expected):
     page.goto(url + "lab?reset")
     page.locator(".jp-LauncherCard[data-category=Notebook]").first.click(timeout=60_000)
     expect(page.locator(".jp-Notebook-ExecutionIndicator[data-status=idle]")).to_be_visible()
-    page.locator(".jp-Notebook .cm-content").first.fill(code)
+    cell = page.locator(".jp-Notebook .cm-content").first
+
+    def holds_code():
+        # Jupyter may still replace the editor as the notebook loads.
+        cell.fill(code)
+        page.wait_for_timeout(500)
+        return cell.inner_text() == code
+
+    until(holds_code, 60)
     page.keyboard.press("Shift+Enter")
     expect(page.locator(".jp-OutputArea-output")).to_have_text(expected)
 

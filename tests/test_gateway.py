@@ -58,7 +58,7 @@ def test_an_app_that_closes_its_connections_unannounced_loses_no_request(ppce):
     assert {ppce.ask("app", "/hangup", over=over).status for _ in range(200)} == {200}
 
 
-def test_case_2_a_caching_proxy_never_gives_bob_her_body(ppce):
+def test_a_caching_proxy_never_gives_bob_her_body(ppce):
     ppce.serve({"app": probe(env={"DELAY": "0.5"})})
     folder, nginx = ppce.folder, program("nginx")
     temporary = "".join(
@@ -86,7 +86,7 @@ def test_case_2_a_caching_proxy_never_gives_bob_her_body(ppce):
 
 
 @pytest.mark.parametrize("user", ["carol", None])
-def test_case_6_the_app_sees_only_ppces_word_on_who_asks(ppce, user):
+def test_the_app_sees_only_ppces_word_on_who_asks(ppce, user):
     ppce.serve({"app": probe(allow=["anyone"], user_header="X-Remote-User")})
     ppce.add_user("carol", "--level", "internal", "--role", "medic", "--role", "på vakt")
     names = "X-Ppce-User x_ppce_user X.Ppce.Roles X-Ppce-Level X-Forwarded-For X_Forwarded_Host Forwarded X-Real-IP X-Remote-User X_REMOTE_USER"
@@ -98,7 +98,7 @@ def test_case_6_the_app_sees_only_ppces_word_on_who_asks(ppce, user):
     assert vouched == ([["carol"], ["medic,p%C3%A5%20vakt"], ["internal"]] if user else [[], [], ["public"]])
 
 
-def test_case_7_the_rules_of_the_real_path_apply(ppce):
+def test_the_rules_of_the_real_path_apply(ppce):
     ppce.serve({"public": on_path("/public", allow=["anyone"]), "private": on_path("/private")})
     assert ppce.ask("site.example", "/public/", None).status == 200
     assert ppce.ask("site.example", "/private/", None, headers={"X-Forwarded-Uri": "/public/"}).status == 401
@@ -109,7 +109,7 @@ def test_case_7_the_rules_of_the_real_path_apply(ppce):
     assert ppce.ask("site.example", f"http://{ppce.host('site.example')}/private/", None).status == 401
 
 
-def test_case_8_cookies_stay_with_their_app(ppce):
+def test_cookies_stay_with_their_app(ppce):
     ppce.serve({"app": probe(), "a": on_path("/a")}, domain="ppce.localhost")
     cookies = [
         "a=1; Expires=Wed, 21 Oct 2099 07:28:00 GMT",
@@ -128,7 +128,7 @@ def test_case_8_cookies_stay_with_their_app(ppce):
     assert ppce.ask("site.example", "/a" + path).headers.get_all("Set-Cookie")[1] == "b=2; Path=/a/"
 
 
-def test_case_16_a_large_websocket_message_reaches_a_slow_reader(ppce):
+def test_a_large_websocket_message_reaches_a_slow_reader(ppce):
     ppce.serve({"app": {"command": [sys.executable, "sockets.py"], "dir": "apps"}})
 
     class Slow(socket.socket):
@@ -152,7 +152,7 @@ def test_case_16_a_large_websocket_message_reaches_a_slow_reader(ppce):
         assert websocket.ping().wait(10)
 
 
-def test_case_17_a_gigabyte_each_way_is_never_held(ppce):
+def test_a_gigabyte_each_way_is_never_held(ppce):
     ppce.serve({"app": probe()})
     before, expected, got = memory(ppce, "VmRSS"), hashlib.sha256(), hashlib.sha256()
     for _ in range(1024):
@@ -170,7 +170,7 @@ def test_case_17_a_gigabyte_each_way_is_never_held(ppce):
     assert memory(ppce, "VmHWM") - before < 50_000_000
 
 
-def test_case_17_a_first_request_may_be_chunked_and_expect_continue(ppce):
+def test_a_first_request_may_be_chunked_and_expect_continue(ppce):
     ppce.serve({"app": probe()})
     stream = ppce.send(
         "app", "/", method="POST", headers={"Transfer-Encoding": "chunked", "Expect": "100-continue"}
@@ -182,7 +182,7 @@ def test_case_17_a_first_request_may_be_chunked_and_expect_continue(ppce):
     assert hashlib.sha256(b"abc").hexdigest().encode() in response.read()
 
 
-def test_case_17_ranges_pass(ppce):
+def test_ranges_pass(ppce):
     ppce.serve({"app": probe()})
     answer = ppce.ask(
         "app", asking(headers=["Content-Range: bytes 0-1/9"], status=206), headers={"Range": "bytes=0-1"}
@@ -194,7 +194,7 @@ def test_case_17_ranges_pass(ppce):
     )
 
 
-def test_case_17_events_arrive_as_they_are_sent(ppce):
+def test_events_arrive_as_they_are_sent(ppce):
     ppce.serve({"app": probe()})
     lines, delays = ppce.stream("app", "/events?count=9&pause=0.25").makefile("rb"), []
     while len(delays) < 9:
@@ -204,14 +204,14 @@ def test_case_17_events_arrive_as_they_are_sent(ppce):
     assert sorted(delays)[4] < 0.1
 
 
-def test_case_17_an_app_that_dies_in_a_body_shows_as_an_error(ppce):
+def test_an_app_that_dies_in_a_body_shows_as_an_error(ppce):
     ppce.serve({"app": probe()})
     with pytest.raises((http.client.IncompleteRead, ConnectionError)):
         ppce.ask("app", "/events?count=2&die=1")
     assert ppce.ask("app", "/run", "bob", "POST", b"import os; os._exit(1)").status == 502
 
 
-def test_case_18_redirects_under_a_path_resolve_once(ppce):
+def test_redirects_under_a_path_resolve_once(ppce):
     ppce.serve({"a": on_path("/a"), "b": on_path("/b", strip_path=False)})
     site = ppce.url("site.example", "")
     for to, expected in [

@@ -41,13 +41,13 @@ def test_a_spare_has_seen_only_its_warm_requests(ppce):
 
 def test_a_prepared_process_becomes_the_instance(ppce):
     ppce.serve({"sandbox": probe(), "tender": hello()}, prepared=2)
-    waiting = until(lambda: len(pids := descendants(ppce.process.pid)) == 6 and pids)
+    waiting = until(lambda: len(pids := descendants(ppce.process.pid)) == 8 and pids)
     assert [ppce.ask(app).status for app in ["sandbox", "tender"]] == [200, 200]
     assert {row["pid"] for row in ppce.ps()} < set(waiting)
 
 
 @KINDS
-def test_case_3_an_ended_instance_is_never_met_again(ppce, kind):
+def test_an_ended_instance_is_never_met_again(ppce, kind):
     ppce.serve({"app": kind()})
     hers = ppce.ask("app", "/secret").instance
     ppce.run("stop", hers)
@@ -57,7 +57,7 @@ def test_case_3_an_ended_instance_is_never_met_again(ppce, kind):
     assert again == "hello 2" or again == '[{"path": "/seen", "user": "bob"}]'
 
 
-def test_case_10_first_requests_at_once_share_an_instance_and_arrive_once(ppce):
+def test_first_requests_at_once_share_an_instance_and_arrive_once(ppce):
     ppce.serve({"app": probe(env={"DELAY": "0.5"})})
     answers = at_once(100, lambda n: ppce.ask("app", method="POST", body=b"%d" % n))
     assert len({answer.instance for answer in answers}) == len(ppce.ps()) == 1
@@ -65,7 +65,7 @@ def test_case_10_first_requests_at_once_share_an_instance_and_arrive_once(ppce):
     assert sorted(each["sha256"] for each in ppce.ask("app", "/seen").json) == digests
 
 
-def test_case_11_a_slow_start_is_awaited_and_a_stuck_one_is_given_up(ppce):
+def test_a_slow_start_is_awaited_and_a_stuck_one_is_given_up(ppce):
     ppce.serve(
         {
             "slow": probe(env={"DELAY": "20"}),
@@ -89,7 +89,7 @@ def test_an_app_that_tries_its_port_before_it_listens_is_served(ppce):
 
 
 @KINDS
-def test_case_12_killed_spares_cost_no_request(ppce, kind):
+def test_killed_spares_cost_no_request(ppce, kind):
     ppce.serve({"app": kind(spares=4, per="request")})
     for _ in range(3):
         for row in until(lambda: len(rows := ppce.ps(state="spare")) == 4 and rows, 60):
@@ -97,7 +97,7 @@ def test_case_12_killed_spares_cost_no_request(ppce, kind):
         assert ppce.ask("app").status == 200
 
 
-def test_case_12_spares_that_keep_failing_are_retried_at_a_bounded_rate(ppce):
+def test_spares_that_keep_failing_are_retried_at_a_bounded_rate(ppce):
     ppce.serve({"app": {"command": ["false"], "spares": 2}})
     start = time.monotonic()
     until(lambda: ppce.log().count("did not start") >= 9)
@@ -112,7 +112,7 @@ def test_an_app_that_keeps_failing_is_backed_off(ppce):
     assert "sh exited with status 3\n  its last output: no module named flask" in ppce.log()
 
 
-def test_case_13_nothing_outlives_a_killed_server(install, either):
+def test_nothing_outlives_a_killed_server(install, either):
     other = install().serve({"app": probe()})
     theirs = other.ask("app").instance
     ppce = either.serve({"app": probe(), "tender": hello()})
@@ -145,7 +145,7 @@ def test_a_killed_launcher_takes_its_instances_along_and_is_replaced(ppce, kind)
     assert not list(Path("/sys/fs/cgroup").rglob(f"ppce-{launcher}"))
 
 
-def test_case_14_strangers_start_nothing_and_caps_hold(ppce):
+def test_strangers_start_nothing_and_caps_hold(ppce):
     ppce.serve({"private": probe(), "public": hello(allow=["anyone"], max_instances=3)})
     assert {answer.status for answer in at_once(1000, lambda _: ppce.ask("private", user=None), 16)} == {401}
     assert ppce.ps() == []
@@ -157,7 +157,7 @@ def test_case_14_strangers_start_nothing_and_caps_hold(ppce):
     assert outcomes[200, "hello 1"] > 0 and set(outcomes) <= {(200, "hello 1"), (503, "1")}
 
 
-def test_case_14_at_a_cap_nobody_gets_anothers_instance(ppce):
+def test_at_a_cap_nobody_gets_anothers_instance(ppce):
     ppce.serve({"one": probe(max_instances=1), "each": probe(per="request", max_per_user=2, max_instances=3)})
     assert [ppce.ask("one", user=user).status for user in ["alice", "bob", "alice"]] == [200, 503, 200]
     held = [ppce.stream("each", "/events") for _ in range(2)]
@@ -168,7 +168,7 @@ def test_case_14_at_a_cap_nobody_gets_anothers_instance(ppce):
     until(lambda: ppce.ask("each").status == 200)
 
 
-def test_case_15_a_busy_instance_is_not_idle(ppce):
+def test_a_busy_instance_is_not_idle(ppce):
     names = ["download", "compute", "socket"]
     ppce.serve({name: probe(idle="2s") for name in names})
 
@@ -195,7 +195,7 @@ def test_case_15_a_busy_instance_is_not_idle(ppce):
     assert all(1.5 < seconds < 4 for seconds in at_once(3, time_to_end))
 
 
-def test_case_15_nothing_outlives_max_age(ppce):
+def test_nothing_outlives_max_age(ppce):
     ppce.serve({"app": probe(max_age="3s")})
     ppce.inside("subprocess.Popen(['sh', '-c', 'trap \"\" TERM; sleep 999'])")
     stream, [row] = ppce.stream("app", "/socket", "alice", UPGRADE), ppce.ps()
@@ -204,7 +204,7 @@ def test_case_15_nothing_outlives_max_age(ppce):
     assert ppce.ask("app").instance != row["id"]
 
 
-def test_case_19_an_idle_app_gets_sigterm_and_time_to_save(either):
+def test_an_idle_app_gets_sigterm_and_time_to_save(either):
     ppce = either.serve({"app": probe(home=True, idle="500ms", env={"SAVE": "1"})})
     ppce.ask("app")
     until(lambda: not ppce.ps())

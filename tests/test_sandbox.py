@@ -37,7 +37,10 @@ def test_it_has_namespaces_of_its_own_and_no_privilege(either):
         status = dict(line.split(":", 1) for line in Path(f"/proc/{pid}/status").read_text().splitlines())
         assert [int(status[f"Cap{name}"], 16) for name in ["Inh", "Prm", "Eff", "Bnd", "Amb"]] == [0] * 5
         assert int(status["NoNewPrivs"]) == 1 and "0" not in (status["Uid"] + status["Gid"]).split()
-    assert ppce.inside("result = sorted(name for name in os.listdir('/proc') if name.isdigit())") == ["1", "3"]
+    assert ppce.inside("result = sorted(name for name in os.listdir('/proc') if name.isdigit())") == [
+        "1",
+        "2",
+    ]
 
 
 def test_it_inherits_no_descriptor_or_variable(either):
@@ -130,7 +133,7 @@ def test_landlock_stands_behind_the_mounts(either):
         assert ppce.inside("os.mknod('/tmp/whiteout', 0o20600, 0)") == failing(errno.EACCES)
 
 
-def test_case_20_it_reaches_no_host_and_no_sibling(either):
+def test_it_reaches_no_host_and_no_sibling(either):
     ppce = either.serve({"app": probe()})
     with socket.create_server(("127.0.0.1", 0)) as listener, socket.socket(socket.AF_UNIX) as abstract:
         name = f"\0ppce-test-{os.getpid()}"
@@ -146,7 +149,7 @@ def test_case_20_it_reaches_no_host_and_no_sibling(either):
     assert ppce.inside("result = [name for _, name in socket.if_nameindex()]") == ["lo"]
 
 
-def test_case_20_the_state_and_the_file_are_hidden_even_under_dir(either):
+def test_the_state_and_the_file_are_hidden_even_under_dir(either):
     app = {"command": [*PROBE[:-1], "apps/probe.py"], "dir": "."}
     ppce = either.serve({"app": app}, state="apps/state")
     (ppce.folder / "link").symlink_to("apps/state")
@@ -161,7 +164,7 @@ def test_case_20_the_state_and_the_file_are_hidden_even_under_dir(either):
     assert "no app may see" in ppce.run("check", status=2).stderr
 
 
-def test_case_20_a_shared_folder_carries_no_connection_and_no_lock(either):
+def test_a_shared_folder_carries_no_connection_and_no_lock(either):
     shared, files = (
         either.folder / "shared",
         [either.folder / name for name in ["shared/file", "small", "large"]],

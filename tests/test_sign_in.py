@@ -159,7 +159,7 @@ def test_a_token_is_taken_as_a_basic_password_and_hidden_from_the_app(ppce):
     assert ppce.ask("app", user=None, headers=own).received("Authorization") == ["token the-apps-own"]
 
 
-def test_case_4_logout_closes_open_streams_of_that_session_only(ppce):
+def test_logout_closes_open_streams_of_that_session_only(ppce):
     ppce.serve({"app": probe()})
     here, elsewhere = (Jar(ppce).sign_in("alice", "app") for _ in range(2))
     doomed, others = (open_streams(ppce, headers=jar.cookie("app")) for jar in [here, elsewhere])
@@ -177,7 +177,7 @@ def test_case_4_logout_closes_open_streams_of_that_session_only(ppce):
         ("token revoke", 401),
     ],
 )
-def test_case_5_losing_a_right_closes_her_streams(ppce, change, status):
+def test_losing_a_right_closes_her_streams(ppce, change, status):
     ppce.serve({"app": probe(label=["secret"], allow=["role:medic"])})
     for name in ["carol", "dave"]:
         ppce.add_user(name, "--level", "secret", "--role", "medic")
@@ -191,7 +191,7 @@ def test_case_5_losing_a_right_closes_her_streams(ppce, change, status):
         until(lambda: not alive(instance["pid"]), 1)
 
 
-def test_case_5_a_lowered_user_leaves_her_old_class(ppce):
+def test_a_lowered_user_leaves_her_old_class(ppce):
     ppce.serve({"app": probe(per="class")})
     for name in ["carol", "dave"]:
         ppce.add_user(name, "--level", "secret")
@@ -203,7 +203,7 @@ def test_case_5_a_lowered_user_leaves_her_old_class(ppce):
     assert ppce.ask("app", user="carol").instance == low
 
 
-def test_case_5_a_change_of_policy_closes_streams(ppce):
+def test_a_change_of_policy_closes_streams(ppce):
     ppce.serve({"app": probe(label=["board"])}, compartments={"board": {"read": ["user:alice", "user:bob"]}})
     doomed, others = open_streams(ppce, "alice"), open_streams(ppce, "bob")
     ppce.configure({"app": probe(label=["board"])}, compartments={"board": {"read": ["user:bob"]}})
@@ -235,7 +235,7 @@ def test_a_session_that_expires_closes_its_streams(ppce):
     assert ppce.ask("app", user=None, headers=jar.cookie("app")).status == 401
 
 
-def test_case_9_any_printable_name_works(ppce):
+def test_any_printable_name_works(ppce):
     ppce.serve({"app": probe(home=True, user_header="X-Remote-User")})
     names = ["Bjørn Ås", "DOMAIN\\ola", "a.b+c@x.no", "李", "../x", "%2E%2E%2Fx", "n" * 255]
     for name in names:

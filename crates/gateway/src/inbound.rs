@@ -77,23 +77,33 @@ pub(crate) fn rewrite(
     });
     remove_secrets(headers)?;
 
-    let mut set = |name, value: HeaderValue| headers.insert(HeaderName::from_static(name), value);
-    set("x-forwarded-for", place.peer.ip().to_canonical().to_string().try_into()?);
-    set("x-forwarded-proto", HeaderValue::from_static("http"));
+    headers.reserve(8);
+    let mut set = |name, value: HeaderValue| headers.insert(name, value);
+    set(
+        const { HeaderName::from_static("x-forwarded-for") },
+        place.peer.ip().to_canonical().to_string().try_into()?,
+    );
+    set(const { HeaderName::from_static("x-forwarded-proto") }, HeaderValue::from_static("http"));
     if !app.route.path.is_empty() && app.route.strip_path {
-        set("x-forwarded-prefix", app.route.path.as_str().try_into()?);
+        set(
+            const { HeaderName::from_static("x-forwarded-prefix") },
+            app.route.path.as_str().try_into()?,
+        );
     }
-    set("x-ppce-level", encode([permit.level()]).try_into()?);
+    set(const { HeaderName::from_static("x-ppce-level") }, encode([permit.level()]).try_into()?);
     if let Some(user) = permit.identity().map(|identity| &identity.user) {
         let name = HeaderValue::try_from(encode([&*user.name]))?;
-        set("x-ppce-user", name.clone());
-        set("x-ppce-roles", encode(user.roles.iter().map(String::as_str)).try_into()?);
+        set(const { HeaderName::from_static("x-ppce-user") }, name.clone());
+        set(
+            const { HeaderName::from_static("x-ppce-roles") },
+            encode(user.roles.iter().map(String::as_str)).try_into()?,
+        );
         if let Some(header) = &app.user_header {
             headers.insert(HeaderName::try_from(header)?, name);
         }
     }
     if let Some(host) = headers.get(HOST).cloned() {
-        headers.insert(HeaderName::from_static("x-forwarded-host"), host);
+        headers.insert(const { HeaderName::from_static("x-forwarded-host") }, host);
     }
     Ok(())
 }

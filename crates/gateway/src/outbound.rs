@@ -52,7 +52,7 @@ pub(crate) fn rewrite(
         })?;
     }
     headers.insert(
-        HeaderName::from_static("x-ppce-instance"),
+        const { HeaderName::from_static("x-ppce-instance") },
         permit.instance().to_string().try_into()?,
     );
     Ok(())

@@ -162,10 +162,15 @@ impl Line {
             return self.sender.send_request(request).await.map_err(|_| None);
         }
         let (head, body) = request.into_parts();
-        let copy = is_repeatable(&head, &body).then(|| head.clone());
-        let copy = || copy.map(|head| Request::from_parts(head, Upload::default()));
+        // The copy leaves out how the names of headers were spelled, which is half the cost.
+        let copy = is_repeatable(&head, &body).then(|| {
+            let mut copy = Request::new(Upload::default());
+            (*copy.method_mut(), *copy.uri_mut()) = (head.method.clone(), head.uri.clone());
+            *copy.headers_mut() = head.headers.clone();
+            copy
+        });
         let answer = self.sender.try_send_request(Request::from_parts(head, body)).await;
-        answer.map_err(|mut error| error.take_message().or_else(copy).map(Box::new))
+        answer.map_err(|mut error| error.take_message().or(copy).map(Box::new))
     }
 }
 

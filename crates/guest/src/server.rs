@@ -1,6 +1,7 @@
 //! The loop that accepts connections and serves them.
 
 use alloc::vec::Vec;
+use core::hint::black_box;
 use core::net::Ipv4Addr;
 use core::time::Duration;
 
@@ -36,6 +37,7 @@ pub fn serve(mut handler: impl FnMut(&Request) -> Response) -> ! {
     interface.update_ip_addrs(|addresses| addresses.extend([IpCidr::new(ADDRESS.into(), 24)]));
     let mut server = Server { sockets: SocketSet::new(Vec::new()), connections: Vec::new() };
     let mut timer = None;
+    touch_memory();
     loop {
         let time = now();
         for _ in 0..BATCH {
@@ -94,11 +96,19 @@ impl Server {
 
     fn add(&mut self) -> Option<usize> {
         let (input, output) = heap::take_untouched(2 * BUFFER)?.split_at_mut(BUFFER);
+        // As in `touch_memory`.
+        (input[0], output[0]) = black_box((0, 0));
         let handle =
             self.sockets.add(Socket::new(SocketBuffer::new(input), SocketBuffer::new(output)));
         self.connections.push((handle, Connection::default()));
         Some(self.connections.len() - 1)
     }
+}
+
+/// Takes the page faults of a first request at boot, which in a spare is before anybody waits.
+#[inline(never)]
+fn touch_memory() {
+    black_box((&mut [1u8; 8 << 10], alloc::vec![1u8; 4 << 10]));
 }
 
 fn now() -> Instant {

@@ -1,5 +1,6 @@
 //! What all apps share: the launchers, the prepared sandboxes and tenders, and the logs.
 
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -32,7 +33,7 @@ pub struct Host {
     homes: PathBuf,
     sandbox_launcher: Launcher,
     tender_launcher: Launcher,
-    sandboxes: Prepared<Sandbox>,
+    sandboxes: Prepared<(Sandbox, OwnedFd)>,
     tenders: Prepared<Tender>,
     /// Set once a sandbox has been seen to work.
     proven: OnceCell<()>,
@@ -141,10 +142,12 @@ impl Host {
         tokio::join!(self.sandbox_launcher.close(), self.tender_launcher.close());
     }
 
-    /// A prepared sandbox, or else one that is on its way to being so.
-    pub(crate) fn sandbox(&self) -> Result<Sandbox, Error> {
-        let prepared = self.sandboxes.take(|sandbox| !sandbox.process().has_exited());
-        prepared.map_or_else(|| Sandbox::prepare(&self.sandbox_launcher, &self.base), Ok)
+    /// A prepared sandbox with the pipe for its output, or else one that is on its way to being so.
+    pub(crate) fn sandbox(&self) -> Result<(Sandbox, Option<OwnedFd>), Error> {
+        match self.sandboxes.take(|(sandbox, _)| !sandbox.process().has_exited()) {
+            Some((sandbox, output)) => Ok((sandbox, Some(output))),
+            None => Ok((Sandbox::prepare(&self.sandbox_launcher, &self.base)?, None)),
+        }
     }
 
     pub(crate) fn tender(&self, cgroup: bool) -> Result<Tender, Error> {
@@ -163,10 +166,10 @@ impl Host {
         make(&home).context(format_args!("make {}", home.display())).map(|()| home)
     }
 
-    async fn prepare_sandbox(&self) -> Result<Sandbox, Error> {
+    async fn prepare_sandbox(&self) -> Result<(Sandbox, OwnedFd), Error> {
         let sandbox = Sandbox::prepare(&self.sandbox_launcher, &self.base)?;
         match sandbox.hear().await {
-            Heard::Prepared => Ok(sandbox),
+            Heard::Prepared(output) => Ok((sandbox, output)),
             Heard::Ended(sandbox::Exit::Failed(error)) => Err(error),
             Heard::Ended(exit) => Err(Error::new(format!("an empty sandbox {exit}"))),
             _ => Err(Error::new("an empty sandbox spoke out of turn")),

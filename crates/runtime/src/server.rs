@@ -4,13 +4,15 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::io::{self, ErrorKind};
 use std::ops::RangeInclusive;
+use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use config::{Invalid, Server};
-use labels::UserId;
+use labels::Key;
+use parking_lot::Mutex;
 use sandbox::{Error, Exit, HOME, Heard, Limits, Run, Sandbox, Wish};
 use tokio::net::TcpStream;
 use tokio::sync::{oneshot, watch};
@@ -31,6 +33,8 @@ pub(crate) struct Recipe {
 
 pub(crate) struct Running {
     pub sandbox: Sandbox,
+    /// Where its output comes from, if it was prepared before it was launched.
+    pipe: Mutex<Option<OwnedFd>>,
     /// Changes each time that the app listens on its port. False once it has ended.
     listening: watch::Sender<bool>,
     connected: AtomicBool,
@@ -87,16 +91,21 @@ impl Recipe {
         &self,
         host: &Host,
         app: &str,
-        user: Option<UserId>,
+        key: Option<&Key>,
     ) -> Result<Running, Error> {
-        let home = user.filter(|_| self.keeps_home).map(|user| host.home(app, user)).transpose()?;
-        let sandbox = host.sandbox()?;
+        let home = key
+            .and_then(Key::user)
+            .filter(|_| self.keeps_home)
+            .map(|user| host.home(app, user))
+            .transpose()?;
+        let (sandbox, pipe) = host.sandbox()?;
         match home {
-            None => sandbox.run(&self.run).await?,
-            home => sandbox.run(&Run { home, ..self.run.clone() }).await?,
+            None => sandbox.run(&self.run, key.is_some()).await?,
+            home => sandbox.run(&Run { home, ..self.run.clone() }, true).await?,
         }
         Ok(Running {
             sandbox,
+            pipe: Mutex::new(pipe),
             listening: watch::Sender::new(false),
             connected: false.into(),
             other_port: OnceLock::new(),
@@ -167,8 +176,7 @@ impl Running {
             let mut sender = Some(sender);
             loop {
                 match self.sandbox.hear().await {
-                    Heard::Prepared => {}
-                    Heard::Output(pipe) => _ = sender.take().map(|sender| sender.send(pipe)),
+                    Heard::Prepared(pipe) => _ = sender.take().map(|sender| sender.send(pipe)),
                     Heard::Listening => _ = self.listening.send_replace(true),
                     Heard::ListeningElsewhere(port) => _ = self.other_port.set(port),
                     Heard::Ended(exit) => {
@@ -179,7 +187,12 @@ impl Running {
             }
         };
         let collect = async {
-            if let Ok(pipe) = pipe.await {
+            let prepared = self.pipe.lock().take();
+            let pipe = match prepared {
+                Some(pipe) => Ok(pipe),
+                None => pipe.await,
+            };
+            if let Ok(pipe) = pipe {
                 output.collect(pipe).await;
             }
         };

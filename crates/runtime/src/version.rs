@@ -1,7 +1,7 @@
 use std::sync::Arc;
 
 use config::{App, Invalid, Program, Workload};
-use labels::{Label, Per, UserId};
+use labels::{Key, Label, Per};
 use sandbox::{Cgroups, Limits};
 use scheduler::{Ending, FailureKind, Id, Runtime};
 
@@ -81,10 +81,10 @@ impl Version {
 impl Runtime for Version {
     type Machine = Machine;
 
-    async fn launch(&self, id: Id, user: Option<UserId>) -> Result<Machine, Ending> {
+    async fn launch(&self, id: Id, key: Option<&Key>) -> Result<Machine, Ending> {
         let Recipe { host, app, kind, .. } = &*self.0;
         let body = match kind {
-            Kind::Server(recipe) => recipe.launch(host, app, user).await.map(Body::Server),
+            Kind::Server(recipe) => recipe.launch(host, app, key).await.map(Body::Server),
             Kind::Unikernel(recipe) => recipe.launch(host).await.map(Body::Unikernel),
         };
         match body {

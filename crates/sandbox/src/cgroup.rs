@@ -1,10 +1,14 @@
 //! Memory, CPU and process limits. ppce only makes groups below the one that it was started in.
 
+use std::ffi::CString;
 use std::fs::{self, OpenOptions};
 use std::io::{self, Write};
+use std::os::fd::OwnedFd;
+use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{Access, access};
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::fs::{Access, Mode, OFlags, access};
 use serde::{Deserialize, Serialize};
 
 use crate::view::mount_table;
@@ -28,6 +32,12 @@ pub struct Limits {
     pub memory: Option<u64>,
     pub millicores: Option<u32>,
     pub processes: Option<u32>,
+}
+
+/// The way into a group. Under cgroup v2 a process is born there, and this has nothing to do.
+pub(crate) struct Entrance {
+    made: Option<OwnedFd>,
+    files: Vec<CString>,
 }
 
 impl Cgroups {
@@ -111,11 +121,12 @@ impl Cgroups {
         self.distinct().next().filter(|_| self.unified)
     }
 
-    /// Moves this single-threaded process in, under cgroup v1. Moving oneself as a thread avoids a
-    /// global lock that costs milliseconds.
-    pub(crate) fn join(&self) -> io::Result<()> {
-        let mut legacy = self.distinct().filter(|_| !self.unified);
-        legacy.try_for_each(|folder| write(&folder.join("tasks"), 0))
+    /// `made` becomes readable when the group exists, if it does not yet.
+    pub(crate) fn entrance(&self, made: Option<OwnedFd>) -> io::Result<Entrance> {
+        let legacy = self.distinct().filter(|_| !self.unified);
+        let files =
+            legacy.map(|folder| CString::new(folder.join("tasks").into_os_string().into_vec()));
+        Ok(Entrance { made, files: files.collect::<Result<_, _>>()? })
     }
 
     /// Sets each limit that there is a controller for.
@@ -147,6 +158,25 @@ impl Cgroups {
     fn distinct(&self) -> impl Iterator<Item = &Path> {
         let count = if self.unified { 1 } else { CONTROLLERS.len() };
         self.folders.iter().take(count).map(|(_, folder)| &**folder)
+    }
+}
+
+impl Entrance {
+    pub fn wait(&self) -> rustix::io::Result<()> {
+        let wait = |made| {
+            rustix::io::retry_on_intr(|| poll(&mut [PollFd::new(made, PollFlags::IN)], None))
+        };
+        self.made.iter().try_for_each(|made| wait(made).map(drop))
+    }
+
+    /// Moves this single-threaded process in, without allocating. Moving oneself as a thread avoids
+    /// a global lock that costs milliseconds.
+    pub fn enter(&self) -> rustix::io::Result<()> {
+        self.wait()?;
+        self.files.iter().try_for_each(|file| {
+            let tasks = rustix::fs::open(&**file, OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty())?;
+            rustix::io::write(tasks, b"0").map(drop)
+        })
     }
 }
 

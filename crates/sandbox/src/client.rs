@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::io;
 use std::os::fd::OwnedFd;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use rustix::net::SocketType;
@@ -10,22 +11,25 @@ use tokio::net::TcpStream;
 use tokio::sync::oneshot;
 
 use crate::channel::{self, Channel};
-use crate::protocol::{Report, Request};
+use crate::protocol::{Order, Report, Request};
 use crate::{Base, Context, Error, Exit, Launcher, Process, Run};
+
+/// An early connection that has lain for longer says nothing of whether the app is still there.
+const FRESH: Duration = Duration::from_millis(20);
 
 /// A sandbox. One task must keep calling [`Sandbox::hear`] once it runs an app.
 pub struct Sandbox {
     process: Process,
     channel: Channel,
+    /// A connection that came with the news that the app listens, and when.
+    early: Mutex<Option<(OwnedFd, Instant)>>,
     /// Who waits for a connection, at most one for each request in flight. None once it has ended.
     waiting: Mutex<Option<VecDeque<oneshot::Sender<io::Result<OwnedFd>>>>>,
 }
 
 pub enum Heard {
-    /// It is ready for any app.
-    Prepared,
-    /// The pipe that carries the app's output.
-    Output(OwnedFd),
+    /// It is ready for any app, whose output will come through this pipe.
+    Prepared(OwnedFd),
     Listening,
     ListeningElsewhere(u16),
     /// It is gone, with all that it started.
@@ -39,12 +43,17 @@ impl Sandbox {
         let channel = Channel::new(ours).context("watch a channel")?;
         channel.try_send(base.prepare(), &[]).context("describe the sandbox")?;
         let process = launcher.spawn(theirs, true)?;
-        Ok(Sandbox { process, channel, waiting: Mutex::new(Some(VecDeque::new())) })
+        Ok(Sandbox {
+            process,
+            channel,
+            early: Mutex::default(),
+            waiting: Mutex::new(Some(VecDeque::new())),
+        })
     }
 
-    /// Has it start an app, as soon as it is prepared.
-    pub async fn run(&self, run: &Run) -> Result<(), Error> {
-        match self.channel.send(run, &[]).await {
+    /// Has it start an app, as soon as it is prepared. `connect_early` says that a request is waiting.
+    pub async fn run(&self, run: &Run, connect_early: bool) -> Result<(), Error> {
+        match self.channel.send(&Order { run, connect_early }, &[]).await {
             // It has died, and `hear` will say why.
             Err(error) if error.raw_os_error().is_some() => Ok(()),
             result => result.context("describe the app"),
@@ -62,10 +71,11 @@ impl Sandbox {
 
     /// Connects to the app, with a socket that is made inside the sandbox's network.
     pub async fn connect(&self) -> io::Result<TcpStream> {
-        let (sender, answer) = oneshot::channel();
-        self.waiting.lock().as_mut().ok_or(io::ErrorKind::NotConnected)?.push_back(sender);
-        self.channel.send(&Request::Connect, &[]).await?;
-        let socket = answer.await.map_err(|_| io::ErrorKind::NotConnected)??;
+        let early = self.early.lock().take().filter(|(_, made)| made.elapsed() < FRESH);
+        let socket = match early {
+            Some((socket, _)) => socket,
+            None => self.ask_for_socket().await?,
+        };
         let stream = TcpStream::from_std(socket.into())?;
         // On loopback the handshake is over by now, unless the app's backlog is full.
         if stream.peer_addr().is_err() {
@@ -81,12 +91,14 @@ impl Sandbox {
         while let Ok(Some((report, mut fds))) = self.channel.receive().await {
             let fd = fds.pop().ok_or_else(|| io::Error::from(rustix::io::Errno::MFILE));
             match report {
-                Report::Prepared => return Heard::Prepared,
-                Report::Started => match fd {
-                    Ok(output) => return Heard::Output(output),
+                Report::Prepared => match fd {
+                    Ok(output) => return Heard::Prepared(output),
                     Err(_) => exit = fd.context("take its output").err().map(Exit::Failed),
                 },
-                Report::Listening => return Heard::Listening,
+                Report::Listening => {
+                    *self.early.lock() = fd.ok().map(|socket| (socket, Instant::now()));
+                    return Heard::Listening;
+                }
                 Report::ListeningElsewhere(port) => return Heard::ListeningElsewhere(port),
                 Report::Connected(Ok(())) => self.deliver(fd),
                 Report::Connected(Err(errno)) => {
@@ -102,6 +114,13 @@ impl Sandbox {
         self.process.kill();
         let outer = self.process.exited().await;
         Heard::Ended(exit.unwrap_or(outer))
+    }
+
+    async fn ask_for_socket(&self) -> io::Result<OwnedFd> {
+        let (sender, answer) = oneshot::channel();
+        self.waiting.lock().as_mut().ok_or(io::ErrorKind::NotConnected)?.push_back(sender);
+        self.channel.send(&Request::Connect, &[]).await?;
+        answer.await.map_err(|_| io::ErrorKind::NotConnected)?
     }
 
     /// Any socket serves any waiter, so one who has given up is passed over.

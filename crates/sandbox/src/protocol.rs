@@ -32,6 +32,13 @@ pub struct Run {
 }
 
 #[derive(Serialize, Deserialize)]
+pub(crate) struct Order<R = Run> {
+    pub run: R,
+    /// A request is waiting, so a quick app is connected to as soon as it listens.
+    pub connect_early: bool,
+}
+
+#[derive(Serialize, Deserialize)]
 pub(crate) enum Request {
     /// Asks for a connection to the app.
     Connect,
@@ -41,9 +48,9 @@ pub(crate) enum Request {
 
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Report {
+    /// Comes with the pipe that the app's output will go to.
     Prepared,
-    /// Comes with the pipe that the app's output goes to.
-    Started,
+    /// May come with a connection, if one was asked for.
     Listening,
     ListeningElsewhere(u16),
     /// Answers a `Connect`, with a socket or an error number.

@@ -26,8 +26,8 @@ pub(crate) fn begin<R: Runtime>(
         for predecessor in earlier {
             predecessor.gone().await;
         }
-        let user = instance.owner().filter(|_| !spare).and_then(|owner| owner.key.user());
-        let ending = match runtime.launch(instance.id, user).await {
+        let key = instance.owner().filter(|_| !spare).map(|owner| &owner.key);
+        let ending = match runtime.launch(instance.id, key).await {
             Err(ending) => ending,
             Ok(machine) => {
                 let machine = instance.machine.get_or_init(|| machine);

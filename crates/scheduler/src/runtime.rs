@@ -1,6 +1,6 @@
 use std::future::Future;
 
-use labels::UserId;
+use labels::Key;
 
 use crate::Id;
 
@@ -8,11 +8,11 @@ use crate::Id;
 pub trait Runtime: Send + Sync + 'static {
     type Machine: Machine;
 
-    /// Sets an instance going, for `user` if it is to have her home.
+    /// Sets an instance going, for whoever has `key`, or else as a spare.
     fn launch(
         &self,
         id: Id,
-        user: Option<UserId>,
+        key: Option<&Key>,
     ) -> impl Future<Output = Result<Self::Machine, Ending>> + Send;
 
     /// Tells the operator of a failure.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
-use labels::{App, NoFacts, Per, Policy, User, UserId, World};
+use labels::{App, Key, NoFacts, Per, Policy, User, UserId, World};
 use ppce_scheduler::*;
 use tokio::sync::SetOnce;
 use tokio::time::{Instant, sleep};
@@ -41,7 +41,7 @@ struct FakeMachine {
 impl Runtime for Fake {
     type Machine = FakeMachine;
 
-    async fn launch(&self, _: Id, _: Option<UserId>) -> Result<FakeMachine, Ending> {
+    async fn launch(&self, _: Id, _: Option<&Key>) -> Result<FakeMachine, Ending> {
         self.launched.fetch_add(1, SeqCst);
         let exit = SetOnce::new_with(self.broken.load(SeqCst).then_some(Some(FailureKind::Failed)));
         let (warmed, terminated) = Default::default();

@@ -1,3 +1,5 @@
+use std::borrow::Cow;
+
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use http::header::AUTHORIZATION;
@@ -23,8 +25,13 @@ pub async fn credential(
     request: &Parts,
     place: &Place,
 ) -> Result<Option<Shown>, Problem> {
-    let shown = match request.headers.get_all(AUTHORIZATION).iter().find_map(token_in) {
-        Some(shown) => Some(shown),
+    let mut headers = request.headers.get_all(AUTHORIZATION).iter();
+    let shown = match headers.find_map(|header| Some((header, token_in(header)?))) {
+        // A browser remembers Basic credentials, and sends them as it does a cookie.
+        Some((header, token)) => {
+            let ambient = header.as_bytes()[..5].eq_ignore_ascii_case(b"basic");
+            Some(Shown { credential: Credential::token(&token), ambient })
+        }
         None => cookie(monitor, request, place)
             .await?
             .map(|credential| Shown { credential, ambient: true }),
@@ -37,20 +44,18 @@ pub async fn credential(
 
 /// A token of ppce's, as a bearer token or as the password of Basic credentials, which is all that
 /// many WebDAV clients can send.
-pub fn token_in(header: &HeaderValue) -> Option<Shown> {
+pub fn token_in(header: &HeaderValue) -> Option<Cow<'_, [u8]>> {
     let bytes = header.as_bytes();
     let (scheme, rest) = bytes.split_at(bytes.iter().position(u8::is_ascii_whitespace)?);
-    let shown = |token: &[u8], ambient| {
-        is_token(token).then(|| Shown { credential: Credential::token(token), ambient })
-    };
-    if scheme.eq_ignore_ascii_case(b"bearer") {
-        shown(rest.trim_ascii(), false)
+    let token = if scheme.eq_ignore_ascii_case(b"bearer") {
+        Cow::Borrowed(rest.trim_ascii())
     } else if scheme.eq_ignore_ascii_case(b"basic") {
         let pair = STANDARD.decode(rest.trim_ascii()).ok()?;
-        shown(pair.rsplit(|byte| *byte == b':').next()?, true)
+        Cow::Owned(pair.rsplit(|byte| *byte == b':').next()?.to_vec())
     } else {
-        None
-    }
+        return None;
+    };
+    is_token(&token).then_some(token)
 }
 
 /// Script on a sibling host can plant cookies, so there may be several. Junk is passed over, but two

@@ -1,112 +1,219 @@
-//! Starts the app's own process.
+//! The app's process, from the first moment of the sandbox until it executes the app.
+//!
+//! It confines itself on another core while the first process assembles the root. To start fast
+//! it shares that process's memory and descriptors, and executing a program ends both. So the code
+//! that it runs never allocates: it makes system calls on values that were made for it.
 
 use std::convert::Infallible;
 use std::ffi::{CString, OsStr, c_char, c_int, c_void};
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
+use std::sync::OnceLock;
 
-use landlock::RulesetCreated;
-use rustix::pipe::{PipeFlags, pipe_with};
+use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
 use rustix::process::Pid;
-use rustix::thread::CapabilitySet;
+use rustix::thread::{CapabilitySet, LinkNameSpaceType, move_into_link_name_space};
 
-use super::confine;
+use super::{confine, network};
+use crate::cgroup::Entrance;
 use crate::error::check;
 use crate::seccomp::Program;
-use crate::{Context, Error, Run};
+use crate::{Child, Context, Error, Ids, Run, spread};
 
 const STACK: usize = 64 << 10;
 
 pub(super) struct App {
     pub pid: Pid,
-    /// Reports the app's calls to `listen`.
-    pub listener: OwnedFd,
+    shared: &'static Shared,
 }
 
-/// Shared with the child, which runs in this process's memory until it executes the app.
-struct Launch<'a> {
-    run: &'a Run,
-    filter: &'a Program,
-    rules: Option<RulesetCreated>,
-    listener: Option<OwnedFd>,
-    error: Option<Error>,
+/// It is never freed, as the app's process may use it for as long as this one lives.
+struct Shared {
+    ids: Ids,
+    filter: &'static Program,
+    cgroup: Entrance,
+    /// Readable once `confined` is set.
+    done: OwnedFd,
+    confined: OnceLock<Confined>,
+    /// Readable once `launch` is set.
+    go: OwnedFd,
+    launch: OnceLock<Launch>,
+    failure: OnceLock<Failure>,
 }
 
-/// Returns the pipe that carries the app's output, and the app.
-pub(super) fn start(run: &Run, filter: &Program) -> Result<(OwnedFd, App), Error> {
-    // Made under the app's own user id, so that it can open /dev/stdout.
-    let (output, writer) = pipe_with(PipeFlags::CLOEXEC).context("make a pipe")?;
-    let null = std::fs::File::open("/dev/null").context("open /dev/null")?;
-    rustix::stdio::dup2_stdin(null).context("set its input")?;
-    rustix::stdio::dup2_stdout(&writer).context("set its output")?;
-    rustix::stdio::dup2_stderr(writer).context("set its output")?;
-    std::env::set_current_dir(&run.plan.dir)
-        .context(format_args!("enter {}", run.plan.dir.display()))?;
+struct Confined {
+    /// A socket in its network namespace.
+    socket: OwnedFd,
+    listener: OwnedFd,
+}
 
-    let rules = Some(confine::landlock()?);
-    let mut launch = Launch { run, filter, rules, listener: None, error: None };
-    let mut stack = Vec::<u128>::with_capacity(STACK / size_of::<u128>());
-    // Sharing memory spares a copy of the page tables, and sharing descriptors leaves the
-    // listener with this process. Executing a program ends both.
-    let flags = libc::CLONE_VM | libc::CLONE_VFORK | libc::CLONE_FILES | libc::SIGCHLD;
-    // SAFETY: this process has one thread, which stands still until the child has executed or
-    // exited, so the child alone uses `launch` and the allocator. Its stack is its own, and aligned.
-    let pid = unsafe {
-        let top = stack.spare_capacity_mut().as_mut_ptr_range().end;
-        libc::clone(become_app, top.cast(), flags, (&raw mut launch).cast())
-    };
-    let pid = Pid::from_raw(check(pid).context("start a process")?);
-    match (launch.error, pid.zip(launch.listener)) {
-        (None, Some((pid, listener))) => Ok((output, App { pid, listener })),
-        (error, _) => Err(error.unwrap_or_else(|| Error::new("it was killed as it started"))),
+struct Launch {
+    dir: CString,
+    program: CString,
+    arguments: Strings,
+    environment: Strings,
+    landlock: OwnedFd,
+}
+
+/// A step and its error, which holds a number only.
+type Failure = (Step, io::Error);
+
+#[derive(Clone, Copy)]
+enum Step {
+    Network,
+    Cgroup,
+    Seccomp,
+    Privileges,
+    Folder,
+    Landlock,
+    Execute,
+}
+
+impl App {
+    /// Starts the process, which makes the network namespace, confines itself and waits.
+    pub fn begin(child: &mut Child<'_>, filter: &'static Program) -> io::Result<App> {
+        let event = || eventfd(0, EventfdFlags::CLOEXEC);
+        let (confined, launch, failure) = Default::default();
+        let (ids, cgroup) = (child.ids.clone(), child.entrance()?);
+        let shared =
+            Shared { ids, filter, cgroup, done: event()?, confined, go: event()?, launch, failure };
+        let shared: &'static Shared = Box::leak(Box::new(shared));
+        let stack = Box::leak(Box::<[u128]>::new_uninit_slice(STACK / size_of::<u128>()));
+        let flags = libc::CLONE_VM | libc::CLONE_FILES | libc::SIGCHLD;
+        // SAFETY: it has a stack of its own, and both that and `shared` live for good. It does not
+        // allocate. It shares `errno`, which can at worst garble the cause of a failure.
+        let pid = unsafe {
+            libc::clone(
+                main,
+                stack.as_mut_ptr_range().end.cast(),
+                flags,
+                std::ptr::from_ref(shared).cast_mut().cast(),
+            )
+        };
+        let pid = Pid::from_raw(check(pid)?).ok_or(io::ErrorKind::Other)?;
+        spread::to_another_core(pid);
+        Ok(App { pid, shared })
+    }
+
+    /// Waits until it is confined, and joins its network namespace. `exits` shows if it dies first.
+    /// What is returned reports the app's calls to `listen`.
+    pub fn join(&self, exits: &OwnedFd) -> Result<&'static OwnedFd, Error> {
+        let mut fds = [&self.shared.done, exits].map(|fd| PollFd::new(fd, PollFlags::IN));
+        rustix::io::retry_on_intr(|| poll(&mut fds, None)).context("wait for the app's process")?;
+        let killed = || self.failure().unwrap_or_else(|| Error::new("it was killed as it started"));
+        let Confined { socket, listener } = self.shared.confined.get().ok_or_else(killed)?;
+        let join = || {
+            // SAFETY: this request takes no argument, and returns a new descriptor.
+            let network = unsafe {
+                OwnedFd::from_raw_fd(check(libc::ioctl(socket.as_raw_fd(), libc::SIOCGSKNS))?)
+            };
+            io::Result::Ok(move_into_link_name_space(
+                network.as_fd(),
+                Some(LinkNameSpaceType::Network),
+            )?)
+        };
+        join().context("join its network").map(|()| listener)
+    }
+
+    pub fn await_cgroup(&self) -> Result<(), Error> {
+        self.shared.cgroup.wait().context("wait for its cgroup")
+    }
+
+    /// Has it give up its privileges, take the Landlock rules and execute the app.
+    pub fn launch(&self, run: &Run, landlock: OwnedFd) -> Result<(), Error> {
+        let launch = || {
+            let (dir, program) = (text(&run.plan.dir)?, text(&run.plan.program)?);
+            let (arguments, environment) =
+                (Strings::new(&run.arguments)?, Strings::new(&run.environment)?);
+            let _ =
+                self.shared.launch.set(Launch { dir, program, arguments, environment, landlock });
+            signal(&self.shared.go)
+        };
+        launch().context("launch the app")
+    }
+
+    /// Why it ended without having executed the app, if it did.
+    pub fn failure(&self) -> Option<Error> {
+        let (step, cause) = self.shared.failure.get()?;
+        let name = |part: fn(&Launch) -> &CString| {
+            self.shared.launch.get().map(|it| part(it).to_string_lossy()).unwrap_or_default()
+        };
+        let unreadable = "when ppce runs as root, instances read only what all may: use chmod o+rX";
+        let (step, help) = match step {
+            Step::Network => ("make its network".into(), Some(super::NAMESPACE_REMEDY)),
+            Step::Cgroup => ("join its cgroup".into(), None),
+            Step::Seccomp => ("install a seccomp filter".into(), None),
+            Step::Privileges => ("give up its privileges".into(), None),
+            Step::Folder => (format!("enter {}", name(|it| &it.dir)), Some(unreadable)),
+            Step::Landlock => ("apply Landlock".into(), None),
+            Step::Execute => (
+                format!("run {}", name(|it| &it.program)),
+                Some(match cause.kind() {
+                    io::ErrorKind::NotFound => {
+                        "its interpreter or loader is not in the sandbox; add it to `mounts`"
+                    }
+                    io::ErrorKind::PermissionDenied => unreadable,
+                    _ => "it must be a program for this machine, or a script with a #! line",
+                }),
+            ),
+        };
+        let cause = io::Error::from_raw_os_error(cause.raw_os_error().unwrap_or(libc::EIO));
+        let error = Err::<(), _>(cause).context(step).err()?;
+        Some(Error { help: help.map(str::to_owned), ..error })
     }
 }
 
-extern "C" fn become_app(launch: *mut c_void) -> c_int {
-    // SAFETY: `start` passes a `Launch`, and does not touch it while this runs.
-    let launch = unsafe { &mut *launch.cast::<Launch<'_>>() };
-    let Err(error) = launch.execute();
-    launch.error = Some(error);
+extern "C" fn main(shared: *mut c_void) -> c_int {
+    // SAFETY: `begin` passes a `Shared` that lives for good.
+    let shared = unsafe { &*shared.cast::<Shared>() };
+    let Err(failure) = shared.become_app();
+    let _ = shared.failure.set(failure);
     127
 }
 
-impl Launch<'_> {
-    fn execute(&mut self) -> Result<Infallible, Error> {
-        let Run { plan, arguments, environment, .. } = self.run;
-        let program = Strings::new([&plan.program])?;
-        let (arguments, environment) = (Strings::new(arguments)?, Strings::new(environment)?);
+impl Shared {
+    fn become_app(&self) -> Result<Infallible, Failure> {
+        fn step<T>(step: Step, result: Result<T, impl Into<io::Error>>) -> Result<T, Failure> {
+            result.map_err(|cause| (step, cause.into()))
+        }
+
+        // The network namespace is the slowest step of all, so it comes first.
+        let socket = step(Step::Network, network::make())?;
+        step(Step::Cgroup, self.cgroup.enter())?;
         // A session of its own keeps it out of the launcher's process group.
-        rustix::process::setsid().context("start a session")?;
-        confine::keep_only(CapabilitySet::empty())?;
-        confine::restrict(
-            self.rules.take().ok_or_else(|| Error::new("it has no Landlock rules"))?,
-        )?;
-        self.listener =
-            Some(self.filter.install_with_listener().context("install a seccomp filter")?);
+        step(Step::Privileges, rustix::process::setsid())?;
+        step(Step::Privileges, confine::empty_bounding_set())?;
+        let listener = step(Step::Seccomp, self.filter.install_with_listener())?;
+        let _ = self.confined.set(Confined { socket, listener });
+        step(Step::Seccomp, signal(&self.done))?;
+
+        // A prepared sandbox waits here. By the time it goes on, its root is the sandbox's.
+        step(Step::Execute, rustix::io::retry_on_intr(|| rustix::io::read(&self.go, &mut [0; 8])))?;
+        let launch = step(Step::Execute, self.launch.get().ok_or(rustix::io::Errno::INVAL))?;
+        step(Step::Privileges, self.ids.assume())?;
+        step(Step::Privileges, confine::keep_only(CapabilitySet::empty()))?;
+        step(Step::Folder, rustix::process::chdir(&*launch.dir))?;
+        step(Step::Landlock, confine::restrict(&launch.landlock))?;
         // SAFETY: all-zero is the empty signal set, and each list is of strings and ends in null.
         unsafe {
             libc::sigprocmask(libc::SIG_SETMASK, &std::mem::zeroed(), std::ptr::null_mut());
             libc::execve(
-                program.pointers[0],
-                arguments.pointers.as_ptr(),
-                environment.pointers.as_ptr(),
+                launch.program.as_ptr(),
+                launch.arguments.pointers.as_ptr(),
+                launch.environment.pointers.as_ptr(),
             );
         }
-        let cause = io::Error::last_os_error();
-        let help = match cause.kind() {
-            io::ErrorKind::NotFound => {
-                "its interpreter or loader is not in the sandbox; add it to `mounts`"
-            }
-            io::ErrorKind::PermissionDenied => {
-                "when ppce runs as root, instances run as nobody in particular: use chmod o+rX"
-            }
-            _ => "it must be a program for this machine, or a script with a #! line",
-        };
-        Err(cause)
-            .context(format_args!("run {}", plan.program.display()))
-            .map_err(|it| it.help(help))
+        Err((Step::Execute, io::Error::last_os_error()))
     }
+}
+
+fn signal(event: &OwnedFd) -> io::Result<()> {
+    Ok(rustix::io::write(event, &1u64.to_ne_bytes()).map(drop)?)
+}
+
+fn text(text: impl AsRef<OsStr>) -> io::Result<CString> {
+    Ok(CString::new(text.as_ref().as_bytes())?)
 }
 
 /// A list as `execve` takes it.
@@ -116,9 +223,8 @@ struct Strings {
 }
 
 impl Strings {
-    fn new(items: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Result<Strings, Error> {
-        let owned = items.into_iter().map(|item| CString::new(item.as_ref().as_bytes()));
-        let owned = owned.collect::<Result<Vec<_>, _>>().context("pass an argument")?;
+    fn new(items: &[impl AsRef<OsStr>]) -> io::Result<Strings> {
+        let owned = items.iter().map(text).collect::<io::Result<Vec<_>>>()?;
         let pointers = owned.iter().map(|it| it.as_ptr()).chain([std::ptr::null()]).collect();
         Ok(Strings { _owned: owned, pointers })
     }

@@ -1,15 +1,20 @@
 //! Limits, capabilities and Landlock.
 
+use std::io;
+use std::os::fd::{AsRawFd, OwnedFd};
+
 use landlock::{
-    ABI, Access, AccessFs, PathBeneath, PathFd, Ruleset, RulesetAttr, RulesetCreated,
-    RulesetCreatedAttr, RulesetStatus, Scope,
+    ABI, Access, AccessFs, BitFlags, PathBeneath, PathFd, Ruleset, RulesetAttr, RulesetCreated,
+    RulesetCreatedAttr, Scope, make_bitflags,
 };
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::process::{Pid, Resource, Rlimit, getrlimit, prlimit};
 use rustix::thread::{CapabilitySet, CapabilitySets, set_capabilities, set_keep_capabilities};
 
+use super::root::inside;
 use crate::error::check;
 use crate::{Child, Context, Error, HOME, Limits};
 
+const LANDLOCK: ABI = ABI::V6;
 const MAX_DESCRIPTORS: u64 = 16_384;
 /// Without a memory cgroup, each process may map this many times the limit: runtimes reserve far
 /// more than they touch.
@@ -22,19 +27,19 @@ pub fn landlock_version() -> Option<i64> {
 }
 
 /// After this no program can gain a capability by being executed.
-pub(super) fn empty_bounding_set() -> Result<(), Error> {
+pub(super) fn empty_bounding_set() -> rustix::io::Result<()> {
     for bit in 0..64 {
         let capability = CapabilitySet::from_bits_retain(1 << bit);
         match rustix::thread::remove_capability_from_bounding_set(capability) {
             // Past the last one that this kernel knows.
             Err(rustix::io::Errno::INVAL) if bit > 0 => break,
-            result => result.context("drop capabilities")?,
+            result => result?,
         }
     }
     Ok(())
 }
 
-pub(super) fn limit(child: &Child<'_>, limits: Limits) -> Result<(), Error> {
+pub(super) fn limit(child: &Child<'_>, app: Pid, limits: Limits) -> Result<(), Error> {
     // This process counts too.
     let processes = limits.processes.map(|count| count + 1);
     child.limit(Limits { processes, ..limits })?;
@@ -48,7 +53,8 @@ pub(super) fn limit(child: &Child<'_>, limits: Limits) -> Result<(), Error> {
     ] {
         let Some(value) = value else { continue };
         let value = Some(getrlimit(resource).maximum.map_or(value, |most| most.min(value)));
-        setrlimit(resource, Rlimit { current: value, maximum: value }).context("set a limit")?;
+        prlimit(Some(app), resource, Rlimit { current: value, maximum: value })
+            .context("set a limit")?;
     }
     Ok(())
 }
@@ -57,42 +63,60 @@ pub(super) fn limit(child: &Child<'_>, limits: Limits) -> Result<(), Error> {
 pub(super) fn drop_privileges(child: &Child<'_>) -> Result<(), Error> {
     set_keep_capabilities(true).context("keep a capability")?;
     child.drop_root()?;
-    keep_only(CapabilitySet::SYS_PTRACE)
+    keep_only(CapabilitySet::SYS_PTRACE).context("drop capabilities")
 }
 
-pub(super) fn keep_only(kept: CapabilitySet) -> Result<(), Error> {
+pub(super) fn keep_only(kept: CapabilitySet) -> rustix::io::Result<()> {
     let sets =
         CapabilitySets { effective: kept, permitted: kept, inheritable: CapabilitySet::empty() };
-    set_capabilities(None, sets).context("drop capabilities")
+    set_capabilities(None, sets)
 }
 
-/// A second wall behind the mounts: the app may read its root, and write only its own folders.
-/// It also keeps the app from tracing or signalling any process outside it.
-pub(super) fn landlock() -> Result<RulesetCreated, Error> {
-    let build = || -> Result<RulesetCreated, Box<dyn std::error::Error>> {
-        let all = AccessFs::from_all(ABI::V6);
-        let own = all & !(AccessFs::MakeChar | AccessFs::MakeBlock);
-        let devices = AccessFs::WriteFile | AccessFs::Truncate | AccessFs::IoctlDev;
-        let mut rules =
-            Ruleset::default().handle_access(all)?.scope(Scope::from_all(ABI::V6))?.create()?;
-        for (path, access) in [
-            ("/", AccessFs::from_read(ABI::V6)),
-            ("/dev", devices),
-            ("/dev/shm", own),
-            ("/tmp", own),
-            (HOME, own),
-        ] {
-            rules = rules.add_rule(PathBeneath::new(PathFd::new(path)?, access))?;
-        }
-        Ok(rules)
-    };
-    build().map_err(|error| Error::new(format!("cannot set up Landlock: {error}")))
-}
+/// Landlock, a second wall behind the mounts: the app may read its root, and write only its own
+/// folders. It also keeps the app from tracing or signalling any process outside it.
+pub(super) struct Rules(RulesetCreated);
 
-pub(super) fn restrict(rules: RulesetCreated) -> Result<(), Error> {
-    match rules.restrict_self() {
-        Ok(status) if status.ruleset != RulesetStatus::NotEnforced => Ok(()),
-        Ok(_) => Err(Error::new("this kernel has Landlock switched off").help("see `ppce doctor`")),
-        Err(error) => Err(Error::new(format!("cannot apply Landlock: {error}"))),
+impl Rules {
+    /// For a root that has been assembled and not yet entered.
+    pub fn new() -> Result<Rules, Error> {
+        let handled = Ruleset::default().handle_access(AccessFs::from_all(LANDLOCK));
+        let created = handled.and_then(|it| it.scope(Scope::from_all(LANDLOCK))?.create());
+        Rules(created.map_err(landlock_failed)?)
+            .allow("/", AccessFs::from_read(LANDLOCK))?
+            .allow("/dev", make_bitflags!(AccessFs::{WriteFile | Truncate | IoctlDev}))?
+            .allow("/dev/shm", own())?
+            .allow("/tmp", own())?
+            .with_home()
     }
+
+    /// A rule holds for the folder that is there now, so a kept home needs one more.
+    pub fn with_home(self) -> Result<Rules, Error> {
+        self.allow(HOME, own())
+    }
+
+    pub fn finish(self) -> Result<OwnedFd, Error> {
+        Option::from(self.0).ok_or_else(|| {
+            Error::new("this kernel has Landlock switched off").help("see `ppce doctor`")
+        })
+    }
+
+    fn allow(self, path: &str, access: BitFlags<AccessFs>) -> Result<Rules, Error> {
+        let rule = PathBeneath::new(PathFd::new(inside(path)).map_err(landlock_failed)?, access);
+        self.0.add_rule(rule).map(Rules).map_err(landlock_failed)
+    }
+}
+
+/// Puts this process under finished rules.
+pub(super) fn restrict(rules: &OwnedFd) -> io::Result<()> {
+    // SAFETY: it takes a descriptor and flags.
+    check(unsafe { libc::syscall(libc::SYS_landlock_restrict_self, rules.as_raw_fd(), 0) })
+        .map(drop)
+}
+
+fn own() -> BitFlags<AccessFs> {
+    AccessFs::from_all(LANDLOCK) & !(AccessFs::MakeChar | AccessFs::MakeBlock)
+}
+
+fn landlock_failed(error: impl std::fmt::Display) -> Error {
+    Error::new(format!("cannot set up Landlock: {error}"))
 }

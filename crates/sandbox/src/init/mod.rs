@@ -4,81 +4,94 @@
 
 mod app;
 mod confine;
-mod namespace;
 mod network;
 mod root;
 mod supervise;
 
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::LazyLock;
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::thread::{UnshareFlags, unshare_unsafe};
 
 pub use confine::landlock_version;
 
-use crate::channel::{self, MAX_MESSAGE};
-use crate::protocol::{Prepare, Report};
-use crate::{Child, Context, Error, Exit, Kind, Run, seccomp, serve};
-use namespace::Network;
+use crate::launcher::{NAMESPACE_REMEDY, watch_children};
+use crate::protocol::{Order, Prepare, Report};
+use crate::seccomp::{self, Program};
+use crate::{Child, Context, Error, Exit, Ids, Kind, channel, serve};
+use app::App;
+use confine::Rules;
 use root::Root;
+
+/// Compiled once, in the launcher.
+static LAST_FILTER: LazyLock<Program> = LazyLock::new(|| seccomp::x86_64::last().compile());
 
 /// Runs the launcher of sandboxes.
 pub fn launcher_main() -> Result<(), Error> {
     rustix::thread::set_no_new_privs(true).context("give up new privileges")?;
     seccomp::x86_64::inherited().compile().install().context("install a seccomp filter")?;
+    LazyLock::force(&LAST_FILTER);
     serve(&Kind { namespaces: true, main })
 }
 
 fn main(mut child: Child<'_>) -> i32 {
     let exit = live(&mut child).unwrap_or_else(Exit::Failed);
-    let _ = channel::send(&child.channel, &Report::Exited(exit), &[]);
+    let _ = tell(&child, &Report::Exited(exit), None);
     0
 }
 
 fn live(child: &mut Child<'_>) -> Result<Exit, Error> {
-    let mut buffer = vec![0; MAX_MESSAGE];
-
     // All that is the same for every app comes first, so that it can be done ahead of time.
-    let network = Network::begin().context("start a process")?;
     // SAFETY: the flags leave the descriptor table alone.
-    namespaces(unsafe {
+    let unshared = unsafe {
         unshare_unsafe(UnshareFlags::NEWIPC | UnshareFlags::NEWUTS | UnshareFlags::NEWNS)
-    })?;
+    };
+    unshared.context("make its namespaces").map_err(|error| error.help(NAMESPACE_REMEDY))?;
+    let app = App::begin(child, &LAST_FILTER).context("start the app's process")?;
     rustix::system::sethostname(b"ppce").context("set its host name")?;
-    confine::empty_bounding_set()?;
-    let filter = seccomp::x86_64::last().compile();
-    let prepare: Prepare = next(child, &mut buffer)?;
+    let exits = watch_children().context("watch its processes")?;
+    let prepare: Prepare = child.receive()?.0;
     child.await_ids()?;
     let mut root = Root::assemble(&prepare, child.ids)?;
-    child.join_cgroup()?;
-    namespaces(network.enter())?;
-    tell(child, &Report::Prepared)?;
+    let mut rules = Rules::new()?;
+    let output = standard_streams(child.ids).context("set up its output")?;
+    // With an app already waiting, the network can go on being made for a while yet.
+    let early = (!has_mail(child)).then(|| app.join(&exits)).transpose()?;
+    tell(child, &Report::Prepared, Some(output))?;
 
     // The host's files are needed up to `enter`, and privileges up to `drop_privileges`.
-    let run: Run = next(child, &mut buffer)?;
-    confine::limit(child, run.limits)?;
-    network::allow_port(run.port).context("allow a low port")?;
+    let Order { run, connect_early } = child.receive()?.0;
     root.furnish(&run)?;
+    if run.home.is_some() {
+        rules = rules.with_home()?;
+    }
+    app.await_cgroup()?;
+    confine::limit(child, app.pid, run.limits)?;
+    let listener = early.map_or_else(|| app.join(&exits), Ok)?;
+    network::allow_port(run.port).context("allow a low port")?;
     root.enter()?;
     confine::drop_privileges(child)?;
-
-    // Landlock and the last filter come last, and only to the app: nothing can be mounted after them.
-    let (output, app) = app::start(&run, &filter)?;
-    channel::send(&child.channel, &Report::Started, &[output.as_fd()]).context("report")?;
-    drop(output);
-    supervise::run(child, &app, run.port)
+    app.launch(&run, rules.finish()?)?;
+    supervise::run(child, &app, [listener, &exits], run.port, connect_early)
 }
 
-fn namespaces(made: Result<(), impl Into<std::io::Error>>) -> Result<(), Error> {
-    made.context("make its namespaces").map_err(|error| {
-        error.help("the host restricts user namespaces or has run out of them; see `ppce doctor`")
-    })
+/// Sets the streams that the app inherits, and returns the pipe that its output goes to.
+fn standard_streams(ids: &Ids) -> std::io::Result<OwnedFd> {
+    let (output, writer) = pipe_with(PipeFlags::CLOEXEC)?;
+    // So that the app can open /dev/stdout.
+    std::os::unix::fs::fchown(&writer, Some(ids.uid), Some(ids.gid))?;
+    rustix::stdio::dup2_stdin(std::fs::File::open(root::inside("/dev/null"))?)?;
+    rustix::stdio::dup2_stdout(&writer)?;
+    rustix::stdio::dup2_stderr(writer)?;
+    Ok(output)
 }
 
-fn next<T: serde::de::DeserializeOwned>(child: &Child<'_>, buffer: &mut [u8]) -> Result<T, Error> {
-    let message = channel::receive(&child.channel, buffer).context("hear from the server")?;
-    message.map(|(message, _)| message).ok_or_else(|| Error::new("the server is gone"))
+fn has_mail(child: &Child<'_>) -> bool {
+    poll(&mut [PollFd::new(&child.channel, PollFlags::IN)], Some(&Timespec::default())) == Ok(1)
 }
 
-fn tell(child: &Child<'_>, report: &Report) -> Result<(), Error> {
-    channel::send(&child.channel, report, &[]).context("report")
+fn tell(child: &Child<'_>, report: &Report, fd: Option<OwnedFd>) -> Result<(), Error> {
+    channel::send(&child.channel, report, fd.as_ref().map(AsFd::as_fd).as_slice()).context("report")
 }

@@ -1,11 +1,13 @@
-//! The app's socket on the sandbox's own loopback.
+//! A sandbox's own loopback, and the app's socket on it.
 
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::{AsRawFd, OwnedFd};
 
+use rustix::ioctl::{Opcode, Setter, ioctl};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, sockopt};
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
+use rustix::thread::{UnshareFlags, unshare_unsafe};
 
 use crate::error::check;
 
@@ -16,6 +18,27 @@ const BACKLOG: i32 = 4096;
 pub(super) struct Call<'a> {
     listener: &'a OwnedFd,
     notice: libc::seccomp_notif,
+}
+
+/// Moves this process into a new network namespace with its loopback up, and returns a socket in it.
+pub(super) fn make() -> rustix::io::Result<OwnedFd> {
+    // SAFETY: the flag leaves the descriptor table alone.
+    unsafe { unshare_unsafe(UnshareFlags::NEWNET) }?;
+    let socket = rustix::net::socket_with(
+        AddressFamily::INET,
+        SocketType::DGRAM,
+        SocketFlags::CLOEXEC,
+        None,
+    )?;
+    // SAFETY: all-zero is a valid `ifreq`, which is what this request reads.
+    unsafe {
+        let mut request: libc::ifreq = std::mem::zeroed();
+        request.ifr_name[..2].copy_from_slice(&b"lo".map(u8::cast_signed));
+        request.ifr_ifru.ifru_flags =
+            (libc::IFF_UP | libc::IFF_LOOPBACK | libc::IFF_RUNNING) as i16;
+        ioctl(&socket, Setter::<{ libc::SIOCSIFFLAGS as Opcode }, _>::new(request))?;
+    }
+    Ok(socket)
 }
 
 /// The setting belongs to the sandbox's network namespace, not to the host.

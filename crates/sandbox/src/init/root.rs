@@ -35,9 +35,7 @@ impl Root {
             mount_bind("root", "root")?;
             fs::create_dir_all(inside(EMPTY))
         };
-        stage().context("mount its root").map_err(|error| {
-            error.help("the host restricts what a user namespace may do; see `ppce doctor`")
-        })?;
+        stage().context("mount its root").map_err(|error| error.help(super::NAMESPACE_REMEDY))?;
         scratch(ids).context("make /tmp")?;
         devices().context("make /dev")?;
         processes().context("mount /proc").map_err(|error| {
@@ -171,7 +169,7 @@ fn processes() -> io::Result<()> {
 }
 
 /// Where a path of the sandbox is while the root is being built.
-fn inside(path: impl AsRef<Path>) -> PathBuf {
+pub(super) fn inside(path: impl AsRef<Path>) -> PathBuf {
     let path = path.as_ref();
     Path::new("root").join(path.strip_prefix("/").unwrap_or(path))
 }

@@ -1,7 +1,8 @@
 //! What a sandbox's first process does while the app runs.
 
 use std::net::SocketAddr;
-use std::os::fd::AsFd;
+use std::os::fd::OwnedFd;
+use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
@@ -10,53 +11,63 @@ use rustix::process::{WaitOptions, wait};
 use super::app::App;
 use super::network::{self, Call};
 use super::tell;
-use crate::launcher::{child_signals, watch_children};
+use crate::launcher::child_signals;
 use crate::protocol::{Report, Request};
-use crate::{Child, Context, Error, Exit, channel};
+use crate::{Child, Context, Error, Exit};
 
-struct Supervisor<'a> {
-    child: &'a Child<'a>,
+/// For an app that is slower to start, connecting early gains nothing worth having.
+const EARLY: Duration = Duration::from_millis(10);
+
+struct Supervisor {
     port: u16,
     address: Option<SocketAddr>,
+    /// If the app listens before this, a connection goes along with the news.
+    connect_until: Option<Instant>,
     told_elsewhere: bool,
     stopping: bool,
     exit: Option<Exit>,
 }
 
 /// Returns when the app has exited or, once it was asked to stop, when all its processes have.
-pub(super) fn run(child: &Child<'_>, app: &App, port: u16) -> Result<Exit, Error> {
-    let exits = watch_children().context("watch its processes")?;
+pub(super) fn run(
+    child: &mut Child<'_>,
+    app: &App,
+    [listener, exits]: [&OwnedFd; 2],
+    port: u16,
+    connect_early: bool,
+) -> Result<Exit, Error> {
+    let connect_until = connect_early.then(|| Instant::now() + EARLY);
     let mut state = Supervisor {
-        child,
         port,
         address: None,
+        connect_until,
         told_elsewhere: false,
         stopping: false,
         exit: None,
     };
     loop {
-        let watched = [child.channel.as_fd(), app.listener.as_fd(), exits.as_fd()];
-        let mut fds = watched.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
+        let mut fds = [&child.channel, listener, exits].map(|fd| PollFd::new(fd, PollFlags::IN));
         rustix::io::retry_on_intr(|| poll(&mut fds, None)).context("wait")?;
         let [asked, called, exited] = fds.map(|fd| fd.revents());
         if !exited.is_empty() {
-            child_signals(&exits);
+            child_signals(exits);
             if let Some(exit) = state.reap(app) {
-                return Ok(exit);
+                return app.failure().map_or(Ok(exit), Err);
             }
         }
         if let Some(call) =
-            called.contains(PollFlags::IN).then(|| Call::receive(&app.listener)).flatten()
+            called.contains(PollFlags::IN).then(|| Call::receive(listener)).flatten()
         {
-            state.listen(call)?;
+            state.listen(child, call)?;
         }
         if !asked.is_empty() {
-            state.obey(&super::next(child, &mut [0; 16])?)?;
+            let request = child.receive()?.0;
+            state.obey(child, &request)?;
         }
     }
 }
 
-impl Supervisor<'_> {
+impl Supervisor {
     fn reap(&mut self, app: &App) -> Option<Exit> {
         loop {
             match wait(WaitOptions::NOHANG) {
@@ -68,7 +79,7 @@ impl Supervisor<'_> {
         }
     }
 
-    fn listen(&mut self, call: Call<'_>) -> Result<(), Error> {
+    fn listen(&mut self, child: &Child<'_>, call: Call<'_>) -> Result<(), Error> {
         let socket = match call.socket() {
             Err(error)
                 if self.address.is_none() && Errno::from_io_error(&error) == Some(Errno::PERM) =>
@@ -83,32 +94,31 @@ impl Supervisor<'_> {
             Some((socket, address)) if address.port() == self.port => {
                 if call.perform(socket) {
                     self.address = Some(address);
-                    tell(self.child, &Report::Listening)?;
+                    let early = self.connect_until.take().filter(|until| Instant::now() < *until);
+                    tell(
+                        child,
+                        &Report::Listening,
+                        early.and_then(|_| network::connect(address).ok()),
+                    )?;
                 }
             }
             Some((_, address)) if !self.told_elsewhere => {
                 call.allow();
                 self.told_elsewhere = true;
-                tell(self.child, &Report::ListeningElsewhere(address.port()))?;
+                tell(child, &Report::ListeningElsewhere(address.port()), None)?;
             }
             _ => call.allow(),
         }
         Ok(())
     }
 
-    fn obey(&mut self, request: &Request) -> Result<(), Error> {
+    fn obey(&mut self, child: &Child<'_>, request: &Request) -> Result<(), Error> {
         match request {
-            Request::Connect => {
-                let address = self.address.ok_or(Errno::NOTCONN);
-                match address.and_then(network::connect) {
-                    Ok(socket) => {
-                        let report = Report::Connected(Ok(()));
-                        channel::send(&self.child.channel, &report, &[socket.as_fd()])
-                            .context("report")
-                    }
-                    Err(errno) => tell(self.child, &Report::Connected(Err(errno.raw_os_error()))),
-                }
-            }
+            Request::Connect => match self.address.ok_or(Errno::NOTCONN).and_then(network::connect)
+            {
+                Ok(socket) => tell(child, &Report::Connected(Ok(())), Some(socket)),
+                Err(errno) => tell(child, &Report::Connected(Err(errno.raw_os_error())), None),
+            },
             Request::Stop => {
                 self.stopping = true;
                 // SAFETY: it touches no memory. From the first process of a pid namespace, -1

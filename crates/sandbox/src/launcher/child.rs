@@ -9,6 +9,10 @@ use rustix::process::{
     set_parent_process_death_signal, setrlimit,
 };
 
+use serde::de::DeserializeOwned;
+
+use crate::cgroup::Entrance;
+use crate::channel::{self, Received};
 use crate::error::check;
 use crate::{Cgroups, Context, Error, Ids, Limits};
 
@@ -18,53 +22,67 @@ pub struct Child<'a> {
     pub channel: OwnedFd,
     pub ids: &'a Ids,
     pub(crate) cgroup: Cgroups,
-    /// Counts the steps that the launcher has done for it.
-    go: Option<OwnedFd>,
+    progress: Progress,
+    /// Untouched memory. Clearing a buffer would cost a fault for each of its pages.
+    buffer: &'a mut [u8],
+}
+
+/// Events by which the launcher says what it has done for a child, which gets going meanwhile.
+pub(super) struct Progress {
+    pub ids_mapped: Option<OwnedFd>,
+    pub cgroup_made: Option<OwnedFd>,
 }
 
 impl<'a> Child<'a> {
     pub(super) fn new(
         channel: OwnedFd,
-        go: Option<OwnedFd>,
+        progress: Progress,
         ids: &'a Ids,
         cgroup: Cgroups,
+        buffer: &'a mut [u8],
     ) -> io::Result<Child<'a>> {
         set_parent_process_death_signal(Some(Signal::KILL))?;
         // These are the launcher's channel to the server, and the server's log.
         rustix::stdio::dup2_stdin(rustix::stdio::stdout())?;
         rustix::stdio::dup2_stderr(rustix::stdio::stdout())?;
-        let mut keep = [channel.as_raw_fd(), go.as_ref().unwrap_or(&channel).as_raw_fd()];
+        let own =
+            [Some(&channel), progress.ids_mapped.as_ref(), progress.cgroup_made.as_ref(), None];
+        let mut keep = own.map(|fd| fd.map_or(i32::MAX, AsRawFd::as_raw_fd));
         keep.sort_unstable();
-        for (first, last) in [(3, keep[0] - 1), (keep[0] + 1, keep[1] - 1), (keep[1] + 1, i32::MAX)]
-        {
-            if first <= last {
+        let mut first = 3;
+        for kept in keep {
+            if first < kept {
                 // SAFETY: the owners of these descriptors are in the launcher's stack frames, to
                 // which a child never returns.
-                check(unsafe { libc::syscall(libc::SYS_close_range, first, last, 0) })?;
+                check(unsafe { libc::syscall(libc::SYS_close_range, first, kept - 1, 0) })?;
             }
+            first = kept.saturating_add(1);
         }
-        Ok(Child { channel, ids, cgroup, go })
+        Ok(Child { channel, ids, cgroup, progress, buffer })
+    }
+
+    /// The next message from the server.
+    pub fn receive<T: DeserializeOwned>(&mut self) -> Result<Received<T>, Error> {
+        let message =
+            channel::receive(&self.channel, self.buffer).context("hear from the server")?;
+        message.ok_or_else(|| Error::new("the server is gone"))
+    }
+
+    pub fn join_cgroup(&mut self) -> Result<(), Error> {
+        self.entrance().and_then(|entrance| Ok(entrance.enter()?)).context("join its cgroup")
+    }
+
+    pub(crate) fn entrance(&mut self) -> io::Result<Entrance> {
+        self.cgroup.entrance(self.progress.cgroup_made.take())
     }
 
     /// Waits until the launcher has made the id maps of its user namespace.
-    pub(crate) fn await_ids(&self) -> Result<(), Error> {
-        self.go.iter().try_for_each(|go| self.await_step(go))
-    }
-
-    /// Waits until the launcher has made its cgroup, if it is to have one, and joins that.
-    pub fn join_cgroup(&mut self) -> Result<(), Error> {
-        self.go.take().iter().try_for_each(|go| self.await_step(go))?;
-        self.cgroup.join().context("join its cgroup")
-    }
-
-    fn await_step(&self, go: &OwnedFd) -> Result<(), Error> {
+    pub(crate) fn await_ids(&mut self) -> Result<(), Error> {
+        let Some(mapped) = self.progress.ids_mapped.take() else { return Ok(()) };
         let mut fds =
-            [PollFd::new(go, PollFlags::IN), PollFd::new(&self.channel, PollFlags::empty())];
+            [PollFd::new(&mapped, PollFlags::IN), PollFd::new(&self.channel, PollFlags::empty())];
         rustix::io::retry_on_intr(|| poll(&mut fds, None)).context("wait for the launcher")?;
-        if fds[0].revents().is_empty() {
-            return Err(Error::new("the server is gone"));
-        }
-        rustix::io::read(go, &mut [0; 8]).map(drop).context("wait for the launcher")
+        if fds[0].revents().is_empty() { Err(Error::new("the server is gone")) } else { Ok(()) }
     }
 
     pub fn limit(&self, limits: Limits) -> Result<(), Error> {

@@ -4,8 +4,8 @@ use std::collections::HashMap;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 use std::process::Stdio;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
+use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 use rustix::net::SocketType;
@@ -36,6 +36,7 @@ type Commands = mpsc::UnboundedSender<(Command, Option<OwnedFd>)>;
 type Children = Arc<Mutex<Option<HashMap<u64, Arc<Fate>>>>>;
 
 struct Link {
+    channel: Weak<Channel>,
     commands: Commands,
     children: Children,
     done: tokio::task::JoinHandle<()>,
@@ -65,7 +66,15 @@ impl Launcher {
         };
         let mut children = link.children.lock();
         children.as_mut().ok_or_else(launcher_died)?.insert(id, fate.clone());
-        let _ = link.commands.send((Command::Spawn { id, cgroup }, Some(channel)));
+        // Straight away if there is room, so that the fork goes on while the caller does the rest.
+        let command = Command::Spawn { id, cgroup };
+        if link
+            .channel
+            .upgrade()
+            .is_none_or(|it| it.try_send(&command, &[channel.as_fd()]).is_err())
+        {
+            let _ = link.commands.send((command, Some(channel)));
+        }
         Ok(Process { id, fate, commands: link.commands.clone() })
     }
 
@@ -80,7 +89,7 @@ impl Launcher {
 
     fn start(&self) -> std::io::Result<Link> {
         let (ours, theirs) = channel::pair(SocketType::SEQPACKET)?;
-        let channel = Channel::new(ours)?;
+        let channel = Arc::new(Channel::new(ours)?);
         channel.try_send(&self.setup, &[])?;
         let mut process = std::process::Command::new("/proc/self/exe")
             .arg0("ppce")
@@ -92,7 +101,7 @@ impl Launcher {
             .spawn()?;
         let (commands, queue) = mpsc::unbounded_channel();
         let children: Children = Arc::new(Mutex::new(Some(HashMap::new())));
-        let table = children.clone();
+        let (table, weak) = (children.clone(), Arc::downgrade(&channel));
         let done = tokio::spawn(async move {
             tokio::select! {
                 () = write(&channel, queue) => {}
@@ -104,7 +113,7 @@ impl Launcher {
             }
             let _ = tokio::task::spawn_blocking(move || process.wait()).await;
         });
-        Ok(Link { commands, children, done })
+        Ok(Link { channel: weak, commands, children, done })
     }
 }
 

@@ -19,6 +19,9 @@ pub use process::serve;
 
 use crate::{Cgroups, Error, Ids};
 
+pub(crate) const NAMESPACE_REMEDY: &str =
+    "the host restricts user namespaces, or has run out of them; see `ppce doctor`";
+
 /// What the children of one launcher become.
 pub struct Kind {
     /// Whether each gets new user and pid namespaces.

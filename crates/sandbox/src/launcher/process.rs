@@ -9,14 +9,13 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, wait};
 
-use super::child::{self, Child, child_signals};
-use super::{Command, Event, Exit, Kind, Setup};
+use super::child::{self, Child, Progress, child_signals};
+use super::{Command, Event, Exit, Kind, NAMESPACE_REMEDY, Setup};
 use crate::error::check;
 use crate::{Cgroups, Context, Error, channel, spread};
 
 /// Not in the libc crate as a 64-bit value.
 const CLONE_INTO_CGROUP: u64 = 1 << 33;
-const NAMESPACE_REMEDY: &str = "user namespaces must be allowed; `ppce doctor` shows how";
 
 struct State<'a> {
     kind: &'a Kind,
@@ -47,6 +46,7 @@ pub fn serve(kind: &Kind) -> Result<(), Error> {
 
 impl State<'_> {
     fn run(&mut self, exits: &OwnedFd) -> io::Result<()> {
+        let mut for_children = vec![0; channel::MAX_MESSAGE];
         loop {
             let mut fds =
                 [self.server, exits.as_fd()].map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
@@ -57,7 +57,7 @@ impl State<'_> {
             if commanded {
                 match channel::receive(self.server, &mut [0; 64])? {
                     None => return Ok(()),
-                    Some((command, mut fds)) => self.obey(&command, fds.pop()),
+                    Some((command, mut fds)) => self.obey(&command, fds.pop(), &mut for_children),
                 }
             }
             if exited {
@@ -70,9 +70,9 @@ impl State<'_> {
         }
     }
 
-    fn obey(&mut self, command: &Command, channel: Option<OwnedFd>) {
+    fn obey(&mut self, command: &Command, channel: Option<OwnedFd>, buffer: &mut [u8]) {
         match *command {
-            Command::Spawn { id, cgroup } => match self.spawn(id, cgroup, channel) {
+            Command::Spawn { id, cgroup } => match self.spawn(id, cgroup, channel, buffer) {
                 Ok(pid) => {
                     self.pids.insert(id, pid);
                     self.children.insert(pid, (id, cgroup));
@@ -92,7 +92,13 @@ impl State<'_> {
         }
     }
 
-    fn spawn(&self, id: u64, limited: bool, channel: Option<OwnedFd>) -> Result<Pid, Error> {
+    fn spawn(
+        &self,
+        id: u64,
+        limited: bool,
+        channel: Option<OwnedFd>,
+        buffer: &mut [u8],
+    ) -> Result<Pid, Error> {
         let channel = channel.ok_or(rustix::io::Errno::MFILE).context("pass a channel")?;
         let cgroup = if limited { self.cgroup(id) } else { Cgroups::default() };
         let create = || {
@@ -104,35 +110,35 @@ impl State<'_> {
         };
         let into = cgroup.unified_folder().map(|folder| create().and_then(|()| File::open(folder)));
         let into = into.transpose().context("make a cgroup")?;
-        // The child gets going while its id maps and v1 cgroups are made here.
-        let waits = self.kind.namespaces || limited;
-        let go = waits
-            .then(|| eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::SEMAPHORE))
-            .transpose()
-            .context("make an event")?;
+        let event = |needed: bool| {
+            needed.then(|| eventfd(0, EventfdFlags::CLOEXEC)).transpose().context("make an event")
+        };
+        let progress = Progress {
+            ids_mapped: event(self.kind.namespaces)?,
+            cgroup_made: event(limited && into.is_none())?,
+        };
 
         let Some(pid) = self.fork(into.as_ref())? else {
-            let child = Child::new(channel, go, &self.setup.ids, cgroup);
+            let child = Child::new(channel, progress, &self.setup.ids, cgroup, buffer);
             let main = std::panic::AssertUnwindSafe(|| child.map_or(1, self.kind.main));
             let status = std::panic::catch_unwind(main).unwrap_or(1);
             // SAFETY: it ends the child, which must not return into the launcher's loop.
             unsafe { libc::_exit(status) }
         };
-        let step_done = || {
-            let count = |go| rustix::io::write(go, &1u64.to_ne_bytes()).map(drop);
-            go.iter().try_for_each(count).context("wake the child")
-        };
+        let signal =
+            |event| rustix::io::write(event, &1u64.to_ne_bytes()).context("wake the child");
         let finish = || {
-            if self.kind.namespaces {
+            if let Some(event) = &progress.ids_mapped {
                 spread::to_another_core(pid);
                 let mapped = self.setup.ids.map(pid.as_raw_pid()).context("map user ids");
                 mapped.map_err(|error| error.help(NAMESPACE_REMEDY))?;
-                step_done()?;
+                signal(event)?;
             }
-            if limited && into.is_none() {
+            if let Some(event) = &progress.cgroup_made {
                 create().context("make a cgroup")?;
+                signal(event)?;
             }
-            step_done()
+            Ok(())
         };
         finish().map(|()| pid).inspect_err(|_| _ = kill_process(pid, Signal::KILL))
     }

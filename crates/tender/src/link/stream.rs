@@ -1,4 +1,4 @@
-use std::io::{self, ErrorKind, IoSlice};
+use std::io::{self, ErrorKind};
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
@@ -78,33 +78,13 @@ impl AsyncWrite for Stream {
         cx: &mut Context<'_>,
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
-        self.poll_write_vectored(cx, &[IoSlice::new(bytes)])
-    }
-
-    fn poll_write_vectored(
-        self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        slices: &[IoSlice<'_>],
-    ) -> Poll<io::Result<usize>> {
-        self.with(|socket| {
-            let mut total = 0;
-            for slice in slices {
-                let sent =
-                    socket.send_slice(slice).map_err(|_| io::Error::from(ErrorKind::BrokenPipe))?;
-                total += sent;
-                if sent < slice.len() && total == 0 {
-                    socket.register_send_waker(cx.waker());
-                    return Poll::Pending;
-                } else if sent < slice.len() {
-                    break;
-                }
+        self.with(|socket| match socket.send_slice(bytes) {
+            Ok(0) if !bytes.is_empty() => {
+                socket.register_send_waker(cx.waker());
+                Poll::Pending
             }
-            Poll::Ready(Ok(total))
+            sent => Poll::Ready(sent.map_err(|_| ErrorKind::BrokenPipe.into())),
         })
-    }
-
-    fn is_write_vectored(&self) -> bool {
-        true
     }
 
     fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {

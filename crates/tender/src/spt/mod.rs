@@ -10,15 +10,13 @@ use std::os::fd::{AsRawFd, OwnedFd};
 
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::time::{TimerfdClockId, TimerfdFlags, timerfd_create};
-use sandbox::{Child, Context, Error, Kind, channel};
+use sandbox::{Child, Context, Error, Kind};
 
 use crate::boot::Order;
 use crate::manifest::{self, Properties};
 
 /// What a guest finds in the epoll set when its timer has run out.
 const TIMER_TOKEN: u64 = 0xffff_fffe;
-/// Room for the longest command line and the most devices.
-const MAX_ORDER: usize = 16 << 10;
 
 /// Runs the launcher of tenders.
 pub fn launcher_main() -> Result<(), Error> {
@@ -45,9 +43,7 @@ fn run(child: &mut Child<'_>) -> Result<Infallible, Error> {
     watch(&timer, TIMER_TOKEN)?;
 
     // A prepared tender waits here.
-    let order = channel::receive::<Order>(&child.channel, &mut vec![0; MAX_ORDER]);
-    let (order, mut fds) =
-        order.context("receive the image")?.ok_or_else(|| Error::new("it got no image"))?;
+    let (order, mut fds) = child.receive::<Order>()?;
     if fds.len() != order.devices.len() + 1 {
         return Err(Error::new("it ran out of descriptors"));
     }
