@@ -101,7 +101,12 @@ impl Error {
     }
 
     pub(crate) fn syntax(file: &Path, text: &str, error: &toml::de::Error) -> Error {
-        let help = "see that text is in \"straight quotes\", brackets close and no key repeats";
+        let line = error.span().and_then(|span| text.get(span.start..)?.lines().next());
+        let help = if line.is_some_and(|rest| rest.contains('\u{a0}')) {
+            "the line has a no-break space, as pasted text often does; type it again"
+        } else {
+            "see that text is in \"straight quotes\", brackets close and no key repeats"
+        };
         Error::new(file, error.message().to_owned(), help).at(text, error.span())
     }
 

@@ -28,6 +28,7 @@ fn a_fault_names_its_line_and_a_remedy() {
     for (line, expected) in [
         ("sparse = 2", "did you mean \"spares\"?"),
         ("idle = 300", "a number and a unit"),
+        ("spares\u{a0}= 1", "no-break space"),
         ("idle = 5m", "straight quotes"),
         ("memory = \"1,5 GiB\"", "\"1.5 GiB\""),
         ("per = \"users\"", "did you mean \"user\"?"),
