@@ -21,6 +21,9 @@ use runtime::{Builtins, SANDBOX_LAUNCHER, TENDER_LAUNCHER};
 
 use error::Error;
 
+#[global_allocator]
+static ALLOCATOR: sandbox::Allocator = sandbox::Allocator;
+
 static BUILTINS: Builtins = &[
     ("hello", include_bytes!(concat!(env!("OUT_DIR"), "/hello.spt"))),
     ("leaky", include_bytes!(concat!(env!("OUT_DIR"), "/leaky.spt"))),

@@ -41,8 +41,8 @@ pub(crate) struct Entrance {
 }
 
 impl Cgroups {
-    pub const REMEDY: &str = "run ppce as root, or in a cgroup of its own: \
-        systemd-run --user --scope -p Delegate=yes ppce …";
+    pub const REMEDY: &str = "give ppce a cgroup of its own: `systemd-run --user --scope -p \
+        Delegate=yes ppce …`, without --user as root; cgroup v1 takes root";
 
     /// The group below which this process may make others. Under cgroup v2 the process moves into
     /// a leaf of it, so call this before starting any child.
@@ -180,13 +180,15 @@ impl Entrance {
     }
 }
 
-fn claim_unified(folder: &Path) -> io::Result<Cgroups> {
+fn claim_unified(own: &Path) -> io::Result<Cgroups> {
+    let moved = own.parent().filter(|_| own.ends_with(SERVER_LEAF));
+    let folder = moved.unwrap_or(own);
     let offered = fs::read_to_string(folder.join("cgroup.controllers"))?;
     let usable = CONTROLLERS.into_iter().filter(|it| offered.split_whitespace().any(|o| o == *it));
     let folders = usable.map(|name| (name.to_owned(), folder.to_owned())).collect();
     let cgroups = Cgroups { unified: true, folders };
     // Only the root group lacks this file, and only it may hold processes beside its children.
-    if cgroups.version().is_some() && folder.join("cgroup.type").exists() {
+    if moved.is_none() && cgroups.version().is_some() && folder.join("cgroup.type").exists() {
         let members = fs::read_to_string(folder.join("cgroup.procs"))?;
         if members.trim() != std::process::id().to_string() {
             return Err(io::Error::other("the cgroup is shared with other processes"));

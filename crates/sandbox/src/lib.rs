@@ -22,6 +22,6 @@ pub use client::{Heard, Sandbox};
 pub use error::{Context, Error};
 pub use ids::Ids;
 pub use init::{landlock_version, launcher_main};
-pub use launcher::{Child, Exit, Kind, Launcher, Process, serve};
+pub use launcher::{Allocator, Child, Exit, Kind, Launcher, Process, serve};
 pub use protocol::Run;
 pub use view::{Base, HOME, Plan, Wish};

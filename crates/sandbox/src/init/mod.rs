@@ -20,7 +20,7 @@ pub use confine::landlock_version;
 use crate::launcher::{NAMESPACE_REMEDY, watch_children};
 use crate::protocol::{Order, Prepare, Report};
 use crate::seccomp::{self, Program};
-use crate::{Child, Context, Error, Exit, Ids, Kind, channel, serve};
+use crate::{Child, Context, Error, Exit, Ids, Kind, channel, serve, spread};
 use app::App;
 use confine::Rules;
 use root::Root;
@@ -54,6 +54,7 @@ fn live(child: &mut Child<'_>) -> Result<Exit, Error> {
     let exits = watch_children().context("watch its processes")?;
     let prepare: Prepare = child.receive()?.0;
     child.await_ids()?;
+    spread::release(app.pid);
     let mut root = Root::assemble(&prepare, child.ids)?;
     let mut rules = Rules::new()?;
     let output = standard_streams(child.ids).context("set up its output")?;

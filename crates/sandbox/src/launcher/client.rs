@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use rustix::net::SocketType;
 use tokio::sync::{SetOnce, mpsc};
 
-use super::{Command, Event, Exit, Setup};
+use super::{Command, EXECUTABLE, Event, Exit, Setup};
 use crate::channel::{self, Channel};
 use crate::{Cgroups, Context, Error, Ids};
 
@@ -91,7 +91,7 @@ impl Launcher {
         let (ours, theirs) = channel::pair(SocketType::SEQPACKET)?;
         let channel = Arc::new(Channel::new(ours)?);
         channel.try_send(&self.setup, &[])?;
-        let mut process = std::process::Command::new("/proc/self/exe")
+        let mut process = std::process::Command::new(EXECUTABLE)
             .arg0("ppce")
             .arg(self.argument)
             .env_clear()

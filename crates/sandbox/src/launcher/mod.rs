@@ -4,6 +4,7 @@
 //! over a channel of its own. That matters because a unikernel can read all the memory that its
 //! tender inherited.
 
+mod allocator;
 mod child;
 mod client;
 mod process;
@@ -12,12 +13,16 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+pub use allocator::Allocator;
 pub use child::Child;
 pub(crate) use child::{child_signals, watch_children};
 pub use client::{Launcher, Process};
 pub use process::serve;
 
 use crate::{Cgroups, Error, Ids};
+
+/// This very program, even if its file has been replaced since it started.
+const EXECUTABLE: &str = "/proc/self/exe";
 
 pub(crate) const NAMESPACE_REMEDY: &str =
     "the host restricts user namespaces, or has run out of them; see `ppce doctor`";
