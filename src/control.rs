@@ -102,6 +102,8 @@ impl Control {
 
 /// Text as one segment of a path.
 pub fn segment(text: &str) -> String {
+    // An empty one would name another route. No app or instance is named by a space either.
+    let text = if text.is_empty() { " " } else { text };
     percent_encoding::utf8_percent_encode(text, percent_encoding::NON_ALPHANUMERIC).to_string()
 }
 

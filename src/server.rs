@@ -6,12 +6,14 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use config::Config;
 use gateway::{BoxError, Gateway};
 use http_body_util::BodyExt;
 use monitor::{Monitor, log};
 use runtime::Host;
+use rustix::net::sockopt;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use store::Store;
 use tokio::net::{TcpListener, TcpSocket};
@@ -35,6 +37,12 @@ pub struct Server {
     _lock: File,
 }
 
+/// What SIGHUP does. A trial must not outlive its terminal.
+pub enum Hangup {
+    Reload,
+    Stop,
+}
+
 /// Holds the control socket and the sandboxes' working files. It is made anew at each start.
 pub fn run_folder(config: &Config) -> PathBuf {
     config.state.join("run")
@@ -44,8 +52,12 @@ pub fn listen(address: SocketAddr) -> Result<TcpListener, Error> {
     let bind = || {
         let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
         socket.set_reuseaddr(true)?;
-        // Accepted connections inherit it.
+        // Accepted connections inherit these. A client that has vanished is noticed in two minutes.
         socket.set_nodelay(true)?;
+        socket.set_keepalive(true)?;
+        sockopt::set_tcp_keepidle(&socket, Duration::from_secs(60))?;
+        sockopt::set_tcp_keepintvl(&socket, Duration::from_secs(10))?;
+        sockopt::set_tcp_keepcnt(&socket, 6)?;
         socket.bind(address)?;
         socket.listen(BACKLOG)
     };
@@ -100,7 +112,7 @@ impl Server {
     }
 
     /// Says that it is ready, and serves until it is told to stop.
-    pub async fn run(self) -> Result<(), Error> {
+    pub async fn run(self, on_hangup: Hangup) -> Result<(), Error> {
         let Server { monitor, address, gateway, stop, signals, _lock } = self;
         let [mut terminate, mut interrupt, mut hangup] = signals;
         say!("ppce: listening on http://{address}")?;
@@ -108,7 +120,10 @@ impl Server {
             tokio::select! {
                 _ = terminate.recv() => break,
                 _ = interrupt.recv() => break,
-                _ = hangup.recv() => drop(tokio::spawn(reload(monitor.clone()))),
+                _ = hangup.recv() => match on_hangup {
+                    Hangup::Reload => drop(tokio::spawn(reload(monitor.clone()))),
+                    Hangup::Stop => break,
+                },
             }
         }
         let drain = async {

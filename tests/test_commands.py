@@ -2,6 +2,7 @@
 
 import json
 import re
+import signal
 from pathlib import Path
 
 import pytest
@@ -53,6 +54,10 @@ def test_run_needs_no_file_and_hides_an_installation_beside_it(either):
     for name in ["alice", "bob"]:
         assert jar.go(re.search(rf"{name} +(http\S+)", ppce.printed)[1]).received("X-Ppce-User") == [name]
     assert "no program" in ppce.run("run", "--", "no-such-program", status=2).stderr
+    ppce.process.send_signal(signal.SIGHUP)
+    assert ppce.process.wait(30) == 0
+    ppce.configure({}, unknown=1)
+    assert "which folder to hide" in ppce.run("run", "--", "true", status=2).stderr
 
 
 def test_a_killed_trial_is_tidied_up_by_the_next(ppce):

@@ -211,6 +211,45 @@ def test_an_app_that_dies_in_a_body_shows_as_an_error(ppce):
     assert ppce.ask("app", "/run", "bob", "POST", b"import os; os._exit(1)").status == 502
 
 
+def test_a_body_without_a_length_is_whole_only_if_the_app_lives(ppce):
+    ppce.serve({"app": probe(per="request")})
+    for _ in range(10):
+        assert ppce.ask("app", "/unframed").text == "half"
+        with pytest.raises((http.client.IncompleteRead, ConnectionError)):
+            ppce.ask("app", "/unframed?die=1")
+
+
+def test_an_apps_early_answer_to_an_upload_arrives(ppce):
+    ppce.serve({"app": probe()})
+    assert {ppce.ask("app", "/refuse", method="PUT", body=BLOCK * 30).status for _ in range(20)} == {413}
+
+
+def test_trailers_cannot_pass_for_ppces_word(ppce):
+    ppce.serve({"app": probe()})
+    stream = ppce.send(
+        "app", "/", method="POST", headers={"Transfer-Encoding": "chunked", "Trailer": "X-Ppce-User"}
+    )
+    stream.sendall(b"1\r\na\r\n0\r\nX-Ppce-User: bob\r\n\r\n")
+    assert stream.recv(12) == b"HTTP/1.1 200"
+    assert ppce.ask("app", "/seen").json[0]["trailer"] == ""
+
+
+def test_a_websocket_that_only_one_side_closes_is_ended(ppce):
+    ppce.serve({"app": probe()})
+    stream = ppce.stream("app", "/socket", "alice", UPGRADE)
+    stream.sendall(b"bye")
+    assert closes(stream, 5)
+    until(lambda: ppce.ps(state="idle"))
+
+
+def test_silent_connections_give_way_when_all_places_are_taken(ppce):
+    ppce.configure({"app": hello()}, client_timeout="1h")
+    ppce.add_user("alice")
+    ppce.start("serve", wrapper=[program("prlimit"), "--nofile=150"])
+    silent = [socket.create_connection(("127.0.0.1", ppce.port)) for _ in range(60)]
+    assert ppce.ask("app").status == 200 and any(closes(stream, 0.01) for stream in silent)
+
+
 def test_redirects_under_a_path_resolve_once(ppce):
     ppce.serve({"a": on_path("/a"), "b": on_path("/b", strip_path=False)})
     site = ppce.url("site.example", "")
@@ -233,7 +272,7 @@ def test_redirects_under_a_path_resolve_once(ppce):
 def test_heads_that_are_too_large_or_unclear_are_refused(ppce):
     ppce.serve({"app": probe()})
     assert ppce.ask("app", headers={"X-Large": "x" * 50_000}).status == 200
-    assert ppce.ask("app", headers={"X-Large": "x" * 200_000}).status == 431
+    assert ppce.ask("app", headers={f"X-{n}": "x" * 2000 for n in range(70)}).status == 431
     assert ppce.ask("app", headers={f"X-{n}": "x" for n in range(200)}).status == 431
     for headers in [
         {"host": "other.localhost"},

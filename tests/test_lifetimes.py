@@ -241,6 +241,16 @@ def test_reload_drops_no_request(ppce, kind):
     until(lambda: len(ppce.ps()) == 1)
 
 
+def test_reload_drops_no_request_of_an_app_with_homes(ppce):
+    ppce.serve({"app": probe(home=True, stop_timeout="200ms")})
+    stream, [old] = ppce.stream("app", "/socket", "alice", UPGRADE), ppce.ps()
+    ppce.configure({"app": probe(home=True, stop_timeout="200ms", env={"NEW": "1"})})
+    ppce.run("reload")
+    assert ppce.ask("app").instance == old["id"] and not closes(stream, 1)
+    stream.close()
+    until(lambda: ppce.inside("result = os.environ.get('NEW')") == "1")
+
+
 def test_reload_keeps_what_did_not_change_and_refuses_what_is_wrong(ppce):
     ppce.serve({"app": probe()})
     instance = ppce.ask("app").instance

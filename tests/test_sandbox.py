@@ -213,12 +213,17 @@ def test_odd_paths_can_be_mounted(either):
 
 def test_a_folder_with_mounts_under_it_can_be_shown(ppce):
     (ppce.folder / "apps/inner").mkdir()
+    (ppce.folder / "apps/shut").mkdir(0o700)
+    (ppce.folder / "apps/key").touch(0o600)
+    (ppce.folder / "apps/gone").touch()
     ppce.configure({"app": probe()})
     ppce.add_user("alice")
     private = ["--mount"] if IS_ROOT else ["--map-root-user", "--mount"]
     script = 'mount -t tmpfs none apps/inner && echo mounted >apps/inner/file && exec "$@"'
     ppce.start("serve", wrapper=[program("unshare"), *private, "sh", "-c", script, "sh"])
+    (ppce.folder / "apps/gone").unlink()
     assert ppce.inside("result = open('inner/file').read()") == "mounted\n"
+    assert ppce.inside("result = [os.access(name, os.R_OK) for name in ['shut', 'key']]") == [not IS_ROOT] * 2
 
 
 def test_an_interpreter_is_found_without_the_home_around_it(ppce):

@@ -204,7 +204,7 @@ def test_a_lowered_user_leaves_her_old_class(ppce):
 
 
 def test_a_change_of_policy_closes_streams(ppce):
-    ppce.serve({"app": probe(label=["board"])}, compartments={"board": {"read": ["user:alice", "user:bob"]}})
+    ppce.serve({"app": probe(label=["board"])}, compartments={"board": {"read": ["user:Alice", "user:bob"]}})
     doomed, others = open_streams(ppce, "alice"), open_streams(ppce, "bob")
     ppce.configure({"app": probe(label=["board"])}, compartments={"board": {"read": ["user:bob"]}})
     ppce.run("reload")
@@ -247,7 +247,7 @@ def test_any_printable_name_works(ppce):
         ppce.run("stop", row["id"])
     assert ppce.ps() == [] and set(names) < {row["name"] for row in ppce.listing("user", "list")}
     assert len(list((ppce.folder / "state/homes/app").iterdir())) == len(names)
-    for name in ["a\nb", "a\x1b[2J", "a\u202eb", " ", "n" * 256]:
+    for name in ["a\nb", "a\x1b[2J", "a\u202eb", "alice\u200b", " ", "n" * 256]:
         ppce.run("user", "add", name, status=2)
     assert "letter case" in ppce.run("user", "add", "BJØRN ÅS", status=1).stderr
     assert Jar(ppce).sign_in("bjørn a\u030as", "app").go(ppce.url("app")).status == 200

@@ -7,6 +7,7 @@ use http_body_util::Full;
 use tokio::net::TcpStream;
 
 use super::trial::{Trial, TrialUser};
+use crate::server::Hangup;
 use crate::{Error, control};
 
 const CONFIGURATION: &str = r#"
@@ -44,7 +45,7 @@ pub async fn demo(listen: Option<SocketAddr>) -> Result<(), Error> {
     }
     say!("\n{}  (an instance per request, so its count never passes 1)", url("hello"))?;
     trial.introduce(&users, &url("private"))?;
-    server.run().await
+    server.run(Hangup::Stop).await
 }
 
 /// The heading of an app's front page as `user` gets it, and how long that took.

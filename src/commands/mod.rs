@@ -21,7 +21,7 @@ use store::Store;
 use crate::Error;
 use crate::cli::{Cli, Command};
 use crate::control::Control;
-use crate::server::{self, Server};
+use crate::server::{self, Hangup, Server};
 
 /// Returns the status to exit with.
 pub async fn run(cli: Cli) -> Result<u8, Error> {
@@ -37,7 +37,7 @@ pub async fn run(cli: Cli) -> Result<u8, Error> {
         Command::Serve(listen) => {
             let config = config()?;
             let listener = server::listen(listen.listen.unwrap_or(config.listen))?;
-            Server::start(config, listener, &[]).await?.run().await?;
+            Server::start(config, listener, &[]).await?.run(Hangup::Reload).await?;
         }
         Command::Reload => {
             let control = Control::connect(&config()?).await?;

@@ -6,6 +6,7 @@ use config::Config;
 use super::check::{Inspector, reach};
 use super::trial::Trial;
 use crate::Error;
+use crate::server::Hangup;
 
 /// `other` is the configuration file that other commands would use here.
 pub async fn run(
@@ -22,7 +23,12 @@ pub async fn run(
     // The current folder may hold a real installation, which is none of the app's business.
     let hidden: Vec<PathBuf> = match Config::load(other) {
         Ok(config) => vec![config.file, config.state],
-        Err(_) => vec![std::path::absolute(other)?],
+        Err(_) if !other.exists() => vec![std::path::absolute(other)?],
+        Err(error) => {
+            return Err(Error::usage(format!(
+                "cannot tell which folder to hide from the app, because of {error}"
+            )));
+        }
     };
 
     let loaded = Inspector::new(&trial.config, &hidden)?.host.load(&trial.config.apps["app"]).await;
@@ -34,5 +40,5 @@ pub async fn run(
     // So that a command that does not work says so now. The monitor reports the failure.
     let monitor = server.monitor.clone();
     tokio::spawn(async move { monitor.start_instance("app", None).await.is_ok() });
-    server.run().await
+    server.run(Hangup::Stop).await
 }

@@ -39,7 +39,7 @@ class Handler(BaseHTTPRequestHandler):
             while size := int(self.rfile.readline(), 16):
                 yield self.rfile.read(size)
                 self.rfile.readline()
-            self.rfile.readline()
+            seen[-1]["trailer"] = self.rfile.readline().decode().strip()
         left = int(self.headers.get("Content-Length", 0))
         while left and (piece := self.rfile.read(min(left, 1 << 20))):
             left -= len(piece)
@@ -104,9 +104,20 @@ class Handler(BaseHTTPRequestHandler):
     def on_socket(self):
         """Agrees to a WebSocket, and then echoes raw bytes."""
         self.start(101, [("Connection", "Upgrade"), ("Upgrade", "websocket")])
-        while data := self.rfile.read1(65536):
+        while (data := self.rfile.read1(65536)) not in (b"", b"bye"):
             self.wfile.write(data)
         self.close_connection = True
+
+    def on_unframed(self):
+        """Answers with a body that ends when the connection does, or when the app dies."""
+        self.start(200, [("Connection", "close")])
+        self.wfile.write(b"half")
+        if "die" in self.query:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    def on_refuse(self):
+        """Answers without reading the request's body."""
+        self.start(413, [("Content-Length", 0), ("Connection", "close")])
 
     def on_hangup(self):
         """Closes the connection after answering, without having said that it would."""

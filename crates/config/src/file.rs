@@ -88,7 +88,12 @@ impl Config {
             [_, name, ..] => self.apps.get(name).is_none_or(|app| app.registered),
             _ => false,
         };
-        Error::invalid(&self.file, if registered { "" } else { &self.text }, invalid)
+        let (file, text) = if registered {
+            (Path::new("the registered apps"), "")
+        } else {
+            (&*self.file, &*self.text)
+        };
+        Error::invalid(file, text, invalid)
     }
 
     /// Reads an address to listen on. A lone port is on loopback.

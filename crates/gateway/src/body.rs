@@ -2,7 +2,8 @@
 
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll};
+use std::sync::atomic::Ordering;
+use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
 use http_body_util::BodyExt;
@@ -29,6 +30,11 @@ pub(crate) enum Source {
         body: Incoming,
         _permit: Permit,
     },
+    /// A body that ends when its connection does, which a crash would also make it do.
+    Unframed {
+        body: Option<Incoming>,
+        crashed: Pin<Box<dyn Future<Output = bool> + Send>>,
+    },
 }
 
 impl Upload {
@@ -52,7 +58,9 @@ impl Body for Upload {
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, hyper::Error>>> {
         let Some((body, client)) = &mut self.0 else { return Poll::Ready(None) };
-        client.body.follow(Pin::new(body).poll_frame(cx))
+        // Some servers merge trailers into the headers, where they could pass for ppce's word.
+        let frame = client.body.follow(Pin::new(body).poll_frame(cx));
+        frame.map(|frame| frame.filter(|frame| !frame.as_ref().is_ok_and(Frame::is_trailers)))
     }
 
     fn is_end_stream(&self) -> bool {
@@ -81,6 +89,20 @@ impl Body for Download {
         match &mut self.source {
             Source::Own(body) => Pin::new(body).poll_frame(cx),
             Source::Instance { body, .. } => Pin::new(body).poll_frame(cx).map_err(BoxError::from),
+            Source::Unframed { body, crashed } => {
+                if let Some(frame) = ready!(
+                    body.as_mut().map_or(Poll::Ready(None), |it| Pin::new(it).poll_frame(cx))
+                ) {
+                    return Poll::Ready(Some(frame.map_err(BoxError::from)));
+                }
+                *body = None;
+                if !ready!(crashed.as_mut().poll(cx)) {
+                    return Poll::Ready(None);
+                }
+                // To an HTTP/1.0 client, only a reset says that a body is not whole.
+                self.client.reset.store(true, Ordering::Relaxed);
+                Poll::Ready(Some(Err("the app crashed".into())))
+            }
         }
     }
 
@@ -88,6 +110,7 @@ impl Body for Download {
         match &self.source {
             Source::Own(body) => body.is_end_stream(),
             Source::Instance { body, .. } => body.is_end_stream(),
+            Source::Unframed { .. } => false,
         }
     }
 
@@ -95,6 +118,7 @@ impl Body for Download {
         match &self.source {
             Source::Own(body) => body.size_hint(),
             Source::Instance { body, .. } => body.size_hint(),
+            Source::Unframed { .. } => SizeHint::new(),
         }
     }
 }

@@ -12,7 +12,8 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 use tokio::sync::Notify;
 
-use crate::relay::{Tunnel, Upstream};
+use crate::relay::Upstream;
+use crate::tunnel::Tunnel;
 
 /// What a connection's task shares with its requests.
 #[derive(Default)]

@@ -11,7 +11,7 @@ use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
 use tokio::net::TcpStream;
-use tokio::sync::OwnedSemaphorePermit;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::Gateway;
 use crate::client::{Client, Socket};
@@ -28,7 +28,7 @@ pub(crate) async fn serve(
     gateway: Arc<Gateway>,
     stream: TcpStream,
     peer: SocketAddr,
-    _place: OwnedSemaphorePermit,
+    place: OwnedSemaphorePermit,
 ) {
     let client = Arc::new(Client::default());
     client.head.begin();
@@ -70,20 +70,24 @@ pub(crate) async fn serve(
         biased;
         () = client.cut.notified() => {}
         () = talk => {}
-        () = too_slow(&client, gateway.monitor.site().config.client_timeout) => {}
+        () = too_slow(&client, place.semaphore(), gateway.monitor.site().config.client_timeout) => {}
     }
     // Each holds a permit or a body that refers back to the client.
     client.tunnel.lock().take();
     client.upstream.lock().take();
 }
 
-async fn too_slow(client: &Client, timeout: Duration) {
+async fn too_slow(client: &Client, room: &Semaphore, timeout: Duration) {
     let limit = timeout.div_duration_f64(TICK).ceil() as u32;
     loop {
         tokio::time::sleep(TICK).await;
         let head = client.head.tick();
         if head >= UPSTREAM_TICKS {
             client.upstream.lock().take();
+            // One who says nothing gives way to those who cannot get in.
+            if room.available_permits() == 0 {
+                return;
+            }
         }
         if client.write.tick() >= limit {
             return client.reset.store(true, Relaxed);

@@ -1,7 +1,8 @@
 //! What an app receives: the client's request, less ppce's secrets, plus what ppce vouches for.
 
 use http::header::{
-    AUTHORIZATION, CONNECTION, CONTENT_LENGTH, COOKIE, EXPECT, HOST, TE, TRANSFER_ENCODING, UPGRADE,
+    AUTHORIZATION, CONNECTION, CONTENT_LENGTH, COOKIE, EXPECT, HOST, TE, TRAILER,
+    TRANSFER_ENCODING, UPGRADE,
 };
 use http::request::Parts;
 use http::{HeaderMap, HeaderName, HeaderValue, Uri, Version};
@@ -68,6 +69,7 @@ pub(crate) fn rewrite(
     strip(headers, websocket, |name| {
         // ppce has answered `Expect` itself. `Proxy` would become an app's HTTP_PROXY.
         name == EXPECT
+            || name == TRAILER
             || name == "proxy"
             || VOUCHED.iter().any(|prefix| starts_alike(name, prefix))
             || app

@@ -13,6 +13,7 @@ mod path;
 mod relay;
 mod route;
 mod threads;
+mod tunnel;
 
 use std::pin::Pin;
 use std::sync::Arc;

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use config::App;
+use http::header::TRANSFER_ENCODING;
 use http::request::Parts;
 use http::{Request, Response, StatusCode};
 use hyper::body::{Body, Incoming};
@@ -17,22 +18,14 @@ use crate::body::{Source, Upload};
 use crate::client::Client;
 use crate::connection::MAX_HEAD;
 use crate::outbound::Browser;
+use crate::tunnel::Tunnel;
 use crate::{inbound, outbound};
-
-const TUNNEL_BUFFER: usize = 16 << 10;
 
 /// A connection to an instance that may carry another request by the same user.
 pub(crate) struct Upstream {
     sender: SendRequest<Upload>,
     instance: Id,
     user: Option<UserId>,
-}
-
-/// A WebSocket that both sides have agreed on. Its bytes pass unread.
-pub(crate) struct Tunnel {
-    client: OnUpgrade,
-    instance: OnUpgrade,
-    _permit: Permit,
 }
 
 pub(crate) struct Exchange<'a> {
@@ -124,22 +117,16 @@ impl Exchange<'_> {
             instance: permit.instance(),
             user: user(&permit),
         });
-        Ok(Response::from_parts(head, Source::Instance { body, _permit: permit }))
-    }
-}
-
-impl Tunnel {
-    pub async fn run(self) {
-        if let (Ok(client), Ok(instance)) = tokio::join!(self.client, self.instance) {
-            let (mut client, mut instance) = (TokioIo::new(client), TokioIo::new(instance));
-            let _ = tokio::io::copy_bidirectional_with_sizes(
-                &mut client,
-                &mut instance,
-                TUNNEL_BUFFER,
-                TUNNEL_BUFFER,
-            )
-            .await;
-        }
+        let source =
+            if body.size_hint().exact().is_some() || head.headers.contains_key(TRANSFER_ENCODING) {
+                Source::Instance { body, _permit: permit }
+            } else {
+                Source::Unframed {
+                    body: Some(body),
+                    crashed: Box::pin(async move { permit.has_crashed().await }),
+                }
+            };
+        Ok(Response::from_parts(head, source))
     }
 }
 

@@ -88,7 +88,8 @@ impl Fields {
 
 /// A name as it is compared. Two names that an app might take for one cannot both exist.
 pub(crate) fn fold(name: &str) -> String {
-    name.trim().to_lowercase().nfc().collect()
+    // Some scripts need the two joiners, so they may be in a name, but do not tell it apart.
+    name.replace(['\u{200c}', '\u{200d}'], "").trim().to_lowercase().nfc().collect()
 }
 
 fn token_id(token: &str) -> String {
@@ -96,9 +97,11 @@ fn token_id(token: &str) -> String {
 }
 
 fn check_text(what: &str, text: &str) -> Result<(), Error> {
-    // Line separators and the marks that reorder text can disguise a name as well as controls can.
-    let hidden =
-        |c: char| c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    // Marks that are invisible or that reorder text can disguise a name as well as controls can.
+    let hidden = |c: char| {
+        c.is_control()
+            || matches!(c, '\u{ad}' | '\u{200b}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2060}'..='\u{206f}' | '\u{feff}')
+    };
     if text.trim().is_empty() || text.len() > MAX_NAME {
         Err(Error::Invalid(format!("a {what} has 1 to {MAX_NAME} bytes, and is not blank")))
     } else if text.contains(hidden) {

@@ -112,7 +112,9 @@ impl Ceiling<'_> {
         let user = self.scope.user();
         rules.iter().any(|rule| match rule {
             Rule::Role(role) => self.scope.has_role(role),
-            Rule::User(name) => user.is_some_and(|user| user.name == *name),
+            Rule::User(name) => {
+                user.is_some_and(|user| user.name.to_lowercase() == name.to_lowercase())
+            }
             Rule::Oneself => user.is_some_and(|user| Some(user.id) == person),
             Rule::Relation(relation) => user
                 .zip(person)

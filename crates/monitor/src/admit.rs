@@ -220,6 +220,14 @@ impl Permit {
         self.lease.id()
     }
 
+    /// Whether the app has died, or is dying, otherwise than by its own choice with success.
+    pub async fn has_crashed(&self) -> bool {
+        match self.lease.machine() {
+            Some(machine) => machine.has_crashed().await,
+            None => true,
+        }
+    }
+
     /// Notes that the instance has answered, so that a crash from now on is its user's doing.
     pub fn answered(&self) {
         self.lease.mark_reached();

@@ -133,7 +133,10 @@ impl Monitor {
                 let same = running.and_then(Result::ok).filter(|running| running.same_as(&new));
                 Ok(Ok(same.unwrap_or_else(|| Arc::new(new))))
             }
-            Err(error) if occasion == Occasion::Reload && !was_broken => Err(error.into()),
+            // What is not in the file must not hold back a change to it.
+            Err(error) if occasion == Occasion::Reload && !was_broken && !app.registered => {
+                Err(error.into())
+            }
             Err(error) => {
                 log(format_args!("error: app {:?} cannot be started: {error}", app.name));
                 Ok(Err(error.to_string()))

@@ -49,6 +49,15 @@ impl Machine {
         }
     }
 
+    /// Tells a connection that the app has closed from one that its death has. A dead unikernel's
+    /// connections are reset, so there the question does not arise.
+    pub async fn has_crashed(&self) -> bool {
+        match &self.body {
+            Body::Server(running) => running.sandbox.has_crashed().await,
+            Body::Unikernel(_) => false,
+        }
+    }
+
     fn process(&self) -> &Process {
         match &self.body {
             Body::Server(running) => running.sandbox.process(),

@@ -1,6 +1,7 @@
 use std::io;
+use std::io::ErrorKind::{BrokenPipe, ConnectionReset};
 use std::pin::Pin;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
@@ -36,7 +37,14 @@ impl AsyncWrite for Stream {
         cx: &mut Context<'_>,
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
-        either!(self.poll_write(cx, bytes))
+        // An app may refuse an upload and close without reading it. Its answer is still to be read,
+        // and reading also shows that the connection has ended.
+        match ready!(either!(self.poll_write(cx, bytes))) {
+            Err(error) if matches!(error.kind(), BrokenPipe | ConnectionReset) => {
+                Poll::Ready(Ok(bytes.len()))
+            }
+            written => Poll::Ready(written),
+        }
     }
 
     fn poll_flush(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {

@@ -3,12 +3,13 @@
 use std::collections::VecDeque;
 use std::io;
 use std::os::fd::OwnedFd;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use rustix::net::SocketType;
 use tokio::net::TcpStream;
-use tokio::sync::oneshot;
+use tokio::sync::{SetOnce, oneshot, watch};
 
 use crate::channel::{self, Channel};
 use crate::protocol::{Order, Report, Request};
@@ -23,6 +24,11 @@ pub struct Sandbox {
     channel: Channel,
     /// A connection that came with the news that the app listens, and when.
     early: Mutex<Option<(OwnedFd, Instant)>>,
+    ended: SetOnce<()>,
+    /// Counts the checks that were asked for.
+    checks: AtomicU64,
+    /// How many of them were answered. It is the most once the app has ended well.
+    sound: watch::Sender<u64>,
     /// Who waits for a connection, at most one for each request in flight. None once it has ended.
     waiting: Mutex<Option<VecDeque<oneshot::Sender<io::Result<OwnedFd>>>>>,
 }
@@ -47,6 +53,9 @@ impl Sandbox {
             process,
             channel,
             early: Mutex::default(),
+            ended: SetOnce::new(),
+            checks: AtomicU64::new(0),
+            sound: watch::Sender::new(0),
             waiting: Mutex::new(Some(VecDeque::new())),
         })
     }
@@ -85,6 +94,18 @@ impl Sandbox {
         Ok(stream)
     }
 
+    /// Whether the app has ended, or is ending, with a failure.
+    pub async fn has_crashed(&self) -> bool {
+        let (number, mut sound) =
+            (self.checks.fetch_add(1, Ordering::Relaxed), self.sound.subscribe());
+        let _ = self.channel.send(&Request::Check, &[]).await;
+        tokio::select! {
+            biased;
+            _ = sound.wait_for(|answered| *answered > number) => false,
+            _ = self.ended.wait() => *self.sound.borrow() <= number,
+        }
+    }
+
     /// The next thing that happens. Connections are handed out meanwhile.
     pub async fn hear(&self) -> Heard {
         let mut exit = None;
@@ -104,6 +125,7 @@ impl Sandbox {
                 Report::Connected(Err(errno)) => {
                     self.deliver(Err(io::Error::from_raw_os_error(errno)))
                 }
+                Report::Sound => self.sound.send_modify(|answered| *answered += 1),
                 Report::Exited(how) => exit = Some(how),
             }
             if exit.is_some() {
@@ -111,6 +133,10 @@ impl Sandbox {
             }
         }
         self.waiting.lock().take();
+        if exit == Some(Exit::Status(0)) {
+            self.sound.send_replace(u64::MAX);
+        }
+        let _ = self.ended.set(());
         self.process.kill();
         let outer = self.process.exited().await;
         Heard::Ended(exit.unwrap_or(outer))

@@ -42,6 +42,8 @@ pub(crate) struct Order<R = Run> {
 pub(crate) enum Request {
     /// Asks for a connection to the app.
     Connect,
+    /// Asks whether the app is sound. If it is dying badly, the answer is its `Exited`.
+    Check,
     /// Sends SIGTERM to each process, and ends when they have.
     Stop,
 }
@@ -55,5 +57,6 @@ pub(crate) enum Report {
     ListeningElsewhere(u16),
     /// Answers a `Connect`, with a socket or an error number.
     Connected(Result<(), i32>),
+    Sound,
     Exited(Exit),
 }

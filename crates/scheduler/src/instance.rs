@@ -58,6 +58,8 @@ pub(crate) struct Clock {
     pub leases: usize,
     /// It takes no more requests, and ends after its last.
     pub retired: bool,
+    /// It is of an old version, but holds its user's home, so it serves her until it is not busy.
+    pub outdated: bool,
     /// A spare that is not among those that the app keeps, and so ends when idle.
     pub extra: bool,
     /// When it gets SIGTERM even if it is busy, and when it is killed.
@@ -76,6 +78,7 @@ impl<R: Runtime> Instance<R> {
             last_used: now,
             leases: 0,
             retired: false,
+            outdated: false,
             extra: false,
             deadlines: None,
             ending: false,
@@ -152,6 +155,12 @@ impl<R: Runtime> Instance<R> {
     }
 }
 
+impl Clock {
+    pub fn is_done(&self) -> bool {
+        (self.retired || self.outdated) && self.leases == 0
+    }
+}
+
 impl<R: Runtime> std::ops::Deref for Lease<R> {
     type Target = Arc<Instance<R>>;
 
@@ -166,7 +175,7 @@ impl<R: Runtime> Drop for Lease<R> {
         clock.leases -= 1;
         clock.last_used = Instant::now();
         // For idleness there is no need to wake the task: it never sleeps longer than `idle`.
-        if clock.retired && clock.leases == 0 {
+        if clock.is_done() {
             self.0.changed.notify_one();
         }
     }

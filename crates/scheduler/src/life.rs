@@ -111,7 +111,7 @@ impl<R: Runtime> Instance<R> {
         let unused_since = if clock.leases == 0 { clock.last_used } else { now };
         let idle = may_idle.then(|| unused_since + settings.idle);
         let due = idle.map_or(term, |idle| idle.min(term));
-        if now < due && !(clock.retired && clock.leases == 0) {
+        if now < due && !clock.is_done() {
             return Some(if now < old { due.min(old) } else { due });
         }
         clock.deadlines = Some((now, kill.min(now + settings.stop_timeout)));

@@ -82,8 +82,11 @@ impl<R: Runtime> Pool<R> {
     ) -> Result<Lease<R>, Refused> {
         let (key, mut state) = (admission.key(), self.state.lock());
         if let Some(instance) = state.by_key.get(key) {
-            instance.clock.lock().leases += 1;
-            return Ok(Lease(instance.clone()));
+            let mut clock = instance.clock.lock();
+            if !clock.is_done() {
+                clock.leases += 1;
+                return Ok(Lease(instance.clone()));
+            }
         }
         let (runtime, now) = (state.runtime.clone().ok_or(Refused::Closed)?, Instant::now());
         if let Some(wait) = state.backoffs.get(key).and_then(|backoff| backoff.wait(now)) {
@@ -146,9 +149,12 @@ impl<R: Runtime> Pool<R> {
         if !replaced && state.settings == settings {
             return;
         }
+        let keeps_homes = state.settings.exclusive && settings.exclusive && runtime.is_some();
         (state.runtime, state.settings) = (runtime, settings);
         for instance in state.all.values().cloned().collect::<Vec<_>>() {
-            if replaced {
+            if replaced && keeps_homes {
+                instance.clock.lock().outdated = true;
+            } else if replaced {
                 state.retire(&instance);
             }
             instance.changed.notify_one();

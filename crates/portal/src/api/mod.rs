@@ -82,6 +82,12 @@ fn management() -> Router<Arc<Monitor>> {
         .route("/api/v1/reload", post(apps::reload))
         .route("/api/v1/instances", get(instances::list).post(instances::start))
         .route("/api/v1/instances/{id}", get(instances::show).delete(instances::stop))
+        .method_not_allowed_fallback(async || {
+            Fault(Problem::new(
+                StatusCode::METHOD_NOT_ALLOWED,
+                "This route does not take that method.",
+            ))
+        })
 }
 
 async fn identify(State(monitor): Shared, request: Request, next: Next) -> Result<Response, Fault> {

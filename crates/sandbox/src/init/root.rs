@@ -5,14 +5,14 @@ use std::ffi::CString;
 use std::fs::{self, File, Permissions};
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{CWD, FileType, Mode, OFlags, ResolveFlags, StatVfsMountFlags, mknodat, openat2};
 use rustix::mount::{MountFlags, UnmountFlags, mount, mount_bind, mount_remount, unmount};
 
 use crate::protocol::Prepare;
-use crate::view::{EMPTY, Layer, Step};
+use crate::view::{Action, EMPTY, Layer, Step};
 use crate::{Context, Error, HOME, Ids, Run};
 
 const DEVICES: [&str; 6] = ["null", "zero", "full", "random", "urandom", "tty"];
@@ -76,22 +76,32 @@ impl Root {
         enter().context("enter its root")
     }
 
-    fn step(&mut self, step: &Step) -> Result<(), Error> {
-        let (target, result) = match step {
-            Step::Overlay { source, target, layer } => {
-                (target, self.overlay(source, &inside(target), layer))
+    fn step(&mut self, Step { target, action, found }: &Step) -> Result<(), Error> {
+        let result = match action {
+            Action::Overlay { source, mode, layer } => {
+                self.overlay(source, &inside(target), *mode, layer)
             }
-            Step::File { target } => (target, self.file(target)),
-            Step::Copy { target } => (target, self.copy(target)),
-            Step::Folder { target } => (target, fs::create_dir_all(inside(target))),
-            Step::Link { target, to } => (target, place(&inside(target), |at| symlink(to, at))),
+            Action::File => self.file(target),
+            Action::Copy => self.copy(target),
+            Action::Folder(mode) => place(&inside(target), |at| folder(at, *mode)),
+            Action::Link(to) => place(&inside(target), |at| symlink(to, at)),
         };
-        result.context(format_args!("show it {}", target.display()))
+        match result.as_ref().map_err(io::Error::kind) {
+            Err(io::ErrorKind::NotFound | io::ErrorKind::PermissionDenied) if *found => Ok(()),
+            _ => result.context(format_args!("show it {}", target.display())),
+        }
     }
 
-    fn overlay(&mut self, source: &Path, at: &Path, layer: &[(PathBuf, Layer)]) -> io::Result<()> {
-        let top = self.fresh();
-        fs::create_dir(&top)?;
+    fn overlay(
+        &mut self,
+        source: &Path,
+        at: &Path,
+        mode: u32,
+        layer: &[(PathBuf, Layer)],
+    ) -> io::Result<()> {
+        // By descriptor, since a path could hold the commas and colons that separate options.
+        let (source, top) = (open(source, OFlags::PATH | OFlags::DIRECTORY)?, self.fresh());
+        fs::DirBuilder::new().mode(mode).create(&top)?;
         for (path, entry) in layer {
             place(&top.join(path), |at| match entry {
                 // A character device 0:0 is overlayfs's mark for a name that is not there.
@@ -102,8 +112,6 @@ impl Root {
             })?;
         }
         fs::create_dir_all(at)?;
-        // By descriptor, since a path could hold the commas and colons that separate options.
-        let source = open(source, OFlags::PATH | OFlags::DIRECTORY)?;
         let layers = format!("lowerdir={}:/proc/self/fd/{}", top.display(), source.as_raw_fd());
         Ok(mount("overlay", at, "overlay", MountFlags::RDONLY | INERT, &*CString::new(layers)?)?)
     }
@@ -112,7 +120,7 @@ impl Root {
         let (folder, name) =
             path.parent().zip(path.file_name()).ok_or(io::ErrorKind::InvalidInput)?;
         let view = self.fresh();
-        self.overlay(folder, &view, &[])?;
+        self.overlay(folder, &view, 0o700, &[])?;
         bind_file(&view.join(name), &inside(path))
     }
 
@@ -120,8 +128,7 @@ impl Root {
         let (mut source, copy) = (File::from(open(path, OFlags::NONBLOCK)?), self.fresh());
         let mut file = File::create(&copy)?;
         io::copy(&mut source, &mut file)?;
-        let executable = source.metadata()?.mode() & 0o111 != 0;
-        file.set_permissions(Permissions::from_mode(if executable { 0o555 } else { 0o444 }))?;
+        file.set_permissions(Permissions::from_mode(source.metadata()?.mode() & 0o555))?;
         bind_file(&copy, &inside(path))?;
         restrict(&inside(path), MountFlags::RDONLY | INERT)
     }

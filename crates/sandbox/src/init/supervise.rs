@@ -62,7 +62,7 @@ pub(super) fn run(
         }
         if !asked.is_empty() {
             let request = child.receive()?.0;
-            state.obey(child, &request)?;
+            state.obey(child, app, &request)?;
         }
     }
 }
@@ -112,13 +112,19 @@ impl Supervisor {
         Ok(())
     }
 
-    fn obey(&mut self, child: &Child<'_>, request: &Request) -> Result<(), Error> {
+    fn obey(&mut self, child: &Child<'_>, app: &App, request: &Request) -> Result<(), Error> {
         match request {
             Request::Connect => match self.address.ok_or(Errno::NOTCONN).and_then(network::connect)
             {
                 Ok(socket) => tell(child, &Report::Connected(Ok(())), Some(socket)),
                 Err(errno) => tell(child, &Report::Connected(Err(errno.raw_os_error())), None),
             },
+            Request::Check
+                if self.exit.as_ref().map_or_else(|| is_crashing(app), |it| it.code() != 0) =>
+            {
+                Ok(())
+            }
+            Request::Check => tell(child, &Report::Sound, None),
             Request::Stop => {
                 self.stopping = true;
                 // SAFETY: it touches no memory. From the first process of a pid namespace, -1
@@ -128,4 +134,16 @@ impl Supervisor {
             }
         }
     }
+}
+
+/// A dying process has its exit code before its sockets close, and long before it can be reaped.
+fn is_crashing(app: &App) -> bool {
+    const EXIT_CODE: usize = 52 - 3;
+    let stat = std::fs::read(format!("/proc/{}/stat", app.pid.as_raw_pid())).unwrap_or_default();
+    // The fields from the third on follow its name, which may hold anything.
+    let fields = stat.rsplit(|byte| *byte == b')').next().unwrap_or_default();
+    String::from_utf8_lossy(fields)
+        .split_whitespace()
+        .nth(EXIT_CODE)
+        .is_some_and(|code| code != "0")
 }

@@ -17,7 +17,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 pub(crate) use mount_table::mount_table;
-pub(crate) use steps::{Layer, Step};
+pub(crate) use steps::{Action, Layer, Step};
 
 use crate::protocol::Prepare;
 use crate::{Context, Error, Ids};
@@ -70,7 +70,7 @@ impl Base {
             planner.show(path)?;
         }
         let (etc, mut steps) = (scratch.join("etc"), planner.steps);
-        steps.push(Step::Overlay { source: etc.clone(), target: "/etc".into(), layer: Vec::new() });
+        steps.push(Step::etc(&etc, Vec::new()));
         Ok(Base { hidden, etc, prepare: Prepare { stage: scratch.join("stage"), steps } })
     }
 
@@ -149,7 +149,11 @@ impl Base {
                 || self.check(link).is_err()
         };
         for (link, to) in needs.links.iter().filter(|(link, _)| !covered(link)) {
-            planner.steps.push(Step::Link { target: link.clone(), to: to.clone() });
+            planner.steps.push(Step {
+                target: link.clone(),
+                action: Action::Link(to.clone()),
+                found: false,
+            });
         }
         Ok(planner.finish(&self.etc))
     }

@@ -1,0 +1,38 @@
+use std::pin::pin;
+use std::time::Duration;
+
+use hyper::upgrade::OnUpgrade;
+use hyper_util::rt::TokioIo;
+use monitor::Permit;
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, BufReader, copy_buf, split};
+use tokio::time::timeout;
+
+const BUFFER: usize = 16 << 10;
+/// How long one direction may go on after the other has ended.
+const HALF_CLOSED: Duration = Duration::from_secs(2);
+
+/// A WebSocket that both sides have agreed on. Its bytes pass unread.
+pub(crate) struct Tunnel {
+    pub client: OnUpgrade,
+    pub instance: OnUpgrade,
+    pub _permit: Permit,
+}
+
+impl Tunnel {
+    pub async fn run(self) {
+        let (Ok(client), Ok(instance)) = tokio::join!(self.client, self.instance) else { return };
+        let (from_client, to_client) = split(TokioIo::new(client));
+        let (from_instance, to_instance) = split(TokioIo::new(instance));
+        let (mut up, mut down) =
+            (pin!(pass(from_client, to_instance)), pin!(pass(from_instance, to_client)));
+        tokio::select! {
+            () = &mut up => drop(timeout(HALF_CLOSED, down).await),
+            () = &mut down => drop(timeout(HALF_CLOSED, up).await),
+        }
+    }
+}
+
+async fn pass(from: impl AsyncRead + Unpin, mut to: impl AsyncWrite + Unpin) {
+    let _ = copy_buf(&mut BufReader::with_capacity(BUFFER, from), &mut to).await;
+    let _ = to.shutdown().await;
+}
