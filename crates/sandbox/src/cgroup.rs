@@ -1,7 +1,7 @@
 //! Memory, CPU and process limits. ppce only makes groups below the one that it was started in.
 
 use std::ffi::CString;
-use std::fs::{self, OpenOptions};
+use std::fs::{self, File, OpenOptions};
 use std::io::{self, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStringExt;
@@ -15,7 +15,7 @@ use crate::view::mount_table;
 use crate::{Context, Error};
 
 const CONTROLLERS: [&str; 3] = ["memory", "cpu", "pids"];
-const PERIOD_MICROS: f64 = 100_000.0;
+const PERIOD_MICROS: u64 = 100_000;
 /// Under cgroup v2, a group with controllers for its children may hold no process itself.
 const SERVER_LEAF: &str = "ppce-server";
 
@@ -32,6 +32,16 @@ pub struct Limits {
     pub memory: Option<u64>,
     pub millicores: Option<u32>,
     pub processes: Option<u32>,
+}
+
+/// Where one group's limits are set.
+pub(crate) struct Dials {
+    unified: bool,
+    memory: Option<File>,
+    swap: Option<File>,
+    /// Few apps set it, so it is not opened ahead.
+    cpu: Option<PathBuf>,
+    processes: Option<File>,
 }
 
 /// The way into a group. Under cgroup v2 a process is born there, and this has nothing to do.
@@ -129,26 +139,26 @@ impl Cgroups {
         Ok(Entrance { made, files: files.collect::<Result<_, _>>()? })
     }
 
-    /// Sets each limit that there is a controller for.
-    pub(crate) fn limit(&self, limits: Limits) -> Result<(), Error> {
-        let pick = |v1, v2| if self.unified { v2 } else { v1 };
-        if let (Some(folder), Some(bytes)) = (self.folder("memory"), limits.memory) {
-            let file = folder.join(pick("memory.limit_in_bytes", "memory.max"));
-            write(&file, bytes).context("limit memory")?;
-            let file = folder.join(pick("memory.memsw.limit_in_bytes", "memory.swap.max"));
-            match write(&file, if self.unified { 0 } else { bytes }) {
-                Err(error) if error.kind() == io::ErrorKind::NotFound => {}
-                result => result.context("limit swap")?,
-            }
-        }
-        if let (Some(folder), Some(millicores)) = (self.folder("cpu"), limits.millicores) {
-            let quota = (f64::from(millicores) * PERIOD_MICROS / 1000.0) as u64;
-            write(&folder.join(pick("cpu.cfs_quota_us", "cpu.max")), quota).context("limit CPU")?;
-        }
-        if let (Some(folder), Some(count)) = (self.folder("pids"), limits.processes) {
-            write(&folder.join("pids.max"), count).context("limit processes")?;
-        }
-        Ok(())
+    /// Opens the files that hold the limits, which takes longer than writing them.
+    pub(crate) fn dials(&self) -> io::Result<Dials> {
+        let open = |controller, v1, v2| {
+            let file =
+                self.folder(controller).map(|it| it.join(if self.unified { v2 } else { v1 }));
+            file.map(|file| OpenOptions::new().write(true).open(file)).transpose()
+        };
+        let optional = |opened: io::Result<Option<File>>| match opened {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            result => result,
+        };
+        Ok(Dials {
+            unified: self.unified,
+            memory: open("memory", "memory.limit_in_bytes", "memory.max")?,
+            swap: optional(open("memory", "memory.memsw.limit_in_bytes", "memory.swap.max"))?,
+            cpu: self
+                .folder("cpu")
+                .map(|it| it.join(if self.unified { "cpu.max" } else { "cpu.cfs_quota_us" })),
+            processes: open("pids", "pids.max", "pids.max")?,
+        })
     }
 
     fn folder(&self, controller: &str) -> Option<&Path> {
@@ -158,6 +168,28 @@ impl Cgroups {
     fn distinct(&self) -> impl Iterator<Item = &Path> {
         let count = if self.unified { 1 } else { CONTROLLERS.len() };
         self.folders.iter().take(count).map(|(_, folder)| &**folder)
+    }
+}
+
+impl Dials {
+    pub fn has_memory(&self) -> bool {
+        self.memory.is_some()
+    }
+
+    /// Sets each limit that there is a controller for.
+    pub fn set(self, limits: Limits) -> Result<(), Error> {
+        let turn = |dial: Option<File>, value: Option<u64>| match dial.zip(value) {
+            Some((mut file, value)) => file.write_all(value.to_string().as_bytes()),
+            None => Ok(()),
+        };
+        turn(self.memory, limits.memory).context("limit memory")?;
+        // Version 1 limits memory and swap together.
+        turn(self.swap, limits.memory.map(|bytes| if self.unified { 0 } else { bytes }))
+            .context("limit swap")?;
+        if let Some((file, millicores)) = self.cpu.zip(limits.millicores) {
+            write(&file, u64::from(millicores) * PERIOD_MICROS / 1000).context("limit CPU")?;
+        }
+        turn(self.processes, limits.processes.map(u64::from)).context("limit processes")
     }
 }
 

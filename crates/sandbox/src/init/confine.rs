@@ -11,6 +11,7 @@ use rustix::process::{Pid, Resource, Rlimit, getrlimit, prlimit};
 use rustix::thread::{CapabilitySet, CapabilitySets, set_capabilities, set_keep_capabilities};
 
 use super::root::inside;
+use crate::cgroup::Dials;
 use crate::error::check;
 use crate::{Child, Context, Error, HOME, Limits};
 
@@ -39,12 +40,11 @@ pub(super) fn empty_bounding_set() -> rustix::io::Result<()> {
     Ok(())
 }
 
-pub(super) fn limit(child: &Child<'_>, app: Pid, limits: Limits) -> Result<(), Error> {
+pub(super) fn limit(dials: Dials, app: Pid, limits: Limits) -> Result<(), Error> {
     // This process counts too.
     let processes = limits.processes.map(|count| count + 1);
-    child.limit(Limits { processes, ..limits })?;
-    let mapped =
-        limits.memory.filter(|_| !child.cgroup.has("memory")).map(|it| it * MAPPED_PER_USED);
+    let mapped = limits.memory.filter(|_| !dials.has_memory()).map(|it| it * MAPPED_PER_USED);
+    dials.set(Limits { processes, ..limits })?;
     // The count of processes is kept per user namespace, so it holds without a cgroup too.
     for (resource, value) in [
         (Resource::Nproc, processes.map(u64::from)),

@@ -58,23 +58,25 @@ fn live(child: &mut Child<'_>) -> Result<Exit, Error> {
     let mut root = Root::assemble(&prepare, child.ids)?;
     let mut rules = Rules::new()?;
     let output = standard_streams(child.ids).context("set up its output")?;
+    app.await_cgroup()?;
+    let dials = child.dials()?;
     // With an app already waiting, the network can go on being made for a while yet.
     let early = (!has_mail(child)).then(|| app.join(&exits)).transpose()?;
     tell(child, &Report::Prepared, Some(output))?;
 
-    // The host's files are needed up to `enter`, and privileges up to `drop_privileges`.
+    // The host's files are needed up to `enter`.
     let Order { run, connect_early } = child.receive()?.0;
     root.furnish(&run)?;
     if run.home.is_some() {
         rules = rules.with_home()?;
     }
-    app.await_cgroup()?;
-    confine::limit(child, app.pid, run.limits)?;
+    confine::limit(dials, app.pid, run.limits)?;
     let listener = early.map_or_else(|| app.join(&exits), Ok)?;
     network::allow_port(run.port).context("allow a low port")?;
     root.enter()?;
-    confine::drop_privileges(child)?;
     app.launch(&run, rules.finish()?)?;
+    // The app cannot reach this process, which hears nothing from it before the next step.
+    confine::drop_privileges(child)?;
     supervise::run(child, &app, [listener, &exits], run.port, connect_early)
 }
 

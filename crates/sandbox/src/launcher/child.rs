@@ -11,7 +11,7 @@ use rustix::process::{
 
 use serde::de::DeserializeOwned;
 
-use crate::cgroup::Entrance;
+use crate::cgroup::{Dials, Entrance};
 use crate::channel::{self, Received};
 use crate::error::check;
 use crate::{Cgroups, Context, Error, Ids, Limits};
@@ -21,7 +21,7 @@ use crate::{Cgroups, Context, Error, Ids, Limits};
 pub struct Child<'a> {
     pub channel: OwnedFd,
     pub ids: &'a Ids,
-    pub(crate) cgroup: Cgroups,
+    cgroup: Cgroups,
     progress: Progress,
     /// Untouched memory. Clearing a buffer would cost a fault for each of its pages.
     buffer: &'a mut [u8],
@@ -86,7 +86,11 @@ impl<'a> Child<'a> {
     }
 
     pub fn limit(&self, limits: Limits) -> Result<(), Error> {
-        self.cgroup.limit(limits)
+        self.dials()?.set(limits)
+    }
+
+    pub(crate) fn dials(&self) -> Result<Dials, Error> {
+        self.cgroup.dials().context("open its cgroup")
     }
 
     /// Takes the instances' user id, and shuts out other processes with that id.
