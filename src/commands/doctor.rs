@@ -29,11 +29,9 @@ pub async fn doctor(json: bool) -> Result<u8, Error> {
     let host = &inspector.host;
     let unikernels = match host.prove_tender().await {
         Ok(()) => ok("unikernels", "a tender boots under seccomp"),
-        Err(error) => missing(
-            "unikernels",
-            error.message,
-            "use a kernel with CONFIG_SECCOMP_FILTER, 5.13 or later",
-        ),
+        Err(error) => {
+            missing("unikernels", error.message, "use a kernel with CONFIG_SECCOMP_FILTER")
+        }
     };
     let sandboxes = match host.prove_sandbox().await {
         Ok(()) => ok(

@@ -88,7 +88,7 @@ impl Host {
         let prove = async || {
             if sandbox::landlock_version().is_none() {
                 return Err(Error::new("this kernel has no Landlock, which each sandbox needs")
-                    .help("use Linux 5.13 or later, with landlock in the boot parameter lsm="));
+                    .help("use Linux 6.1 or later, with landlock in the boot parameter lsm="));
             }
             let host = self.clone();
             let installed = tokio::task::spawn_blocking(move || host.base.install(&host.ids)).await;

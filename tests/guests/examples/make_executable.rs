@@ -1,4 +1,4 @@
-//! Makes its own text writable.
+//! Makes its own code writable.
 
 #![no_std]
 #![no_main]
