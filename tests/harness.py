@@ -47,20 +47,33 @@ def until(condition, seconds=15):
     return result
 
 
-def alive(pid):
+def stat(pid):
+    """A process's state, its parent and so on. Empty if it is gone."""
     try:
-        return Path(f"/proc/{pid}/stat").read_text().rsplit(") ", 1)[1][0] != "Z"
+        return Path(f"/proc/{pid}/stat").read_bytes().rsplit(b")", 1)[-1].split()
     except (FileNotFoundError, ProcessLookupError):
-        return False
+        return []
+
+
+def alive(pid):
+    return stat(pid)[:1] not in ([], [b"Z"])
+
+
+def cgroups_named(*names):
+    # Unlike a glob, this passes over groups that vanish meanwhile.
+    return [name for _, folders, _ in os.walk("/sys/fs/cgroup") for name in folders if name in names]
 
 
 def descendants(pid):
-    children = [
-        int(child)
-        for file in Path(f"/proc/{pid}/task").glob("*/children")
-        for child in file.read_text().split()
-    ]
-    return [each for child in children for each in [child, *descendants(child)]]
+    parents = {}
+    for name in filter(str.isdigit, os.listdir("/proc")):
+        if fields := stat(name):
+            parents[int(name)] = int(fields[1])
+
+    def below(parent):
+        return [each for child in parents if parents[child] == parent for each in [child, *below(child)]]
+
+    return below(pid)
 
 
 def toml(value):

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from harness import UPGRADE, alive, closes, descendants, hello, probe, until
+from harness import UPGRADE, alive, cgroups_named, closes, descendants, hello, probe, until
 
 KINDS = pytest.mark.parametrize("kind", [probe, hello])
 
@@ -128,7 +128,7 @@ def test_nothing_outlives_a_killed_server(install, either):
     files = set(ppce.folder.rglob("*"))
     ppce.process.kill()
     until(lambda: not any(map(alive, pids)))
-    assert not [path for name in names for path in Path("/sys/fs/cgroup").rglob(name)]
+    assert not cgroups_named(*names)
     assert str(ppce.folder) not in Path("/proc/self/mountinfo").read_text()
     assert ppce.start("serve").ps() == [] and set(ppce.folder.rglob("*")) == files
     assert ppce.ask("app").status == 200 and other.ask("app").instance == theirs
@@ -142,7 +142,7 @@ def test_a_killed_launcher_takes_its_instances_along_and_is_replaced(ppce, kind)
     os.kill(launcher, signal.SIGKILL)
     until(lambda: not any(map(alive, rest)) and not ppce.ps())
     assert ppce.ask("app").status == 200
-    assert not list(Path("/sys/fs/cgroup").rglob(f"ppce-{launcher}"))
+    assert not cgroups_named(f"ppce-{launcher}")
 
 
 def test_strangers_start_nothing_and_caps_hold(ppce):

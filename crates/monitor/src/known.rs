@@ -66,7 +66,7 @@ impl Table {
         self.by_credential.keys().cloned().collect()
     }
 
-    /// Records whom a credential stands for now. If nobody, its streams are cut.
+    /// Records whose a credential is today. If nobody, its streams are cut.
     pub fn update(&mut self, credential: &Credential, identity: Option<Identity>) {
         match identity {
             Some(identity) => {
