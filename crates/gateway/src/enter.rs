@@ -9,12 +9,9 @@ use http::request::Parts;
 use identity::Secret;
 use monitor::Site;
 use web::cookies::{self, BROWSER, Last, SESSION};
-use web::{Answer, ENTER, Place, Problem, redirect};
+use web::{Answer, ENTER, MAX_NEXT, Place, Problem, redirect};
 
 use crate::Gateway;
-
-/// A longer address is given up for the app's front page, so that the redirect stays within limits.
-const MAX_NEXT: usize = 8 << 10;
 
 impl Gateway {
     /// Answers a path under `/.ppce/`, which no app ever sees.

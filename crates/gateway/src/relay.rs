@@ -149,7 +149,7 @@ impl Line {
             return self.sender.send_request(request).await.map_err(|_| None);
         }
         let (head, body) = request.into_parts();
-        // The copy leaves out how the names of headers were spelled, which is half the cost.
+        // The copy leaves out how the names of headers were spelled, which is a second map to clone.
         let copy = is_repeatable(&head, &body).then(|| {
             let mut copy = Request::new(Upload::default());
             (*copy.method_mut(), *copy.uri_mut()) = (head.method.clone(), head.uri.clone());

@@ -11,7 +11,7 @@ use identity::{Pass, SignedIn};
 use monitor::Monitor;
 use serde::Deserialize;
 use web::cookies::{self, Last, SESSION};
-use web::{Answer, ENTER, Place, Problem, page, redirect};
+use web::{Answer, ENTER, MAX_NEXT, Place, Problem, page, redirect};
 
 use crate::caller::{caller, to_domain};
 
@@ -118,7 +118,7 @@ impl Visit {
         };
         let next = onward.next.clone().unwrap_or("/".into());
         let to = match (onward.app.clone(), onward.browser.clone()) {
-            (Some(host), Some(browser)) if browser.len() <= 64 && next.len() <= 8 << 10 => {
+            (Some(host), Some(browser)) if browser.len() <= 64 && next.len() <= MAX_NEXT => {
                 let code = monitor.sessions().issue(Pass {
                     user,
                     session,

@@ -15,3 +15,5 @@ pub use place::Place;
 
 /// Where, on an app's host, a pass from the portal becomes a cookie.
 pub const ENTER: &str = "/.ppce/enter";
+/// The longest address that a sign-in returns to, so that its redirects stay within limits.
+pub const MAX_NEXT: usize = 8 << 10;
