@@ -5,7 +5,8 @@ use std::path::Path;
 use std::process::Command;
 
 const PROJECT: &str = "examples/unikernels";
-const BUILT_IN: [&str; 2] = ["hello", "leaky"];
+const BUILT_IN: [&str; 6] =
+    ["hello", "leaky", "clinic-training", "clinic-chart", "clinic-injuries", "clinic-squad"];
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     let out = env::var("OUT_DIR")?;
@@ -34,9 +35,16 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     for name in BUILT_IN {
         let image = target.join("x86_64-unknown-linux-gnu/release/examples").join(name);
         std::fs::copy(image, Path::new(&out).join(format!("{name}.spt")))?;
-        println!("cargo::rerun-if-changed={PROJECT}/{name}.rs");
     }
-    for path in ["Cargo.toml", "Cargo.lock", ".cargo", "../../crates/guest"] {
+    for path in [
+        "hello.rs",
+        "leaky.rs",
+        "clinic",
+        "Cargo.toml",
+        "Cargo.lock",
+        ".cargo",
+        "../../crates/guest",
+    ] {
         println!("cargo::rerun-if-changed={PROJECT}/{path}");
     }
     Ok(())

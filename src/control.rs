@@ -84,6 +84,7 @@ impl Control {
             .method(method)
             .uri(path)
             .header(HOST, "ppce")
+            .header(portal::api::OPERATOR, account())
             .header(CONTENT_TYPE, "application/json");
         let (head, body) =
             exchange(self.0, request.body(serde_json::to_vec(body)?.into())?).await?.into_parts();
@@ -98,6 +99,16 @@ impl Control {
             Error::failed(message)
         })
     }
+}
+
+/// Whose account this command runs under, for the audit log.
+pub fn account() -> String {
+    let name = ["SUDO_USER", "USER"]
+        .into_iter()
+        .find_map(|variable| std::env::var(variable).ok())
+        .unwrap_or_default();
+    let name: String = name.chars().filter(char::is_ascii_graphic).take(64).collect();
+    format!("{name} (uid {})", rustix::process::getuid().as_raw()).trim_start().to_owned()
 }
 
 /// Text as one segment of a path.

@@ -28,7 +28,17 @@ macro_rules! convert {
 }
 
 convert!(usage: config::Error, config::Invalid);
-convert!(failed: std::io::Error, serde_json::Error, hyper::Error, http::Error, sandbox::Error, store::Error);
+convert!(failed: std::io::Error, serde_json::Error, hyper::Error, http::Error, sandbox::Error, csv::Error);
+
+impl From<store::Error> for Error {
+    fn from(error: store::Error) -> Error {
+        if matches!(error, store::Error::Unfit(_)) {
+            Error::usage(error)
+        } else {
+            Error::failed(error)
+        }
+    }
+}
 
 impl From<identity::Error> for Error {
     fn from(error: identity::Error) -> Error {

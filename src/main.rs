@@ -12,6 +12,7 @@ mod cli;
 mod commands;
 mod control;
 mod error;
+mod schedule;
 mod server;
 
 use std::process::ExitCode;
@@ -24,16 +25,24 @@ use error::Error;
 #[global_allocator]
 static ALLOCATOR: sandbox::Allocator = sandbox::Allocator;
 
-static BUILTINS: Builtins = &[
-    ("hello", include_bytes!(concat!(env!("OUT_DIR"), "/hello.spt"))),
-    ("leaky", include_bytes!(concat!(env!("OUT_DIR"), "/leaky.spt"))),
+macro_rules! built_in {
+    ($($name:literal),*) => { &[$(($name, include_bytes!(concat!(env!("OUT_DIR"), "/", $name, ".spt")))),*] };
+}
+
+static BUILTINS: Builtins = built_in![
+    "hello",
+    "leaky",
+    "clinic-training",
+    "clinic-chart",
+    "clinic-injuries",
+    "clinic-squad"
 ];
 
 fn main() -> ExitCode {
     // A launcher starts before anything else can: it must stay small, and have one thread.
     let launched = |result: Result<(), sandbox::Error>| result.map(|()| 0).map_err(Error::from);
     let result = match std::env::args_os().nth(1).as_ref().and_then(|word| word.to_str()) {
-        Some(SANDBOX_LAUNCHER) => launched(sandbox::launcher_main()),
+        Some(SANDBOX_LAUNCHER) => launched(sandbox::launcher_main(files::SERVER)),
         Some(TENDER_LAUNCHER) => launched(tender::launcher_main()),
         _ => run(cli::Cli::parse()),
     };

@@ -1,11 +1,16 @@
 //! Results go to standard output, and all else to standard error.
 
 use std::fmt::Arguments;
-use std::io::{ErrorKind, Write};
+use std::io::{BufWriter, ErrorKind, Write};
+use std::time::{Duration, SystemTime};
 
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde::Serialize;
 
 use crate::Error;
+
+/// One long cell does not push every row's next one off the screen.
+const MAX_PADDING: usize = 60;
 
 macro_rules! say {
     ($($argument:tt)*) => { $crate::print::out(format_args!("{}\n", format_args!($($argument)*))) };
@@ -26,6 +31,21 @@ pub fn out(text: Arguments<'_>) -> Result<(), Error> {
     }
 }
 
+/// As [`out`], for a result that is long or is not text.
+pub fn stream(write: impl FnOnce(&mut dyn Write) -> Result<(), Error>) -> Result<(), Error> {
+    let mut stdout = BufWriter::new(std::io::stdout().lock());
+    let result = write(&mut stdout).and_then(|()| Ok(stdout.flush()?));
+    match stdout.flush() {
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
+        _ => result,
+    }
+}
+
+/// "1 record", or "2 records".
+pub fn count(count: usize, what: &str) -> String {
+    format!("{count} {what}{}", if count == 1 { "" } else { "s" })
+}
+
 pub fn err(text: Arguments<'_>) {
     let _ = std::io::stderr().write_all(format!("{text}\n").as_bytes());
 }
@@ -37,18 +57,96 @@ pub fn list<T: Serialize, const N: usize>(
     titles: [&str; N],
     cells: impl Fn(&T) -> [String; N],
 ) -> Result<(), Error> {
-    if json {
-        return say!("{}", serde_json::to_string_pretty(rows)?);
+    let mut listing = Listing::new(json, titles);
+    rows.iter().try_for_each(|row| listing.push(row, || cells(row)))?;
+    listing.finish()
+}
+
+/// As [`list`], for more rows than memory holds.
+pub struct Listing<const N: usize> {
+    json: bool,
+    /// The lines of a table that have yet to be printed, or else JSON.
+    lines: Vec<[String; N]>,
+    text: String,
+    widths: [usize; N],
+    count: usize,
+}
+
+impl<const N: usize> Listing<N> {
+    /// Columns are as wide as they need to be for this many rows ahead.
+    const AT_ONCE: usize = 1000;
+
+    pub fn new(json: bool, titles: [&str; N]) -> Listing<N> {
+        let lines = if json { Vec::new() } else { vec![titles.map(str::to_owned)] };
+        Listing { json, lines, text: String::new(), widths: [0; N], count: 0 }
     }
-    let dashed = |row| cells(row).map(|cell| if cell.is_empty() { "-".to_owned() } else { cell });
-    let lines: Vec<[String; N]> =
-        [titles.map(str::to_owned)].into_iter().chain(rows.iter().map(dashed)).collect();
-    let widths: [usize; N] = std::array::from_fn(|column| {
-        lines.iter().map(|line| line[column].chars().count()).max().unwrap_or(0)
-    });
-    lines.iter().try_for_each(|line| {
-        let padded: String =
-            line.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  ")).collect();
-        say!("{}", padded.trim_end())
-    })
+
+    pub fn push(
+        &mut self,
+        row: &impl Serialize,
+        cells: impl FnOnce() -> [String; N],
+    ) -> Result<(), Error> {
+        if self.json {
+            self.text += if self.count == 0 { "[\n  " } else { ",\n  " };
+            self.text += &serde_json::to_string(row)?;
+        } else {
+            let shown = |cell: String| {
+                if cell.is_empty() { "-".to_owned() } else { cell.replace(char::is_control, " ") }
+            };
+            self.lines.push(cells().map(shown));
+        }
+        self.count += 1;
+        if self.count.is_multiple_of(Self::AT_ONCE) { self.flush() } else { Ok(()) }
+    }
+
+    pub fn finish(mut self) -> Result<(), Error> {
+        if self.json {
+            self.text += if self.count == 0 { "[]\n" } else { "\n]\n" };
+        }
+        self.flush()
+    }
+
+    fn flush(&mut self) -> Result<(), Error> {
+        for (column, width) in self.widths.iter_mut().enumerate() {
+            *width = self
+                .lines
+                .iter()
+                .map(|line| line[column].chars().count())
+                .fold(*width, usize::max)
+                .min(MAX_PADDING);
+        }
+        for line in self.lines.drain(..) {
+            let padded: String = line
+                .iter()
+                .zip(self.widths)
+                .map(|(cell, width)| format!("{cell:width$}  "))
+                .collect();
+            self.text.extend([padded.trim_end(), "\n"]);
+        }
+        out(format_args!("{}", std::mem::take(&mut self.text)))
+    }
+}
+
+/// A bar on a terminal, and nothing anywhere else. It goes when it is dropped.
+pub fn progress(doing: &'static str) -> impl FnMut(u64, u64) {
+    let style = ProgressStyle::with_template("{msg} {wide_bar} {percent}%, {eta} left")
+        .unwrap_or_else(|_| ProgressStyle::default_bar());
+    let bar = ProgressBar::no_length()
+        .with_style(style)
+        .with_message(doing)
+        .with_finish(ProgressFinish::AndClear);
+    move |done, total| {
+        if bar.length() != Some(total) {
+            bar.set_length(total);
+        }
+        bar.set_position(done);
+    }
+}
+
+/// RFC 3339, from seconds since 1970.
+pub fn time(seconds: i64) -> String {
+    humantime::format_rfc3339_seconds(
+        SystemTime::UNIX_EPOCH + Duration::from_secs(seconds.unsigned_abs()),
+    )
+    .to_string()
 }

@@ -22,15 +22,17 @@ use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 use tower_service::Service;
 
-use crate::{BUILTINS, Error, control};
+use crate::{BUILTINS, Error, control, schedule};
 
 const BACKLOG: u32 = 4096;
 
 pub struct Server {
     pub monitor: Arc<Monitor>,
+    pub host: Arc<Host>,
     /// Where a client on this machine can reach it.
     pub address: SocketAddr,
     gateway: JoinHandle<()>,
+    schedule: JoinHandle<()>,
     stop: oneshot::Sender<()>,
     /// To terminate, to interrupt and to reload.
     signals: [Signal; 3],
@@ -93,7 +95,10 @@ impl Server {
         let control = renew()
             .map_err(|error| Error::failed(format!("cannot make {}: {error}", run.display())))?;
         let host = Host::new(&config, &run, hidden, BUILTINS)?;
-        let monitor = Monitor::start(config, store, host).await?;
+        let monitor = Monitor::start(config, store.clone(), host.clone(), inside::answer).await?;
+        let schedule = tokio::spawn(schedule::keep(monitor.clone(), store.clone(), host.clone()));
+        // What a crash has left. A failure shows again where it matters.
+        tokio::task::spawn_blocking(move || store.sweep());
         tokio::spawn(control::serve(control, portal::control(monitor.clone())));
 
         let mut address = listener.local_addr()?;
@@ -108,12 +113,12 @@ impl Server {
         let (stop, stopped) = oneshot::channel();
         let gateway = Gateway::new(monitor.clone(), portal(&monitor))?;
         let gateway = tokio::spawn(gateway.serve(listener, async { stopped.await.unwrap_or(()) }));
-        Ok(Server { monitor, address, gateway, stop, signals, _lock: lock })
+        Ok(Server { monitor, host, address, gateway, schedule, stop, signals, _lock: lock })
     }
 
     /// Says that it is ready, and serves until it is told to stop.
     pub async fn run(self, on_hangup: Hangup) -> Result<(), Error> {
-        let Server { monitor, address, gateway, stop, signals, _lock } = self;
+        let Server { monitor, address, gateway, schedule, stop, signals, _lock, .. } = self;
         let [mut terminate, mut interrupt, mut hangup] = signals;
         say!("ppce: listening on http://{address}")?;
         loop {
@@ -127,6 +132,7 @@ impl Server {
             }
         }
         let drain = async {
+            schedule.abort();
             let _ = stop.send(());
             let _ = gateway.await;
             monitor.close().await;
@@ -142,7 +148,7 @@ impl Server {
 }
 
 async fn reload(monitor: Arc<Monitor>) {
-    match monitor.reload().await {
+    match monitor.reload(&audit::Actor::Operator("SIGHUP".to_owned())).await {
         Ok(warnings) => {
             warnings.iter().for_each(|warning| log(format_args!("warning: {warning}")));
             log("reloaded");
@@ -162,7 +168,8 @@ fn portal(monitor: &Arc<Monitor>) -> gateway::Portal {
     })
 }
 
-fn lock(config: &Config) -> Result<File, Error> {
+/// Keeps any server from starting on this state, unless one has.
+pub fn lock(config: &Config) -> Result<File, Error> {
     let state = config.state.display();
     let failed = |error: io::Error| Error::failed(format!("cannot lock {state}: {error}"));
     let file = File::create(config.state.join("server.lock")).map_err(failed)?;

@@ -26,14 +26,14 @@ pub async fn run(mut config: Config, command: AppCommand) -> Result<(), Error> {
             }
             config.register(&new.name, spec.clone())?;
             Inspector::new(&config, &[])?.host.load(&config.apps[&new.name]).await?;
-            let added = store.add_app(&new.name, &spec.to_json())?;
+            let added = store.add_app(&new.name, &spec.to_json(), &super::operator())?;
             added.then_some(()).ok_or_else(|| monitor::Error::taken(&new.name).into())
         }
         (AppCommand::Remove { name }, Some(control)) => {
             control.send(Method::DELETE, &format!("{APPS}/{}", segment(&name)), &()).await.map(drop)
         }
         (AppCommand::Remove { name }, None) => {
-            let removed = Store::open(&config.state)?.remove_app(&name)?;
+            let removed = Store::open(&config.state)?.remove_app(&name, &super::operator())?;
             removed
                 .then_some(())
                 .ok_or_else(|| monitor::Error::not_registered(&name, &config).into())

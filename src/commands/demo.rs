@@ -1,72 +1,125 @@
-use std::net::SocketAddr;
-use std::time::{Duration, Instant};
+//! The clinic of examples/clinic, with a tour of what each of its users gets to see.
 
+use std::net::SocketAddr;
+use std::time::Instant;
+
+use audit::{Actor, Event};
 use http::Request;
 use http::header::{AUTHORIZATION, HOST};
 use http_body_util::Full;
+use import::RecordOptions;
 use tokio::net::TcpStream;
 
 use super::trial::{Trial, TrialUser};
-use crate::server::Hangup;
+use crate::server::{Hangup, Server};
 use crate::{Error, control};
 
-const CONFIGURATION: &str = r#"
-[apps.shared]
-unikernel = "builtin:leaky"
-per = "class"
-idle = "12h"
+const CONFIGURATION: &str = include_str!("../../examples/clinic/ppce.toml");
+const USERS: &[u8] = include_bytes!("../../examples/clinic/users.csv");
+const RECORDS: [&[u8]; 2] = [
+    include_bytes!("../../examples/clinic/sessions.csv"),
+    include_bytes!("../../examples/clinic/injuries.csv"),
+];
+const CAST: [&str; 4] = ["alice", "tom", "mia", "rita"];
 
-[apps.private]
-unikernel = "builtin:leaky"
-per = "user"
+/// What she asks for, the app, and the path.
+type Stop = (&'static str, &'static str, &'static str);
 
-[apps.hello]
-unikernel = "builtin:hello"
-per = "request"
-"#;
+const TRAINING: Stop = ("alice's training", "training", "/players/alice");
+const INJURIES: Stop = ("alice's injuries", "injuries", "/?player=alice");
+/// Who each of the cast is, and where she goes.
+const TOUR: [(&str, &[Stop]); 4] = [
+    ("a player", &[TRAINING, INJURIES, ("bob's injuries", "injuries", "/?player=bob")]),
+    ("her trainer", &[TRAINING, INJURIES]),
+    ("a medic", &[TRAINING, INJURIES]),
+    ("a researcher", &[TRAINING, ("the squad's average", "squad", "/")]),
+];
 
 pub async fn demo(listen: Option<SocketAddr>) -> Result<(), Error> {
     let trial = Trial::new(CONFIGURATION)?;
-    let (server, users) = trial.start(listen, &[], None).await?;
-    let url = |app| format!("http://{app}.localhost:{}/", server.address.port());
-    say!(
-        "A tax office's app has a bug: its page cache ignores who is asking. Its data is synthetic."
-    )?;
-    say!("ppce serves it twice, and has just asked each for its front page.")?;
-    for (app, how) in
-        [("shared", "one instance for both users"), ("private", "an instance per user")]
-    {
-        say!("\n{}  ({how})", url(app))?;
-        for user in &users {
-            let (title, took) = visit(server.address, app, user).await?;
-            let verdict = if title.ends_with(user.name) { "" } else { "  <- leaked" };
-            say!("  {:<5} sees {title:?} after {took:.1?}{verdict}", user.name)?;
+    let server = trial.start(listen, &[]).await?;
+    fill(&trial, &server).await?;
+    let users = trial.sign_up(&server, &CAST, None)?;
+    say!("A sports clinic, with synthetic data. ppce has just asked its apps for these pages.")?;
+    say!("The injuries app has a planted bug: it never checks whose injuries it is asked for.")?;
+    for (user, (who, stops)) in users.iter().zip(TOUR) {
+        say!("\n{}, {who}", user.name)?;
+        for (what, app, path) in stops {
+            say!("  {what:<20} {}", visit(server.address, app, path, user).await?)?;
         }
     }
-    say!("\n{}  (an instance per request, so its count never passes 1)", url("hello"))?;
-    trial.introduce(&users, &url("private"))?;
+    for name in ["alice", "bob"] {
+        say!("\nWhat {name} finds in the trail at /api/v1/me/trail:")?;
+        let id = server.monitor.accounts(Actor::System).find(name)?.id;
+        let mut lines: Vec<String> = Vec::new();
+        for entry in
+            server.monitor.trail(id, None, 1000).await?.into_iter().rev().map(|row| row.entry)
+        {
+            let purpose = entry.purpose.unwrap_or_default();
+            lines.extend(match (entry.event, entry.user, entry.app) {
+                (Event::Release, ..) => Some(format!("used in a release, for {purpose}")),
+                (Event::Read, Some(user), Some(app)) => {
+                    Some(format!("{user} read it through {app}, for {purpose}"))
+                }
+                (Event::Refused, Some(user), Some(app)) => {
+                    Some(format!("{user} was refused it through {app}"))
+                }
+                _ => None,
+            });
+        }
+        lines.dedup();
+        lines.iter().try_for_each(|line| say!("  {line}"))?;
+    }
+    trial.introduce(&users, &format!("http://training.localhost:{}/", server.address.port()))?;
     server.run(Hangup::Stop).await
 }
 
-/// The heading of an app's front page as `user` gets it, and how long that took.
+async fn fill(trial: &Trial, server: &Server) -> Result<(), Error> {
+    let (accounts, config) = (server.monitor.accounts(super::operator()), &trial.config);
+    import::users(&accounts, &config.policy, USERS, false, &mut |_, _| {})
+        .map_err(Error::failed)?;
+    for file in RECORDS {
+        let options = RecordOptions::default();
+        import::records(
+            &accounts.store,
+            &config.policy,
+            &accounts.by,
+            file,
+            &options,
+            &mut |_, _| {},
+        )
+        .map_err(Error::failed)?;
+    }
+    for release in config.releases.values() {
+        release::run(accounts.store.clone(), &server.host, config, release, accounts.by.clone())
+            .await
+            .map_err(Error::failed)?;
+    }
+    Ok(server.monitor.sync().await?)
+}
+
+/// The heading of a page as `user` gets it, or else that she was refused.
 async fn visit(
     address: SocketAddr,
     app: &str,
+    path: &str,
     user: &TrialUser,
-) -> Result<(String, Duration), Error> {
-    let request = Request::get("/").header(HOST, format!("{app}.localhost"));
+) -> Result<String, Error> {
+    let request = Request::get(path).header(HOST, format!("{app}.localhost"));
     let request = request
         .header(AUTHORIZATION, format!("Bearer {}", user.token.expose()))
         .body(Full::default())?;
     let start = Instant::now();
     let answer = control::exchange(TcpStream::connect(address).await?, request).await?;
     let page = String::from_utf8_lossy(answer.body());
-    let title = page.split_once("<h1>").and_then(|(_, rest)| rest.split_once("</h1>"));
-    let failed = || {
-        Error::failed(format!(
+    match page.split_once("<h1>").and_then(|(_, rest)| rest.split_once("</h1>")) {
+        _ if answer.status() == http::StatusCode::FORBIDDEN => Ok("REFUSED".to_owned()),
+        Some((title, _)) if answer.status().is_success() => {
+            Ok(format!("{title:?}, from a new instance in {:.1?}", start.elapsed()))
+        }
+        _ => Err(Error::failed(format!(
             "the demo's app answered {}\n  help: see `ppce doctor`",
             answer.status()
-        ))
-    };
-    Ok((title.ok_or_else(failed)?.0.to_owned(), start.elapsed()))
+        ))),
+    }
 }

@@ -53,7 +53,7 @@ pub async fn doctor(json: bool) -> Result<u8, Error> {
     Ok(status)
 }
 
-fn others(host: &Host) -> [Row; 6] {
+fn others(host: &Host) -> [Row; 7] {
     let landlock = match sandbox::landlock_version() {
         Some(version) => ok("landlock", format!("version {version}")),
         None => missing("landlock", "sandboxes need it", "add landlock to the boot parameter lsm="),
@@ -80,8 +80,17 @@ fn others(host: &Host) -> [Row; 6] {
             "raise `ulimit -Hn`, or LimitNOFILE",
         ),
     };
+    let files = match sandbox::check_fuse() {
+        Ok(()) => ok("files", "FUSE is there for /data"),
+        Err(error) => missing(
+            "files",
+            format!("an app with `files` is refused: {}", error.message),
+            &error.help.unwrap_or_default(),
+        ),
+    };
     [
         landlock,
+        files,
         limit(
             "memory",
             "memory",

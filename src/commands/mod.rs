@@ -1,10 +1,19 @@
 mod apps;
+mod backup;
 mod boot;
 mod check;
+mod data;
 mod demo;
 mod doctor;
+mod explain;
+mod facts;
+mod homes;
+mod imports;
 mod init;
 mod instances;
+mod log;
+mod releases;
+mod rights;
 mod run;
 mod tokens;
 mod trial;
@@ -12,6 +21,7 @@ mod users;
 
 use std::sync::Arc;
 
+use audit::Actor;
 use config::Config;
 use http::Method;
 use identity::Accounts;
@@ -19,7 +29,7 @@ use portal::api::Reloaded;
 use store::Store;
 
 use crate::Error;
-use crate::cli::{Cli, Command};
+use crate::cli::{Cli, Command, ReleaseCommand};
 use crate::control::Control;
 use crate::server::{self, Hangup, Server};
 
@@ -47,6 +57,16 @@ pub async fn run(cli: Cli) -> Result<u8, Error> {
         }
         Command::User(command) => users::run(&config()?, command).await?,
         Command::Token(command) => tokens::run(&config()?, command).await?,
+        Command::Relation(command) => facts::relation(&config()?, command).await?,
+        Command::Consent(command) => facts::consent(&config()?, command).await?,
+        Command::Emergency(command) => facts::emergency(&config()?, command).await?,
+        Command::Data(command) => data::run(&config()?, command).await?,
+        Command::Home(command) => homes::run(config()?, command).await?,
+        Command::Explain(asked) => return explain::explain(config()?, &asked),
+        Command::Release(ReleaseCommand::Run { name }) => releases::run(&config()?, &name).await?,
+        Command::Audit(command) => log::run(&cli.config, command).await?,
+        Command::Backup { file } => backup::backup(&config()?, &file).await?,
+        Command::Restore { file, replace } => backup::restore(&config()?, &file, replace)?,
         Command::App(command) => apps::run(config()?, command).await?,
         Command::Ps(format) => instances::list(&config()?, format.json).await?,
         Command::Start { app, user } => instances::start(&config()?, app, user).await?,
@@ -58,5 +78,9 @@ pub async fn run(cli: Cli) -> Result<u8, Error> {
 }
 
 fn accounts(config: &Config) -> Result<Accounts, Error> {
-    Ok(Accounts(Arc::new(Store::open(&config.state)?)))
+    Ok(Accounts { store: Arc::new(Store::open(&config.state)?), by: operator() })
+}
+
+fn operator() -> Actor {
+    Actor::Operator(crate::control::account())
 }

@@ -33,12 +33,15 @@ pub async fn run(
 
     let loaded = Inspector::new(&trial.config, &hidden)?.host.load(&trial.config.apps["app"]).await;
     let sees = reach(&loaded.map_err(|invalid| config::Invalid { key: Vec::new(), ..invalid })?);
-    let (server, users) = trial.start(listen, &hidden, Some("app")).await?;
+    let server = trial.start(listen, &hidden).await?;
+    let users = trial.sign_up(&server, &["alice", "bob"], Some("app"))?;
     let url = format!("http://app.localhost:{}/", server.address.port());
     say!("Serving {} at {url}, with one instance per {per}.\nIt sees {sees}.", command[0])?;
     trial.introduce(&users, &url)?;
     // So that a command that does not work says so now. The monitor reports the failure.
     let monitor = server.monitor.clone();
-    tokio::spawn(async move { monitor.start_instance("app", None).await.is_ok() });
+    tokio::spawn(
+        async move { monitor.start_instance("app", None, &super::operator()).await.is_ok() },
+    );
     server.run(Hangup::Stop).await
 }

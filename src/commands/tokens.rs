@@ -1,5 +1,3 @@
-use std::time::{Duration, SystemTime};
-
 use config::Config;
 use serde::Serialize;
 
@@ -20,14 +18,10 @@ pub async fn run(config: &Config, command: TokenCommand) -> Result<(), Error> {
     match command {
         TokenCommand::Create { user } => say!("{}", accounts.create_token(&user)?.expose()),
         TokenCommand::List { user, format } => {
-            let rows = accounts.tokens(user.as_deref())?.into_iter().map(|token| {
-                let created =
-                    SystemTime::UNIX_EPOCH + Duration::from_secs(token.created.unsigned_abs());
-                Row {
-                    id: token.id,
-                    user: token.user,
-                    created: humantime::format_rfc3339_seconds(created).to_string(),
-                }
+            let rows = accounts.tokens(user.as_deref())?.into_iter().map(|token| Row {
+                id: token.id,
+                user: token.user,
+                created: print::time(token.created),
             });
             let cells = |row: &Row| [row.id.clone(), row.user.clone(), row.created.clone()];
             print::list(&rows.collect::<Vec<_>>(), format.json, ["ID", "USER", "CREATED"], cells)

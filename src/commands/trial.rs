@@ -1,4 +1,4 @@
-//! What `run` and `demo` share: a server with a throwaway state and two users.
+//! What `run` and `demo` share: a server with a throwaway state, and users to try it as.
 
 use std::fs::{self, File};
 use std::net::SocketAddr;
@@ -40,45 +40,53 @@ impl Trial {
         Ok(Trial { config: Config::load(&folder.path().join(FILE))?, folder, _lock: lock })
     }
 
-    /// Starts the server. The users' links lead on to `app`, or else to the list of apps.
     pub async fn start(
         &self,
         listen: Option<SocketAddr>,
         hidden: &[PathBuf],
-        app: Option<&str>,
-    ) -> Result<(Server, Vec<TrialUser>), Error> {
+    ) -> Result<Server, Error> {
         let listener = match listen {
             Some(address) => server::listen(address)?,
             None => server::listen(self.config.listen)
                 .or_else(|_| server::listen((self.config.listen.ip(), 0).into()))?,
         };
         let hidden = [hidden, &[self.folder.path().to_owned()]].concat();
-        let server = Server::start(self.config.clone(), listener, &hidden).await?;
-        let (accounts, port) = (server.monitor.accounts(), server.address.port());
+        Server::start(self.config.clone(), listener, &hidden).await
+    }
+
+    /// Gives users a way in, and adds those who are new. Their links lead on to `app`, or else to
+    /// the list of apps.
+    pub fn sign_up(
+        &self,
+        server: &Server,
+        names: &[&'static str],
+        app: Option<&str>,
+    ) -> Result<Vec<TrialUser>, Error> {
+        let (accounts, port) = (server.monitor.accounts(super::operator()), server.address.port());
         let onward = app.map(|app| format!("&app={app}.localhost")).unwrap_or_default();
         let user = |name| {
             let password = Secret::new()?.expose()[..12].to_owned();
             let fields = Fields { password: Some(password.clone()), ..Fields::default() };
-            let link = server.monitor.sessions().make_link(&accounts.add(
-                name,
-                fields,
-                &self.config.policy,
-            )?)?;
+            match accounts.find(name) {
+                Ok(_) => accounts.set(name, fields, &self.config.policy)?,
+                Err(_) => drop(accounts.add(name, fields, &self.config.policy)?),
+            }
+            let link = server.monitor.sessions().make_link(&accounts.find(name)?)?;
             let link = format!("http://localhost:{port}/login?link={}{onward}", link.expose());
             Ok(TrialUser { name, link, password, token: accounts.create_token(name)? })
         };
-        let users = ["alice", "bob"].into_iter().map(user).collect::<Result<_, Error>>()?;
-        Ok((server, users))
+        names.iter().copied().map(user).collect()
     }
 
     /// Says how to get in, and how to look around.
     pub fn introduce(&self, users: &[TrialUser], url: &str) -> Result<(), Error> {
-        say!("\nOpen a link to sign in. A private window lets you be both at once.\n")?;
+        say!("\nOpen a link to sign in. A private window lets you be two at once.\n")?;
         for TrialUser { name, link, password, token } in users {
             say!("  {name:<5}  {link}\n         password {password}, token {}", token.expose())?;
         }
         say!("\nFrom a program:     curl -H 'Authorization: Bearer TOKEN' {url}")?;
         say!("See the instances:  ppce -c {} ps", self.config.file.display())?;
+        say!("See the audit log:  ppce -c {} audit list", self.config.file.display())?;
         say!("Ctrl-C ends the trial, and removes its users and all that they saved.\n")
     }
 }

@@ -36,9 +36,18 @@ pub async fn run(config: &Config, command: UserCommand) -> Result<(), Error> {
             }
             accounts.set(&given.name, fields, policy)?;
         }
-        UserCommand::Remove { name } => accounts.remove(&name)?,
+        UserCommand::Remove { name } => {
+            let id = accounts.remove(&name)?.id;
+            if !accounts.store.folders_of(id)?.is_empty() {
+                note!(
+                    "her records stay, out of every app's reach; `ppce data erase '#{}'` erases them",
+                    id.0
+                );
+            }
+        }
+        UserCommand::Import(source) => super::imports::users(config, &source)?,
         UserCommand::List(format) => {
-            let rows = accounts.0.users()?.into_iter().map(|user| Row {
+            let rows = accounts.store.users()?.into_iter().map(|user| Row {
                 level: policy.effective_level(user.level.as_deref()).to_owned(),
                 name: user.name,
                 roles: user.roles.into_iter().collect(),

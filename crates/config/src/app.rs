@@ -3,10 +3,10 @@ use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use labels::{Allow, Per};
+use labels::Per;
 
 use crate::spec::Text;
-use crate::{AppSpec, Config, Invalid, Route, names, policy, units};
+use crate::{About, AppSpec, Config, Invalid, Route, access, names, service, units};
 
 const MIB: u64 = 1 << 20;
 
@@ -18,6 +18,7 @@ pub struct App {
     pub registered: bool,
     pub spec: AppSpec,
     pub policy: labels::App,
+    pub about: Option<About>,
     pub route: Route,
     pub workload: Workload,
     pub lifetimes: Lifetimes,
@@ -33,6 +34,8 @@ pub struct Workload {
     /// In cores.
     pub cpu: Option<f64>,
     pub warm: Vec<String>,
+    /// The services that it uses, by the port that each has inside.
+    pub services: BTreeMap<u16, String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -50,6 +53,7 @@ pub struct Server {
     pub env: BTreeMap<String, String>,
     pub port: u16,
     pub home: bool,
+    pub files: bool,
     pub scratch: u64,
     pub processes: u32,
 }
@@ -84,11 +88,13 @@ pub struct Lifetimes {
 impl App {
     pub(crate) fn new(name: &str, spec: AppSpec, config: &Config) -> Result<App, Invalid> {
         names::app(name)?;
+        let route = Route::new(name, &spec, &config.domain)?;
         let app = App {
             name: name.to_owned(),
             registered: false,
-            policy: app_policy(&spec, config)?,
-            route: Route::new(name, &spec, &config.domain)?,
+            policy: access::access(&spec, &config.policy)?,
+            about: spec.about.as_ref().map(|it| About::new(&it.path, &route)).transpose()?,
+            route,
             workload: workload(&spec, config)?,
             lifetimes: lifetimes(&spec)?,
             user_header: (spec.user_header.as_deref())
@@ -110,20 +116,6 @@ impl App {
     pub fn keeps_home(&self) -> bool {
         matches!(&self.workload.program, Program::Server(server) if server.home)
     }
-}
-
-fn app_policy(spec: &AppSpec, config: &Config) -> Result<labels::App, Invalid> {
-    let known = [Per::Request, Per::User, Per::Class];
-    let text = spec.per.as_deref().unwrap_or("user");
-    let per = (known.into_iter().find(|per| per.as_str().eq_ignore_ascii_case(text)))
-        .ok_or_else(|| Invalid::unknown("per", "value", text, &known.map(Per::as_str)))?;
-    let allow = policy::allow(spec.allow.as_deref())?;
-    let label = policy::label(&config.policy, spec.label.as_deref().unwrap_or_default())?;
-    if allow == Allow::Anyone && !label.is_empty() {
-        return Err(Invalid::new("allow", "visitors are not cleared for the app's `label`")
-            .help("remove \"anyone\" or the label"));
-    }
-    Ok(labels::App { per, allow, label, ..labels::App::default() })
 }
 
 fn workload(spec: &AppSpec, config: &Config) -> Result<Workload, Invalid> {
@@ -155,7 +147,8 @@ fn workload(spec: &AppSpec, config: &Config) -> Result<Workload, Invalid> {
             .help("start it with /, and percent-encode spaces and letters outside ASCII"));
     }
     let memory = Limit { value: memory.unwrap_or(512 * MIB), written: memory.is_some() };
-    Ok(Workload { program, memory, cpu: spec.cpu, warm })
+    let services = service::by_port(spec.uses.as_deref().unwrap_or_default(), &program, config)?;
+    Ok(Workload { program, memory, cpu: spec.cpu, warm, services })
 }
 
 fn server(command: &[String], spec: &AppSpec, config: &Config) -> Result<Server, Invalid> {
@@ -181,6 +174,7 @@ fn server(command: &[String], spec: &AppSpec, config: &Config) -> Result<Server,
         env,
         port: spec.port.unwrap_or(8000),
         home: spec.home.unwrap_or(false),
+        files: spec.files.unwrap_or(false),
         scratch: scratch.unwrap_or(256 * MIB),
         processes,
     })
@@ -192,6 +186,7 @@ fn unikernel(image: &str, spec: &AppSpec, config: &Config) -> Result<Unikernel, 
         ("mounts", spec.mounts.is_some()),
         ("env", spec.env.is_some()),
         ("home", spec.home == Some(true)),
+        ("files", spec.files == Some(true)),
         ("scratch", spec.scratch.is_some()),
         ("processes", spec.processes.is_some()),
     ];

@@ -47,6 +47,10 @@ impl Invalid {
         self
     }
 
+    pub(crate) fn missing(key: &str, help: &str) -> Invalid {
+        Invalid::new(key, "it is missing").help(help)
+    }
+
     pub(crate) fn unknown(key: &str, what: &str, word: &str, known: &[&str]) -> Invalid {
         Invalid::new(key, format!("unknown {what} {word:?}")).help(suggest(word, known))
     }
@@ -82,6 +86,7 @@ impl Invalid {
 fn suggest(word: &str, known: &[&str]) -> String {
     match nearest(word, known.iter().copied()) {
         Some(near) => format!("did you mean {near:?}?"),
+        None if known.is_empty() => "the file declares none".to_owned(),
         None => format!("choose from: {}", known.join(", ")),
     }
 }

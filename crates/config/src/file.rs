@@ -7,7 +7,7 @@ use std::time::Duration;
 use labels::Policy;
 
 use crate::spec::{self, FileSpec, Text};
-use crate::{App, AppSpec, Error, Invalid, app, names, policy, units};
+use crate::{App, AppSpec, Error, Invalid, Release, Service, access, app, names, policy, units};
 
 const MAX_FILE: u64 = 16 << 20;
 const MAX_APPS: usize = 10_000;
@@ -25,7 +25,11 @@ pub struct Config {
     pub client_timeout: Duration,
     pub session: Duration,
     pub policy: Policy,
+    /// How long an emergency access lasts.
+    pub emergency: Duration,
+    pub services: BTreeMap<String, Service>,
     pub apps: BTreeMap<String, App>,
+    pub releases: BTreeMap<String, Release>,
 }
 
 impl Config {
@@ -63,7 +67,9 @@ impl Config {
                 help: Some(help),
             });
         }
-        self.add(name, spec, true)
+        self.add(name, spec, true)?;
+        access::check_calls(&self.apps[name], &self.apps)
+            .inspect_err(|_| _ = self.apps.remove(name))
     }
 
     /// Adds the apps that were registered, and names those that no longer fit, with the reason.
@@ -85,7 +91,9 @@ impl Config {
     /// Points at the line of a fault that was found later, such as a missing program.
     pub fn blame(&self, invalid: Invalid) -> Error {
         let registered = match &invalid.key[..] {
-            [_, name, ..] => self.apps.get(name).is_none_or(|app| app.registered),
+            [table, name, ..] if table == "apps" => {
+                self.apps.get(name).is_none_or(|app| app.registered)
+            }
             _ => false,
         };
         let (file, text) = if registered {
@@ -94,6 +102,11 @@ impl Config {
             (&*self.file, &*self.text)
         };
         Error::invalid(file, text, invalid)
+    }
+
+    /// An app with these settings that is not served, such as the code of a release.
+    pub fn unlisted_app(&self, spec: AppSpec) -> Result<App, Invalid> {
+        App::new("unlisted", spec, self)
     }
 
     /// Reads an address to listen on. A lone port is on loopback.
@@ -122,15 +135,31 @@ impl Config {
             client_timeout: units::duration("client_timeout", spec.client_timeout.as_ref(), 30)?,
             session: units::duration("session", spec.session.as_ref(), 12 * 3600)?,
             policy: policy::policy(&spec)?,
+            emergency: units::duration("duration", spec.emergency.duration.as_ref(), 3600)
+                .map_err(policy::in_emergency)?,
+            services: BTreeMap::new(),
             apps: BTreeMap::new(),
+            releases: BTreeMap::new(),
         };
         config.state = config.path(spec.state.as_deref().unwrap_or("state"));
         if config.file.starts_with(&config.state) {
             return Err(Invalid::new("state", "the state needs a folder of its own")
                 .help("name a folder that does not hold this file, such as \"state\""));
         }
+        for (name, spec) in spec.services {
+            let service = Service::new(&name, &spec, &config.policy)
+                .map_err(|it| it.within("services", &name))?;
+            config.policy.services.insert(name.clone(), service.policy.clone());
+            config.services.insert(name, service);
+        }
         for (name, spec) in spec.apps {
             config.add(&name, spec, false)?;
+        }
+        config.apps.values().try_for_each(|app| access::check_calls(app, &config.apps))?;
+        for (name, spec) in spec.releases {
+            let release =
+                Release::new(&name, &spec, &config).map_err(|it| it.within("releases", &name))?;
+            config.releases.insert(name, release);
         }
         Ok(config)
     }

@@ -2,18 +2,25 @@
 
 #![forbid(unsafe_code)]
 
+mod about;
+mod access;
 mod app;
 mod error;
 mod file;
 mod names;
 mod policy;
+mod release;
 mod route;
+mod service;
 mod spec;
 mod units;
 
+pub use about::{About, Ambiguous};
 pub use app::{App, Lifetimes, Limit, Program, Server, Unikernel, Workload};
 pub use error::{Error, Invalid, nearest};
 pub use file::Config;
+pub use release::{Aggregate, Certified, Method, Release, Statistic};
 pub use route::Route;
+pub use service::{API_PORT, Service};
 pub use spec::AppSpec;
 pub use units::{format_duration, format_size};

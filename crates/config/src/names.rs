@@ -1,5 +1,7 @@
 //! What the names in a configuration may look like.
 
+use std::collections::BTreeMap;
+
 use crate::Invalid;
 
 /// An app's name is part of its host name.
@@ -22,14 +24,40 @@ pub(crate) fn host(key: &str, text: &str) -> Result<String, Invalid> {
         .help("write a name such as \"apps.example.org\", with no scheme, port or path"))
 }
 
-/// A level or a compartment. The colon is kept for personal tags.
+/// A level, compartment, category or purpose. The colon is kept for personal tags.
 pub(crate) fn tag(key: &str, name: &str) -> Result<(), Invalid> {
     let plain = |c: char| c.is_alphanumeric() || "-_. ".contains(c);
     if (1..=64).contains(&name.len()) && name.chars().all(plain) && name.trim() == name {
         return Ok(());
     }
-    Err(Invalid::new(key, format!("{name:?} cannot be the name of a level or compartment"))
+    Err(Invalid::new(key, format!("{name:?} cannot be a name"))
         .help("use up to 64 letters, digits, hyphens and underscores"))
+}
+
+/// A collection, service or release, whose name stands in paths.
+pub(crate) fn plain(name: &str) -> Result<(), Invalid> {
+    let plain = |c: char| c.is_alphanumeric() || "-_.".contains(c);
+    if (1..=64).contains(&name.len()) && name.chars().all(plain) && !name.starts_with('.') {
+        return Ok(());
+    }
+    let help = "use up to 64 letters, digits, hyphens and underscores".to_owned();
+    Err(Invalid {
+        key: Vec::new(),
+        message: format!("{name:?} cannot be a name"),
+        help: Some(help),
+    })
+}
+
+/// The entry of a table that `key` refers to.
+pub(crate) fn declared<'a, T>(
+    key: &str,
+    what: &str,
+    name: &str,
+    table: &'a BTreeMap<String, T>,
+) -> Result<&'a T, Invalid> {
+    table.get(name).ok_or_else(|| {
+        Invalid::unknown(key, what, name, &table.keys().map(String::as_str).collect::<Vec<_>>())
+    })
 }
 
 /// A header that an operator may have ppce set.

@@ -1,8 +1,8 @@
-//! Levels, compartments, and the labels and rules that refer to them.
+//! Levels, compartments, categories and collections, and the labels and rules that refer to them.
 
-use labels::{Allow, Label, Policy, Rule};
+use labels::{Allow, Basis, Category, Collection, Label, Policy, Rule};
 
-use crate::spec::FileSpec;
+use crate::spec::{CategorySpec, CollectionSpec, FileSpec};
 use crate::{Invalid, names};
 
 const LEVELS: [&str; 4] = ["public", "internal", "confidential", "secret"];
@@ -22,22 +22,81 @@ pub(crate) fn policy(spec: &FileSpec) -> Result<Policy, Invalid> {
     }
     let mut policy = Policy { levels, ..Policy::default() };
     for (name, compartment) in &spec.compartments {
-        let read = (|| {
-            names::tag("read", name)?;
-            if policy.rank(name).is_some() {
-                return Err(Invalid::new("read", format!("{name:?} is also a level"))
-                    .help("give the compartment another name"));
-            }
-            rules("read", &compartment.read, &[])
-        })();
+        let read = new_tag(&policy, name).and_then(|()| rules("read", &compartment.read, false));
         let read = read.map_err(|invalid| invalid.within("compartments", name))?;
         policy.compartments.insert(name.clone(), read);
     }
+    for (name, spec) in &spec.categories {
+        let category = new_tag(&policy, name).and_then(|()| category(spec));
+        policy
+            .categories
+            .insert(name.clone(), category.map_err(|it| it.within("categories", name))?);
+    }
+    for (name, spec) in &spec.collections {
+        let collection = names::plain(name).and_then(|()| collection(&policy, spec));
+        policy
+            .collections
+            .insert(name.clone(), collection.map_err(|it| it.within("collections", name))?);
+    }
+    policy.emergency = rules("allow", &spec.emergency.allow, true).map_err(in_emergency)?;
     Ok(policy)
+}
+
+pub(crate) fn in_emergency(mut invalid: Invalid) -> Invalid {
+    invalid.key.insert(0, "emergency".to_owned());
+    invalid
+}
+
+/// Levels, compartments and categories stand side by side in a label, so no two share a name.
+fn new_tag(policy: &Policy, name: &str) -> Result<(), Invalid> {
+    names::tag("read", name)?;
+    match policy.label(name) {
+        Some(_) => Err(Invalid::new("read", format!("{name:?} is also a level or a compartment"))
+            .help("give it another name")),
+        None => Ok(()),
+    }
+}
+
+fn category(spec: &CategorySpec) -> Result<Category, Invalid> {
+    let purpose = |(name, basis): (&String, &String)| {
+        names::tag("purposes", name)?;
+        match &*basis.to_lowercase() {
+            "always" => Ok((name.clone(), Basis::Always)),
+            "consent" => Ok((name.clone(), Basis::Consent)),
+            _ => Err(Invalid::unknown("purposes", "basis", basis, &["always", "consent"])),
+        }
+    };
+    let purposes = spec.purposes.as_ref().map(|it| it.iter().map(purpose).collect()).transpose()?;
+    Ok(Category { read: rules("read", &spec.read, true)?, purposes })
+}
+
+fn collection(policy: &Policy, spec: &CollectionSpec) -> Result<Collection, Invalid> {
+    let help = "list its level, and any compartments and categories; [] is the lowest level";
+    let names = spec.label.clone().ok_or_else(|| Invalid::missing("label", help))?;
+    let known =
+        policy.levels.iter().chain(policy.compartments.keys()).chain(policy.categories.keys());
+    let known: Vec<&str> = known.map(String::as_str).collect();
+    if let Some(name) = names.iter().find(|name| !known.contains(&name.as_str())) {
+        return Err(Invalid::unknown("label", "level, compartment or category", name, &known));
+    }
+    let (categories, others): (Vec<_>, Vec<_>) =
+        names.into_iter().partition(|name| policy.categories.contains_key(name));
+    Ok(Collection {
+        label: label(policy, &others)?,
+        write: rules("write", &spec.write, !categories.is_empty())?,
+        categories: categories.into_iter().collect(),
+    })
 }
 
 pub(crate) fn label(policy: &Policy, names: &[String]) -> Result<Label, Invalid> {
     names.iter().try_fold(Label::default(), |label, name| {
+        if policy.categories.contains_key(name) {
+            return Err(Invalid::new(
+                "label",
+                format!("{name:?} is a category, whose tags each name a person"),
+            )
+            .help("a service takes it in `holds`, and an app in `about`"));
+        }
         let tags = policy.label(name).ok_or_else(|| {
             let known = policy.levels.iter().chain(policy.compartments.keys());
             let known: Vec<&str> = known.map(String::as_str).collect();
@@ -47,21 +106,29 @@ pub(crate) fn label(policy: &Policy, names: &[String]) -> Result<Label, Invalid>
     })
 }
 
-pub(crate) fn allow(list: Option<&[String]>) -> Result<Allow, Invalid> {
+pub(crate) fn allow(list: Option<&[String]>, about_person: bool) -> Result<Allow, Invalid> {
     let Some(list) = list else { return Ok(Allow::SignedIn) };
     let others: Vec<String> = list.iter().filter(|rule| *rule != "anyone").cloned().collect();
-    let rules = rules("allow", &others, &["anyone"])?;
+    let rules = rules("allow", &others, about_person).map_err(|invalid| Invalid {
+        help: invalid.help.map(|help| help + " or \"anyone\""),
+        ..invalid
+    })?;
     Ok(if others.len() < list.len() { Allow::Anyone } else { Allow::Rules(rules) })
 }
 
-fn rules(key: &str, list: &[String], also: &[&str]) -> Result<Vec<Rule>, Invalid> {
+/// `self` and relations make sense only where there is a person to hold them against.
+pub(crate) fn rules(key: &str, list: &[String], about_person: bool) -> Result<Vec<Rule>, Invalid> {
     let rule = |text: &String| {
         let trimmed = text.split_once(':').map(|(kind, name)| format!("{kind}:{}", name.trim()));
         let rule = Rule::parse(trimmed.as_ref().unwrap_or(text));
-        rule.filter(|rule| !rule.needs_person()).ok_or_else(|| {
+        rule.filter(|rule| about_person || !rule.needs_person()).ok_or_else(|| {
             let name = text.rsplit(':').next().filter(|name| !name.is_empty()).unwrap_or("NAME");
-            let also: String = also.iter().map(|word| format!(" or {word:?}")).collect();
-            Invalid::new(key, format!("{text:?} is not a rule that `{key}` takes"))
+            let also = if about_person {
+                format!(" or \"relation:{name}\" or \"self\"")
+            } else {
+                String::new()
+            };
+            Invalid::new(key, format!("{text:?} is not a rule that `{key}` takes here"))
                 .help(format!("write \"role:{name}\" or \"user:{name}\"{also}"))
         })
     };

@@ -20,13 +20,78 @@ pub(crate) struct FileSpec {
     pub session: Option<Text>,
     pub levels: Option<Vec<String>>,
     pub compartments: BTreeMap<String, CompartmentSpec>,
+    pub categories: BTreeMap<String, CategorySpec>,
+    pub collections: BTreeMap<String, CollectionSpec>,
+    pub services: BTreeMap<String, ServiceSpec>,
+    pub emergency: EmergencySpec,
     pub apps: BTreeMap<String, AppSpec>,
+    pub releases: BTreeMap<String, ReleaseSpec>,
 }
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub(crate) struct CompartmentSpec {
     pub read: Vec<String>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "a table")]
+pub(crate) struct CategorySpec {
+    pub read: Vec<String>,
+    pub purposes: Option<BTreeMap<String, String>>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "a table")]
+pub(crate) struct CollectionSpec {
+    pub label: Option<Vec<String>>,
+    pub write: Vec<String>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "a table")]
+pub(crate) struct ServiceSpec {
+    pub address: Option<String>,
+    pub port: Option<u16>,
+    pub label: Option<Vec<String>>,
+    pub holds: Vec<String>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "a table")]
+pub(crate) struct EmergencySpec {
+    pub allow: Vec<String>,
+    pub duration: Option<Text>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "a table")]
+pub(crate) struct ReleaseSpec {
+    pub from: Option<String>,
+    pub to: Option<String>,
+    pub group: Option<String>,
+    pub purpose: Option<String>,
+    pub aggregate: Option<String>,
+    pub field: Option<String>,
+    pub clamp: Option<Vec<f64>>,
+    pub bins: Option<u32>,
+    pub unikernel: Option<String>,
+    pub command: Option<Vec<String>>,
+    pub sha256: Option<String>,
+    pub timeout: Option<Text>,
+    pub min_people: Option<u32>,
+    pub epsilon: Option<f64>,
+    pub exact: Option<bool>,
+    pub budget: Option<f64>,
+    pub every: Option<Text>,
+}
+
+/// The paths that are about a person, and the category of what they show.
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize, ToSchema)]
+#[serde(deny_unknown_fields, expecting = "a table")]
+pub struct AboutSpec {
+    pub path: String,
+    pub category: String,
 }
 
 /// An app's settings, with the keys of an `[apps.NAME]` table.
@@ -44,6 +109,13 @@ pub struct AppSpec {
     pub per: Option<String>,
     pub allow: Option<Vec<String>>,
     pub label: Option<Vec<String>>,
+    pub purpose: Option<String>,
+    pub reads: Option<Vec<String>>,
+    pub writes: Option<Vec<String>>,
+    pub files: Option<bool>,
+    pub uses: Option<Vec<String>>,
+    pub calls: Option<Vec<String>>,
+    pub about: Option<AboutSpec>,
     pub home: Option<bool>,
     pub spares: Option<u32>,
     pub warm: Option<Vec<String>>,

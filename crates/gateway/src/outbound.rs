@@ -5,9 +5,9 @@ use http::header::{CACHE_CONTROL, Entry, LOCATION, SET_COOKIE, VARY};
 use http::response::Parts;
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode, Version};
 use monitor::Permit;
+use web::forward::{INSTANCE, strip};
 use web::{Place, cookies};
 
-use crate::inbound::strip;
 use crate::path;
 
 const CLEAR_SITE_DATA: HeaderName = HeaderName::from_static("clear-site-data");
@@ -51,10 +51,7 @@ pub(crate) fn rewrite(
             Some(relocate(to, place, &route.path).unwrap_or_else(|| to.into()))
         })?;
     }
-    headers.insert(
-        const { HeaderName::from_static("x-ppce-instance") },
-        permit.instance().to_string().try_into()?,
-    );
+    headers.insert(INSTANCE, permit.instance().to_string().try_into()?);
     Ok(())
 }
 

@@ -46,7 +46,12 @@ pub(crate) struct Line {
 type Unanswered = Option<Box<Request<Upload>>>;
 
 impl Exchange<'_> {
-    pub async fn open(&self, app: &App, repeatable: bool) -> Result<(Permit, Line), Denied> {
+    pub async fn open(
+        &self,
+        app: &App,
+        path: &str,
+        repeatable: bool,
+    ) -> Result<(Permit, Line), Denied> {
         let kept = self.client.upstream.lock().take().filter(|kept| kept.sender.is_ready());
         let serves = |permit: &Permit| {
             kept.as_ref()
@@ -54,7 +59,7 @@ impl Exchange<'_> {
         };
         let (credential, cut) = (self.shown.map(|shown| &shown.credential), self.client.clone());
         let (permit, way) =
-            self.monitor.open(credential, &app.name, cut, repeatable, serves).await?;
+            self.monitor.open(credential, (&app.name, path), cut, repeatable, serves).await?;
         let aged = !matches!(way, Way::New(_));
         let sender = match way {
             Way::Own => kept.map(|kept| kept.sender),
@@ -94,7 +99,7 @@ impl Exchange<'_> {
                 Ok(response) => break response,
                 Err(again) => *again.ok_or_else(|| failed("The app failed to answer."))?,
             };
-            let reopened = Box::pin(self.open(permit.app(), false)).await;
+            let reopened = Box::pin(self.open(permit.app(), path, false)).await;
             (permit, line) =
                 reopened.map_err(|denied| Problem::from(denied).answer_as(navigation))?;
         };

@@ -66,11 +66,12 @@ impl Gateway {
             web::credential(&self.monitor, &head, &place).await.map_err(|it| it.answer(&head))?;
         let exchange =
             Exchange { monitor: &self.monitor, client, place: &place, shown: shown.as_ref() };
-        let (permit, line) = match exchange.open(app, relay::is_repeatable(&head, &body)).await {
-            Ok(opened) => opened,
-            Err(denied) => return Err(refuse(denied, &head, &place, app, &site)),
-        };
         let path = if app.route.strip_path { rest } else { &path };
+        let (permit, line) =
+            match exchange.open(app, path, relay::is_repeatable(&head, &body)).await {
+                Ok(opened) => opened,
+                Err(denied) => return Err(refuse(denied, &head, &place, app, &site)),
+            };
         exchange.relay(permit, line, head, path, body).await
     }
 }

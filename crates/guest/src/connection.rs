@@ -4,8 +4,8 @@ use alloc::vec::Vec;
 
 use smoltcp::socket::tcp::Socket;
 
+use crate::Response;
 use crate::parse::{Parsed, Parser};
-use crate::{Request, Response};
 
 #[derive(Default)]
 pub(crate) struct Connection {
@@ -13,6 +13,8 @@ pub(crate) struct Connection {
     output: Vec<u8>,
     sent: usize,
     closing: bool,
+    /// Its request is with the handler.
+    pub is_handled: bool,
 }
 
 impl Connection {
@@ -23,25 +25,27 @@ impl Connection {
             && socket.send_queue() + socket.recv_queue() == 0
     }
 
-    /// Does all that can be done without waiting.
-    pub fn advance(
-        &mut self,
-        socket: &mut Socket<'_>,
-        handler: &mut dyn FnMut(&Request) -> Response,
-    ) {
+    pub fn respond(&mut self, Parsed { request, keep_alive }: &Parsed, response: &Response) {
+        self.output = response.encode(request.method() != "HEAD", *keep_alive);
+        (self.closing, self.is_handled) = (!keep_alive, false);
+    }
+
+    /// Does all that can be done without waiting, up to a whole request.
+    pub fn advance(&mut self, socket: &mut Socket<'_>) -> Option<Parsed> {
         while socket.may_send() {
             self.sent += socket.send_slice(&self.output[self.sent..]).unwrap_or(0);
             if self.sent < self.output.len() {
-                return;
+                return None;
             }
             (self.output, self.sent) = (Vec::new(), 0);
             if self.closing {
-                return socket.close();
+                socket.close();
+                return None;
             }
             match self.parser.next() {
-                Ok(Some(Parsed { request, keep_alive })) => {
-                    self.output = handler(&request).encode(request.method() != "HEAD", keep_alive);
-                    self.closing = !keep_alive;
+                Ok(Some(parsed)) => {
+                    self.is_handled = true;
+                    return Some(parsed);
                 }
                 Err(status) => {
                     self.output = Response::text("the request is wrong or too large\n")
@@ -56,9 +60,10 @@ impl Connection {
                     let _ = socket
                         .recv(|bytes| (bytes.len(), self.parser.input.extend_from_slice(bytes)));
                 }
-                Ok(None) if socket.may_recv() => return,
+                Ok(None) if socket.may_recv() => return None,
                 Ok(None) => self.closing = true,
             }
         }
+        None
     }
 }

@@ -19,15 +19,19 @@
 
 extern crate alloc;
 
+mod api;
 mod connection;
 mod heap;
 mod image;
 mod net;
+mod network;
 mod parse;
 mod random;
+mod records;
 mod request;
 mod response;
 mod server;
+mod service;
 mod spt;
 mod x86_64;
 
@@ -36,10 +40,13 @@ pub use alloc::vec::Vec;
 pub use alloc::{format, vec};
 use core::time::Duration;
 
+pub use api::{Error, api, call, encode, label};
 pub use random::{fill_random, random};
+pub use records::{Folder, Record, people};
 pub use request::Request;
 pub use response::{Response, escape};
 pub use serde_json::{Value, json};
+pub use service::Service;
 
 /// For this crate's macros and ppce's tests. It may change at any time.
 #[doc(hidden)]

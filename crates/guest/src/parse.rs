@@ -1,4 +1,4 @@
-//! Reads requests from the bytes of a connection, as they come.
+//! Reads requests and responses from the bytes of a connection, as they come.
 
 use alloc::string::String;
 use alloc::vec::Vec;
@@ -6,7 +6,7 @@ use core::mem::MaybeUninit;
 
 use httparse::Status::{Complete, Partial};
 
-use crate::Request;
+use crate::{Request, Response};
 
 /// Twice what the gateway lets through.
 const MAX_HEAD: usize = 128 << 10;
@@ -48,11 +48,7 @@ impl Parser {
             None => self.head()?,
         };
         let Some((mut parsed, mut next)) = started else { return self.wait() };
-        let mut rest = &self.input[..];
-        while let Some((used, then)) = step(next, rest, &mut parsed.request.body)? {
-            (rest, next) = (&rest[used..], then);
-        }
-        self.input.drain(..self.input.len() - rest.len());
+        next = take_body(next, &mut self.input, &mut parsed.request.body, MAX_BODY)?;
         if let Next::Done = next {
             self.expects_continue = false;
             return Ok(Some(parsed));
@@ -84,7 +80,7 @@ impl Parser {
         };
         let next = match (request.header("transfer-encoding"), request.header("content-length")) {
             (None, None) => Next::Done,
-            (None, Some(length)) => bytes(length.parse().map_err(|_| 400u16)?, 0, false)?,
+            (None, Some(length)) => bytes(length.parse().map_err(|_| 400u16)?, MAX_BODY, false)?,
             (Some(_), None) if is("transfer-encoding", "chunked") => Next::ChunkSize,
             (Some(_), _) => return Err(400),
         };
@@ -95,8 +91,79 @@ impl Parser {
     }
 }
 
+/// Reads one response. `more` adds to the input, and is false at its end. An error is 413 if the
+/// body does not fit in memory.
+pub(crate) fn response(
+    has_body: bool,
+    mut more: impl FnMut(&mut Vec<u8>) -> bool,
+) -> Result<Response, u16> {
+    let mut input = Vec::new();
+    let (mut response, used) = loop {
+        if input.len() > MAX_HEAD || !more(&mut input) {
+            return Err(502);
+        }
+        let (mut headers, mut head) =
+            ([MaybeUninit::uninit(); MAX_HEADERS], httparse::Response::new(&mut []));
+        let parsed = httparse::ParserConfig::default().parse_response_with_uninit_headers(
+            &mut head,
+            &input,
+            &mut headers,
+        );
+        if let Complete(used) = parsed.map_err(|_| 502u16)? {
+            let headers = head
+                .headers
+                .iter()
+                .map(|it| (it.name.into(), String::from_utf8_lossy(it.value).into()));
+            break (
+                Response {
+                    status: head.code.unwrap_or(502),
+                    headers: headers.collect(),
+                    body: Vec::new(),
+                },
+                used,
+            );
+        }
+    };
+    input.drain(..used);
+    let mut next = match response.header("content-length") {
+        _ if !has_body || matches!(response.status, 204 | 304) => Next::Done,
+        Some(length) => bytes(length.parse().map_err(|_| 502u16)?, usize::MAX, false)?,
+        None => Next::ChunkSize,
+    };
+    if let Next::Bytes { left, .. } = next {
+        response.body.try_reserve_exact(left).map_err(|_| 413u16)?;
+    }
+    loop {
+        next = match take_body(next, &mut input, &mut response.body, usize::MAX)? {
+            Next::Done => return Ok(response),
+            next if more(&mut input) => next,
+            _ => return Err(502),
+        };
+    }
+}
+
+/// Moves what there is of a body out of `input`, and says what comes next.
+fn take_body(
+    mut next: Next,
+    input: &mut Vec<u8>,
+    body: &mut Vec<u8>,
+    limit: usize,
+) -> Result<Next, u16> {
+    let mut rest = &input[..];
+    while let Some((used, then)) = step(next, rest, body, limit)? {
+        (rest, next) = (&rest[used..], then);
+    }
+    input.drain(..input.len() - rest.len());
+    Ok(next)
+}
+
 /// How much of `input` the next part of a body took, and what follows. None if it takes more.
-fn step(next: Next, input: &[u8], body: &mut Vec<u8>) -> Result<Option<(usize, Next)>, u16> {
+fn step(
+    next: Next,
+    input: &[u8],
+    body: &mut Vec<u8>,
+    limit: usize,
+) -> Result<Option<(usize, Next)>, u16> {
     let line = || input.windows(2).position(|pair| pair == b"\r\n");
     Ok(match next {
         Next::Done => None,
@@ -112,7 +179,7 @@ fn step(next: Next, input: &[u8], body: &mut Vec<u8>) -> Result<Option<(usize, N
         }
         Next::ChunkSize => match httparse::parse_chunk_size(input).map_err(|_| 400u16)? {
             Complete((used, 0)) => Some((used, Next::Trailer)),
-            Complete((used, size)) => Some((used, bytes(size, body.len(), true)?)),
+            Complete((used, size)) => Some((used, bytes(size, limit - body.len(), true)?)),
             Partial => None,
         },
         Next::ChunkEnd if line().is_some_and(|len| len > 0) => return Err(400),
@@ -123,8 +190,8 @@ fn step(next: Next, input: &[u8], body: &mut Vec<u8>) -> Result<Option<(usize, N
     })
 }
 
-fn bytes(size: u64, so_far: usize, chunked: bool) -> Result<Next, u16> {
-    let left = usize::try_from(size).ok().filter(|size| *size <= MAX_BODY - so_far);
+fn bytes(size: u64, room: usize, chunked: bool) -> Result<Next, u16> {
+    let left = usize::try_from(size).ok().filter(|size| *size <= room);
     Ok(Next::Bytes { left: left.ok_or(413u16)?, chunked })
 }
 

@@ -1,8 +1,11 @@
+use alloc::format;
 use alloc::string::String;
 use alloc::vec::Vec;
 
 use percent_encoding::percent_decode_str;
 use serde::de::DeserializeOwned;
+
+use crate::response::header_lines;
 
 /// An HTTP request, with its whole body.
 #[derive(Clone, Debug)]
@@ -14,7 +17,8 @@ pub struct Request {
 }
 
 impl Request {
-    /// A request for `target`, which is a path with an optional query. Use it to test a handler.
+    /// A request for `target`, which is a path with an optional query. Use it to call another app, or
+    /// to test a handler.
     pub fn new(method: &str, target: &str) -> Request {
         Request {
             method: method.into(),
@@ -45,6 +49,11 @@ impl Request {
     /// The path as it was sent, still percent-encoded and without the query.
     pub fn path(&self) -> &str {
         self.target.split_once('?').map_or(&self.target, |(path, _)| path)
+    }
+
+    /// The parts of the path between slashes, decoded. Empty ones are left out.
+    pub fn segments(&self) -> Vec<String> {
+        self.path().split('/').filter(|part| !part.is_empty()).map(decode).collect()
     }
 
     /// The first value of a query parameter, decoded.
@@ -86,6 +95,23 @@ impl Request {
     pub fn roles(&self) -> Vec<String> {
         let roles = self.header("x-ppce-roles").unwrap_or_default().split(',');
         roles.filter(|role| !role.is_empty()).map(decode).collect()
+    }
+
+    pub(crate) fn target(&self) -> &str {
+        &self.target
+    }
+
+    /// Its head as it is sent for `target`. None if that would be more than one request.
+    pub(crate) fn encode_head(&self, target: &str) -> Option<String> {
+        let is_word =
+            |text: &str| !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_graphic());
+        let headers = header_lines(&self.headers)
+            .filter(|_| is_word(&self.method) && is_word(target) && self.target.starts_with('/'))?;
+        Some(format!(
+            "{} {target} HTTP/1.1\r\n{headers}Content-Length: {}\r\n\r\n",
+            self.method,
+            self.body.len()
+        ))
     }
 }
 

@@ -7,9 +7,9 @@ use serde::Serialize;
 /// An HTTP response. Its status is 200 until [`Response::with_status`] sets another.
 #[derive(Clone, Debug)]
 pub struct Response {
-    status: u16,
-    headers: Vec<(String, String)>,
-    body: Vec<u8>,
+    pub(crate) status: u16,
+    pub(crate) headers: Vec<(String, String)>,
+    pub(crate) body: Vec<u8>,
 }
 
 impl Response {
@@ -55,31 +55,29 @@ impl Response {
         self.status
     }
 
+    /// The first header with this name, in any letter case.
+    pub fn header(&self, name: &str) -> Option<&str> {
+        self.headers
+            .iter()
+            .find(|(key, _)| key.eq_ignore_ascii_case(name))
+            .map(|(_, value)| &**value)
+    }
+
     /// The body.
     pub fn body(&self) -> &[u8] {
         &self.body
     }
 
     pub(crate) fn encode(&self, with_body: bool, keep_alive: bool) -> Vec<u8> {
-        let sound = |(name, value): &(String, String)| {
-            let token = |byte: u8| byte.is_ascii_graphic() && byte != b':';
-            !name.is_empty() && name.bytes().all(token) && !value.contains(['\r', '\n', '\0'])
-        };
-        if !(200..600).contains(&self.status) || !self.headers.iter().all(sound) {
+        let Some(headers) =
+            header_lines(&self.headers).filter(|_| (200..600).contains(&self.status))
+        else {
             let refusal =
                 Response::text("the app set a status or a header that HTTP does not allow\n");
             return refusal.with_status(500).encode(with_body, keep_alive);
-        }
-        let reason = if self.status == 200 { "OK" } else { "" };
-        let mut head = format!("HTTP/1.1 {} {reason}\r\n", self.status);
-        let framing = |name: &str| {
-            ["content-length", "transfer-encoding", "connection"]
-                .iter()
-                .any(|it| name.eq_ignore_ascii_case(it))
         };
-        for (name, value) in self.headers.iter().filter(|(name, _)| !framing(name)) {
-            head.extend([name, ": ", value, "\r\n"]);
-        }
+        let reason = if self.status == 200 { "OK" } else { "" };
+        let mut head = format!("HTTP/1.1 {} {reason}\r\n{headers}", self.status);
         let has_body = !matches!(self.status, 204 | 304);
         if has_body {
             head += &format!("Content-Length: {}\r\n", self.body.len());
@@ -91,6 +89,24 @@ impl Response {
         }
         bytes
     }
+}
+
+/// Headers as they are sent, less those about the connection. None if one could pass for two.
+pub(crate) fn header_lines(headers: &[(String, String)]) -> Option<String> {
+    let framing = |name: &str| {
+        ["content-length", "transfer-encoding", "connection", "expect"]
+            .iter()
+            .any(|it| name.eq_ignore_ascii_case(it))
+    };
+    let mut lines = String::new();
+    for (name, value) in headers.iter().filter(|(name, _)| !framing(name)) {
+        let token = |byte: u8| byte.is_ascii_graphic() && byte != b':';
+        if name.is_empty() || !name.bytes().all(token) || value.contains(['\r', '\n', '\0']) {
+            return None;
+        }
+        lines.extend([name, ": ", value, "\r\n"]);
+    }
+    Some(lines)
 }
 
 /// Makes text safe to put in a page, between tags or in a quoted attribute.

@@ -44,6 +44,11 @@ fn info() -> &'static BootInfo {
     unsafe { BOOT.load(Ordering::Relaxed).as_ref() }.expect("this only works in a unikernel")
 }
 
+/// Panics in a program on the host, such as a test, which may have threads.
+pub(crate) fn assert_guest() {
+    info();
+}
+
 pub(crate) fn command_line() -> &'static str {
     // SAFETY: the tender ends it with a NUL.
     unsafe { CStr::from_ptr(info().command_line) }.to_str().unwrap_or_default()

@@ -1,19 +1,28 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use labels::{Policy, User};
-use store::{Store, Token, UserChange};
-use unicode_normalization::UnicodeNormalization;
+use audit::Actor;
+use labels::{Policy, User, UserId};
+use store::{Change, Store, Token, UserChange};
 
+use crate::names::{check_text, fold};
 use crate::secret::digest;
 use crate::{Error, Secret, is_token, password};
 
-const MAX_NAME: usize = 255;
 const MAX_ROLES: usize = 1024;
 
-/// Changes to users and tokens. Calls block.
+/// Changes to users and tokens, each on record. Calls block.
 #[derive(Clone)]
-pub struct Accounts(pub Arc<Store>);
+pub struct Accounts {
+    pub store: Arc<Store>,
+    pub by: Actor,
+}
+
+/// A valid name and fields, with the password hashed.
+pub struct Checked {
+    name: String,
+    fields: UserChange,
+}
 
 /// What to set on a user. The rest stays as it is.
 #[derive(Default)]
@@ -25,40 +34,100 @@ pub struct Fields {
 
 impl Accounts {
     pub fn add(&self, name: &str, fields: Fields, policy: &Policy) -> Result<User, Error> {
-        check_text("name", name)?;
-        let added = self.0.add_user(name, &fold(name), &fields.check(policy)?)?;
-        added.ok_or_else(|| Error::Taken(name.to_owned()))?;
+        let checked = Checked::new(name, fields, policy)?;
+        self.store.change(|change| self.add_within(change, &checked))?;
         self.find(name)
     }
 
-    pub fn set(&self, name: &str, fields: Fields, policy: &Policy) -> Result<(), Error> {
-        Ok(self.0.change_user(self.find(name)?.id, &fields.check(policy)?)?)
+    pub fn add_within(&self, change: &mut Change<'_>, user: &Checked) -> Result<UserId, Error> {
+        let added = change.add_user(&user.name, &fold(&user.name), &user.fields)?;
+        let id = added.ok_or_else(|| Error::Taken(user.name.clone()))?;
+        change.log([self.by.manages("user add", user.describe()).about(id)]);
+        Ok(id)
     }
 
-    pub fn remove(&self, name: &str) -> Result<(), Error> {
-        Ok(self.0.remove_user(self.find(name)?.id)?)
+    pub fn set(&self, name: &str, fields: Fields, policy: &Policy) -> Result<(), Error> {
+        let checked = Checked::new(&self.find(name)?.name, fields, policy)?;
+        self.store.change(|change| self.set_within(change, &checked)).map(drop)
+    }
+
+    pub fn set_within(&self, change: &mut Change<'_>, user: &Checked) -> Result<UserId, Error> {
+        let id = self.find(&user.name)?.id;
+        change.change_user(id, &user.fields)?;
+        change.log([self.by.manages("user set", user.describe()).about(id)]);
+        Ok(id)
+    }
+
+    pub fn remove(&self, name: &str) -> Result<User, Error> {
+        let user = self.find(name)?;
+        self.store.change(|change| {
+            change.log([self.by.manages("user remove", &user.name).about(user.id)]);
+            change.remove_user(user.id)
+        })?;
+        Ok(user)
     }
 
     pub fn find(&self, name: &str) -> Result<User, Error> {
-        let account = self.0.account(&fold(name))?;
+        let account = self.store.account(&fold(name))?;
         account.map(|account| account.user).ok_or_else(|| Error::NoUser(name.to_owned()))
+    }
+
+    /// The id and name of a user, also if she has been removed. `#ID` picks among those who have.
+    pub fn find_ever(&self, name: &str) -> Result<(UserId, String), Error> {
+        if let Some(account) = self.store.account(&fold(name))? {
+            return Ok((account.user.id, account.user.name));
+        }
+        let id = name.strip_prefix('#').and_then(|id| id.parse().ok()).map(UserId);
+        let departed = self.store.departed(&fold(name), id)?;
+        departed.into_iter().next().ok_or_else(|| Error::NoUser(name.to_owned()))
     }
 
     pub fn create_token(&self, name: &str) -> Result<Secret, Error> {
         let (user, token) = (self.find(name)?, Secret::token()?);
-        self.0.add_token(&token_id(token.expose()), &token.digest(), user.id)?;
+        let id = token_id(token.expose());
+        self.store.change(|change| {
+            change.log([self
+                .by
+                .manages("token create", format!("{id} of {}", user.name))
+                .about(user.id)]);
+            change.add_token(&id, &token.digest(), user.id)
+        })?;
         Ok(token)
     }
 
     pub fn tokens(&self, of: Option<&str>) -> Result<Vec<Token>, Error> {
         let user = of.map(|name| self.find(name)).transpose()?;
-        Ok(self.0.tokens(user.map(|user| user.id))?)
+        Ok(self.store.tokens(user.map(|user| user.id))?)
     }
 
     /// Takes a token or its id.
     pub fn revoke_token(&self, text: &str) -> Result<(), Error> {
         let id = if is_token(text.as_bytes()) { token_id(text) } else { text.to_owned() };
-        self.0.remove_token(&id)?.then_some(()).ok_or(Error::NoToken)
+        self.store.change(|change| {
+            let user = change.remove_token(&id)?.ok_or(Error::NoToken)?;
+            change.log([self.by.manages("token revoke", &id).about(user)]);
+            Ok(())
+        })
+    }
+}
+
+impl Checked {
+    pub fn new(name: &str, fields: Fields, policy: &Policy) -> Result<Checked, Error> {
+        check_text("name", name)?;
+        Ok(Checked { name: name.to_owned(), fields: fields.check(policy)? })
+    }
+
+    fn describe(&self) -> String {
+        let UserChange { level, roles, password } = &self.fields;
+        let parts = [
+            Some(self.name.clone()),
+            level.as_ref().map(|level| format!("level {level}")),
+            roles
+                .as_ref()
+                .map(|roles| format!("roles [{}]", Vec::from_iter(roles.clone()).join(", "))),
+            password.as_ref().map(|_| "a new password".to_owned()),
+        ];
+        parts.into_iter().flatten().collect::<Vec<_>>().join("; ")
     }
 }
 
@@ -86,27 +155,6 @@ impl Fields {
     }
 }
 
-/// A name as it is compared. Two names that an app might take for one cannot both exist.
-pub(crate) fn fold(name: &str) -> String {
-    // Some scripts need the two joiners, so they may be in a name, but do not tell it apart.
-    name.replace(['\u{200c}', '\u{200d}'], "").trim().to_lowercase().nfc().collect()
-}
-
 fn token_id(token: &str) -> String {
     hex::encode(&digest(token.as_bytes())[..8])
-}
-
-fn check_text(what: &str, text: &str) -> Result<(), Error> {
-    // Marks that are invisible or that reorder text can disguise a name as well as controls can.
-    let hidden = |c: char| {
-        c.is_control()
-            || matches!(c, '\u{ad}' | '\u{200b}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2060}'..='\u{206f}' | '\u{feff}')
-    };
-    if text.trim().is_empty() || text.len() > MAX_NAME {
-        Err(Error::Invalid(format!("a {what} has 1 to {MAX_NAME} bytes, and is not blank")))
-    } else if text.contains(hidden) {
-        Err(Error::Invalid(format!("the {what} {text:?} holds a control character")))
-    } else {
-        Ok(())
-    }
 }

@@ -1,8 +1,11 @@
-//! Who somebody is: users, passwords, tokens and sessions.
+//! Who somebody is: users, the facts about them, passwords, tokens and sessions.
 
 #![forbid(unsafe_code)]
 
 mod accounts;
+mod directory;
+mod facts;
+mod names;
 mod password;
 mod secret;
 mod sessions;
@@ -10,7 +13,9 @@ mod throttle;
 
 use std::time::Duration;
 
-pub use accounts::{Accounts, Fields};
+pub use accounts::{Accounts, Checked, Fields};
+pub use directory::Directory;
+pub use names::{escape, fold, unescape};
 pub use secret::{Secret, is_token};
 pub use sessions::{Credential, Identity, Pass, Sessions, SignedIn};
 

@@ -3,13 +3,14 @@ use std::net::{IpAddr, Ipv6Addr};
 use std::sync::Arc;
 use std::time::Duration;
 
+use audit::{Entry, Event};
 use labels::{User, UserId};
 use parking_lot::Mutex;
 use store::{Account, Digest, Session, Store};
 use tokio::sync::Semaphore;
 use tokio::time::Instant;
 
-use crate::accounts::fold;
+use crate::names::fold;
 use crate::secret::digest;
 use crate::throttle::Throttle;
 use crate::{Error, Secret, blocking, password};
@@ -134,7 +135,15 @@ impl Sessions {
             let stored = account.as_ref().and_then(|account| account.password.as_deref());
             let right = password::verify(&password, stored);
             drop(turn);
-            open(&store, &account.filter(|_| right).ok_or(Error::Wrong)?, &host, life)
+            match account {
+                Some(account) if right => open(&store, &account, "password", &host, life),
+                // A name that nobody has is left out: it may be a password in the wrong field.
+                account => {
+                    let entry = Entry::new(Event::Refused, "sign in").because(Error::Wrong);
+                    let _ = store.log().append(&[entry.by(account.as_ref().map(|it| &it.user))]);
+                    Err(Error::Wrong)
+                }
+            }
         })
         .await?;
         self.by_address.lock().refund(&from);
@@ -158,13 +167,23 @@ impl Sessions {
         let folded =
             self.links.lock().get(&digest(link.as_bytes())).cloned().ok_or(Error::Wrong)?;
         let (store, host) = (self.store.clone(), host.to_owned());
-        blocking(move || open(&store, &store.account(&folded)?.ok_or(Error::Wrong)?, &host, life))
-            .await
+        blocking(move || {
+            open(&store, &store.account(&folded)?.ok_or(Error::Wrong)?, "link", &host, life)
+        })
+        .await
     }
 
-    pub async fn sign_out(&self, session: i64) -> Result<(), Error> {
+    pub async fn sign_out(&self, user: UserId, session: i64) -> Result<(), Error> {
         let store = self.store.clone();
-        blocking(move || Ok(store.remove_session(session)?)).await
+        blocking(move || {
+            store.remove_session(session)?;
+            // She is signed out even if that cannot be put on record.
+            let _ = store
+                .log()
+                .append(&[Entry::new(Event::SignOut, "sign out").by(store.user(user)?.as_ref())]);
+            Ok(())
+        })
+        .await
     }
 
     /// The code that redeems `pass`.
@@ -195,7 +214,14 @@ impl Sessions {
     }
 }
 
-fn open(store: &Store, account: &Account, host: &str, life: Duration) -> Result<SignedIn, Error> {
+fn open(
+    store: &Store,
+    account: &Account,
+    how: &str,
+    host: &str,
+    life: Duration,
+) -> Result<SignedIn, Error> {
+    store.log().append(&[Entry::new(Event::SignIn, how).by(Some(&account.user))])?;
     let expires = store::now() + life.as_secs().max(1).cast_signed();
     let session = store.add_session(account.user.id, account.password.as_deref(), expires)?;
     cookie(store, account.user.id, session.ok_or(Error::Wrong)?, host)

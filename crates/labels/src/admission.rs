@@ -105,7 +105,8 @@ impl App {
         }
     }
 
-    pub(crate) fn label_about(&self, person: Option<UserId>) -> Label {
+    /// What an instance holds once it has a request whose path names `person`.
+    pub fn label_about(&self, person: Option<UserId>) -> Label {
         let about = self.about.clone().zip(person);
         let tag = about.map(|(category, person)| Tag::Personal { category, person });
         self.label.tags().cloned().chain(tag).collect()

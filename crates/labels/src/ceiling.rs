@@ -37,6 +37,26 @@ pub struct Ceiling<'a> {
     pub purpose: Option<&'a str>,
 }
 
+/// Why a tag is within a ceiling.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ground<'a> {
+    Level,
+    Rule(&'a Rule),
+    /// By this rule of `[emergency]` alone.
+    Emergency(&'a Rule),
+}
+
+/// Why it is not. This is for operators: it tells an unknown person from a forbidden one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Lack {
+    Level,
+    Rule,
+    /// There is no such person, or the instance is for another.
+    Person,
+    Purpose,
+    Consent,
+}
+
 impl World<'_> {
     pub fn class_of(&self, user: &User) -> Class {
         let own = Ceiling { world: *self, scope: Scope::User(user), purpose: None };
@@ -49,14 +69,21 @@ impl World<'_> {
     }
 
     /// Whether data of this category about `person` may be used for `purpose` now.
-    pub(crate) fn serves(&self, category: &str, person: UserId, purpose: Option<&str>) -> bool {
-        let Some(category) = self.policy.categories.get(category) else { return false };
-        let Some(purposes) = &category.purposes else { return true };
-        purpose.is_some_and(|purpose| match purposes.get(purpose) {
-            Some(Basis::Always) => true,
-            Some(Basis::Consent) => self.facts.consents(person, purpose),
-            None => false,
-        })
+    pub(crate) fn serves(
+        &self,
+        category: &str,
+        person: UserId,
+        purpose: Option<&str>,
+    ) -> Result<(), Lack> {
+        let category = self.policy.categories.get(category).ok_or(Lack::Rule)?;
+        let Some(purposes) = &category.purposes else { return Ok(()) };
+        let purpose = purpose.ok_or(Lack::Purpose)?;
+        match purposes.get(purpose).ok_or(Lack::Purpose)? {
+            Basis::Always => Ok(()),
+            Basis::Consent => {
+                self.facts.consents(person, purpose).then_some(()).ok_or(Lack::Consent)
+            }
+        }
     }
 }
 
@@ -84,7 +111,7 @@ impl<'a> Scope<'a> {
     }
 }
 
-impl Ceiling<'_> {
+impl<'a> Ceiling<'a> {
     /// Allows a label if each of its tags is within the ceiling.
     pub fn check(&self, label: &Label) -> Result<(), Refusal> {
         match label.tags().find(|tag| !self.holds(tag)) {
@@ -94,23 +121,37 @@ impl Ceiling<'_> {
     }
 
     pub fn holds(&self, tag: &Tag) -> bool {
+        self.judge(tag).is_ok()
+    }
+
+    /// Whether a tag is within the ceiling, and why.
+    pub fn judge(&self, tag: &Tag) -> Result<Ground<'a>, Lack> {
         let policy = self.world.policy;
         match tag {
             Tag::Level(level) => {
                 let own = self.scope.level().and_then(|own| policy.rank(own)).unwrap_or(0);
-                policy.rank(level).is_some_and(|rank| rank <= own)
+                policy
+                    .rank(level)
+                    .filter(|rank| *rank <= own)
+                    .map(|_| Ground::Level)
+                    .ok_or(Lack::Level)
             }
             Tag::Compartment(name) => {
-                policy.compartments.get(name).is_some_and(|read| self.matches(read, None))
+                let rule = policy.compartments.get(name).and_then(|read| self.matching(read, None));
+                rule.map(Ground::Rule).ok_or(Lack::Rule)
             }
-            Tag::Personal { category, person } => self.holds_personal(category, *person),
+            Tag::Personal { category, person } => self.judge_personal(category, *person),
         }
     }
 
     /// Whether any of `rules` matches, for data about `person`.
     pub fn matches(&self, rules: &[Rule], person: Option<UserId>) -> bool {
+        self.matching(rules, person).is_some()
+    }
+
+    pub fn matching<'r>(&self, rules: &'r [Rule], person: Option<UserId>) -> Option<&'r Rule> {
         let user = self.scope.user();
-        rules.iter().any(|rule| match rule {
+        rules.iter().find(|rule| match rule {
             Rule::Role(role) => self.scope.has_role(role),
             Rule::User(name) => {
                 user.is_some_and(|user| user.name.to_lowercase() == name.to_lowercase())
@@ -122,19 +163,25 @@ impl Ceiling<'_> {
         })
     }
 
-    fn holds_personal(&self, category: &str, person: UserId) -> bool {
+    /// Whether its user may open the data of `person` by giving a reason.
+    pub fn may_declare_emergency(&self, person: UserId) -> bool {
+        self.world.facts.exists(person) && self.matches(&self.world.policy.emergency, Some(person))
+    }
+
+    fn judge_personal(&self, category: &str, person: UserId) -> Result<Ground<'a>, Lack> {
         let World { policy, facts } = self.world;
-        if matches!(self.scope, Scope::Person(_, only) if only != Some(person)) {
-            return false;
+        if matches!(self.scope, Scope::Person(_, only) if only != Some(person))
+            || !facts.exists(person)
+        {
+            return Err(Lack::Person);
         }
         let by_rule = (policy.categories.get(category))
-            .is_some_and(|category| self.matches(&category.read, Some(person)));
+            .and_then(|category| self.matching(&category.read, Some(person)));
         let by_emergency = || {
-            self.scope.user().is_some_and(|user| facts.emergency(user.id, person))
-                && self.matches(&policy.emergency, Some(person))
+            self.scope.user().filter(|user| facts.emergency(user.id, person))?;
+            self.matching(&policy.emergency, Some(person)).map(Ground::Emergency)
         };
-        facts.exists(person)
-            && self.world.serves(category, person, self.purpose)
-            && (by_rule || by_emergency())
+        let ground = by_rule.map(Ground::Rule).or_else(by_emergency).ok_or(Lack::Rule)?;
+        self.world.serves(category, person, self.purpose).map(|()| ground)
     }
 }

@@ -69,6 +69,14 @@ impl Flow {
         Ok(people.into_iter().filter(within).collect())
     }
 
+    /// Whether an address is within the ceiling, in a collection that the app reads or writes. Like
+    /// [`Flow::people`], it depends on no record.
+    pub fn reaches(now: &Ceiling<'_>, app: &App, address: Address<'_>) -> Result<(), Refusal> {
+        let collection = declared(now, &app.writes, "writes", address.collection)
+            .or_else(|_| declared(now, &app.reads, "reads", address.collection))?;
+        now.check(&collection.label_for(address.person)?)
+    }
+
     /// Writes or deletes a record. Ask when the write commits, as the label may rise until then.
     pub fn write(
         &mut self,
@@ -76,6 +84,17 @@ impl Flow {
         app: &App,
         address: Address<'_>,
     ) -> Result<Effect, Refusal> {
+        let label = self.may_write(now, app, address)?;
+        self.raise(now, &label)
+    }
+
+    /// The label of the address, if a write to it would be allowed now.
+    pub fn may_write(
+        &self,
+        now: &Ceiling<'_>,
+        app: &App,
+        address: Address<'_>,
+    ) -> Result<Label, Refusal> {
         let collection = declared(now, &app.writes, "writes", address.collection)?;
         let label = collection.label_for(address.person)?;
         // First, so that a forbidden person cannot be told from an unknown one.
@@ -84,6 +103,23 @@ impl Flow {
             return Err(Refusal::NoWriteRule);
         }
         if !self.label.flows_to(&label) {
+            return Err(Refusal::WouldLeak);
+        }
+        Ok(label)
+    }
+
+    /// Moves a record: a read and a delete at one address, and a write at the other. Whether the
+    /// first is deleted depends on what is at the second, so both must have the same label.
+    pub fn rename(
+        &mut self,
+        now: &Ceiling<'_>,
+        app: &App,
+        from: Address<'_>,
+        to: Address<'_>,
+    ) -> Result<Effect, Refusal> {
+        declared(now, &app.reads, "reads", from.collection)?;
+        let label = self.may_write(now, app, from)?;
+        if self.may_write(now, app, to)? != label {
             return Err(Refusal::WouldLeak);
         }
         self.raise(now, &label)
@@ -127,23 +163,28 @@ impl Flow {
 
     /// Whether the instance may live on after a change of user, consent or policy.
     pub fn recheck(&self, now: &Ceiling<'_>, app: &App) -> Result<(), Refusal> {
-        let names_users = |rules: &[Rule]| rules.iter().any(|rule| matches!(rule, Rule::User(_)));
+        let personal = |rules: &[Rule]| rules.iter().any(|rule| !matches!(rule, Rule::Role(_)));
         match (&app.allow, now.scope) {
             // A class has no one user to hold against such a rule. Each request is still admitted.
-            (Allow::Rules(rules), Scope::Class(_)) if names_users(rules) => {}
+            (Allow::Rules(rules), Scope::Class(_)) if personal(rules) => {}
             (_, Scope::Person(_, person)) => app.check_allow(now, person)?,
-            _ => app.check_allow(now, None)?,
+            // She may have got in by what she is to a person whom a path named.
+            _ => app.check_allow(now, None).or_else(|refusal| {
+                let mut people = self.label.tags().filter_map(Tag::person);
+                people.any(|it| app.check_allow(now, Some(it)).is_ok()).then_some(()).ok_or(refusal)
+            })?,
         }
         now.check(&self.label)
     }
 
+    /// Only the new tags are checked, as a medic's label can be long. [`Flow::recheck`] sees to
+    /// the old ones whenever the ceiling may have fallen.
     fn raise(&mut self, now: &Ceiling<'_>, by: &Label) -> Result<Effect, Refusal> {
-        let label = self.label.join(by);
-        now.check(&label)?;
+        now.check(by)?;
         let services = &now.world.policy.services;
-        let outgrown = |name: &String| !services.get(name).is_some_and(|it| it.accepts(&label));
+        let outgrown = |name: &String| !services.get(name).is_some_and(|it| it.accepts(by));
         let cut = self.connected.extract_if(.., outgrown).collect();
-        self.label = label;
+        self.label.raise(by);
         Ok(Effect { cut })
     }
 }

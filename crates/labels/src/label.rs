@@ -18,6 +18,22 @@ pub enum Tag {
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Label(BTreeSet<Tag>);
 
+impl Tag {
+    pub fn person(&self) -> Option<UserId> {
+        match self {
+            Tag::Personal { person, .. } => Some(*person),
+            Tag::Level(_) | Tag::Compartment(_) => None,
+        }
+    }
+
+    pub fn name(&self, name_of: impl Fn(UserId) -> String) -> String {
+        match self {
+            Tag::Personal { category, person } => format!("{category}:{}", name_of(*person)),
+            Tag::Level(name) | Tag::Compartment(name) => name.clone(),
+        }
+    }
+}
+
 impl Label {
     /// The least label that both flow to.
     #[must_use]
@@ -28,6 +44,22 @@ impl Label {
     /// Whether data under this label may go where `other` applies.
     pub fn flows_to(&self, other: &Label) -> bool {
         self.0.is_subset(&other.0)
+    }
+
+    /// Joins `other` in place, at a cost that does not grow with this label.
+    pub fn raise(&mut self, other: &Label) {
+        self.0.extend(other.tags().cloned());
+    }
+
+    /// The tags that `other` lacks.
+    #[must_use]
+    pub fn beyond(&self, other: &Label) -> Label {
+        self.tags().filter(|tag| !other.contains(tag)).cloned().collect()
+    }
+
+    /// The people whose tags it has.
+    pub fn people(&self) -> BTreeSet<UserId> {
+        self.tags().filter_map(Tag::person).collect()
     }
 
     pub fn contains(&self, tag: &Tag) -> bool {
@@ -44,13 +76,7 @@ impl Label {
 
     /// The tags as sorted text, with `name_of` naming each person.
     pub fn names(&self, name_of: impl Fn(UserId) -> String) -> Vec<String> {
-        let mut names: Vec<String> = self
-            .tags()
-            .map(|tag| match tag {
-                Tag::Personal { category, person } => format!("{category}:{}", name_of(*person)),
-                Tag::Level(name) | Tag::Compartment(name) => name.clone(),
-            })
-            .collect();
+        let mut names: Vec<String> = self.tags().map(|tag| tag.name(&name_of)).collect();
         names.sort();
         names
     }

@@ -13,7 +13,7 @@ mod release;
 mod user;
 
 pub use admission::{Admission, Allow, App, Key, Per};
-pub use ceiling::{Ceiling, Class, Scope, World};
+pub use ceiling::{Ceiling, Class, Ground, Lack, Scope, World};
 pub use flow::{Address, Effect, Flow};
 pub use label::{Label, Tag};
 pub use policy::{Basis, Category, Collection, Policy, Rule, Service};

@@ -78,6 +78,25 @@ impl Policy {
         self.levels.get(rank).map_or("", String::as_str)
     }
 
+    /// The relations that rules about data refer to.
+    pub fn relations(&self) -> BTreeSet<&str> {
+        let lists = self
+            .categories
+            .values()
+            .map(|it| &it.read)
+            .chain(self.collections.values().map(|it| &it.write));
+        let rules = lists.chain([&self.emergency]).flatten();
+        rules
+            .filter_map(|rule| if let Rule::Relation(name) = rule { Some(&**name) } else { None })
+            .collect()
+    }
+
+    /// The purposes that some category needs consent for.
+    pub fn purposes_by_consent(&self) -> BTreeSet<&str> {
+        let all = self.categories.values().flat_map(|category| category.purposes.iter().flatten());
+        all.filter(|(_, basis)| **basis == Basis::Consent).map(|(name, _)| &**name).collect()
+    }
+
     /// The collections of `before` whose records this policy would protect less.
     pub fn lowers<'a>(&self, before: &'a Policy) -> Vec<&'a str> {
         let lowered = |name: &str, old: &Collection| {

@@ -51,7 +51,8 @@ impl World<'_> {
         let mut totals = BTreeMap::new();
         for person in people {
             let own = Ceiling { world: *self, scope: Scope::User(person), purpose };
-            let agrees = from.categories.iter().all(|it| self.serves(it, person.id, purpose));
+            let agrees =
+                from.categories.iter().all(|it| self.serves(it, person.id, purpose).is_ok());
             if agrees && own.matches(&release.group, None) {
                 totals.insert(person.id, spent(person.id));
             }

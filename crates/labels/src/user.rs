@@ -4,6 +4,11 @@ use std::collections::BTreeSet;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct UserId(pub i64);
 
+impl UserId {
+    /// Stands for a name that nobody has, which is then refused like anybody forbidden.
+    pub const UNKNOWN: UserId = UserId(-1);
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct User {
     pub id: UserId,

@@ -3,21 +3,27 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use audit::{Entry, Event};
 use config::App;
 use identity::{Credential, Identity};
 use labels::Refusal;
-use runtime::{Stream, Version};
+use runtime::Stream;
 use scheduler::{FailureKind, Id, Lease, Pool, Refused};
 use tokio::time::{Instant, timeout, timeout_at};
 
+use crate::guard::{Presence, Step};
+use crate::guarded::Guarded;
 use crate::known::{Known, Open};
-use crate::{Cut, Monitor, log};
+use crate::{Cut, Fault, Monitor, log};
 
 /// How long a request at a cap waits for instances that are ending to make room.
 const ROOM_WAIT: Duration = Duration::from_secs(1);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 /// Instances that one request may find dead before it is refused.
 const MAX_DEAD: usize = 64;
+
+/// A look-up of a credential is repeated if a change comes in its midst.
+const MAX_LOOK_UPS: usize = 100;
 
 /// Why a request gets no instance. It says nothing that its sender may not know.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -26,6 +32,10 @@ pub enum Denied {
     BadCredential,
     SignInNeeded,
     NotAllowed,
+    /// Apps could differ on whom the path is about.
+    Ambiguous,
+    /// It needs an entry in the audit log, which cannot be written.
+    Unrecorded,
     NoSuchApp,
     UserFull,
     /// At a limit, or failing. It may be worth trying again after this long.
@@ -36,7 +46,8 @@ pub enum Denied {
 /// The right of one request to one instance. Only the monitor makes it, and cuts the client's
 /// connection if the right is lost while the permit is held.
 pub struct Permit {
-    lease: Lease<Version>,
+    lease: Lease<Guarded>,
+    _presence: Option<Presence>,
     identity: Option<Arc<Identity>>,
     app: Arc<App>,
     level: String,
@@ -54,32 +65,34 @@ pub enum Way {
 }
 
 enum Attempt {
-    Granted(Permit),
+    /// With what must be on record before the request goes on.
+    Granted(Permit, Option<Step>),
     Unknown,
-    Full(Arc<Pool<Version>>, Denied),
+    Full(Arc<Pool<Guarded>>, Denied),
+    Refused(Vec<Entry>),
 }
 
 impl Monitor {
-    /// Admits a request to `app`, and connects to the instance that is to serve it, unless
+    /// Admits a request that `app` will receive as `path`, and connects to the instance that is to serve it, unless
     /// `has_stream` says that the caller has done so before. A request is `repeatable` if the caller
     /// can send it again, and only then may it get a [`Way::Waiting`].
     pub async fn open(
         &self,
         credential: Option<&Credential>,
-        app: &str,
+        (app, path): (&str, &str),
         cut: Arc<dyn Cut>,
         repeatable: bool,
         has_stream: impl Fn(&Permit) -> bool,
     ) -> Result<(Permit, Way), Denied> {
         let mut retried = false;
         for _ in 0..MAX_DEAD {
-            let permit = self.admit(credential, app, &cut).await?;
+            let permit = self.admit(credential, (app, path), &cut).await?;
             if has_stream(&permit) {
                 return Ok((permit, Way::Own));
             }
             let lease = &permit.lease;
             let machine = match lease.ready().await {
-                Ok(machine) => machine,
+                Ok(running) => &running.machine,
                 Err(failure) if failure.kind == FailureKind::Failed && lease.is_untried() => {
                     continue;
                 }
@@ -109,7 +122,8 @@ impl Monitor {
 
     /// Whom a credential stands for.
     pub async fn identify(&self, credential: &Credential) -> Result<Arc<Identity>, Denied> {
-        loop {
+        let busy = Denied::Unavailable(Duration::from_secs(1));
+        for _ in 0..MAX_LOOK_UPS {
             let (known, epoch) = {
                 let table = &self.current.read().known;
                 (
@@ -127,27 +141,41 @@ impl Monitor {
             let copy = credential.clone();
             let found = self.ask(move |store| copy.identify(store)).await.map_err(|error| {
                 log(format_args!("error: {error}"));
-                Denied::Unavailable(Duration::from_secs(1))
+                busy.clone()
             })?;
             let identity = Arc::new(found.ok_or(Denied::BadCredential)?);
+            // She may have been added, or changed, since the store was last looked at.
+            if self.current.read().people.user(identity.user.id) != Some(&identity.user) {
+                Box::pin(self.revoke()).await.map_err(|_| busy.clone())?;
+                continue;
+            }
             let table = &mut self.current.write().known;
             if table.epoch == epoch {
                 table.insert(credential.clone(), identity.clone());
                 return Ok(identity);
             }
         }
+        Err(busy)
     }
 
     async fn admit(
         &self,
         credential: Option<&Credential>,
-        app: &str,
+        target: (&str, &str),
         cut: &Arc<dyn Cut>,
     ) -> Result<Permit, Denied> {
         let mut deadline = None;
         loop {
-            match self.try_admit(credential, app, cut)? {
-                Attempt::Granted(permit) => return Ok(permit),
+            match self.try_admit(credential, target, cut)? {
+                Attempt::Granted(permit, None) => return Ok(permit),
+                Attempt::Granted(permit, Some(step)) => {
+                    let settled = Box::pin(permit.lease.guard().settle(step)).await;
+                    return settled.map(|()| permit).map_err(|_| Denied::Unrecorded);
+                }
+                Attempt::Refused(entries) => {
+                    let _ = self.recorder.record(entries).await;
+                    return Err(Denied::NotAllowed);
+                }
                 Attempt::Unknown => {
                     _ = self.identify(credential.ok_or(Denied::BadCredential)?).await?
                 }
@@ -168,7 +196,7 @@ impl Monitor {
     fn try_admit(
         &self,
         credential: Option<&Credential>,
-        app: &str,
+        (app, path): (&str, &str),
         cut: &Arc<dyn Cut>,
     ) -> Result<Attempt, Denied> {
         let current = self.current.read();
@@ -179,25 +207,57 @@ impl Monitor {
             return Err(Denied::BadCredential);
         }
         let user = identity.as_ref().map(|identity| &identity.user);
-        let admission = current.site.admit(&served.app, user).map_err(|refusal| match refusal {
-            Refusal::SignInNeeded => Denied::SignInNeeded,
-            _ => Denied::NotAllowed,
-        })?;
+        let person = current.person_in(&served.app, path).map_err(|_| Denied::Ambiguous)?;
+        let admission = match current.world().admit(&served.app.policy, user, person) {
+            Ok(admission) => admission,
+            Err(Refusal::SignInNeeded) => return Err(Denied::SignInNeeded),
+            // A stranger could otherwise fill the log.
+            Err(_) if user.is_none() => return Err(Denied::NotAllowed),
+            Err(refusal) => {
+                let mut entry = Entry::new(Event::Refused, "request").by(user).because(refusal);
+                (entry.app, entry.purpose) =
+                    (Some(app.to_owned()), served.app.policy.purpose.clone());
+                let label = served.app.policy.label_about(person);
+                return Ok(Attempt::Refused(entry.tagged(&label, |id| current.people.name_of(id))));
+            }
+        };
+        if self.recorder.is_backed_up() {
+            return Err(Denied::Unrecorded);
+        }
         let (_, pool) = served.loaded.as_ref().map_err(|_| Denied::Start(FailureKind::Failed))?;
         let soon = Denied::Unavailable(Duration::from_secs(1));
-        let lease = match pool.claim(&admission, user.map(|user| &*user.name)) {
+        let mut is_first = false;
+        let adopt = |guard: &Arc<crate::Guard>| {
+            guard.adopt(&admission);
+            is_first = true;
+        };
+        let lease = match pool.claim(&admission, adopt) {
             Ok(lease) => lease,
             Err(Refused::AppFull) => return Ok(Attempt::Full(pool.clone(), soon)),
             Err(Refused::UserFull) => return Ok(Attempt::Full(pool.clone(), Denied::UserFull)),
             Err(Refused::BackingOff(wait)) => return Err(Denied::Unavailable(wait)),
             Err(Refused::Closed) => return Err(soon),
         };
+        let (step, _presence) = lease
+            .guard()
+            .receive(&current, (&admission, user), is_first)
+            .map_err(|fault| match fault {
+                Fault::Refused(_) => Denied::NotAllowed,
+                _ => Denied::Unavailable(Duration::from_secs(1)),
+            })?;
         let level = user.and_then(|user| user.level.as_deref());
         let level = current.site.config.policy.effective_level(level).to_owned();
         let app = served.app.clone();
-        let slot =
-            known.0.lock().streams.insert(Open { app: app.clone(), admission, cut: cut.clone() });
-        Ok(Attempt::Granted(Permit { lease, identity, app, level, known: known.clone(), slot }))
+        let slot = known.0.lock().streams.insert(Open {
+            app: app.clone(),
+            admission,
+            person,
+            cut: cut.clone(),
+        });
+        Ok(Attempt::Granted(
+            Permit { lease, _presence, identity, app, level, known: known.clone(), slot },
+            step,
+        ))
     }
 }
 
@@ -223,7 +283,7 @@ impl Permit {
     /// Whether the app has died, or is dying, otherwise than by its own choice with success.
     pub async fn has_crashed(&self) -> bool {
         match self.lease.machine() {
-            Some(machine) => machine.has_crashed().await,
+            Some(running) => running.machine.has_crashed().await,
             None => true,
         }
     }

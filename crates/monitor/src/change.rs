@@ -3,13 +3,14 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use audit::Actor;
 use config::{App, Config};
-use runtime::Version;
 use scheduler::Settings;
 use serde_json::Value;
 
+use crate::guarded::Guarded;
 use crate::site::Served;
-use crate::{Error, Monitor, Site, log};
+use crate::{Error, Monitor, Site, WRITERS, log};
 
 /// What the site in force was made from.
 pub(crate) struct Applied {
@@ -35,11 +36,14 @@ impl Applied {
 
 impl Monitor {
     /// Serves the apps that are registered now.
-    pub(crate) async fn follow_registrations(&self) -> Result<(), Error> {
+    pub(crate) async fn follow_registrations(self: &Arc<Self>) -> Result<(), Error> {
         self.install_registered(&mut *self.changes.lock().await).await
     }
 
-    pub(crate) async fn install_registered(&self, applied: &mut Applied) -> Result<(), Error> {
+    pub(crate) async fn install_registered(
+        self: &Arc<Self>,
+        applied: &mut Applied,
+    ) -> Result<(), Error> {
         let registered = self.ask(store::Store::apps).await?;
         if applied.registered.as_ref() != Some(&registered) {
             self.install(&applied.file, &registered, Occasion::Registration, applied.closing)
@@ -50,7 +54,7 @@ impl Monitor {
     }
 
     /// Reads the file again. If it is wrong, nothing changes. It returns any warnings.
-    pub async fn reload(&self) -> Result<Vec<String>, Error> {
+    pub async fn reload(self: &Arc<Self>, by: &Actor) -> Result<Vec<String>, Error> {
         let mut applied = self.changes.lock().await;
         let path = applied.file.file.clone();
         let mut file = identity::blocking(move || Ok(Config::load(&path))).await??;
@@ -62,6 +66,7 @@ impl Monitor {
         let moved = std::mem::replace(&mut file.listen, old.listen) != old.listen;
         let registered = applied.registered.as_deref().unwrap_or_default();
         self.install(&file, registered, Occasion::Reload, applied.closing).await?;
+        self.recorder.note(by.manages("reload", file.file.to_string_lossy()));
         applied.file = file;
         Ok(moved
             .then(|| "`listen` has changed, which takes a restart".to_owned())
@@ -70,7 +75,7 @@ impl Monitor {
     }
 
     async fn install(
-        &self,
+        self: &Arc<Self>,
         file: &Config,
         registered: &[(String, Value)],
         occasion: Occasion,
@@ -93,9 +98,20 @@ impl Monitor {
         }
 
         {
+            // No look at the store may straddle the change, and no write may go in under an old label.
+            let _following = self.revision.lock().await;
+            let mut writers = None;
+            if occasion == Occasion::Reload {
+                writers = self.writing.acquire_many(WRITERS).await.ok();
+                let policy = config.policy.clone();
+                self.ask(move |store| Ok(store.adopt_policy(&policy))).await??;
+            }
             let mut current = self.current.write();
+            if writers.is_some() {
+                current.unadopted.clear();
+            }
             let served = config.apps.values().zip(versions).map(|(app, version)| {
-                let serve = |it: Arc<Version>| {
+                let serve = |it: Arc<Guarded>| {
                     (it.clone(), self.scheduler.serve(&app.name, it, settings(app)))
                 };
                 Served { app: Arc::new(app.clone()), loaded: version.map(serve) }
@@ -106,19 +122,19 @@ impl Monitor {
             let names: BTreeSet<&str> = usable().map(|app| &*app.name).collect();
             self.scheduler.retain(|app| names.contains(app));
             current.site = Arc::new(Site::new(config, served));
-            current.known.recheck(&current.site);
+            current.known.recheck(&current);
         }
         self.recheck_instances().await
     }
 
     /// The version of `app` to serve, or why there is none.
     async fn version(
-        &self,
+        self: &Arc<Self>,
         app: &App,
         config: &Config,
         old: &Site,
         occasion: Occasion,
-    ) -> Result<Result<Arc<Version>, String>, Error> {
+    ) -> Result<Result<Arc<Guarded>, String>, Error> {
         let before = old.served(&app.name);
         let running = before.map(|it| it.loaded.clone().map(|(version, _)| version));
         let unchanged = before.is_some_and(|before| *before.app == *app);
@@ -130,8 +146,17 @@ impl Monitor {
         let was_broken = unchanged && matches!(running, Some(Err(_)));
         match self.host.load(app).await.map_err(|invalid| config.blame(invalid)) {
             Ok(new) => {
-                let same = running.and_then(Result::ok).filter(|running| running.same_as(&new));
-                Ok(Ok(same.unwrap_or_else(|| Arc::new(new))))
+                let same =
+                    running.and_then(Result::ok).filter(|running| running.version.same_as(&new));
+                let (monitor, keeps_home) = (self.clone(), app.keeps_home());
+                Ok(Ok(same.unwrap_or_else(|| {
+                    Arc::new(Guarded {
+                        monitor,
+                        app: app.name.as_str().into(),
+                        version: new,
+                        keeps_home,
+                    })
+                })))
             }
             // What is not in the file must not hold back a change to it.
             Err(error) if occasion == Occasion::Reload && !was_broken && !app.registered => {

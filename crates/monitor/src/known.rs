@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use config::App;
 use identity::{Credential, Identity};
-use labels::Admission;
+use labels::{Admission, UserId};
 use parking_lot::Mutex;
 use slab::Slab;
 
-use crate::Site;
+use crate::Current;
 
 /// Beyond this, those with no open stream are forgotten, and looked up again when they return.
 const MAX_KNOWN: usize = 100_000;
@@ -40,6 +40,8 @@ pub(crate) struct Holder {
 pub(crate) struct Open {
     pub app: Arc<App>,
     pub admission: Admission,
+    /// Whom its path names.
+    pub person: Option<UserId>,
     pub cut: Arc<dyn Cut>,
 }
 
@@ -89,16 +91,16 @@ impl Table {
     }
 
     /// Cuts each stream that would not be admitted today, or not to the instance that it has.
-    pub fn recheck(&self, site: &Site) {
+    pub fn recheck(&self, current: &Current) {
         for known in self.by_credential.values().chain([&self.visitors]) {
             let holder = known.0.lock();
             let user = holder.identity.as_ref().map(|identity| &identity.user);
             for (_, open) in &holder.streams {
                 // The instance was born under the old `per`, and may finish under it.
-                let admitted = site.served(&open.app.name).and_then(|served| {
+                let admitted = current.site.served(&open.app.name).and_then(|served| {
                     let policy =
                         labels::App { per: open.app.policy.per, ..served.app.policy.clone() };
-                    site.world().admit(&policy, user, None).ok()
+                    current.world().admit(&policy, user, open.person).ok()
                 });
                 if admitted.is_none_or(|today| today.key() != open.admission.key()) {
                     open.cut.cut();

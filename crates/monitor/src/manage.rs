@@ -3,11 +3,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use audit::{Actor, Event};
 use config::{AppSpec, Config};
-use runtime::{Machine, Version};
 use scheduler::{Failure, Id, Instance, Refused, State};
 
-use crate::Monitor;
+use crate::guarded::Guarded;
+use crate::outputs::Output;
+use crate::{Current, Monitor, Traffic};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -35,6 +37,17 @@ pub struct InstanceInfo {
     pub user: Option<String>,
     pub label: Vec<String>,
     pub pid: Option<u32>,
+    pub caller: Option<Id>,
+    pub calls: Vec<Traffic>,
+}
+
+impl From<store::Error> for Error {
+    fn from(error: store::Error) -> Error {
+        match error {
+            store::Error::Unfit(why) => Error::Invalid(why),
+            other => Error::Identity(other.into()),
+        }
+    }
 }
 
 impl From<config::Error> for Error {
@@ -74,7 +87,12 @@ impl Error {
 
 impl Monitor {
     /// Adds an app beside those in the file, if it can be started.
-    pub async fn register(&self, name: &str, spec: AppSpec) -> Result<(), Error> {
+    pub async fn register(
+        self: &Arc<Self>,
+        name: &str,
+        spec: AppSpec,
+        by: &Actor,
+    ) -> Result<(), Error> {
         // Held throughout, so that two registrations cannot both take one host.
         let mut applied = self.changes.lock().await;
         let (mut config, settings) = (self.site().config.clone(), spec.to_json());
@@ -83,17 +101,17 @@ impl Monitor {
         }
         config.register(name, spec)?;
         self.host.load(&config.apps[name]).await?;
-        let copy = name.to_owned();
-        if !self.ask(move |store| store.add_app(&copy, &settings)).await? {
+        let (copy, by) = (name.to_owned(), by.clone());
+        if !self.ask(move |store| store.add_app(&copy, &settings, &by)).await? {
             return Err(Error::taken(name));
         }
         self.install_registered(&mut applied).await
     }
 
     /// Removes a registered app, and ends its instances. Its users' homes are kept.
-    pub async fn unregister(&self, name: &str) -> Result<(), Error> {
-        let copy = name.to_owned();
-        if !self.ask(move |store| store.remove_app(&copy)).await? {
+    pub async fn unregister(self: &Arc<Self>, name: &str, by: &Actor) -> Result<(), Error> {
+        let (copy, by) = (name.to_owned(), by.clone());
+        if !self.ask(move |store| store.remove_app(&copy, &by)).await? {
             return Err(Error::not_registered(name, &self.site().config));
         }
         self.sync().await
@@ -101,15 +119,15 @@ impl Monitor {
 
     /// Those that have not been told to end.
     pub fn instances(&self) -> Vec<InstanceInfo> {
-        let all = self.scheduler.instances();
+        let (all, current) = (self.scheduler.instances(), self.current.read());
         all.iter()
-            .map(|instance| describe(instance))
+            .map(|instance| describe(instance, &current))
             .filter(|it| it.state != State::Ending)
             .collect()
     }
 
     pub fn instance(&self, id: &str) -> Result<InstanceInfo, Error> {
-        let info = describe(&*self.find(id)?);
+        let info = describe(&*self.find(id)?, &self.current.read());
         if info.state == State::Ending { Err(no_instance(id)) } else { Ok(info) }
     }
 
@@ -118,13 +136,16 @@ impl Monitor {
         &self,
         app: &str,
         user: Option<&str>,
+        by: &Actor,
     ) -> Result<InstanceInfo, Error> {
-        let (accounts, name) = (self.accounts(), user.map(str::to_owned));
+        self.revoke().await?;
+        let (accounts, name) = (self.accounts(by.clone()), user.map(str::to_owned));
         let user =
             identity::blocking(move || name.map(|name| accounts.find(&name)).transpose()).await?;
         let site = self.site();
         let served = site.served(app).ok_or_else(|| Error::not_registered(app, &site.config))?;
         let (_, pool) = served.loaded.as_ref().map_err(|why| Error::Unavailable(why.clone()))?;
+        let mut held = None;
         let instance = match &user {
             None if served.app.keeps_home() => {
                 return Err(Error::Invalid(format!(
@@ -140,31 +161,57 @@ impl Monitor {
             Some(user) => {
                 let refused =
                     |why| Error::Refused(format!("{:?} may not use app {app:?}: {why}", user.name));
-                let admission = site.admit(&served.app, Some(user)).map_err(refused)?;
+                let admission = self
+                    .current
+                    .read()
+                    .world()
+                    .admit(&served.app.policy, Some(user), None)
+                    .map_err(refused)?;
                 let lease = pool
-                    .claim(&admission, Some(&user.name))
+                    .claim(&admission, |guard| guard.adopt(&admission))
                     .map_err(|why| unavailable(app, why))?;
                 // She or the policy may have changed since they were read.
                 self.recheck_instances().await?;
-                lease.ready().await?;
-                Arc::clone(&lease)
+                Arc::clone(held.insert(lease))
             }
         };
+        self.note_managed(by, "start", &instance, user.as_ref().map(|user| &*user.name));
         instance.ready().await?;
-        Ok(describe(&instance))
+        Ok(describe(&instance, &self.current.read()))
     }
 
     /// Sends SIGTERM, and waits until the instance is gone.
-    pub async fn stop_instance(&self, id: &str) -> Result<(), Error> {
+    pub async fn stop_instance(&self, id: &str, by: &Actor) -> Result<(), Error> {
         let instance = self.find(id)?;
+        self.note_managed(by, "stop", &instance, None);
         instance.stop(Duration::ZERO, None);
         instance.gone().await;
         Ok(())
     }
 
-    /// What an instance has written. It carries the instance's label, so it is for the operator only.
-    pub fn output(&self, id: &str) -> Result<Vec<u8>, Error> {
-        id.parse().ok().and_then(|id| self.host.output(id)).ok_or_else(|| no_instance(id))
+    /// What an instance has written. It carries the instance's label, so it is for the operator only,
+    /// and counts as a read.
+    pub async fn output(&self, id: &str, by: &Actor) -> Result<Vec<u8>, Error> {
+        let running = self.find(id).ok().map(|instance| {
+            Output::of(
+                instance.guard(),
+                instance.machine().map(|it| it.machine.output()).unwrap_or_default(),
+            )
+        });
+        let output = running
+            .or_else(|| self.outputs.get(id.parse().ok()?))
+            .ok_or_else(|| no_instance(id))?;
+        let mut entry = by.entry(Event::Read, "logs");
+        (entry.app, entry.instance) = (Some(output.app.to_string()), Some(id.to_owned()));
+        let entries = {
+            let current = self.current.read();
+            entry.tagged(&output.label, |id| current.people.name_of(id))
+        };
+        self.recorder
+            .record(entries)
+            .await
+            .map_err(|fault| Error::Unavailable(fault.to_string()))?;
+        Ok(output.bytes)
     }
 
     /// Ends every instance, giving each its `stop_timeout`, and starts no more.
@@ -176,28 +223,44 @@ impl Monitor {
         for instance in instances {
             instance.gone().await;
         }
+        let _ = self.recorder.record(Vec::new()).await;
         // A launcher tidies up by itself if this process goes first.
         let _ = tokio::time::timeout(Duration::from_secs(2), self.host.close()).await;
     }
 
-    fn find(&self, id: &str) -> Result<Arc<Instance<Version>>, Error> {
+    /// It does not wait for the log, so that an instance can be stopped when the disk is full.
+    fn note_managed(
+        &self,
+        by: &Actor,
+        action: &str,
+        instance: &Instance<Guarded>,
+        user: Option<&str>,
+    ) {
+        let mut entry = by.entry(Event::Manage, action);
+        (entry.app, entry.instance) =
+            (Some(instance.app().to_owned()), Some(instance.id().to_string()));
+        entry.target = user.map(str::to_owned);
+        self.recorder.note(entry);
+    }
+
+    fn find(&self, id: &str) -> Result<Arc<Instance<Guarded>>, Error> {
         let wanted = id.parse().ok();
         let found = self.scheduler.instances().into_iter().find(|it| Some(it.id()) == wanted);
         found.ok_or_else(|| no_instance(id))
     }
 }
 
-fn describe(instance: &Instance<Version>) -> InstanceInfo {
-    let owner = instance.owner();
+fn describe(instance: &Instance<Guarded>, current: &Current) -> InstanceInfo {
+    let guard = instance.guard();
     InstanceInfo {
         id: instance.id(),
         app: instance.app().to_owned(),
         state: instance.state(),
-        user: owner.and_then(|owner| owner.user.clone()),
-        label: owner
-            .map(|owner| owner.flow.label().names(|id| id.0.to_string()))
-            .unwrap_or_default(),
-        pid: instance.machine().and_then(Machine::pid),
+        user: instance.owner().and_then(labels::Key::user).map(|id| current.people.name_of(id)),
+        label: current.names(&guard.label()),
+        pid: instance.machine().and_then(|running| running.machine.pid()),
+        caller: guard.caller(),
+        calls: guard.traffic(),
     }
 }
 

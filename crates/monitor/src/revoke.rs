@@ -1,22 +1,23 @@
 //! Follows the store, and takes back what users may no longer have.
 
-use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
-use labels::Ceiling;
+use scheduler::Instance;
 
-use crate::site::Served;
+use crate::guarded::Guarded;
 use crate::{Error, Monitor, log};
 
 /// How often the store is asked whether another process has changed it.
 const POLL: Duration = Duration::from_millis(200);
 /// An instance that has lost its right to run gets this long between SIGTERM and SIGKILL.
-const REVOKED_GRACE: Duration = Duration::from_millis(500);
+pub(crate) const REVOKED_GRACE: Duration = Duration::from_millis(500);
 
 impl Monitor {
     /// Takes up what has changed in the store. When this returns, the change is in force.
-    pub async fn sync(&self) -> Result<(), Error> {
+    pub async fn sync(self: &Arc<Self>) -> Result<(), Error> {
+        // Commands call this before they read the log, too.
+        let _ = self.recorder.record(Vec::new()).await;
         self.revoke().await?;
         self.follow_registrations().await
     }
@@ -62,18 +63,35 @@ impl Monitor {
             self.current.write().known.update(&credential, None);
         }
         let revision = Some(self.ask(store::Store::revision).await?);
-        if revision == *seen {
+        if revision == *seen && !self.current.read().people.has_ended() {
             return Ok(false);
         }
-        let in_use = self.current.write().known.invalidate();
-        let identify = move |store: &store::Store| -> Result<Vec<_>, _> {
-            in_use.into_iter().map(|it| it.identify(store).map(|identity| (it, identity))).collect()
+        let (in_use, since, site) = {
+            let mut current = self.current.write();
+            (current.known.invalidate(), current.people.revision, current.site.clone())
         };
-        let identities = self.ask(identify).await?;
+        let look_up = move |store: &store::Store| {
+            let identities =
+                in_use.into_iter().map(|it| it.identify(store).map(|identity| (it, identity)));
+            Ok((
+                identities.collect::<Result<Vec<_>, _>>()?,
+                store.people(since)?,
+                store.unadopted(&site.config.policy)?,
+            ))
+        };
+        let (identities, people, unadopted) = self.ask(look_up).await?;
         {
             let mut current = self.current.write();
             identities.into_iter().for_each(|(it, identity)| current.known.update(&it, identity));
-            current.known.recheck(&current.site);
+            current.people.update(people);
+            current.people.forget_ended();
+            for name in unadopted.difference(&current.unadopted) {
+                log(format_args!(
+                    "error: the label of collection {name:?} has changed, so it is out of use until `ppce reload`"
+                ));
+            }
+            current.unadopted = unadopted;
+            current.known.recheck(&current);
         }
         self.recheck_instances().await?;
         *seen = revision;
@@ -82,28 +100,19 @@ impl Monitor {
 
     /// Ends each instance whose label is now past its ceiling, or whose user may no longer use it.
     pub(crate) async fn recheck_instances(&self) -> Result<(), Error> {
-        let instances = self.scheduler.instances();
-        // An owner is set once, so those who are looked up are those who are judged.
-        let owned: Vec<_> = instances.iter().filter_map(|it| Some((it, it.owner()?))).collect();
-        let ids: BTreeSet<_> = owned.iter().filter_map(|(_, owner)| owner.key.user()).collect();
-        let look_up = move |store: &store::Store| -> Result<HashMap<_, _>, _> {
-            ids.into_iter().map(|id| store.user(id).map(|user| (id, user))).collect()
-        };
-        let (users, site) = (self.ask(look_up).await?, self.site());
-        for (instance, owner) in owned {
-            let user = owner.key.user().and_then(|id| users.get(&id)?.as_ref());
-            let judged = site.served(instance.app()).zip(owner.key.scope(user));
-            let allowed = judged.is_some_and(|(Served { app, .. }, scope)| {
-                let purpose = app.policy.purpose.as_deref();
-                owner
-                    .flow
-                    .recheck(&Ceiling { world: site.world(), scope, purpose }, &app.policy)
-                    .is_ok()
-            });
+        let set_aside = self.ask(store::Store::homes_set_aside).await?;
+        for instance in self.scheduler.instances() {
+            let allowed = instance.guard().recheck(&self.current.read(), &set_aside);
             if !allowed {
-                instance.stop(Duration::ZERO, Some(REVOKED_GRACE));
+                take_back(&instance);
             }
         }
         Ok(())
     }
+}
+
+/// Cuts an instance off from data at once, and ends it.
+pub(crate) fn take_back(instance: &Instance<Guarded>) {
+    instance.stop(Duration::ZERO, Some(REVOKED_GRACE));
+    instance.guard().end();
 }

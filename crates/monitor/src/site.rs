@@ -2,9 +2,9 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use config::{App, Config};
-use labels::{Admission, NoFacts, Refusal, User, World};
-use runtime::Version;
 use scheduler::Pool;
+
+use crate::guarded::Guarded;
 
 /// A configuration with its apps loaded. It never changes: a reload makes a new one.
 pub struct Site {
@@ -17,7 +17,7 @@ pub struct Site {
 pub(crate) struct Served {
     pub app: Arc<App>,
     /// Or why it could not be loaded.
-    pub loaded: Result<(Arc<Version>, Arc<Pool<Version>>), String>,
+    pub loaded: Result<(Arc<Guarded>, Arc<Pool<Guarded>>), String>,
 }
 
 impl Site {
@@ -41,18 +41,6 @@ impl Site {
     /// Each app, and why it cannot be started if that is so.
     pub fn apps(&self) -> impl Iterator<Item = (&App, Option<&str>)> {
         self.apps.values().map(|it| (&*it.app, it.loaded.as_ref().err().map(String::as_str)))
-    }
-
-    pub fn admits(&self, app: &App, user: &User) -> bool {
-        self.admit(app, Some(user)).is_ok()
-    }
-
-    pub(crate) fn admit(&self, app: &App, user: Option<&User>) -> Result<Admission, Refusal> {
-        self.world().admit(&app.policy, user, None)
-    }
-
-    pub(crate) fn world(&self) -> World<'_> {
-        World { policy: &self.config.policy, facts: &NoFacts }
     }
 
     pub(crate) fn served(&self, app: &str) -> Option<&Served> {

@@ -40,12 +40,13 @@ pub(crate) async fn home(
 ) -> Answer {
     signed_in(&monitor, &head, &place, |Identity { user, .. }| {
         let site = monitor.site();
-        let apps = site.apps().filter(|(app, _)| site.admits(app, user)).map(|(app, _)| Link {
+        let apps = site.apps().filter(|(app, _)| monitor.admits(app, user)).map(|(app, _)| Link {
             name: &app.name,
             url: place.url(&app.route.host, &format!("{}/", app.route.path)),
             isolation: match app.policy.per {
                 Per::Request => "A new instance for each request",
-                Per::User | Per::Person => "An instance of your own",
+                Per::User => "An instance of your own",
+                Per::Person => "An instance of your own for each person",
                 Per::Class => "One instance for all who have the same rights as you",
             },
         });

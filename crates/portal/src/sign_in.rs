@@ -151,7 +151,7 @@ impl Visit {
         if cookies::last(&head.headers, signed_in.user) == Last::Other {
             // Clearing would take the new cookie with it, so the browser repeats its request. It may
             // lose the app's mark too, and gets a new one when it comes to the app.
-            monitor.sessions().sign_out(signed_in.session).await?;
+            monitor.sessions().sign_out(signed_in.user, signed_in.session).await?;
             let to = self.login_with("link", onward.link.as_ref());
             let mut again = redirect(StatusCode::TEMPORARY_REDIRECT, &to);
             cookies::clear_site(&mut again, &head.headers);
@@ -189,9 +189,10 @@ impl Visit {
 
 /// Ends the session that the request's cookie stands for, with all its streams.
 async fn end_session(monitor: &Monitor, head: &Parts, place: &Place) -> Result<(), Problem> {
-    if let Some(session) = caller(monitor, head, place).await?.and_then(|identity| identity.session)
+    if let Some((user, session)) =
+        caller(monitor, head, place).await?.and_then(|it| Some((it.user.id, it.session?)))
     {
-        monitor.sessions().sign_out(session.id).await?;
+        monitor.sessions().sign_out(user, session.id).await?;
         monitor.revoke().await.map_err(|error| crate::api::Fault::from(error).0)?;
     }
     Ok(())

@@ -1,4 +1,4 @@
-//! What all apps share: the launchers, the prepared sandboxes and tenders, and the logs.
+//! What all apps share: the launchers, and the prepared sandboxes and tenders.
 
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::DirBuilderExt;
@@ -6,14 +6,11 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use config::{App, Config, Invalid, Program};
-use labels::UserId;
 use sandbox::{Base, Cgroups, Context, Error, Heard, Ids, Launcher, Sandbox};
-use scheduler::Id;
 use tender::Tender;
 use tokio::sync::OnceCell;
 
 use crate::Version;
-use crate::output::Logs;
 use crate::prepared::Prepared;
 
 /// The program's one argument when it is to run [`sandbox::launcher_main`].
@@ -29,8 +26,6 @@ pub struct Host {
     pub(crate) cgroups: Cgroups,
     pub(crate) ids: Ids,
     pub(crate) base: Base,
-    pub(crate) logs: Logs,
-    homes: PathBuf,
     sandbox_launcher: Launcher,
     tender_launcher: Launcher,
     sandboxes: Prepared<(Sandbox, OwnedFd)>,
@@ -54,8 +49,6 @@ impl Host {
         Ok(Arc::new(Host {
             builtins,
             base: Base::new(scratch, &hidden)?,
-            logs: Logs::default(),
-            homes: config.state.join("homes"),
             sandbox_launcher: Launcher::new(SANDBOX_LAUNCHER, ids.clone(), cgroups.clone()),
             tender_launcher: Launcher::new(TENDER_LAUNCHER, ids.clone(), cgroups.clone()),
             sandboxes: Prepared::default(),
@@ -77,8 +70,12 @@ impl Host {
         let blame = |error| invalid("command", error).within("apps", &app.name);
         let resolved = tokio::task::spawn_blocking(move || host.resolve(&copy)).await;
         let version = resolved.map_err(|error| blame(Error::new(error.to_string())))??;
-        if let Program::Server(_) = app.workload.program {
+        if let Program::Server(server) = &app.workload.program {
             self.prove_sandbox().await.map_err(blame)?;
+            if server.files {
+                sandbox::check_fuse()
+                    .map_err(|error| invalid("files", error).within("apps", &app.name))?;
+            }
         }
         Ok(version)
     }
@@ -123,11 +120,6 @@ impl Host {
         });
     }
 
-    /// What an instance has written, if it runs or is among those that ended last.
-    pub fn output(&self, id: Id) -> Option<Vec<u8>> {
-        self.logs.read(id)
-    }
-
     pub fn cgroups(&self) -> &Cgroups {
         &self.cgroups
     }
@@ -155,15 +147,14 @@ impl Host {
         prepared.flatten().map_or_else(|| Tender::spawn(&self.tender_launcher, cgroup), Ok)
     }
 
-    /// Makes a user's home for an app, unless it is there.
-    pub(crate) fn home(&self, app: &str, user: UserId) -> Result<PathBuf, Error> {
-        let home = self.homes.join(app).join(user.0.to_string());
+    /// Makes a kept home, unless it is there.
+    pub(crate) fn make_home(&self, home: &Path) -> Result<(), Error> {
         let make = |home: &Path| {
             std::fs::DirBuilder::new().recursive(true).mode(0o700).create(home)?;
             let id = |id| self.ids.switch.then_some(id);
             std::os::unix::fs::lchown(home, id(self.ids.uid), id(self.ids.gid))
         };
-        make(&home).context(format_args!("make {}", home.display())).map(|()| home)
+        make(home).context(format_args!("make {}", home.display()))
     }
 
     async fn prepare_sandbox(&self) -> Result<(Sandbox, OwnedFd), Error> {

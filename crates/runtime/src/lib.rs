@@ -1,4 +1,4 @@
-//! Sandboxes and tenders as the scheduler's runtime: from an app's settings to a stream.
+//! Sandboxes and tenders as what instances run on: from an app's settings to a stream.
 
 #![forbid(unsafe_code)]
 
@@ -16,11 +16,11 @@ use std::fmt::Display;
 use std::io::Write;
 
 pub use host::{Builtins, Host, SANDBOX_LAUNCHER, TENDER_LAUNCHER};
-pub use machine::Machine;
+pub use machine::{Knock, Machine};
 pub use output::printable;
 pub use stream::Stream;
 pub use unikernel::open_image;
-pub use version::Version;
+pub use version::{Launch, Version};
 
 /// Writes to the server's log, which holds nothing that an instance has had from a user.
 pub fn log(message: impl Display) {

@@ -1,9 +1,10 @@
 use std::io;
-use std::sync::Arc;
+use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use sandbox::{Exit, Process};
-use scheduler::{Ending, FailureKind, Id};
+use scheduler::{Ending, FailureKind};
 
 use crate::output::Output;
 use crate::version::{Kind, Recipe, failure_kind};
@@ -11,11 +12,21 @@ use crate::{Stream, server, unikernel, warm};
 
 /// What one instance runs on.
 pub struct Machine {
-    id: Id,
     recipe: Arc<Recipe>,
     body: Body,
     output: Output,
     asked_to_end: AtomicBool,
+    /// How it ended, if that was not at ppce's request.
+    last_note: OnceLock<String>,
+}
+
+/// A connection that an instance has made to ppce.
+pub enum Knock {
+    Api(Stream),
+    /// With the service's name.
+    Service(String, Stream),
+    /// From its file server.
+    Files(OwnedFd),
 }
 
 pub(crate) enum Body {
@@ -24,8 +35,14 @@ pub(crate) enum Body {
 }
 
 impl Machine {
-    pub(crate) fn new(id: Id, recipe: Arc<Recipe>, body: Body) -> Machine {
-        Machine { id, output: recipe.host.logs.open(id), recipe, body, asked_to_end: false.into() }
+    pub(crate) fn new(recipe: Arc<Recipe>, body: Body) -> Machine {
+        Machine {
+            output: Output::default(),
+            recipe,
+            body,
+            asked_to_end: false.into(),
+            last_note: OnceLock::new(),
+        }
     }
 
     pub fn pid(&self) -> Option<u32> {
@@ -58,19 +75,24 @@ impl Machine {
         }
     }
 
-    fn process(&self) -> &Process {
-        match &self.body {
-            Body::Server(running) => running.sandbox.process(),
-            Body::Unikernel(running) => &running.process,
-        }
+    /// What it has written. That may hold a user's data.
+    pub fn output(&self) -> Vec<u8> {
+        [self.output.bytes(), self.last_note.get().cloned().unwrap_or_default().into()].concat()
     }
-}
 
-impl scheduler::Machine for Machine {
-    async fn run(&self) -> Ending {
+    /// Does the instance's background work, and returns when nothing is left of it.
+    pub async fn run(&self, answer: impl Fn(Knock)) -> Ending {
+        let connected = |port, stream| {
+            answer(match self.recipe.workload.services.get(&port) {
+                Some(service) => Knock::Service(service.clone(), stream),
+                None => Knock::Api(stream),
+            });
+        };
         let exit = match &self.body {
-            Body::Server(running) => running.run(&self.output).await,
-            Body::Unikernel(running) => running.run(&self.output).await,
+            Body::Server(running) => {
+                running.run(&self.output, connected, |it| answer(Knock::Files(it))).await
+            }
+            Body::Unikernel(running) => running.run(&self.output, connected).await,
         };
         let name = match &self.recipe.kind {
             Kind::Server(recipe) => recipe.name(),
@@ -80,12 +102,14 @@ impl scheduler::Machine for Machine {
             Exit::Failed(error) => (error.to_string(), Some(failure_kind(error))),
             _ => (format!("{name} {exit}"), (exit.code() != 0).then_some(FailureKind::Failed)),
         };
-        let note = (!self.asked_to_end.load(Ordering::Relaxed)).then_some(&*text);
-        self.recipe.host.logs.close(self.id, note);
+        if !self.asked_to_end.load(Ordering::Relaxed) {
+            let _ = self.last_note.set(format!("[ppce: {text}]\n"));
+        }
         Ending { text, failure }
     }
 
-    async fn ready(&self, spare: bool) -> Result<(), String> {
+    /// Returns when it takes connections and, if it is a spare, has been warmed.
+    pub async fn ready(&self, spare: bool) -> Result<(), String> {
         match &self.body {
             Body::Server(running) => running.ready().await,
             Body::Unikernel(running) => {
@@ -100,7 +124,7 @@ impl scheduler::Machine for Machine {
         Ok(())
     }
 
-    async fn terminate(&self) {
+    pub async fn terminate(&self) {
         self.asked_to_end.store(true, Ordering::Relaxed);
         match &self.body {
             Body::Server(running) => running.sandbox.terminate().await,
@@ -109,26 +133,30 @@ impl scheduler::Machine for Machine {
         }
     }
 
-    fn kill(&self) {
+    pub fn kill(&self) {
         self.process().kill();
     }
 
-    fn diagnosis(&self) -> String {
-        let (output, help) = match (&self.recipe.kind, &self.body) {
+    /// Lines to add to the message about a failed start. They hold what it has written.
+    pub fn diagnosis(&self) -> String {
+        let output = self.output.tail().map(|tail| format!("\n  its last output: {tail}"));
+        format!("{}\n  help: {}", output.unwrap_or_default(), self.help())
+    }
+
+    fn help(&self) -> String {
+        match (&self.recipe.kind, &self.body) {
             (Kind::Server(recipe), Body::Server(running)) => {
-                (!recipe.keeps_home(), recipe.help(running, &self.recipe.host))
+                recipe.help(running, &self.recipe.host)
             }
-            (Kind::Unikernel(recipe), _) => (true, recipe.help()),
-            (Kind::Server(_), Body::Unikernel(_)) => return String::new(),
-        };
-        let output = match self.output.tail() {
-            Some(tail) if output => format!("\n  its last output: {tail}"),
-            // It has had a user's home to read from the start.
-            Some(_) => {
-                format!("\n  its output may hold a user's data: see `ppce logs {}`", self.id)
-            }
-            None => String::new(),
-        };
-        format!("{output}\n  help: {help}")
+            (Kind::Unikernel(recipe), _) => recipe.help(),
+            (Kind::Server(_), Body::Unikernel(_)) => String::new(),
+        }
+    }
+
+    fn process(&self) -> &Process {
+        match &self.body {
+            Body::Server(running) => running.sandbox.process(),
+            Body::Unikernel(running) => &running.process,
+        }
     }
 }

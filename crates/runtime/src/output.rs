@@ -1,32 +1,23 @@
 //! What instances write to their standard output and error. It may hold a user's data, so it stays
 //! in memory, apart from the server's log.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::VecDeque;
 use std::os::fd::OwnedFd;
-use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use scheduler::Id;
 use tokio::io::Interest;
 use tokio::time::{Instant, sleep_until};
 
 /// The most recent bytes that are kept for each instance.
 const KEPT: usize = 64 << 10;
-/// Ended instances whose output is kept. Those that ppce ended and that wrote nothing do not count.
-const MAX_ENDED: usize = 256;
+
 /// An instance that writes more than this in a second is made to wait.
 const BYTES_PER_SECOND: usize = 4 << 20;
 const LAST_LINES: usize = 12;
 
-#[derive(Clone, Default)]
-pub(crate) struct Output(Arc<Mutex<VecDeque<u8>>>);
-
 #[derive(Default)]
-pub(crate) struct Logs {
-    running: Mutex<HashMap<Id, Output>>,
-    ended: Mutex<VecDeque<(Id, Vec<u8>)>>,
-}
+pub(crate) struct Output(Mutex<VecDeque<u8>>);
 
 /// Text with the control characters taken out that could steer a terminal.
 pub fn printable(bytes: &[u8]) -> String {
@@ -71,29 +62,7 @@ impl Output {
         (!cut.is_empty()).then(|| cut.join("\n    "))
     }
 
-    fn bytes(&self) -> Vec<u8> {
+    pub fn bytes(&self) -> Vec<u8> {
         self.0.lock().iter().copied().collect()
-    }
-}
-
-impl Logs {
-    pub fn open(&self, id: Id) -> Output {
-        self.running.lock().entry(id).or_default().clone()
-    }
-
-    /// `note` says how it ended, if that was not at ppce's request.
-    pub fn close(&self, id: Id, note: Option<&str>) {
-        let mut ended = self.ended.lock();
-        let mut bytes = self.running.lock().remove(&id).map(|it| it.bytes()).unwrap_or_default();
-        bytes.extend(note.map(|note| format!("[ppce: {note}]\n")).unwrap_or_default().bytes());
-        if !bytes.is_empty() {
-            ended.truncate(MAX_ENDED - 1);
-            ended.push_front((id, bytes));
-        }
-    }
-
-    pub fn read(&self, id: Id) -> Option<Vec<u8>> {
-        let running = self.running.lock().get(&id).map(Output::bytes);
-        running.or_else(|| self.ended.lock().iter().find(|it| it.0 == id).map(|it| it.1.clone()))
     }
 }

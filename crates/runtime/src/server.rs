@@ -10,17 +10,16 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use config::{Invalid, Server};
-use labels::Key;
+use config::{API_PORT, Invalid, Server, Workload};
 use parking_lot::Mutex;
-use sandbox::{Error, Exit, HOME, Heard, Limits, Run, Sandbox, Wish};
+use sandbox::{DATA, Door, Error, Exit, HOME, Heard, Limits, Run, Sandbox, Wish};
 use tokio::net::TcpStream;
 use tokio::sync::{oneshot, watch};
 use tokio::time::{Instant, sleep};
 
-use crate::Host;
 use crate::host::invalid;
 use crate::output::Output;
+use crate::{Host, Launch, Stream};
 
 const SETTLE: RangeInclusive<Duration> = Duration::from_micros(200)..=Duration::from_millis(25);
 
@@ -28,7 +27,6 @@ const SETTLE: RangeInclusive<Duration> = Duration::from_micros(200)..=Duration::
 pub(crate) struct Recipe {
     run: Run,
     name: String,
-    keeps_home: bool,
 }
 
 pub(crate) struct Running {
@@ -42,7 +40,12 @@ pub(crate) struct Running {
 }
 
 impl Recipe {
-    pub fn new(host: &Host, server: &Server, limits: Limits) -> Result<Recipe, Invalid> {
+    pub fn new(
+        host: &Host,
+        server: &Server,
+        workload: &Workload,
+        limits: Limits,
+    ) -> Result<Recipe, Invalid> {
         let fill = |text: &String| OsString::from(text.replace("{port}", &server.port.to_string()));
         let search =
             server.env.get("PATH").map(OsString::from).or_else(|| std::env::var_os("PATH"));
@@ -55,13 +58,23 @@ impl Recipe {
         };
         let plan = host.base.plan(&wish).map_err(|(key, error)| invalid(key, error))?;
 
+        if let Some(path) = plan.visible.iter().find(|path| server.files && path.starts_with(DATA))
+        {
+            return Err(Invalid::new(
+                "files",
+                format!("the app also sees {}, and {DATA} is for records", path.display()),
+            )
+            .help(format!("move its files out of {DATA} on the host")));
+        }
+
         // Nothing comes from the server's own environment, which may hold secrets.
-        let port = server.port.to_string();
+        let (port, api) = (server.port.to_string(), format!("http://127.0.0.1:{API_PORT}"));
         let fixed = [
             ("HOME", HOME),
             ("USER", "app"),
             ("LANG", "C.UTF-8"),
             ("PORT", &port),
+            ("PPCE_URL", &api),
             ("PYTHONUNBUFFERED", "1"),
         ];
         let mut variables: BTreeMap<&str, OsString> =
@@ -80,28 +93,25 @@ impl Recipe {
             environment,
             plan,
             port: server.port,
+            doors: workload.services.keys().copied().chain([API_PORT]).collect(),
+            files: server.files,
             home: None,
             scratch: server.scratch,
             limits: Limits { processes: Some(server.processes), ..limits },
         };
-        Ok(Recipe { run, name, keeps_home: server.home })
+        Ok(Recipe { run, name })
     }
 
     pub async fn launch(
         &self,
         host: &Host,
-        app: &str,
-        key: Option<&Key>,
+        Launch { awaited, home, streams }: Launch<'_>,
     ) -> Result<Running, Error> {
-        let home = key
-            .and_then(Key::user)
-            .filter(|_| self.keeps_home)
-            .map(|user| host.home(app, user))
-            .transpose()?;
+        home.iter().try_for_each(|home| host.make_home(home))?;
         let (sandbox, pipe) = host.sandbox()?;
         match home {
-            None => sandbox.run(&self.run, key.is_some()).await?,
-            home => sandbox.run(&Run { home, ..self.run.clone() }, true).await?,
+            None => sandbox.run(&self.run, awaited, streams).await?,
+            home => sandbox.run(&Run { home, ..self.run.clone() }, awaited, streams).await?,
         }
         Ok(Running {
             sandbox,
@@ -114,10 +124,6 @@ impl Recipe {
 
     pub fn name(&self) -> &str {
         &self.name
-    }
-
-    pub fn keeps_home(&self) -> bool {
-        self.keeps_home
     }
 
     pub fn visible(&self) -> &[PathBuf] {
@@ -170,7 +176,12 @@ impl Running {
         }
     }
 
-    pub async fn run(&self, output: &Output) -> Exit {
+    pub async fn run(
+        &self,
+        output: &Output,
+        connected: impl Fn(u16, Stream),
+        files: impl Fn(OwnedFd),
+    ) -> Exit {
         let (sender, pipe) = oneshot::channel();
         let listen = async {
             let mut sender = Some(sender);
@@ -179,6 +190,11 @@ impl Running {
                     Heard::Prepared(pipe) => _ = sender.take().map(|sender| sender.send(pipe)),
                     Heard::Listening => _ = self.listening.send_replace(true),
                     Heard::ListeningElsewhere(port) => _ = self.other_port.set(port),
+                    Heard::Knock(Door::Port(port), socket) => {
+                        _ = TcpStream::from_std(socket.into())
+                            .map(|it| connected(port, Stream::Socket(it)));
+                    }
+                    Heard::Knock(Door::Files, channel) => files(channel),
                     Heard::Ended(exit) => {
                         self.listening.send_replace(false);
                         return exit;

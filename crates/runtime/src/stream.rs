@@ -6,7 +6,7 @@ use std::task::{Context, Poll, ready};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 
-/// A connection to the app in one instance.
+/// A connection with the app in one instance.
 pub enum Stream {
     Socket(TcpStream),
     Link(tender::Stream),

@@ -15,8 +15,9 @@ use tokio::time::{sleep, timeout};
 
 use crate::host::invalid;
 use crate::output::Output;
-use crate::{Builtins, Host};
+use crate::{Builtins, Host, Stream};
 
+const API_PORT: u16 = 80;
 const BLOCK_SIZE: u16 = 512;
 /// A stack that is still coming up may drop a SYN, and TCP would wait a second to send another.
 const ATTEMPT: Duration = Duration::from_millis(250);
@@ -25,6 +26,7 @@ pub(crate) struct Recipe {
     image: Image,
     memory: u64,
     millicores: Option<u32>,
+    doors: Vec<u16>,
     settings: Unikernel,
 }
 
@@ -104,13 +106,20 @@ impl Recipe {
                 )
             })?;
         }
-        Ok(Recipe { image, memory, millicores: limits.millicores, settings: settings.clone() })
+        let doors = workload.services.keys().copied().chain([API_PORT]).collect();
+        Ok(Recipe {
+            image,
+            memory,
+            millicores: limits.millicores,
+            doors,
+            settings: settings.clone(),
+        })
     }
 
     pub async fn launch(&self, host: &Host) -> Result<Running, Error> {
         // First, so that the fork goes on while the link is made.
         let tender = host.tender(self.millicores.is_some())?;
-        let (link, net) = Link::new().context("make a link")?;
+        let (link, net) = Link::new(&self.doors).context("make a link")?;
         let (mut net, mut attachments) = (Some(net), Vec::new());
         for device in self.image.devices() {
             attachments.extend(match (device.kind, self.settings.blocks.get(&device.name)) {
@@ -120,7 +129,7 @@ impl Recipe {
                 _ => net.take(),
             });
         }
-        let Recipe { image, memory, millicores, settings } = self;
+        let Recipe { image, memory, millicores, settings, .. } = self;
         tender.boot(Boot {
             image,
             memory: *memory,
@@ -154,7 +163,7 @@ impl PartialEq for Recipe {
 }
 
 impl Running {
-    pub async fn run(&self, output: &Output) -> Exit {
+    pub async fn run(&self, output: &Output, connected: impl Fn(u16, Stream)) -> Exit {
         let console = self.console.lock().take();
         let collect = async {
             if let Some(console) = console {
@@ -162,7 +171,7 @@ impl Running {
             }
         };
         let drive = async {
-            self.link.drive().await;
+            self.link.drive(|port, stream| connected(port, Stream::Link(stream))).await;
             // Mostly it has ended already. If not, it has cut itself off.
             self.process.kill();
         };
@@ -206,14 +215,15 @@ pub(crate) async fn prove(host: &Host) -> Result<(), Error> {
     let settings =
         Unikernel { image: "builtin:hello".into(), args: Vec::new(), blocks: [].into(), port: 80 };
     let image = open_image(&settings.image, host.builtins)?;
-    let running =
-        Recipe { image, memory: 16 << 20, millicores: None, settings }.launch(host).await?;
+    let running = Recipe { image, memory: 16 << 20, millicores: None, doors: Vec::new(), settings }
+        .launch(host)
+        .await?;
     let output = Output::default();
     tokio::select! {
         ready = timeout(Duration::from_secs(10), running.ready(false)) => {
             ready.map_err(|_| Error::new("a unikernel did not answer"))
         }
-        exit = running.run(&output) => {
+        exit = running.run(&output, |_, _| {}) => {
             Err(Error::new(format!("a unikernel {exit}: {}", output.tail().unwrap_or_default())))
         }
     }

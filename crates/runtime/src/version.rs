@@ -1,19 +1,31 @@
+use std::os::fd::BorrowedFd;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use config::{App, Invalid, Program, Workload};
-use labels::{Key, Label, Per};
+use labels::{Label, Per};
 use sandbox::{Cgroups, Limits};
-use scheduler::{Ending, FailureKind, Id, Runtime};
+use scheduler::{Ending, FailureKind};
 
 use crate::machine::Body;
-use crate::{Host, Machine, log, server, unikernel};
+use crate::{Host, Machine, server, unikernel};
 
 /// One version of one app, ready to be started any number of times.
 pub struct Version(pub(crate) Arc<Recipe>);
 
+/// What differs between the instances of a version.
+#[derive(Default)]
+pub struct Launch<'a> {
+    /// Whether a request is waiting for it.
+    pub awaited: bool,
+    /// A folder on the host to keep `$HOME` in.
+    pub home: Option<PathBuf>,
+    /// None, or a standard input and output for a sandbox.
+    pub streams: &'a [BorrowedFd<'a>],
+}
+
 pub(crate) struct Recipe {
     pub host: Arc<Host>,
-    pub app: String,
     /// The host name that `warm` requests are sent to.
     pub authority: String,
     pub workload: Workload,
@@ -47,7 +59,7 @@ impl Version {
         let kind = match &workload.program {
             Program::Server(server) => {
                 need("memory", workload.memory.written)?;
-                Kind::Server(server::Recipe::new(host, server, limits)?)
+                Kind::Server(server::Recipe::new(host, server, &workload, limits)?)
             }
             Program::Unikernel(unikernel) => {
                 Kind::Unikernel(unikernel::Recipe::new(host, unikernel, &workload, limits)?)
@@ -55,7 +67,6 @@ impl Version {
         };
         Ok(Version(Arc::new(Recipe {
             host: host.clone(),
-            app: app.name.clone(),
             authority: app.route.host.clone(),
             workload,
             kind,
@@ -70,33 +81,25 @@ impl Version {
     }
 
     /// The host's files and folders that a sandbox sees besides the system's. None for a unikernel.
-    pub fn visible(&self) -> Option<&[std::path::PathBuf]> {
+    pub fn visible(&self) -> Option<&[PathBuf]> {
         match &self.0.kind {
             Kind::Server(recipe) => Some(recipe.visible()),
             Kind::Unikernel(_) => None,
         }
     }
-}
 
-impl Runtime for Version {
-    type Machine = Machine;
-
-    async fn launch(&self, id: Id, key: Option<&Key>) -> Result<Machine, Ending> {
-        let Recipe { host, app, kind, .. } = &*self.0;
+    pub async fn launch(&self, launch: Launch<'_>) -> Result<Machine, Ending> {
+        let Recipe { host, kind, .. } = &*self.0;
         let body = match kind {
-            Kind::Server(recipe) => recipe.launch(host, app, key).await.map(Body::Server),
+            Kind::Server(recipe) => recipe.launch(host, launch).await.map(Body::Server),
             Kind::Unikernel(recipe) => recipe.launch(host).await.map(Body::Unikernel),
         };
         match body {
-            Ok(body) => Ok(Machine::new(id, self.0.clone(), body)),
+            Ok(body) => Ok(Machine::new(self.0.clone(), body)),
             Err(error) => {
                 Err(Ending { failure: Some(failure_kind(&error)), text: error.to_string() })
             }
         }
-    }
-
-    fn report(&self, message: &str) {
-        log(format_args!("error: {message}"));
     }
 }
 

@@ -82,7 +82,7 @@ pub fn watch(fd: OwnedFd) -> io::Result<AsyncFd<OwnedFd>> {
 }
 
 /// The server's end of a channel.
-pub(crate) struct Channel(AsyncFd<OwnedFd>);
+pub struct Channel(AsyncFd<OwnedFd>);
 
 impl Channel {
     pub fn new(socket: OwnedFd) -> io::Result<Channel> {

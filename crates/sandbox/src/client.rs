@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
@@ -13,7 +13,7 @@ use tokio::sync::{SetOnce, oneshot, watch};
 
 use crate::channel::{self, Channel};
 use crate::protocol::{Order, Report, Request};
-use crate::{Base, Context, Error, Exit, Launcher, Process, Run};
+use crate::{Base, Context, Door, Error, Exit, Launcher, Process, Run};
 
 /// An early connection that has lain for longer says nothing of whether the app is still there.
 const FRESH: Duration = Duration::from_millis(20);
@@ -38,6 +38,7 @@ pub enum Heard {
     Prepared(OwnedFd),
     Listening,
     ListeningElsewhere(u16),
+    Knock(Door, OwnedFd),
     /// It is gone, with all that it started.
     Ended(Exit),
 }
@@ -61,8 +62,14 @@ impl Sandbox {
     }
 
     /// Has it start an app, as soon as it is prepared. `connect_early` says that a request is waiting.
-    pub async fn run(&self, run: &Run, connect_early: bool) -> Result<(), Error> {
-        match self.channel.send(&Order { run, connect_early }, &[]).await {
+    /// `streams` are none, or its standard input and output.
+    pub async fn run(
+        &self,
+        run: &Run,
+        connect_early: bool,
+        streams: &[BorrowedFd<'_>],
+    ) -> Result<(), Error> {
+        match self.channel.send(&Order { run, connect_early }, streams).await {
             // It has died, and `hear` will say why.
             Err(error) if error.raw_os_error().is_some() => Ok(()),
             result => result.context("describe the app"),
@@ -124,6 +131,11 @@ impl Sandbox {
                 Report::Connected(Ok(())) => self.deliver(fd),
                 Report::Connected(Err(errno)) => {
                     self.deliver(Err(io::Error::from_raw_os_error(errno)))
+                }
+                Report::Knock(door) => {
+                    if let Ok(socket) = fd {
+                        return Heard::Knock(door, socket);
+                    }
                 }
                 Report::Sound => self.sound.send_modify(|answered| *answered += 1),
                 Report::Exited(how) => exit = Some(how),

@@ -24,6 +24,10 @@ pub struct Run {
     /// Each as `NAME=value`.
     pub environment: Vec<OsString>,
     pub port: u16,
+    /// Ports on its loopback whose connections are handed to the server.
+    pub doors: Vec<u16>,
+    /// Whether it has /data.
+    pub files: bool,
     /// A folder on the host to keep `$HOME` in.
     pub home: Option<PathBuf>,
     /// The bytes that /tmp, /dev/shm and a `$HOME` that is not kept may hold together.
@@ -31,6 +35,16 @@ pub struct Run {
     pub limits: Limits,
 }
 
+/// A way from an instance to the server.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Door {
+    /// A TCP connection by the app.
+    Port(u16),
+    /// The channel of its file server.
+    Files,
+}
+
+/// May come with a standard input and output for the app.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Order<R = Run> {
     pub run: R,
@@ -57,6 +71,8 @@ pub(crate) enum Report {
     ListeningElsewhere(u16),
     /// Answers a `Connect`, with a socket or an error number.
     Connected(Result<(), i32>),
+    /// Comes with a socket.
+    Knock(Door),
     Sound,
     Exited(Exit),
 }

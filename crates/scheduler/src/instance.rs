@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use labels::{Flow, Key};
+use labels::Key;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, SetOnce};
 use tokio::time::Instant;
@@ -15,15 +15,6 @@ use crate::{Failure, Pool, Runtime};
 /// Names an instance. It is random, so that it tells a user nothing of how many others there are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Id(u64);
-
-/// Whom an instance was claimed for. It is set once.
-#[derive(Debug)]
-pub struct Owner {
-    pub key: Key,
-    /// The name of the key's user.
-    pub user: Option<String>,
-    pub flow: Flow,
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum State {
@@ -38,7 +29,9 @@ pub enum State {
 pub struct Instance<R: Runtime> {
     pub(crate) id: Id,
     pub(crate) pool: Arc<Pool<R>>,
-    pub(crate) owner: OnceLock<Owner>,
+    /// Whom it was claimed for.
+    pub(crate) owner: OnceLock<Key>,
+    guard: R::Guard,
     pub(crate) machine: OnceLock<R::Machine>,
     pub(crate) started: SetOnce<Result<(), Failure>>,
     pub(crate) gone: SetOnce<()>,
@@ -71,8 +64,8 @@ pub(crate) struct Clock {
 pub struct Lease<R: Runtime>(pub(crate) Arc<Instance<R>>);
 
 impl<R: Runtime> Instance<R> {
-    pub(crate) fn new(pool: Arc<Pool<R>>) -> Arc<Instance<R>> {
-        let now = Instant::now();
+    pub(crate) fn new(pool: Arc<Pool<R>>, runtime: &R) -> Arc<Instance<R>> {
+        let (id, now) = (Id::random(), Instant::now());
         let clock = Clock {
             since: now,
             last_used: now,
@@ -84,8 +77,8 @@ impl<R: Runtime> Instance<R> {
             ending: false,
         };
         Arc::new(Instance {
-            // SipHash under a key from the kernel, which differs for each `RandomState`.
-            id: Id(RandomState::new().hash_one(())),
+            id,
+            guard: runtime.guard(id),
             pool,
             owner: OnceLock::new(),
             machine: OnceLock::new(),
@@ -106,8 +99,12 @@ impl<R: Runtime> Instance<R> {
     }
 
     /// None for a spare.
-    pub fn owner(&self) -> Option<&Owner> {
+    pub fn owner(&self) -> Option<&Key> {
         self.owner.get()
+    }
+
+    pub fn guard(&self) -> &R::Guard {
+        &self.guard
     }
 
     pub fn machine(&self) -> Option<&R::Machine> {
@@ -152,6 +149,13 @@ impl<R: Runtime> Instance<R> {
     /// Waits until nothing is left of it.
     pub async fn gone(&self) {
         self.gone.wait().await;
+    }
+}
+
+impl Id {
+    pub fn random() -> Id {
+        // SipHash under a key from the kernel, which differs for each `RandomState`.
+        Id(RandomState::new().hash_one(()))
     }
 }
 

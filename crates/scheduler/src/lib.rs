@@ -16,7 +16,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-pub use instance::{Id, Instance, Lease, Owner, State};
+pub use instance::{Id, Instance, Lease, State};
 pub use pool::{Pool, Refused, Settings};
 pub use runtime::{Ending, Failure, FailureKind, Machine, Runtime};
 

@@ -26,8 +26,7 @@ pub(crate) fn begin<R: Runtime>(
         for predecessor in earlier {
             predecessor.gone().await;
         }
-        let key = instance.owner().filter(|_| !spare).map(|owner| &owner.key);
-        let ending = match runtime.launch(instance.id, key).await {
+        let ending = match runtime.launch(instance.guard(), spare).await {
             Err(ending) => ending,
             Ok(machine) => {
                 let machine = instance.machine.get_or_init(|| machine);
@@ -38,6 +37,7 @@ pub(crate) fn begin<R: Runtime>(
                 }
             }
         };
+        runtime.ended(instance.guard(), instance.machine());
         instance.conclude(&ending, &*runtime);
         instance.pool.remove(&instance);
         let _ = instance.gone.set(());
@@ -152,7 +152,7 @@ impl<R: Runtime> Instance<R> {
             None => true,
             Some(_) if self.is_untried() => false,
             // An instance that was made for one request costs no more by crashing.
-            Some(owner) => ending.failure.is_some() && young && !matches!(owner.key, Key::Fresh(_)),
+            Some(key) => ending.failure.is_some() && young && !matches!(key, Key::Fresh(_)),
         };
         pool.retire(self);
         if counts && !asked {

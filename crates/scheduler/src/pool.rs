@@ -4,14 +4,14 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use labels::{Admission, Flow, Key, UserId};
+use labels::{Admission, Key, UserId};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
 use crate::backoff::Backoff;
 use crate::spares::Spares;
-use crate::{Id, Instance, Lease, Owner, Runtime, life};
+use crate::{Id, Instance, Lease, Runtime, life};
 
 /// Keys that are remembered as failing. One for each user of the app is the most that can arise.
 const MAX_BACKOFFS: usize = 100_000;
@@ -74,11 +74,11 @@ impl<R: Runtime> Pool<R> {
     }
 
     /// The instance with the admitted key: the one that there is, or a spare, or a new one. It may
-    /// still be starting.
+    /// still be starting. `adopt` is called if it had no owner, before anybody else can find it.
     pub fn claim(
         self: &Arc<Self>,
         admission: &Admission,
-        user: Option<&str>,
+        adopt: impl FnOnce(&R::Guard),
     ) -> Result<Lease<R>, Refused> {
         let (key, mut state) = (admission.key(), self.state.lock());
         if let Some(instance) = state.by_key.get(key) {
@@ -88,22 +88,40 @@ impl<R: Runtime> Pool<R> {
                 return Ok(Lease(instance.clone()));
             }
         }
+        self.take(&mut state, key, matches!(key, Key::Fresh(_)), adopt)
+    }
+
+    /// An instance that no request can find, and that ends with its lease. It counts against `key`.
+    pub fn summon(
+        self: &Arc<Self>,
+        key: &Key,
+        adopt: impl FnOnce(&R::Guard),
+    ) -> Result<Lease<R>, Refused> {
+        self.take(&mut self.state.lock(), key, true, adopt)
+    }
+
+    fn take(
+        self: &Arc<Self>,
+        state: &mut Members<R>,
+        key: &Key,
+        fresh: bool,
+        adopt: impl FnOnce(&R::Guard),
+    ) -> Result<Lease<R>, Refused> {
         let (runtime, now) = (state.runtime.clone().ok_or(Refused::Closed)?, Instant::now());
         if let Some(wait) = state.backoffs.get(key).and_then(|backoff| backoff.wait(now)) {
             return Err(Refused::BackingOff(wait));
         }
         let held = account(key).and_then(|account| state.per_user.get(&account));
         if held.is_some_and(|held| *held >= state.settings.max_per_user) {
+            state.make_room(key);
             return Err(Refused::UserFull);
         }
         let earlier = state.earlier(key);
         let spare = state.spares.take();
-        let instance = spare.clone().map_or_else(|| state.add(self), Ok)?;
+        let instance = spare.clone().map_or_else(|| state.add(self, &runtime), Ok)?;
 
-        let user = user.filter(|_| key.user().is_some()).map(str::to_owned);
-        let owner = Owner { key: key.clone(), user, flow: Flow::new(admission) };
-        assert!(instance.owner.set(owner).is_ok(), "a claimed instance was among the spares");
-        let fresh = matches!(key, Key::Fresh(_));
+        assert!(instance.owner.set(key.clone()).is_ok(), "a claimed instance was among the spares");
+        adopt(instance.guard());
         {
             let mut clock = instance.clock.lock();
             (clock.since, clock.leases, clock.retired, clock.extra) = (now, 1, fresh, false);
@@ -121,7 +139,7 @@ impl<R: Runtime> Pool<R> {
                 if !fresh {
                     instance.changed.notify_one();
                 }
-                self.refill_soon(&mut state);
+                self.refill_soon(state);
             }
         }
         Ok(Lease(instance))
@@ -178,7 +196,7 @@ impl<R: Runtime> Pool<R> {
         let mut state = self.state.lock();
         state.retire(instance);
         state.all.remove(&instance.id);
-        if let Some(account) = instance.owner().and_then(|owner| account(&owner.key)) {
+        if let Some(account) = instance.owner().and_then(account) {
             match state.per_user.remove(&account) {
                 Some(held @ 2..) => state.per_user.insert(account, held - 1),
                 _ => None,
@@ -191,11 +209,11 @@ impl<R: Runtime> Pool<R> {
 
 impl<R: Runtime> Members<R> {
     /// A new instance that has yet to be started.
-    pub fn add(&mut self, pool: &Arc<Pool<R>>) -> Result<Arc<Instance<R>>, Refused> {
+    pub fn add(&mut self, pool: &Arc<Pool<R>>, runtime: &R) -> Result<Arc<Instance<R>>, Refused> {
         if self.all.len() >= self.settings.max_instances {
             return Err(Refused::AppFull);
         }
-        let instance = Instance::new(pool.clone());
+        let instance = Instance::new(pool.clone(), runtime);
         self.all.insert(instance.id, instance.clone());
         Ok(instance)
     }
@@ -204,7 +222,7 @@ impl<R: Runtime> Members<R> {
     pub fn retire(&mut self, instance: &Instance<R>) {
         match instance.owner() {
             None => self.spares.remove(instance.id),
-            Some(Owner { key, .. }) => {
+            Some(key) => {
                 if self.by_key.get(key).is_some_and(|current| current.id == instance.id) {
                     self.by_key.remove(key);
                 }
@@ -227,7 +245,7 @@ impl<R: Runtime> Members<R> {
     pub fn fail(&mut self, instance: &Instance<R>) {
         let now = Instant::now();
         let owner = instance.owner().filter(|_| !instance.is_untried());
-        let Some(Owner { key, .. }) = owner else { return self.spares.backoff.fail(now) };
+        let Some(key) = owner else { return self.spares.backoff.fail(now) };
         if self.backoffs.len() >= self.backoffs.capacity().min(MAX_BACKOFFS) {
             self.backoffs.retain(|_, backoff| !backoff.is_forgotten(now));
         }
@@ -236,12 +254,23 @@ impl<R: Runtime> Members<R> {
         }
     }
 
+    /// A medic goes through many people in a day, so her instance that has been idle longest gives way.
+    fn make_room(&mut self, key: &Key) {
+        let Key::Person(user, _) = key else { return };
+        let hers =
+            self.by_key.iter().filter(|(key, _)| key.user() == Some(*user)).map(|(_, it)| it);
+        let idle = hers.filter(|it| it.state() == crate::State::Idle);
+        if let Some(oldest) = idle.min_by_key(|it| it.clock.lock().last_used).cloned() {
+            self.stop(&oldest, Duration::ZERO, None);
+        }
+    }
+
     /// The instances that must be gone before one with this key may start. They are told to go.
     fn earlier(&mut self, key: &Key) -> Vec<Arc<Instance<R>>> {
         if !self.settings.exclusive || !self.per_user.contains_key(&key.user()) {
             return Vec::new();
         }
-        let hers = |it: &&Arc<Instance<R>>| it.owner().is_some_and(|owner| owner.key == *key);
+        let hers = |it: &&Arc<Instance<R>>| it.owner() == Some(key);
         let earlier: Vec<_> = self.all.values().filter(hers).cloned().collect();
         for instance in &earlier {
             self.stop(instance, self.settings.stop_timeout, None);

@@ -1,19 +1,25 @@
 use std::future::Future;
 
-use labels::Key;
-
 use crate::Id;
 
 /// Starts instances of one version of one app.
 pub trait Runtime: Send + Sync + 'static {
     type Machine: Machine;
 
-    /// Sets an instance going, for whoever has `key`, or else as a spare.
+    /// What is kept beside each instance, from before it is launched until it is gone.
+    type Guard: Send + Sync + 'static;
+
+    fn guard(&self, id: Id) -> Self::Guard;
+
+    /// Sets an instance going, for whoever has claimed it, or else as a spare.
     fn launch(
         &self,
-        id: Id,
-        key: Option<&Key>,
+        guard: &Self::Guard,
+        spare: bool,
     ) -> impl Future<Output = Result<Self::Machine, Ending>> + Send;
+
+    /// Called once when nothing is left of an instance, also if it was never launched.
+    fn ended(&self, guard: &Self::Guard, machine: Option<&Self::Machine>);
 
     /// Tells the operator of a failure.
     fn report(&self, message: &str);

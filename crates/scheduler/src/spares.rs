@@ -87,7 +87,7 @@ impl<R: Runtime> Pool<R> {
         extra: bool,
     ) -> Result<Arc<Instance<R>>, Refused> {
         let runtime = state.runtime.clone().ok_or(Refused::Closed)?;
-        let spare = state.add(self)?;
+        let spare = state.add(self, &runtime)?;
         spare.clock.lock().extra = extra;
         spare.untried.store(true, Ordering::Relaxed);
         state.spares.queue.push_back(spare.clone());

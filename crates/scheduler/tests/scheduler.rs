@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
-use labels::{App, Key, NoFacts, Per, Policy, User, UserId, World};
+use labels::{App, NoFacts, Per, Policy, User, UserId, World};
 use ppce_scheduler::*;
 use tokio::sync::SetOnce;
 use tokio::time::{Instant, sleep};
@@ -41,7 +41,11 @@ struct FakeMachine {
 impl Runtime for Fake {
     type Machine = FakeMachine;
 
-    async fn launch(&self, _: Id, _: Option<&Key>) -> Result<FakeMachine, Ending> {
+    type Guard = ();
+
+    fn guard(&self, _: Id) {}
+
+    async fn launch(&self, (): &(), _: bool) -> Result<FakeMachine, Ending> {
         self.launched.fetch_add(1, SeqCst);
         let exit = SetOnce::new_with(self.broken.load(SeqCst).then_some(Some(FailureKind::Failed)));
         let (warmed, terminated) = Default::default();
@@ -53,6 +57,8 @@ impl Runtime for Fake {
             exit,
         })
     }
+
+    fn ended(&self, (): &(), _: Option<&FakeMachine>) {}
 
     fn report(&self, _: &str) {}
 }
@@ -100,8 +106,10 @@ impl Rig {
     fn claim(&self, per: Per, user: i64) -> Result<Lease<Fake>, Refused> {
         let user = User { id: UserId(user), name: user.to_string(), level: None, roles: [].into() };
         let world = World { policy: &Policy::default(), facts: &NoFacts };
-        self.pool
-            .claim(&world.admit(&App { per, ..App::default() }, Some(&user), None).unwrap(), None)
+        self.pool.claim(
+            &world.admit(&App { per, ..App::default() }, Some(&user), None).unwrap(),
+            |()| {},
+        )
     }
 
     async fn get(&self, per: Per, user: i64) -> Lease<Fake> {

@@ -1,107 +1,107 @@
-//! What ppce keeps: users, sessions, tokens and registered apps. All SQL is here.
+//! What ppce keeps: users, records and the audit log. All SQL is here.
 //!
 //! Calls block, and several processes may have one store open.
 
 #![forbid(unsafe_code)]
 
 mod apps;
+mod backup;
+mod bodies;
+mod budgets;
+mod change;
+mod collections;
 mod credentials;
+mod database;
+mod error;
+mod homes;
+mod key;
+mod log;
+mod people;
+mod records;
 mod schema;
 mod users;
 
-use std::fs::{DirBuilder, OpenOptions};
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::fs::{DirBuilder, File};
+use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
-use parking_lot::Mutex;
-use rusqlite::{Connection, Transaction, TransactionBehavior};
-
+pub use backup::{Restored, is_backup, restore};
+pub use bodies::{Body, Content, Draft, MAX_RECORD};
+pub use change::Change;
 pub use credentials::{Digest, Session, Token};
+pub use error::{Conflict, Error};
+pub use homes::Home;
+pub use key::Key;
+pub use log::{Filter, Log};
+pub use people::Person;
+pub use records::{
+    CONTENT_TYPE_RULE, Expect, Folder, Found, Meta, NewRecord, Record, Version, is_content_type,
+};
 pub use users::{Account, UserChange};
 
+use bodies::Bodies;
+use database::Database;
+
+const MAIN_FILE: &str = "ppce.db";
+
 pub struct Store {
-    writer: Mutex<Connection>,
-    /// Apart from the writer, so that a look-up never waits for the disk.
-    reader: Mutex<Connection>,
-}
-
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    #[error(
-        "cannot open {path}: {cause}\n  help: `state` must name a folder that you may write to"
-    )]
-    Open { path: PathBuf, cause: std::io::Error },
-    #[error("the database has format {0}, from a later ppce\n  help: use that version of ppce")]
-    TooNew(usize),
-    #[error("the database failed: {0}")]
-    Database(Box<dyn std::error::Error + Send + Sync>),
-}
-
-impl From<rusqlite::Error> for Error {
-    fn from(error: rusqlite::Error) -> Error {
-        Error::Database(error.into())
-    }
-}
-
-impl From<serde_json::Error> for Error {
-    fn from(error: serde_json::Error) -> Error {
-        Error::Database(error.into())
-    }
+    state: PathBuf,
+    db: Database,
+    /// A database of its own, so that no import or erasure holds up an audited read.
+    log: Log,
+    bodies: Bodies,
 }
 
 impl Store {
     /// Opens the store in the folder `state`, making both if need be.
     pub fn open(state: &Path) -> Result<Store, Error> {
-        let path = state.join("ppce.db");
-        let created = DirBuilder::new().recursive(true).mode(0o700).create(state).and_then(|()| {
-            // Only a new file is opened here: closing one that SQLite holds would drop its locks.
-            match OpenOptions::new().write(true).create_new(true).mode(0o600).open(&path) {
-                Err(error) if error.kind() != std::io::ErrorKind::AlreadyExists => Err(error),
-                _ => Ok(()),
-            }
-        });
-        created.map_err(|cause| Error::Open { path: path.clone(), cause })?;
         // SQLite does not wait for a rival that is also switching a new file to WAL.
-        let turn = std::fs::File::open(state).and_then(|folder| folder.lock().map(|()| folder));
-        let _turn = turn.map_err(|cause| Error::Open { path: path.clone(), cause })?;
-        let mut writer = connect(&path)?;
-        schema::migrate(&mut writer)?;
-        Ok(Store { writer: Mutex::new(writer), reader: Mutex::new(connect(&path)?) })
+        let take_turn = || {
+            private_folder(state)?;
+            File::open(state).and_then(|folder| folder.lock().map(|()| folder))
+        };
+        let _turn = take_turn().map_err(|cause| Error::Open { path: state.to_owned(), cause })?;
+        Ok(Store {
+            db: Database::open(state.join(MAIN_FILE), schema::MAIN)?,
+            log: Log::open(state)?,
+            bodies: Bodies::open(state)?,
+            state: state.to_owned(),
+        })
     }
 
-    /// A number that rises with each change, by any process, that can take access away or alters
-    /// the registered apps.
+    pub fn log(&self) -> &Log {
+        &self.log
+    }
+
+    /// Whether it has never had a user, and has no record or registered app.
+    pub fn is_unused(&self) -> Result<bool, Error> {
+        let any =
+            "SELECT 1 FROM changed UNION ALL SELECT 1 FROM records UNION ALL SELECT 1 FROM apps";
+        self.db.read(|db| Ok(!db.prepare(any)?.exists([])?))
+    }
+
+    /// A number that rises with each change, by any process, to users and the facts about them, to
+    /// the registered apps, to the labels of collections or to which homes are in use.
     pub fn revision(&self) -> Result<i64, Error> {
-        self.read(|db| db.prepare_cached("SELECT n FROM revision")?.query_row([], |row| row.get(0)))
-    }
-
-    fn read<T>(&self, work: impl FnOnce(&Connection) -> rusqlite::Result<T>) -> Result<T, Error> {
-        Ok(work(&self.reader.lock())?)
-    }
-
-    fn write<T>(
-        &self,
-        work: impl FnOnce(&Transaction<'_>) -> rusqlite::Result<T>,
-    ) -> Result<T, Error> {
-        let mut writer = self.writer.lock();
-        let transaction = writer.transaction_with_behavior(TransactionBehavior::Immediate)?;
-        let result = work(&transaction)?;
-        transaction.commit()?;
-        Ok(result)
+        self.db.read(revision)
     }
 }
 
-/// Seconds since 1970, the unit of each time in the store.
+/// Seconds since 1970.
 pub fn now() -> i64 {
-    SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_secs().cast_signed())
+    now_ms() / 1000
 }
 
-fn connect(path: &Path) -> Result<Connection, Error> {
-    let db = Connection::open(path)?;
-    db.busy_timeout(Duration::from_secs(10))?;
-    db.execute_batch(
-        "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON;",
-    )?;
-    Ok(db)
+/// Milliseconds since 1970.
+pub fn now_ms() -> i64 {
+    SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_millis() as i64)
+}
+
+fn revision(db: &rusqlite::Connection) -> rusqlite::Result<i64> {
+    db.prepare_cached("SELECT n FROM revision")?.query_row([], |row| row.get(0))
+}
+
+fn private_folder(path: &Path) -> std::io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(path)
 }

@@ -4,7 +4,7 @@ use labels::{User, UserId};
 use rusqlite::types::Type;
 use rusqlite::{OptionalExtension, Row, params};
 
-use crate::{Error, Store};
+use crate::{Change, Error, Store};
 
 /// The columns that [`user`] reads.
 pub(crate) const USER: &str = "users.id, users.name, users.level, users.roles";
@@ -24,7 +24,7 @@ pub struct UserChange {
     pub password: Option<String>,
 }
 
-impl Store {
+impl Change<'_> {
     /// Adds a user who is found by `folded`. None if that is taken.
     pub fn add_user(
         &self,
@@ -36,41 +36,48 @@ impl Store {
         let sql = "INSERT INTO users (name, folded, level, roles, password) VALUES (?, ?, ?, ?, ?)
                    ON CONFLICT (folded) DO NOTHING RETURNING id";
         let values = params![name, folded, fields.level, roles, fields.password];
-        self.write(|db| db.query_row(sql, values, |row| row.get(0).map(UserId)).optional())
+        let id = self
+            .db
+            .prepare_cached(sql)?
+            .query_row(values, |row| row.get(0).map(UserId))
+            .optional()?;
+        id.map(|id| self.touch(id).map(|()| id)).transpose()
     }
 
     pub fn change_user(&self, id: UserId, change: &UserChange) -> Result<(), Error> {
         let roles = change.roles.as_ref().map(serde_json::to_string).transpose()?;
-        self.write(|db| {
-            let sql = "UPDATE users SET level = coalesce(?, level), roles = coalesce(?, roles),
-                       password = coalesce(?, password) WHERE id = ?";
-            db.execute(sql, params![change.level, roles, change.password, id.0])?;
-            if change.password.is_some() {
-                db.execute("DELETE FROM sessions WHERE user = ?", [id.0])?;
-            }
-            Ok(())
-        })
+        let sql = "UPDATE users SET level = coalesce(?, level), roles = coalesce(?, roles),
+                   password = coalesce(?, password) WHERE id = ?";
+        self.run(sql, params![change.level, roles, change.password, id.0])?;
+        if change.password.is_some() {
+            self.run("DELETE FROM sessions WHERE user = ?", [id.0])?;
+        }
+        self.touch(id)
     }
 
-    /// Removes a user with her sessions and tokens.
+    /// Removes a user with her sessions, tokens, relations and consents. Her records stay.
     pub fn remove_user(&self, id: UserId) -> Result<(), Error> {
-        self.write(|db| db.execute("DELETE FROM users WHERE id = ?", [id.0]).map(drop))
+        self.run("INSERT INTO departed SELECT id, name, folded FROM users WHERE id = ?", [id.0])?;
+        self.run("DELETE FROM users WHERE id = ?", [id.0])?;
+        self.touch(id)
     }
+}
 
+impl Store {
     pub fn account(&self, folded: &str) -> Result<Option<Account>, Error> {
         let sql = format!("SELECT {USER}, password FROM users WHERE folded = ?");
         let account = |row: &Row<'_>| Ok(Account { user: user(row)?, password: row.get(4)? });
-        self.read(|db| db.prepare_cached(&sql)?.query_row([folded], account).optional())
+        self.db.read(|db| db.prepare_cached(&sql)?.query_row([folded], account).optional())
     }
 
     pub fn user(&self, id: UserId) -> Result<Option<User>, Error> {
         let sql = format!("SELECT {USER} FROM users WHERE id = ?");
-        self.read(|db| db.prepare_cached(&sql)?.query_row([id.0], user).optional())
+        self.db.read(|db| db.prepare_cached(&sql)?.query_row([id.0], user).optional())
     }
 
     pub fn users(&self) -> Result<Vec<User>, Error> {
         let sql = format!("SELECT {USER} FROM users ORDER BY folded");
-        self.read(|db| db.prepare(&sql)?.query_map([], user)?.collect())
+        self.db.read(|db| db.prepare(&sql)?.query_map([], user)?.collect())
     }
 }
 

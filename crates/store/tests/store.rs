@@ -6,14 +6,18 @@ fn open() -> (tempfile::TempDir, Store) {
     (folder, store)
 }
 
+fn add_user(store: &Store, name: &str) -> Option<labels::UserId> {
+    store.change(|change| change.add_user(name, name, &UserChange::default())).unwrap()
+}
+
 #[test]
 fn a_reused_name_inherits_nothing() {
     let (_folder, store) = open();
-    let add = || store.add_user("ann", "ann", &UserChange::default()).unwrap();
+    let add = || add_user(&store, "ann");
     let first = add().unwrap();
-    store.add_token("t", &[1; 32], first).unwrap();
+    store.change(|change| change.add_token("t", &[1; 32], first)).unwrap();
     assert_eq!(add(), None);
-    store.remove_user(first).unwrap();
+    store.change(|change| change.remove_user(first)).unwrap();
     assert_ne!(add().unwrap(), first);
     assert_eq!(store.user_by_token(&[1; 32]).unwrap(), None);
 }
@@ -21,7 +25,7 @@ fn a_reused_name_inherits_nothing() {
 #[test]
 fn a_cookie_holds_on_one_host_until_the_password_changes() {
     let (folder, store) = open();
-    let ann = store.add_user("ann", "ann", &UserChange::default()).unwrap().unwrap();
+    let ann = add_user(&store, "ann").unwrap();
     let session = store.add_session(ann, None, now() + 60).unwrap().unwrap();
     assert!(store.add_cookie(&[2; 32], session, "a.org").unwrap());
     assert!(store.user_by_cookie(&[2; 32], "a.org").unwrap().is_some());
@@ -29,7 +33,7 @@ fn a_cookie_holds_on_one_host_until_the_password_changes() {
 
     let before = store.revision().unwrap();
     let change = UserChange { password: Some("new".into()), ..UserChange::default() };
-    Store::open(folder.path()).unwrap().change_user(ann, &change).unwrap();
+    Store::open(folder.path()).unwrap().change(|it| it.change_user(ann, &change)).unwrap();
     assert!(store.revision().unwrap() > before);
     assert!(store.user_by_cookie(&[2; 32], "a.org").unwrap().is_none());
     assert_eq!(store.add_session(ann, None, now() + 60).unwrap(), None);

@@ -1,9 +1,10 @@
-//! What the gateway and the portal both do for browsers: cookies, origins and pages.
+//! What the parts that speak HTTP have in common: cookies, origins, pages and forwarded headers.
 
 #![forbid(unsafe_code)]
 
 pub mod cookies;
 mod credential;
+pub mod forward;
 mod origin;
 mod page;
 mod place;

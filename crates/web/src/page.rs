@@ -138,7 +138,15 @@ impl From<Denied> for Problem {
             ),
             Denied::NotAllowed => (
                 StatusCode::FORBIDDEN,
-                "You may not use this app. Ask its operator if you need to.",
+                "You may not use this app, or see what this address is about. Ask its operator if you need to.",
+            ),
+            Denied::Ambiguous => (
+                StatusCode::BAD_REQUEST,
+                "This address could be about more than one person. Write it plainly.",
+            ),
+            Denied::Unrecorded => (
+                StatusCode::SERVICE_UNAVAILABLE,
+                "The audit log cannot be written just now, so nothing can be shown. Tell the operator.",
             ),
             Denied::NoSuchApp => (StatusCode::NOT_FOUND, "There is no app at this address."),
             Denied::UserFull => (

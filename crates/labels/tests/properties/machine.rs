@@ -13,6 +13,7 @@ use crate::model::{self, COLLECTIONS, Model, PEOPLE, SERVICES};
 pub enum Op {
     Read(&'static str, i64),
     Write(&'static str, i64),
+    Rename([(&'static str, i64); 2]),
     People(&'static str),
     Connect(&'static str),
     Call(Option<UserId>),
@@ -32,6 +33,7 @@ pub fn requests() -> impl Strategy<Value = Vec<Request>> {
     let op = prop_oneof![
         4 => place().prop_map(|(collection, person)| Op::Read(collection, person)),
         4 => place().prop_map(|(collection, person)| Op::Write(collection, person)),
+        2 => [place(), place()].prop_map(Op::Rename),
         1 => select(&COLLECTIONS[..]).prop_map(Op::People),
         2 => select(&SERVICES[..]).prop_map(Op::Connect),
         1 => model::person().prop_map(Op::Call),
@@ -165,6 +167,18 @@ impl<'a> Machine<'a> {
                 assert!(memory.origins.flows_to(&true_label(self.model, place)), "wrote down");
                 self.records.insert(place, memory.clone());
                 self.allowed_writes += 1;
+                Ok(effect)
+            }
+            Op::Rename(places) => {
+                let [from, to] =
+                    places.map(|(collection, person)| place(self.model, collection, person));
+                let address = |(collection, person)| Address { collection, person };
+                let effect = flow.rename(now, self.app, address(from), address(to))?;
+                // Each of the two records now tells of the other, and of what the instance holds.
+                for place in [from, to] {
+                    memory.absorb(&self.records[&place]);
+                }
+                self.records.extend([(from, memory.clone()), (to, memory.clone())]);
                 Ok(effect)
             }
             Op::People(collection) => {

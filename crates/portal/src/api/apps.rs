@@ -1,6 +1,7 @@
-use axum::Json;
+use audit::Actor;
 use axum::extract::rejection::JsonRejection;
 use axum::extract::{Path, State};
+use axum::{Extension, Json};
 use config::{App, AppSpec, Program};
 use http::StatusCode;
 use monitor::{Error, Monitor};
@@ -90,12 +91,13 @@ pub(super) async fn show(
 )]
 pub(super) async fn add(
     State(monitor): Shared,
+    Extension(by): Extension<Actor>,
     new: Result<Json<NewApp>, JsonRejection>,
 ) -> Result<(StatusCode, Json<AppRow>), Fault> {
     let Json(NewApp { name, settings }) = new?;
     let spec = AppSpec::from_json(settings).map_err(|it| Error::from(it.within("apps", &name)))?;
     let (shared, copy) = (monitor.clone(), name.clone());
-    finish(async move { shared.register(&copy, spec).await }).await?;
+    finish(async move { shared.register(&copy, spec, &by).await }).await?;
     Ok((StatusCode::CREATED, row(&monitor, &name)?))
 }
 
@@ -110,9 +112,12 @@ pub(super) async fn add(
 )]
 pub(super) async fn remove(
     State(monitor): Shared,
+    Extension(by): Extension<Actor>,
     Path(name): Path<String>,
 ) -> Result<StatusCode, Fault> {
-    finish(async move { monitor.unregister(&name).await }).await.map(|()| StatusCode::NO_CONTENT)
+    finish(async move { monitor.unregister(&name, &by).await })
+        .await
+        .map(|()| StatusCode::NO_CONTENT)
 }
 
 /// Read the configuration file again
@@ -123,8 +128,11 @@ pub(super) async fn remove(
         (status = BAD_REQUEST, description = "It is wrong, and the old one stays", body = FaultBody),
     ),
 )]
-pub(super) async fn reload(State(monitor): Shared) -> Result<Json<Reloaded>, Fault> {
-    Ok(Json(Reloaded { warnings: finish(async move { monitor.reload().await }).await? }))
+pub(super) async fn reload(
+    State(monitor): Shared,
+    Extension(by): Extension<Actor>,
+) -> Result<Json<Reloaded>, Fault> {
+    Ok(Json(Reloaded { warnings: finish(async move { monitor.reload(&by).await }).await? }))
 }
 
 fn row(monitor: &Monitor, name: &str) -> Result<Json<AppRow>, Fault> {

@@ -1,6 +1,7 @@
-use axum::Json;
+use audit::Actor;
 use axum::extract::rejection::JsonRejection;
 use axum::extract::{Path, State};
+use axum::{Extension, Json};
 use http::StatusCode;
 use monitor::InstanceInfo;
 use serde::{Deserialize, Serialize};
@@ -24,6 +25,21 @@ pub struct InstanceRow {
     pub pid: Option<u32>,
     /// The name of the machine that it runs on.
     pub node: String,
+    /// The instance that has called it, whose label it shares.
+    pub caller: Option<String>,
+    /// The apps that it has called.
+    pub calls: Vec<Calls>,
+}
+
+/// The calls of an instance to one app.
+#[derive(Deserialize, Serialize, ToSchema)]
+pub struct Calls {
+    pub app: String,
+    pub calls: u64,
+    /// In the bodies of requests.
+    pub bytes_sent: u64,
+    /// In the bodies of answers.
+    pub bytes_received: u64,
 }
 
 /// An instance to start.
@@ -36,7 +52,9 @@ pub struct NewInstance {
 }
 
 impl From<InstanceInfo> for InstanceRow {
-    fn from(InstanceInfo { id, app, state, user, label, pid }: InstanceInfo) -> InstanceRow {
+    fn from(
+        InstanceInfo { id, app, state, user, label, pid, caller, calls }: InstanceInfo,
+    ) -> InstanceRow {
         let state = match state {
             monitor::State::Starting => "starting",
             monitor::State::Spare => "spare",
@@ -45,7 +63,25 @@ impl From<InstanceInfo> for InstanceRow {
             monitor::State::Idle | monitor::State::Ending => "idle",
         };
         let node = rustix::system::uname().nodename().to_string_lossy().into_owned();
-        InstanceRow { id: id.to_string(), app, state: state.to_owned(), user, label, pid, node }
+        let row = |it: monitor::Traffic| Calls {
+            app: it.app,
+            calls: it.calls,
+            bytes_sent: it.sent,
+            bytes_received: it.received,
+        };
+        let (caller, calls) =
+            (caller.map(|id| id.to_string()), calls.into_iter().map(row).collect());
+        InstanceRow {
+            id: id.to_string(),
+            app,
+            state: state.to_owned(),
+            user,
+            label,
+            pid,
+            node,
+            caller,
+            calls,
+        }
     }
 }
 
@@ -88,10 +124,14 @@ pub(super) async fn show(
 )]
 pub(super) async fn start(
     State(monitor): Shared,
+    Extension(by): Extension<Actor>,
     new: Result<Json<NewInstance>, JsonRejection>,
 ) -> Result<(StatusCode, Json<InstanceRow>), Fault> {
     let Json(NewInstance { app, user }) = new?;
-    Ok((StatusCode::CREATED, Json(monitor.start_instance(&app, user.as_deref()).await?.into())))
+    Ok((
+        StatusCode::CREATED,
+        Json(monitor.start_instance(&app, user.as_deref(), &by).await?.into()),
+    ))
 }
 
 /// Stop an instance, and wait until it is gone
@@ -104,8 +144,9 @@ pub(super) async fn start(
 )]
 pub(super) async fn stop(
     State(monitor): Shared,
+    Extension(by): Extension<Actor>,
     Path(id): Path<String>,
 ) -> Result<StatusCode, Fault> {
-    monitor.stop_instance(&id).await?;
+    monitor.stop_instance(&id, &by).await?;
     Ok(StatusCode::NO_CONTENT)
 }

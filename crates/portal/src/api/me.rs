@@ -25,7 +25,7 @@ pub(super) async fn show(
     Extension(identity): Extension<Arc<Identity>>,
 ) -> Json<Me> {
     let (site, user) = (monitor.site(), &identity.user);
-    let apps = site.apps().filter(|(app, _)| site.admits(app, user));
+    let apps = site.apps().filter(|(app, _)| monitor.admits(app, user));
     Json(Me {
         name: user.name.clone(),
         level: site.config.policy.effective_level(user.level.as_deref()).to_owned(),

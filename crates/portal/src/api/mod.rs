@@ -4,14 +4,16 @@ mod apps;
 mod fault;
 mod instances;
 mod me;
+mod rights;
 
 use std::sync::Arc;
 
+use audit::Actor;
 use axum::extract::{Path, Request, State};
 use axum::middleware::{self, Next};
 use axum::response::Response;
 use axum::routing::{get, post};
-use axum::{Json, Router};
+use axum::{Extension, Json, Router};
 use http::header::CACHE_CONTROL;
 use http::{HeaderValue, StatusCode};
 use identity::Identity;
@@ -27,6 +29,9 @@ pub use instances::{InstanceRow, NewInstance};
 
 use crate::caller::caller;
 
+/// On the control socket, it says whose account a command runs under.
+pub const OPERATOR: &str = "x-ppce-operator";
+
 type Shared = State<Arc<Monitor>>;
 
 #[derive(OpenApi)]
@@ -34,12 +39,12 @@ type Shared = State<Arc<Monitor>>;
     info(
         title = "ppce",
         version = "1",
-        description = "Manages apps and instances. All but /api/v1/me needs the role admin. \
+        description = "Manages apps and instances. All that is not under /api/v1/me needs the role admin. \
                        Each route answers 401 without a valid credential, and 403 without the role.",
         license(name = "Apache-2.0", identifier = "Apache-2.0"),
     ),
     paths(
-        me::show,
+        me::show, rights::trail, rights::emergency,
         apps::list, apps::add, apps::show, apps::remove, apps::reload,
         instances::list, instances::start, instances::show, instances::stop,
     ),
@@ -61,6 +66,8 @@ pub(crate) fn for_users(monitor: &Arc<Monitor>) -> Router<Arc<Monitor>> {
     management()
         .route_layer(middleware::from_fn(admins_only))
         .route("/api/v1/me", get(me::show))
+        .route("/api/v1/me/trail", get(rights::trail))
+        .route("/api/v1/me/emergencies", post(rights::emergency))
         .route_layer(middleware::from_fn_with_state(monitor.clone(), identify))
         .route("/api/v1/openapi.json", get(async || Json(Document::openapi())))
 }
@@ -69,10 +76,25 @@ pub(crate) fn for_users(monitor: &Arc<Monitor>) -> Router<Arc<Monitor>> {
 pub(crate) fn for_operator() -> Router<Arc<Monitor>> {
     let sync = async |State(monitor): Shared| monitor.sync().await.map_err(Fault::from);
     // Output carries its instance's label, and the role admin gives no clearance.
-    let output = async |State(monitor): Shared, Path(id): Path<String>| {
-        monitor.output(&id).map_err(Fault::from)
+    let output =
+        async |State(monitor): Shared, Extension(by): Extension<Actor>, Path(id): Path<String>| {
+            monitor.output(&id, &by).await.map_err(Fault::from)
+        };
+    let forget = async |State(monitor): Shared, Path(id): Path<i64>| {
+        monitor.forget(labels::UserId(id)).await
     };
-    management().route("/control/sync", post(sync)).route("/control/output/{id}", get(output))
+    let name_operator = async |mut request: Request| {
+        let name =
+            request.headers().get(OPERATOR).and_then(|it| it.to_str().ok()).unwrap_or("unknown");
+        let by = Actor::Operator(name.to_owned());
+        request.extensions_mut().insert(by);
+        request
+    };
+    management()
+        .route("/control/sync", post(sync))
+        .route("/control/output/{id}", get(output))
+        .route("/control/forget/{person}", post(forget))
+        .layer(middleware::map_request(name_operator))
 }
 
 fn management() -> Router<Arc<Monitor>> {
@@ -95,6 +117,7 @@ async fn identify(State(monitor): Shared, request: Request, next: Next) -> Resul
     let unknown = || Problem::from(Denied::SignInNeeded);
     let place: &Place = head.extensions.get().ok_or_else(unknown)?;
     let identity = caller(&monitor, &head, place).await?.ok_or_else(unknown)?;
+    head.extensions.insert(Actor::User(identity.user.clone()));
     head.extensions.insert(identity);
     let mut response = next.run(Request::from_parts(head, body)).await;
     response.headers_mut().insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));

@@ -120,6 +120,11 @@ impl App {
         self.shared.cgroup.wait().context("wait for its cgroup")
     }
 
+    /// Puts this process, and the file servers that it will start, under the app's limits.
+    pub fn share_cgroup(&self) -> Result<(), Error> {
+        self.shared.cgroup.enter().context("join its cgroup")
+    }
+
     /// Has it give up its privileges, take the Landlock rules and execute the app.
     pub fn launch(&self, run: &Run, landlock: OwnedFd) -> Result<(), Error> {
         let launch = || {

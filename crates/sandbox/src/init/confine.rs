@@ -7,13 +7,14 @@ use landlock::{
     ABI, Access, AccessFs, BitFlags, PathBeneath, PathFd, Ruleset, RulesetAttr, RulesetCreated,
     RulesetCreatedAttr, Scope, make_bitflags,
 };
+use rustix::fs::{Mode, OFlags};
 use rustix::process::{Pid, Resource, Rlimit, getrlimit, prlimit};
 use rustix::thread::{CapabilitySet, CapabilitySets, set_capabilities, set_keep_capabilities};
 
 use super::root::inside;
 use crate::cgroup::Dials;
 use crate::error::check;
-use crate::{Child, Context, Error, HOME, Limits};
+use crate::{Child, Context, DATA, Error, HOME, Limits};
 
 const LANDLOCK: ABI = ABI::V6;
 const MAX_DESCRIPTORS: u64 = 16_384;
@@ -40,9 +41,9 @@ pub(super) fn empty_bounding_set() -> rustix::io::Result<()> {
     Ok(())
 }
 
-pub(super) fn limit(dials: Dials, app: Pid, limits: Limits) -> Result<(), Error> {
-    // This process counts too.
-    let processes = limits.processes.map(|count| count + 1);
+/// `own` counts ppce's processes in the sandbox, which come on top of the app's.
+pub(super) fn limit(dials: Dials, app: Pid, limits: Limits, own: u32) -> Result<(), Error> {
+    let processes = limits.processes.map(|count| count + own);
     let mapped = limits.memory.filter(|_| !dials.has_memory()).map(|it| it * MAPPED_PER_USED);
     dials.set(Limits { processes, ..limits })?;
     // The count of processes is kept per user namespace, so it holds without a cgroup too.
@@ -94,16 +95,41 @@ impl Rules {
         self.allow(HOME, own())
     }
 
-    pub fn finish(self) -> Result<OwnedFd, Error> {
-        Option::from(self.0).ok_or_else(|| {
-            Error::new("this kernel has Landlock switched off").help("see `ppce doctor`")
-        })
+    pub fn finish(self, with_data: bool) -> Result<OwnedFd, Error> {
+        let off = || Error::new("this kernel has Landlock switched off").help("see `ppce doctor`");
+        let rules = Option::from(self.0).ok_or_else(off)?;
+        if with_data {
+            allow_data(&rules).context("let it write to /data")?;
+        }
+        Ok(rules)
     }
 
     fn allow(self, path: &str, access: BitFlags<AccessFs>) -> Result<Rules, Error> {
         let rule = PathBeneath::new(PathFd::new(inside(path)).map_err(landlock_failed)?, access);
         self.0.add_rule(rule).map(Rules).map_err(landlock_failed)
     }
+}
+
+/// The landlock crate would look at the folder, and so wait for a file server that has not started.
+fn allow_data(rules: &OwnedFd) -> io::Result<()> {
+    const PATH_BENEATH: u32 = 1;
+    #[repr(C, packed)]
+    struct Beneath(u64, i32);
+
+    let known = AccessFs::from_all(ABI::from(landlock_version().unwrap_or(0) as i32));
+    let folder = rustix::fs::open(inside(DATA), OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+    let rule = Beneath((own() & known).bits(), folder.as_raw_fd());
+    // SAFETY: the kernel only reads the rule, which has the layout of `landlock_path_beneath_attr`.
+    check(unsafe {
+        libc::syscall(
+            libc::SYS_landlock_add_rule,
+            rules.as_raw_fd(),
+            PATH_BENEATH,
+            &raw const rule,
+            0,
+        )
+    })
+    .map(drop)
 }
 
 /// Puts this process under finished rules.

@@ -4,18 +4,20 @@
 
 mod app;
 mod confine;
+mod files;
 mod network;
 mod root;
 mod supervise;
 
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::LazyLock;
+use std::sync::{LazyLock, OnceLock};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::thread::{UnshareFlags, unshare_unsafe};
 
 pub use confine::landlock_version;
+pub use files::{DATA, FileServer, check_fuse};
 
 use crate::launcher::{NAMESPACE_REMEDY, watch_children};
 use crate::protocol::{Order, Prepare, Report};
@@ -23,13 +25,18 @@ use crate::seccomp::{self, Program};
 use crate::{Child, Context, Error, Exit, Ids, Kind, channel, serve, spread};
 use app::App;
 use confine::Rules;
+use files::Files;
 use root::Root;
+use supervise::Watched;
 
 /// Compiled once, in the launcher.
 static LAST_FILTER: LazyLock<Program> = LazyLock::new(|| seccomp::x86_64::last().compile());
 
+static FILE_SERVER: OnceLock<FileServer> = OnceLock::new();
+
 /// Runs the launcher of sandboxes.
-pub fn launcher_main() -> Result<(), Error> {
+pub fn launcher_main(file_server: FileServer) -> Result<(), Error> {
+    FILE_SERVER.get_or_init(|| file_server);
     rustix::thread::set_no_new_privs(true).context("give up new privileges")?;
     seccomp::x86_64::inherited().compile().install().context("install a seccomp filter")?;
     LazyLock::force(&LAST_FILTER);
@@ -65,19 +72,39 @@ fn live(child: &mut Child<'_>) -> Result<Exit, Error> {
     tell(child, &Report::Prepared, Some(output))?;
 
     // The host's files are needed up to `enter`.
-    let Order { run, connect_early } = child.receive()?.0;
+    let (Order { run, connect_early }, streams) = child.receive::<Order>()?;
+    if let [input, output] = &streams[..] {
+        rustix::stdio::dup2_stdin(input)
+            .and(rustix::stdio::dup2_stdout(output))
+            .context("set up its streams")?;
+    }
+    let files = FILE_SERVER
+        .get()
+        .filter(|_| run.files)
+        .map(|it| Files::mount(it, child.ids))
+        .transpose()?;
+    files.iter().try_for_each(|_| app.share_cgroup())?;
     root.furnish(&run)?;
     if run.home.is_some() {
         rules = rules.with_home()?;
     }
-    confine::limit(dials, app.pid, run.limits)?;
+    confine::limit(dials, app.pid, run.limits, 1 + u32::from(run.files))?;
     let listener = early.map_or_else(|| app.join(&exits), Ok)?;
     network::allow_port(run.port).context("allow a low port")?;
+    let door = |port: &u16| network::open_door(*port).map(|socket| (*port, socket));
+    let doors = run.doors.iter().map(door).collect::<Result<_, _>>().context("open its ports")?;
+    let rules = rules.finish(run.files)?;
     root.enter()?;
-    app.launch(&run, rules.finish()?)?;
+    app.launch(&run, rules)?;
     // The app cannot reach this process, which hears nothing from it before the next step.
     confine::drop_privileges(child)?;
-    supervise::run(child, &app, [listener, &exits], run.port, connect_early)
+    supervise::run(
+        child,
+        &app,
+        Watched { listener, exits: &exits, doors, files },
+        run.port,
+        connect_early,
+    )
 }
 
 /// Sets the streams that the app inherits, and returns the pipe that its output goes to.

@@ -6,17 +6,29 @@ use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
+use rustix::net::{SocketFlags, accept_with};
 use rustix::process::{WaitOptions, wait};
 
 use super::app::App;
+use super::files::Files;
 use super::network::{self, Call};
 use super::tell;
 use crate::launcher::child_signals;
 use crate::protocol::{Report, Request};
-use crate::{Child, Context, Error, Exit};
+use crate::{Child, Context, Door, Error, Exit};
 
 /// For an app that is slower to start, connecting early gains nothing worth having.
 const EARLY: Duration = Duration::from_millis(10);
+
+/// What it waits on, besides the server.
+pub(super) struct Watched<'a> {
+    /// Reports the app's calls to `listen`.
+    pub listener: &'a OwnedFd,
+    pub exits: &'a OwnedFd,
+    /// Listening sockets, by their ports.
+    pub doors: Vec<(u16, OwnedFd)>,
+    pub files: Option<Files>,
+}
 
 struct Supervisor {
     port: u16,
@@ -32,7 +44,7 @@ struct Supervisor {
 pub(super) fn run(
     child: &mut Child<'_>,
     app: &App,
-    [listener, exits]: [&OwnedFd; 2],
+    Watched { listener, exits, doors, mut files }: Watched<'_>,
     port: u16,
     connect_early: bool,
 ) -> Result<Exit, Error> {
@@ -46,9 +58,22 @@ pub(super) fn run(
         exit: None,
     };
     loop {
-        let mut fds = [&child.channel, listener, exits].map(|fd| PollFd::new(fd, PollFlags::IN));
+        let others =
+            doors.iter().map(|(_, socket)| socket).chain(files.as_ref().map(Files::watched));
+        let all = [&child.channel, listener, exits].into_iter().chain(others);
+        let mut fds: Vec<PollFd<'_>> = all.map(|fd| PollFd::new(fd, PollFlags::IN)).collect();
         rustix::io::retry_on_intr(|| poll(&mut fds, None)).context("wait")?;
-        let [asked, called, exited] = fds.map(|fd| fd.revents());
+        let events: Vec<PollFlags> = fds.iter().map(PollFd::revents).collect();
+        let [asked, called, exited] = [0, 1, 2].map(|index| events[index]);
+        for ((port, door), _) in doors.iter().zip(&events[3..]).filter(|(_, it)| !it.is_empty()) {
+            if let Ok(socket) = accept_with(door, SocketFlags::NONBLOCK | SocketFlags::CLOEXEC) {
+                tell(child, &Report::Knock(Door::Port(*port)), Some(socket))?;
+            }
+        }
+        let wanted = files.as_mut().filter(|_| !events[3 + doors.len()].is_empty());
+        if let Some(channel) = wanted.and_then(Files::start_server) {
+            tell(child, &Report::Knock(Door::Files), Some(channel))?;
+        }
         if !exited.is_empty() {
             child_signals(exits);
             if let Some(exit) = state.reap(app) {

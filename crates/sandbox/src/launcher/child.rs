@@ -45,19 +45,10 @@ impl<'a> Child<'a> {
         // These are the launcher's channel to the server, and the server's log.
         rustix::stdio::dup2_stdin(rustix::stdio::stdout())?;
         rustix::stdio::dup2_stderr(rustix::stdio::stdout())?;
-        let own =
-            [Some(&channel), progress.ids_mapped.as_ref(), progress.cgroup_made.as_ref(), None];
-        let mut keep = own.map(|fd| fd.map_or(i32::MAX, AsRawFd::as_raw_fd));
-        keep.sort_unstable();
-        let mut first = 3;
-        for kept in keep {
-            if first < kept {
-                // SAFETY: the owners of these descriptors are in the launcher's stack frames, to
-                // which a child never returns.
-                check(unsafe { libc::syscall(libc::SYS_close_range, first, kept - 1, 0) })?;
-            }
-            first = kept.saturating_add(1);
-        }
+        let own = [Some(&channel), progress.ids_mapped.as_ref(), progress.cgroup_made.as_ref()];
+        // SAFETY: the owners of the others are in the launcher's stack frames, to which a child
+        // never returns.
+        unsafe { close_all_but(own) }?;
         Ok(Child { channel, ids, cgroup, progress, buffer })
     }
 
@@ -106,6 +97,25 @@ impl<'a> Child<'a> {
             _ => Err(Error::new("the server is gone")),
         }
     }
+}
+
+/// Closes each descriptor from 3 on that is not among `kept`.
+///
+/// # Safety
+///
+/// Their owners must never use or drop them again.
+pub(crate) unsafe fn close_all_but<const N: usize>(kept: [Option<&OwnedFd>; N]) -> io::Result<()> {
+    let mut keep = kept.map(|fd| fd.map_or(i32::MAX, AsRawFd::as_raw_fd));
+    keep.sort_unstable();
+    let mut first = 3;
+    for kept in keep.into_iter().chain([i32::MAX]) {
+        if first < kept {
+            // SAFETY: the caller vouches for the descriptors.
+            check(unsafe { libc::syscall(libc::SYS_close_range, first, kept - 1, 0) })?;
+        }
+        first = kept.saturating_add(1);
+    }
+    Ok(())
 }
 
 /// Sets what all children inherit, and returns a descriptor that is readable when one has exited.

@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 
 pub use allocator::Allocator;
 pub use child::Child;
-pub(crate) use child::{child_signals, watch_children};
+pub(crate) use child::{child_signals, close_all_but, watch_children};
 pub use client::{Launcher, Process};
 pub use process::serve;
 

@@ -85,6 +85,23 @@ const SET_UP: [i64; 8] = [
     SYS_clone3,
 ];
 
+/// All that a file server may call. It can open nothing, so it has only what it is handed.
+#[rustfmt::skip]
+const FILE_SERVER: &[i64] = &[
+    // The kernel's requests, the monitor's answers, and the files that come with those.
+    SYS_read, SYS_write, SYS_writev, SYS_sendmsg, SYS_recvmsg, SYS_pread64, SYS_pwrite64, SYS_lseek,
+    SYS_ftruncate, SYS_copy_file_range, SYS_statx, SYS_fstat, SYS_pipe2, SYS_splice, SYS_fcntl, SYS_close,
+    // What Rust's standard library needs.
+    SYS_brk, SYS_mmap, SYS_mremap, SYS_munmap, SYS_madvise, SYS_getrandom, SYS_clock_gettime,
+    SYS_exit_group,
+];
+
+pub(crate) fn file_server() -> Filter {
+    let mut filter = Filter::new(Action::Fail(ENOSYS));
+    FILE_SERVER.iter().for_each(|call| filter.set(*call, Action::Allow));
+    filter
+}
+
 /// The allow-list. The launcher takes it once and each sandbox inherits it, at no cost.
 pub(crate) fn inherited() -> Filter {
     let mut filter = Filter::new(Action::Fail(ENOSYS));

@@ -38,12 +38,12 @@ struct Shared {
 }
 
 impl Link {
-    /// A new link, and its other end for a guest's net device.
-    pub fn new() -> io::Result<(Link, Attachment)> {
+    /// A new link, and its other end for a guest's net device. The guest may connect to `doors`.
+    pub fn new(doors: &[u16]) -> io::Result<(Link, Attachment)> {
         let (ours, theirs) = channel::pair(SocketType::SEQPACKET)?;
         rustix::io::ioctl_fionbio(&theirs, true)?;
         sockopt::set_socket_send_buffer_size(&theirs, SOCKET_BUFFER)?;
-        let stack = Mutex::new(Stack::new(&ours));
+        let stack = Mutex::new(Stack::new(&ours, doors));
         let link =
             Link(Arc::new(Shared { fd: channel::watch(ours)?, stack, sooner: Notify::new() }));
         let properties = Properties::Net { mac: wire::GUEST_MAC.0, mtu: wire::MTU as u16 };
@@ -56,8 +56,9 @@ impl Link {
         stream.established().await.map(|()| stream)
     }
 
-    /// Moves frames and runs timers, until the guest has closed its end.
-    pub async fn drive(&self) {
+    /// Moves frames and runs timers, until the guest has closed its end. `accept` gets each connection
+    /// that the guest makes, with its port.
+    pub async fn drive(&self, accept: impl Fn(u16, Stream)) {
         let Shared { fd, stack, sooner } = &*self.0;
         loop {
             let (deadline, blocked) = stack.lock().plan();
@@ -76,6 +77,10 @@ impl Link {
                 () = timer => None,
             };
             let Some(drained) = stack.lock().exchange(fd.get_ref()) else { return };
+            let accepted = std::mem::take(&mut stack.lock().accepted);
+            accepted
+                .into_iter()
+                .for_each(|(port, handle)| accept(port, Stream::new(self.clone(), handle)));
             match ready {
                 Some(mut ready) if drained => ready.clear_ready(),
                 // A guest that floods its link gets its turn like any other task.

@@ -7,11 +7,13 @@ use std::time::{Duration, Instant};
 use rustix::io::Errno;
 use smoltcp::iface::{Config, Interface, PollResult, SocketHandle, SocketSet};
 use smoltcp::socket::{AnySocket, tcp};
-use smoltcp::wire::{HardwareAddress, IpCidr};
+use smoltcp::wire::{HardwareAddress, IpCidr, IpProtocol, Ipv4Packet, TcpPacket};
 
 use super::wire::{Backlog, FRAME, GUEST, HOST, Wire};
 
 const MAX_CONNECTIONS: usize = 1024;
+/// Connections that the guest has begun and not completed.
+const MAX_GREETED: usize = 16;
 /// In each direction, for each connection.
 const BUFFER: usize = 48 << 10;
 const FIRST_PORT: u16 = 32_768;
@@ -24,13 +26,18 @@ pub(super) struct Stack {
     backlog: Backlog,
     started: Instant,
     next_port: u16,
+    /// The ports that the guest may connect to.
+    doors: Vec<u16>,
+    greeted: Vec<(u16, SocketHandle)>,
+    /// Connections by the guest that have yet to be handed on, with their ports.
+    pub accepted: Vec<(u16, SocketHandle)>,
     /// What the driver is waiting for: this time, and room in the socket.
     planned: (Option<Instant>, bool),
     closed: bool,
 }
 
 impl Stack {
-    pub fn new(fd: &OwnedFd) -> Stack {
+    pub fn new(fd: &OwnedFd, doors: &[u16]) -> Stack {
         let mut backlog = Backlog::new();
         let mut wire = Wire { fd, backlog: &mut backlog, arrived: None };
         wire.introduce();
@@ -43,6 +50,9 @@ impl Stack {
             backlog,
             started: Instant::now(),
             next_port: FIRST_PORT,
+            doors: doors.to_vec(),
+            greeted: Vec::new(),
+            accepted: Vec::new(),
             planned: (None, false),
             closed: false,
         }
@@ -63,15 +73,11 @@ impl Stack {
         }
         loop {
             self.next_port = self.next_port.checked_add(1).unwrap_or(FIRST_PORT);
-            if !taken.contains(&self.next_port) {
+            if !taken.contains(&self.next_port) && !self.doors.contains(&self.next_port) {
                 break;
             }
         }
-        let buffer = || tcp::SocketBuffer::new(vec![0; BUFFER]);
-        let mut socket = tcp::Socket::new(buffer(), buffer());
-        socket.set_nagle_enabled(false);
-        // Long enough for the next request to carry it, and too short to stall a guest that waits.
-        socket.set_ack_delay(Some(smoltcp::time::Duration::from_millis(1)));
+        let mut socket = new_socket();
         socket
             .connect(self.interface.context(), (GUEST, port), self.next_port)
             .map_err(io::Error::other)?;
@@ -106,11 +112,7 @@ impl Stack {
                     self.close();
                     return None;
                 }
-                Ok(len) => {
-                    let mut wire = Wire { fd, backlog: &mut self.backlog, arrived: None };
-                    wire.accept(&frame[..len]);
-                    self.interface.poll_ingress_single(now, &mut wire, &mut self.sockets);
-                }
+                Ok(len) => self.take_in(fd, now, &frame[..len]),
             }
         }
         self.flush(fd);
@@ -137,6 +139,29 @@ impl Stack {
         self.planned
     }
 
+    /// A socket listens only for the one packet that it is made for, so an idle link has none.
+    fn take_in(&mut self, fd: &OwnedFd, now: smoltcp::time::Instant, frame: &[u8]) {
+        let mut wire = Wire { fd, backlog: &mut self.backlog, arrived: None };
+        wire.accept(frame);
+        let knock = wire.arrived.and_then(syn_port).filter(|port| self.doors.contains(port));
+        let has_room =
+            || self.greeted.len() < MAX_GREETED && self.sockets.iter().count() < MAX_CONNECTIONS;
+        if let Some(port) = knock.filter(|_| has_room()) {
+            let mut socket = new_socket();
+            self.greeted
+                .extend(socket.listen(port).ok().map(|()| (port, self.sockets.add(socket))));
+        }
+        self.interface.poll_ingress_single(now, &mut wire, &mut self.sockets);
+        self.greeted.retain(|&(port, handle)| {
+            match self.sockets.get::<tcp::Socket<'_>>(handle).state() {
+                tcp::State::SynReceived => return true,
+                tcp::State::Listen | tcp::State::Closed => _ = self.sockets.remove(handle),
+                _ => self.accepted.push((port, handle)),
+            }
+            false
+        });
+    }
+
     fn wants(&mut self) -> (Option<Instant>, bool) {
         if !self.backlog.is_empty() {
             return (None, true);
@@ -157,4 +182,21 @@ impl Stack {
     fn now(&self) -> smoltcp::time::Instant {
         smoltcp::time::Instant::from_micros(self.started.elapsed().as_micros() as i64)
     }
+}
+
+fn new_socket() -> tcp::Socket<'static> {
+    let buffer = || tcp::SocketBuffer::new(vec![0; BUFFER]);
+    let mut socket = tcp::Socket::new(buffer(), buffer());
+    socket.set_nagle_enabled(false);
+    // Long enough for the next request to carry it, and too short to stall a guest that waits.
+    socket.set_ack_delay(Some(smoltcp::time::Duration::from_millis(1)));
+    socket
+}
+
+/// The port that an IP packet asks to connect to, if it does.
+fn syn_port(packet: &[u8]) -> Option<u16> {
+    let packet =
+        Ipv4Packet::new_checked(packet).ok().filter(|it| it.next_header() == IpProtocol::Tcp)?;
+    let segment = TcpPacket::new_checked(packet.payload()).ok()?;
+    (segment.syn() && !segment.ack()).then(|| segment.dst_port())
 }

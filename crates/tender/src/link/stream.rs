@@ -15,6 +15,10 @@ pub struct Stream {
 }
 
 impl Stream {
+    pub(super) fn new(link: Link, handle: SocketHandle) -> Stream {
+        Stream { link, handle }
+    }
+
     pub(super) fn open(link: Link, port: u16) -> io::Result<Stream> {
         let handle = link.with(|stack| stack.open(port))?;
         Ok(Stream { link, handle })

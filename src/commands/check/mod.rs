@@ -1,8 +1,11 @@
+mod data;
+
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use config::{App, Config, format_duration, format_size};
-use labels::{Allow, NoFacts, User, World};
+use config::{App, Config, Method, format_duration, format_size};
+use identity::Directory;
+use labels::{Allow, Rule, World};
 use runtime::{Host, Version};
 use store::Store;
 use tempfile::TempDir;
@@ -32,22 +35,38 @@ impl Inspector {
 pub async fn check(mut config: Config) -> Result<(), Error> {
     let store = config.state.exists().then(|| Store::open(&config.state)).transpose()?;
     let mut sound = store.as_ref().map_or(Ok(true), |store| add_registered(&mut config, store))?;
-    let users = store.map_or(Ok(Vec::new()), |store| store.users())?;
+    store.iter().try_for_each(|store| store.check_policy(&config.policy))?;
+    let people = store.as_ref().map(Directory::load).transpose()?.unwrap_or_default();
     let inspector = Inspector::new(&config, &[])?;
     for app in config.apps.values() {
         match inspector.host.load(app).await {
-            Ok(version) => describe(&config, app, &version, &users)?,
+            Ok(version) => describe(&config, app, &version, &people)?,
             Err(invalid) => {
                 note!("error: {}", config.blame(invalid));
                 sound = false;
             }
         }
     }
+    data::describe_policy(&config)?;
+    for release in config.releases.values() {
+        if let Method::Certified(code) = &release.method
+            && let Err(error) = release::Code::load(&inspector.host, &config, code).await
+        {
+            note!("error: release {:?} cannot run: {error}", release.name);
+            sound = false;
+        }
+    }
     if !sound {
-        return Err(Error::usage("some apps cannot be served"));
+        return Err(Error::usage("some apps or releases cannot run"));
     }
     note!("{} is valid", config.file.display());
     Ok(())
+}
+
+/// A list of rules, in words.
+pub fn either(rules: &[Rule]) -> String {
+    let words: Vec<String> = rules.iter().map(ToString::to_string).collect();
+    if words.is_empty() { "nobody".to_owned() } else { words.join(" or ") }
 }
 
 /// What an instance can reach of the host.
@@ -61,14 +80,16 @@ pub fn reach(version: &Version) -> String {
     }
 }
 
-fn describe(config: &Config, app: &App, version: &Version, users: &[User]) -> Result<(), Error> {
+fn describe(
+    config: &Config,
+    app: &App,
+    version: &Version,
+    people: &Directory,
+) -> Result<(), Error> {
     let mut who = match &app.policy.allow {
         Allow::Anyone => "anyone, visitors too".to_owned(),
         Allow::SignedIn => "anyone who is signed in".to_owned(),
-        Allow::Rules(rules) if rules.is_empty() => "nobody".to_owned(),
-        Allow::Rules(rules) => {
-            rules.iter().map(ToString::to_string).collect::<Vec<_>>().join(" or ")
-        }
+        Allow::Rules(rules) => either(rules),
     };
     if !app.policy.label.is_empty() {
         who += &format!(
@@ -76,8 +97,11 @@ fn describe(config: &Config, app: &App, version: &Version, users: &[User]) -> Re
             app.policy.label.names(|_| String::new()).join(" and ")
         );
     }
-    let world = World { policy: &config.policy, facts: &NoFacts };
-    let admitted = users.iter().filter(|user| world.admit(&app.policy, Some(user), None).is_ok());
+    let world = World { policy: &config.policy, facts: people };
+    let admitted = people
+        .people(None)
+        .map(|it| &it.user)
+        .filter(|user| world.admit(&app.policy, Some(user), None).is_ok());
     let names: Vec<&str> = admitted.map(|user| &*user.name).collect();
     let today = match names.len() {
         0 => "none".to_owned(),
@@ -91,5 +115,6 @@ fn describe(config: &Config, app: &App, version: &Version, users: &[User]) -> Re
     say!("  open to    {who}")?;
     say!("  users      {today}")?;
     say!("  instances  one per {per}, {memory} each, ended after {idle} idle{home}")?;
-    say!("  it sees    {}", reach(version))
+    say!("  it sees    {}", reach(version))?;
+    data::describe_app(config, app)
 }

@@ -1,10 +1,14 @@
 //! The command line. Once released, each name here keeps working.
 
+mod data;
+
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand};
 use config::Config;
+
+pub use data::*;
 
 /// Gives each class of user, each user or each request its own isolated instance of a web app.
 #[derive(Parser)]
@@ -26,7 +30,7 @@ pub struct Cli {
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Show a leaky app twice: shared, and with an instance per user
+    /// Serve a sports clinic with synthetic data, and show who gets to see what
     Demo(Listen),
     /// Serve one app from the current folder to two trial users, with no configuration file
     Run {
@@ -55,6 +59,38 @@ pub enum Command {
     /// Create, list and revoke bearer tokens
     #[command(subcommand)]
     Token(TokenCommand),
+    /// Say who is what to whom, such as a player's trainer
+    #[command(subcommand)]
+    Relation(RelationCommand),
+    /// Give, withdraw and list consents
+    #[command(subcommand)]
+    Consent(ConsentCommand),
+    /// List and end emergency access
+    #[command(subcommand)]
+    Emergency(EmergencyCommand),
+    /// Store, read, import, export and erase records
+    #[command(subcommand)]
+    Data(DataCommand),
+    /// List kept homes, and restore one that was set aside
+    #[command(subcommand)]
+    Home(HomeCommand),
+    /// Say which rule lets a user reach an address, or which tag she lacks
+    Explain(Explain),
+    /// Run a release
+    #[command(subcommand)]
+    Release(ReleaseCommand),
+    /// List, verify and export the audit log
+    #[command(subcommand)]
+    Audit(AuditCommand),
+    /// Write all of the state to one file, also while the server runs
+    Backup { file: PathBuf },
+    /// Make the state what it was at a backup
+    Restore {
+        file: PathBuf,
+        /// Move aside a state that is in use
+        #[arg(long)]
+        replace: bool,
+    },
     /// Register, remove and list apps
     #[command(subcommand)]
     App(AppCommand),
@@ -101,10 +137,12 @@ pub enum UserCommand {
         #[arg(long, conflicts_with = "roles")]
         no_roles: bool,
     },
-    /// Remove a user, with her sessions and tokens
+    /// Remove a user, with her sessions and tokens; her records stay until they are erased
     Remove { name: String },
     /// List the users
     List(Format),
+    /// Add each row of a CSV or JSON Lines file as a user, or else none
+    Import(Source),
 }
 
 #[derive(Args)]
@@ -157,7 +195,7 @@ pub struct NewApp {
     /// A Solo5 image or builtin:NAME, in place of a command
     #[arg(long, value_name = "IMAGE")]
     pub unikernel: Option<String>,
-    /// Who shares an instance: request, user or class
+    /// Who shares an instance: request, user, person or class
     #[arg(long)]
     pub per: Option<String>,
     /// The working folder

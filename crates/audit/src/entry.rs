@@ -1,0 +1,159 @@
+use std::time::SystemTime;
+
+use labels::{Label, Tag, User, UserId};
+use serde::{Deserialize, Serialize};
+
+/// A longer label is spread over several entries.
+const MAX_TAGS: usize = 1000;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Event {
+    SignIn,
+    SignOut,
+    /// A user's first request to an instance.
+    Use,
+    Read,
+    Write,
+    Connect,
+    Call,
+    Refused,
+    Release,
+    Emergency,
+    /// A change to users, apps, homes or the policy.
+    Manage,
+}
+
+/// Who does something.
+#[derive(Clone, Debug)]
+pub enum Actor {
+    User(User),
+    /// Somebody at the command line, by her account on the host.
+    Operator(String),
+    /// ppce, on a schedule or as a consequence of something else.
+    System,
+}
+
+/// One thing that happened. Its fields are a stored format: add to them, and change none.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Entry {
+    /// RFC 3339.
+    pub time: String,
+    pub event: Event,
+    /// What kind of read, write or change it was, in ppce's own words.
+    pub action: String,
+    pub user: Option<String>,
+    pub app: Option<String>,
+    pub tags: Vec<String>,
+    pub purpose: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub user_id: Option<i64>,
+    /// The ids of the people in whose trails it shows.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub people: Vec<i64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub operator: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub instance: Option<String>,
+    /// What it was done to. An app may have chosen this text, so a person's trail leaves it out.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub target: Option<String>,
+    /// Why it was refused, or the reason that a user gave for an emergency.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reason: Option<String>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub emergency: bool,
+}
+
+/// An entry with its place in the log, counted from 1.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Row {
+    pub seq: u64,
+    #[serde(flatten)]
+    pub entry: Entry,
+}
+
+impl Entry {
+    /// Something that happens now.
+    pub fn new(event: Event, action: &str) -> Entry {
+        Entry {
+            time: humantime::format_rfc3339_millis(SystemTime::now()).to_string(),
+            event,
+            action: action.to_owned(),
+            user: None,
+            app: None,
+            tags: Vec::new(),
+            purpose: None,
+            user_id: None,
+            people: Vec::new(),
+            operator: None,
+            instance: None,
+            target: None,
+            reason: None,
+            emergency: false,
+        }
+    }
+
+    #[must_use]
+    pub fn by(self, user: Option<&User>) -> Entry {
+        Entry { user: user.map(|it| it.name.clone()), user_id: user.map(|it| it.id.0), ..self }
+    }
+
+    #[must_use]
+    pub fn on(self, target: impl Into<String>) -> Entry {
+        Entry { target: Some(target.into()), ..self }
+    }
+
+    #[must_use]
+    pub fn because(self, reason: impl ToString) -> Entry {
+        Entry { reason: Some(reason.to_string()), ..self }
+    }
+
+    /// Has it show in a person's trail.
+    #[must_use]
+    pub fn about(mut self, person: UserId) -> Entry {
+        self.people.push(person.0);
+        self
+    }
+
+    /// Gives it the tags of `label`, and has it show in the trail of each person among them.
+    pub fn tagged(self, label: &Label, name_of: impl Fn(UserId) -> String) -> Vec<Entry> {
+        let (personal, common): (Vec<&Tag>, Vec<&Tag>) =
+            label.tags().partition(|tag| tag.person().is_some());
+        let with = |entry: Entry, part: &[&Tag]| {
+            let label: Label = common.iter().chain(part).copied().cloned().collect();
+            let known = label.people().into_iter().filter(|person| *person != UserId::UNKNOWN);
+            Entry { tags: label.names(&name_of), people: known.map(|it| it.0).collect(), ..entry }
+        };
+        if personal.len() <= MAX_TAGS {
+            return vec![with(self, &personal)];
+        }
+        personal.chunks(MAX_TAGS).map(|part| with(self.clone(), part)).collect()
+    }
+}
+
+impl Actor {
+    pub fn entry(&self, event: Event, action: &str) -> Entry {
+        let entry = Entry::new(event, action);
+        match self {
+            Actor::User(user) => entry.by(Some(user)),
+            Actor::Operator(name) => Entry { operator: Some(name.clone()), ..entry },
+            Actor::System => entry,
+        }
+    }
+
+    /// An entry for a change to `target`.
+    pub fn manages(&self, action: &str, target: impl Into<String>) -> Entry {
+        self.entry(Event::Manage, action).on(target)
+    }
+}
+
+impl Event {
+    /// As it is written in the log.
+    pub fn name(self) -> String {
+        serde_json::to_value(self)
+            .ok()
+            .and_then(|it| it.as_str().map(str::to_owned))
+            .unwrap_or_default()
+    }
+}

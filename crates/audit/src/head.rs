@@ -1,0 +1,86 @@
+//! Signed heads, and the seal on each entry.
+
+use ed25519_dalek::{Signature, Signer, SigningKey, VerifyingKey};
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+use crate::{Entry, Tree};
+
+const FORMAT: u32 = 1;
+/// Ends a line: `,"seal":"…"}` with 16 digits.
+const SEAL: usize = 27;
+
+/// An installation's key.
+pub struct Key {
+    signing: SigningKey,
+    /// A hash that has taken in a secret, and is one block in.
+    sealing: Sha256,
+}
+
+/// A signed statement that the log's first `size` entries have this root.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Head {
+    pub format: u32,
+    pub size: u64,
+    /// These three are in hexadecimal.
+    pub root: String,
+    pub key: String,
+    pub signature: String,
+}
+
+impl Key {
+    pub fn new(secret: &[u8; 32]) -> Key {
+        let sealing =
+            Sha256::new().chain_update(b"ppce audit seal 1...............").chain_update(secret);
+        Key { signing: SigningKey::from_bytes(secret), sealing }
+    }
+
+    pub fn public(&self) -> String {
+        hex::encode(self.signing.verifying_key().as_bytes())
+    }
+
+    pub fn sign(&self, tree: &Tree) -> [u8; 64] {
+        self.signing.sign(statement(tree.size(), &hex::encode(tree.root())).as_bytes()).to_bytes()
+    }
+
+    /// The head that a stored tree and signature claim to be. See [`Head::is_signed`].
+    pub fn head(&self, tree: &Tree, signature: &[u8]) -> Head {
+        let (root, signature) = (hex::encode(tree.root()), hex::encode(signature));
+        Head { format: FORMAT, size: tree.size(), root, key: self.public(), signature }
+    }
+
+    /// The leaf for an entry: one line of JSON. A head shows that some entry was changed, and the
+    /// seal at the end of each shows which.
+    pub fn line(&self, seq: u64, entry: &Entry) -> serde_json::Result<String> {
+        let fields = serde_json::to_string(entry)?;
+        let mut line = format!("{{\"seq\":{seq},{}", &fields[1..fields.len() - 1]);
+        line += &self.seal(line.as_bytes());
+        Ok(line)
+    }
+
+    pub(crate) fn has_sealed(&self, line: &[u8]) -> bool {
+        let (body, seal) = line.split_at(line.len().saturating_sub(SEAL));
+        self.seal(body).as_bytes() == seal
+    }
+
+    fn seal(&self, body: &[u8]) -> String {
+        let hash = self.sealing.clone().chain_update(body).finalize();
+        format!(",\"seal\":\"{}\"}}", hex::encode(&hash[..8]))
+    }
+}
+
+impl Head {
+    /// Whether the key that it names has signed it.
+    pub fn is_signed(&self) -> bool {
+        let check = || {
+            let key = VerifyingKey::try_from(&hex::decode(&self.key).ok()?[..]).ok()?;
+            let signature = Signature::from_slice(&hex::decode(&self.signature).ok()?).ok()?;
+            key.verify_strict(statement(self.size, &self.root).as_bytes(), &signature).ok()
+        };
+        self.format == FORMAT && check().is_some()
+    }
+}
+
+fn statement(size: u64, root: &str) -> String {
+    format!("ppce audit head {FORMAT}\n{size}\n{root}\n")
+}

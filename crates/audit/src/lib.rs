@@ -1,0 +1,13 @@
+//! The audit log as values: its entries, their Merkle tree, and its signed heads. `store` keeps it.
+
+#![forbid(unsafe_code)]
+
+mod entry;
+mod head;
+mod tree;
+mod verify;
+
+pub use entry::{Actor, Entry, Event, Row};
+pub use head::{Head, Key};
+pub use tree::Tree;
+pub use verify::{Damage, Verifier};

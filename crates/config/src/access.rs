@@ -1,0 +1,69 @@
+//! Who may use an app, and what its instances may reach.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use labels::{Allow, Per, Policy};
+
+use crate::{App, AppSpec, Invalid, names, policy};
+
+pub(crate) fn access(spec: &AppSpec, policy: &Policy) -> Result<labels::App, Invalid> {
+    let known = [Per::Request, Per::User, Per::Person, Per::Class];
+    let text = spec.per.as_deref().unwrap_or("user");
+    let per = (known.into_iter().find(|per| per.as_str().eq_ignore_ascii_case(text)))
+        .ok_or_else(|| Invalid::unknown("per", "value", text, &known.map(Per::as_str)))?;
+    let about = spec.about.as_ref().map(|about| &about.category);
+    about.map(|name| names::declared("about", "category", name, &policy.categories)).transpose()?;
+    spec.purpose.iter().try_for_each(|purpose| names::tag("purpose", purpose))?;
+    let app = labels::App {
+        per,
+        allow: policy::allow(spec.allow.as_deref(), about.is_some())?,
+        label: policy::label(policy, spec.label.as_deref().unwrap_or_default())?,
+        purpose: spec.purpose.clone(),
+        about: about.cloned(),
+        reads: all_declared("reads", "collection", &spec.reads, &policy.collections)?,
+        writes: all_declared("writes", "collection", &spec.writes, &policy.collections)?,
+        uses: all_declared("uses", "service", &spec.uses, &policy.services)?,
+        calls: spec.calls.iter().flatten().cloned().collect(),
+    };
+    if app.allow == Allow::Anyone && !app.label.is_empty() {
+        return Err(Invalid::new("allow", "visitors are not cleared for the app's `label`")
+            .help("remove \"anyone\" or the label"));
+    }
+    if per == Per::Person && app.about.is_none() {
+        return Err(Invalid::new(
+            "per",
+            "the person comes from the path, and the app has no `about`",
+        )
+        .help("add about = { path = \"/people/{person}\", category = \"NAME\" }"));
+    }
+    if per == Per::Class && !app.writes.is_empty() {
+        return Err(Invalid::new("writes", "a class's instance has no one user to write as")
+            .help("choose another `per`, or remove `writes`"));
+    }
+    Ok(app)
+}
+
+/// It is apart from the rest because an app may call one that comes later in the file.
+pub(crate) fn check_calls(app: &App, apps: &BTreeMap<String, App>) -> Result<(), Invalid> {
+    let check = |name: &String| {
+        if names::declared("calls", "app", name, apps)?.keeps_home() {
+            return Err(Invalid::new(
+                "calls",
+                format!("app {name:?} keeps homes, and each is held by one instance at a time"),
+            )
+            .help("call an app without `home`"));
+        }
+        Ok(())
+    };
+    app.policy.calls.iter().try_for_each(check).map_err(|it| it.within("apps", &app.name))
+}
+
+fn all_declared<T>(
+    key: &str,
+    what: &str,
+    list: &Option<Vec<String>>,
+    table: &BTreeMap<String, T>,
+) -> Result<BTreeSet<String>, Invalid> {
+    let check = |name: &String| names::declared(key, what, name, table).map(|_| name.clone());
+    list.iter().flatten().map(check).collect()
+}

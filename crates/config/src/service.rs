@@ -1,0 +1,82 @@
+//! Services: the only way out of an instance.
+
+use std::collections::BTreeMap;
+
+use labels::Policy;
+
+use crate::spec::ServiceSpec;
+use crate::{Config, Invalid, Program, names, policy};
+
+/// Where a sandbox finds the instance API. A unikernel finds it on port 80.
+pub const API_PORT: u16 = 7723;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Service {
+    /// A host and a port.
+    pub address: String,
+    /// The port that it has inside an instance.
+    pub port: u16,
+    pub policy: labels::Service,
+}
+
+impl Service {
+    pub(crate) fn new(name: &str, spec: &ServiceSpec, policy: &Policy) -> Result<Service, Invalid> {
+        names::plain(name)?;
+        let example = "write a host and a port, such as \"db.example.org:5432\"";
+        let address = spec.address.clone().ok_or_else(|| Invalid::missing("address", example))?;
+        let named = || {
+            let (host, port) = address.rsplit_once(':')?;
+            names::host("address", host).ok().and(port.parse().ok())
+        };
+        let port = address.parse::<std::net::SocketAddr>().ok().map(|it| it.port()).or_else(named);
+        let port = port.filter(|port| *port != 0).ok_or_else(|| {
+            Invalid::new("address", format!("{address:?} is not an address")).help(example)
+        })?;
+        if spec.port == Some(0) {
+            return Err(Invalid::new("port", "0 is not a port").help("leave it out"));
+        }
+        let help = "list the levels and compartments that it may be sent; [] is the lowest level";
+        let label = spec.label.as_ref().ok_or_else(|| Invalid::missing("label", help))?;
+        for category in &spec.holds {
+            names::declared("holds", "category", category, &policy.categories)?;
+        }
+        let policy = labels::Service {
+            label: policy::label(policy, label)?,
+            holds: spec.holds.iter().cloned().collect(),
+        };
+        Ok(Service { address, port: spec.port.unwrap_or(port), policy })
+    }
+}
+
+/// Gives each of an app's services its port inside, unless two things want the same.
+pub(crate) fn by_port(
+    uses: &[String],
+    program: &Program,
+    config: &Config,
+) -> Result<BTreeMap<u16, String>, Invalid> {
+    let (api, own) = match program {
+        Program::Server(server) => (API_PORT, Some(server.port)),
+        Program::Unikernel(_) => (80, None),
+    };
+    if own == Some(api) {
+        return Err(
+            Invalid::new("port", format!("{api} is the port of $PPCE_URL")).help("choose another")
+        );
+    }
+    let mut ports = BTreeMap::new();
+    for name in uses {
+        let port = names::declared("uses", "service", name, &config.services)?.port;
+        let rival = match ports.insert(port, name.clone()).filter(|other| other != name) {
+            Some(other) => format!("service {other:?}"),
+            None if port == api => "$PPCE_URL".to_owned(),
+            None if Some(port) == own => "the app".to_owned(),
+            None => continue,
+        };
+        return Err(Invalid::new(
+            "uses",
+            format!("inside, service {name:?} and {rival} would both have port {port}"),
+        )
+        .help(format!("give the service another with `port` in [services.{name}]")));
+    }
+    Ok(ports)
+}

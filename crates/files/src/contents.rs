@@ -1,0 +1,371 @@
+//! Opening, reading and writing files. Writes collect in a draft, which is saved as one whole record
+//! at each close or fsync, so that is where a refusal shows.
+
+use std::fs::File;
+use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::os::unix::fs::FileExt;
+use std::time::SystemTime;
+
+use rustix::io::Errno;
+
+use crate::nodes::Node;
+use crate::protocol::{Ask, MAX_SIZE, Replaces, Reply, Stat};
+use crate::server::Server;
+use crate::wire::FOPEN_DIRECT_IO;
+
+/// A file of this size is read past the page cache, which saves a copy and the instance's memory.
+const BYPASS_FROM: u64 = 32 << 20;
+/// How often an append is tried again on top of what others have saved meanwhile.
+const MAX_REBASES: usize = 100;
+/// In a handle, the server's generation is above a count, whose lowest bit says that it may write.
+const WRITES: u64 = 1;
+
+/// What there is of a file while it is open.
+#[derive(Default)]
+pub(crate) struct Open {
+    handles: usize,
+    writers: usize,
+    saved: Option<Saved>,
+    draft: Option<Draft>,
+}
+
+enum Saved {
+    Bytes(Vec<u8>),
+    File(File),
+}
+
+struct Draft {
+    file: File,
+    size: u64,
+    replaces: Replaces,
+    /// Whether there is a record that it stands for.
+    is_new: bool,
+    is_dirty: bool,
+    /// Where its unsaved part begins, if it has only been appended to.
+    appended_from: Option<u64>,
+}
+
+impl Open {
+    pub fn is_used(&self) -> bool {
+        self.handles > 0 || self.saved.is_some()
+    }
+
+    /// While it is, the instance sees its own copy, whatever others save.
+    pub fn is_being_written(&self) -> bool {
+        self.writers > 0
+    }
+
+    fn has_draft(&self) -> bool {
+        self.draft.is_some()
+    }
+
+    pub fn is_new(&self) -> bool {
+        self.draft.as_ref().is_some_and(|draft| draft.is_new)
+    }
+}
+
+impl Node {
+    /// As the instance sees it, with what it has written.
+    pub fn shown(&self) -> Stat {
+        Stat {
+            size: self.open.draft.as_ref().map_or(self.stat.size, |draft| draft.size),
+            ..self.stat
+        }
+    }
+}
+
+impl Server<'_> {
+    pub fn new_handle(&mut self, writes: bool) -> u64 {
+        self.handles = self.handles.wrapping_add(2);
+        u64::from(self.generation) << 32 | u64::from(self.handles) | u64::from(writes)
+    }
+
+    /// The new node and its handle.
+    pub fn create(&mut self, parent: u64, name: &str, flags: i32) -> Result<(u64, u64), Errno> {
+        self.monitor
+            .ask(&Ask::MayWrite { path: self.nodes.path_in(parent, name)?, means_to: true })?;
+        let replaces = if flags & libc::O_TRUNC == 0 || flags & libc::O_EXCL != 0 {
+            Replaces::Nothing
+        } else {
+            Replaces::Anything
+        };
+        let appended_from =
+            (flags & (libc::O_APPEND | libc::O_EXCL) == libc::O_APPEND).then_some(0);
+        let draft = Draft {
+            file: self.scratch()?,
+            size: 0,
+            replaces,
+            is_new: true,
+            is_dirty: true,
+            appended_from,
+        };
+        let modified = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_millis() as u64);
+        self.nodes.child(parent, name).into_iter().for_each(|stale| self.nodes.detach(stale));
+        let id =
+            self.nodes.found(parent, name, Stat { writable: true, modified, ..Stat::default() })?;
+        self.nodes.get(id)?.open = Open { handles: 1, writers: 1, saved: None, draft: Some(draft) };
+        Ok((id, self.new_handle(true)))
+    }
+
+    /// The handle, and flags for the kernel.
+    pub fn open(&mut self, id: u64, flags: i32) -> Result<(u64, u32), Errno> {
+        let truncates = flags & libc::O_TRUNC != 0;
+        let writes = flags & libc::O_ACCMODE != libc::O_RDONLY || truncates;
+        if writes {
+            self.monitor.ask(&Ask::MayWrite { path: self.nodes.path(id)?, means_to: true })?;
+        }
+        if truncates {
+            self.resize(id, 0)?;
+        } else if !self.nodes.get(id)?.open.is_being_written() {
+            self.load(id, false)?;
+        }
+        let node = self.nodes.get(id)?;
+        node.open.handles += 1;
+        node.open.writers += usize::from(writes);
+        let bypass = self.may_bypass && node.open.writers == 0 && node.stat.size >= BYPASS_FROM;
+        Ok((self.new_handle(writes), if bypass { FOPEN_DIRECT_IO } else { 0 }))
+    }
+
+    pub fn read(
+        &mut self,
+        unique: u64,
+        id: u64,
+        handle: u64,
+        offset: u64,
+        wanted: u32,
+    ) -> Result<(), Errno> {
+        self.check_survived(handle)?;
+        let open = &self.nodes.get(id)?.open;
+        // It was opened under an earlier server.
+        if open.saved.is_none() && open.draft.is_none() {
+            self.load(id, true)?;
+        }
+        let node = self.nodes.get(id)?;
+        let size = node.shown().size;
+        let (offset, length) =
+            (offset.min(size), size.saturating_sub(offset).min(wanted.into()) as usize);
+        match (&node.open.draft, &node.open.saved) {
+            (Some(Draft { file, .. }), _) | (None, Some(Saved::File(file))) => {
+                self.device.reply_from(unique, file, offset, length)
+            }
+            (None, Some(Saved::Bytes(bytes))) => {
+                self.device.reply(
+                    unique,
+                    bytes.get(offset as usize..offset as usize + length).ok_or(Errno::IO),
+                );
+            }
+            (None, None) => return Err(Errno::IO),
+        }
+        Ok(())
+    }
+
+    pub fn write(
+        &mut self,
+        id: u64,
+        handle: u64,
+        offset: u64,
+        bytes: &[u8],
+        appends: bool,
+    ) -> Result<(), Errno> {
+        self.check_survived(handle)?;
+        let draft = self.draft(id)?;
+        // The kernel's idea of where the file ends is older than what others have appended.
+        let offset = if appends { draft.size } else { offset };
+        let end = offset
+            .checked_add(bytes.len() as u64)
+            .filter(|end| *end <= MAX_SIZE)
+            .ok_or(Errno::FBIG)?;
+        draft.appended_from.take_if(|_| !appends);
+        draft.file.write_all_at(bytes, offset).map_err(errno)?;
+        (draft.size, draft.is_dirty) = (draft.size.max(end), true);
+        Ok(())
+    }
+
+    pub fn truncate(&mut self, id: u64, size: u64) -> Result<(), Errno> {
+        let result = self.resize(id, size);
+        if self.nodes.get(id)?.open.writers > 0 {
+            result
+        } else {
+            result.and_then(|()| self.save(id)).and(self.tidy(id))
+        }
+    }
+
+    pub fn flush(&mut self, id: u64, handle: u64) -> Result<(), Errno> {
+        self.check_survived(handle)?;
+        if handle & WRITES == 0 { Ok(()) } else { self.save(id) }
+    }
+
+    pub fn release(&mut self, id: u64, handle: u64) -> Result<(), Errno> {
+        self.device.rest();
+        if self.is_own(handle) {
+            let open = &mut self.nodes.get(id)?.open;
+            open.handles -= 1;
+            open.writers -= (handle & WRITES) as usize;
+        }
+        // A mapping may have been written to after the last close.
+        let saved = if self.nodes.get(id)?.open.writers == 0 { self.save(id) } else { Ok(()) };
+        saved.and(self.tidy(id))
+    }
+
+    /// Saves a file's draft, if it has anything new and the file has not been removed.
+    pub fn save(&mut self, id: u64) -> Result<(), Errno> {
+        for _ in 0..MAX_REBASES {
+            let Ok(path) = self.nodes.path(id) else { return Ok(()) };
+            let open = &mut self.nodes.get(id)?.open;
+            let Some(draft) = open.draft.as_mut().filter(|draft| draft.is_dirty) else {
+                return Ok(());
+            };
+            match self
+                .monitor
+                .exchange(&Ask::Save { path, replaces: draft.replaces }, Some(&draft.file))
+            {
+                Ok((Reply::Found(stat), _)) => {
+                    if draft.replaces != Replaces::Anything {
+                        (draft.replaces, draft.appended_from) =
+                            (Replaces::Only(stat.version), Some(draft.size));
+                    }
+                    (draft.is_new, draft.is_dirty) = (false, false);
+                    return self.nodes.set_stat(id, stat);
+                }
+                Ok(_) => return Err(Errno::IO),
+                Err(Errno::STALE | Errno::EXIST) if draft.appended_from.is_some() => {
+                    self.rebase(id)?
+                }
+                Err(errno) => return Err(errno),
+            }
+        }
+        Err(Errno::STALE)
+    }
+
+    /// Moves what was appended to the end of the record as it is now.
+    fn rebase(&mut self, id: u64) -> Result<(), Errno> {
+        let (stat, saved) = self.fetch(id)?;
+        let mut file = self.scratch()?;
+        saved.copy_to(&mut file)?;
+        let draft = self.draft(id)?;
+        let from = draft.appended_from.unwrap_or(draft.size);
+        draft.file.seek(SeekFrom::Start(from)).map_err(errno)?;
+        let added =
+            io::copy(&mut (&draft.file).take(draft.size - from), &mut file).map_err(errno)?;
+        let replaces = Replaces::Only(stat.version);
+        *draft = Draft {
+            file,
+            size: stat.size + added,
+            replaces,
+            is_new: false,
+            is_dirty: true,
+            appended_from: Some(stat.size),
+        };
+        Ok(())
+    }
+
+    fn resize(&mut self, id: u64, size: u64) -> Result<(), Errno> {
+        if size > MAX_SIZE {
+            return Err(Errno::FBIG);
+        }
+        if size == 0 && !self.nodes.get(id)?.open.has_draft() {
+            let (file, replaces) = (self.scratch()?, Replaces::Anything);
+            self.nodes.get(id)?.open.draft = Some(Draft {
+                file,
+                size,
+                replaces,
+                is_new: false,
+                is_dirty: true,
+                appended_from: None,
+            });
+        }
+        let draft = self.draft(id)?;
+        draft.file.set_len(size).map_err(errno)?;
+        (draft.size, draft.is_dirty, draft.appended_from) = (size, true, None);
+        Ok(())
+    }
+
+    /// A file's draft, which begins as a copy of what is saved.
+    fn draft(&mut self, id: u64) -> Result<&mut Draft, Errno> {
+        if !self.nodes.get(id)?.open.has_draft() {
+            if self.nodes.get(id)?.open.saved.is_none() {
+                self.load(id, false)?;
+            }
+            let mut file = self.scratch()?;
+            let Node { stat: Stat { size, version, .. }, open, .. } = self.nodes.get(id)?;
+            open.saved.iter().try_for_each(|saved| saved.copy_to(&mut file))?;
+            let (size, replaces) = (*size, Replaces::Only(*version));
+            open.draft = Some(Draft {
+                file,
+                size,
+                replaces,
+                is_new: false,
+                is_dirty: false,
+                appended_from: Some(size),
+            });
+        }
+        self.nodes.get(id)?.open.draft.as_mut().ok_or(Errno::IO)
+    }
+
+    /// Reads the record. If it has changed under somebody who has it open, `ESTALE` has the kernel
+    /// look it up again, and find a new node.
+    fn load(&mut self, id: u64, is_open: bool) -> Result<(), Errno> {
+        let (stat, saved) = self.fetch(id)?;
+        let node = self.nodes.get(id)?;
+        if node.stat.version != stat.version && (is_open || node.open.is_used()) {
+            return Err(Errno::STALE);
+        }
+        node.open.saved = Some(saved);
+        self.nodes.set_stat(id, stat)
+    }
+
+    fn fetch(&mut self, id: u64) -> Result<(Stat, Saved), Errno> {
+        match self.monitor.exchange(&Ask::Open(self.nodes.path(id)?), None)? {
+            (Reply::Contents(stat, Some(bytes)), _) => Ok((stat, Saved::Bytes(bytes))),
+            (Reply::Contents(stat, None), file) => {
+                Ok((stat, Saved::File(file.ok_or(Errno::MFILE)?)))
+            }
+            _ => Err(Errno::IO),
+        }
+    }
+
+    fn scratch(&mut self) -> Result<File, Errno> {
+        self.monitor.exchange(&Ask::Scratch, None)?.1.ok_or(Errno::MFILE)
+    }
+
+    /// Lets go of what no handle needs. Readers keep a draft that was saved, as it is the record.
+    fn tidy(&mut self, id: u64) -> Result<(), Errno> {
+        let open = &mut self.nodes.get(id)?.open;
+        let ended = open.draft.take_if(|_| open.writers == 0);
+        let never_saved = ended.as_ref().is_some_and(|draft| draft.is_new);
+        if let Some(draft) = ended.filter(|draft| !draft.is_dirty) {
+            open.saved = Some(Saved::File(draft.file));
+        }
+        open.saved.take_if(|_| open.handles == 0);
+        if never_saved {
+            self.nodes.detach(id);
+        }
+        Ok(())
+    }
+
+    fn is_own(&self, handle: u64) -> bool {
+        handle >> 32 == self.generation.into()
+    }
+
+    /// What was written and not saved has died with an earlier server, and its writer must know.
+    fn check_survived(&self, handle: u64) -> Result<(), Errno> {
+        if handle & WRITES == 0 || self.is_own(handle) { Ok(()) } else { Err(Errno::IO) }
+    }
+}
+
+impl Saved {
+    fn copy_to(&self, to: &mut File) -> Result<(), Errno> {
+        let copied = match self {
+            Saved::Bytes(bytes) => to.write_all(bytes),
+            Saved::File(file) => {
+                let mut file = file;
+                file.rewind().and_then(|()| io::copy(&mut file, to)).map(drop)
+            }
+        };
+        copied.map_err(errno)
+    }
+}
+
+fn errno(error: io::Error) -> Errno {
+    Errno::from_io_error(&error).unwrap_or(Errno::IO)
+}

@@ -1,0 +1,74 @@
+//! Sends replies to the kernel.
+
+use std::fs::File;
+use std::io::IoSlice;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::FileExt;
+
+use rustix::io::Errno;
+use rustix::pipe::{SpliceFlags, fcntl_setpipe_size, pipe, splice};
+
+use crate::wire::{MAX_TRANSFER, OUT_HEADER, Writer};
+
+/// Below this, two copies cost less than the extra calls of a splice.
+const SPLICE_FROM: usize = 32 << 10;
+
+pub(crate) struct Device<'a> {
+    pub fd: &'a OwnedFd,
+    /// Its two ends. It is kept only while a file is read, as all instances share one allowance.
+    pipe: Option<(OwnedFd, OwnedFd)>,
+}
+
+impl<'a> Device<'a> {
+    pub fn new(fd: &'a OwnedFd) -> Device<'a> {
+        Device { fd, pipe: None }
+    }
+
+    /// It fails, harmlessly, if the request has been given up.
+    pub fn reply(&self, unique: u64, result: Result<&[u8], Errno>) {
+        let header = Writer::header(unique, result.map(<[u8]>::len));
+        let _ = rustix::io::writev(
+            self.fd,
+            &[IoSlice::new(&header.0), IoSlice::new(result.unwrap_or_default())],
+        );
+    }
+
+    /// Replies with a part of a file, which must be there.
+    pub fn reply_from(&mut self, unique: u64, file: &File, offset: u64, length: usize) {
+        if length >= SPLICE_FROM && self.splice(unique, file, offset, length).is_ok() {
+            return;
+        }
+        let mut bytes = vec![0; length];
+        let read = file.read_exact_at(&mut bytes, offset).map_err(|_| Errno::IO);
+        self.reply(unique, read.map(|()| &bytes[..]));
+    }
+
+    pub fn rest(&mut self) {
+        self.pipe = None;
+    }
+
+    /// The kernel then copies straight from the file's cached pages.
+    fn splice(
+        &mut self,
+        unique: u64,
+        file: &File,
+        mut offset: u64,
+        length: usize,
+    ) -> Result<(), Errno> {
+        let new =
+            || pipe().and_then(|ends| fcntl_setpipe_size(&ends.1, 2 * MAX_TRANSFER).map(|_| ends));
+        // After a failure it may hold half a reply, so it is put back only at the end.
+        let (reader, writer) = self.pipe.take().map_or_else(new, Ok)?;
+        rustix::io::write(&writer, &Writer::header(unique, Ok(length)).0)?;
+        let mut left = length;
+        while left > 0 {
+            match splice(file, Some(&mut offset), &writer, None, left, SpliceFlags::NONBLOCK)? {
+                0 => return Err(Errno::IO),
+                moved => left -= moved,
+            }
+        }
+        splice(&reader, None, self.fd, None, OUT_HEADER + length, SpliceFlags::empty())?;
+        self.pipe = Some((reader, writer));
+        Ok(())
+    }
+}

@@ -1,0 +1,132 @@
+//! Looking up, listing, making, moving and removing names.
+
+use rustix::io::Errno;
+
+use crate::protocol::{Ask, Reply, Stat};
+use crate::server::Server;
+use crate::wire::Writer;
+
+/// Names that all open folders may hold together.
+const MAX_LISTED: usize = 4_000_000;
+
+impl Server<'_> {
+    pub fn look_up(&mut self, parent: u64, name: &str) -> Result<u64, Errno> {
+        let known = self.nodes.child(parent, name);
+        let own = known
+            .map(|id| self.nodes.get(id).map(|node| (node.stat, node.open.is_being_written())))
+            .transpose()?;
+        let stat = match own {
+            Some((stat, true)) => stat,
+            _ => match self.monitor.ask(&Ask::Look(self.nodes.path_in(parent, name)?)) {
+                Ok(Reply::Found(stat)) => stat,
+                Ok(_) => own.ok_or(Errno::NOENT)?.0,
+                Err(errno) => {
+                    known
+                        .filter(|_| errno == Errno::NOENT)
+                        .into_iter()
+                        .for_each(|id| self.nodes.detach(id));
+                    return Err(errno);
+                }
+            },
+        };
+        self.nodes.found(parent, name, stat)
+    }
+
+    pub fn access(&mut self, id: u64, mode: u32) -> Result<(), Errno> {
+        if mode.cast_signed() & libc::X_OK != 0 && !self.nodes.get(id)?.stat.is_folder {
+            return Err(Errno::ACCESS);
+        }
+        if mode.cast_signed() & libc::W_OK != 0 {
+            self.monitor.ask(&Ask::MayWrite { path: self.nodes.path(id)?, means_to: false })?;
+        }
+        Ok(())
+    }
+
+    pub fn read_folder(
+        &mut self,
+        id: u64,
+        handle: u64,
+        offset: u64,
+        room: usize,
+    ) -> Result<Writer, Errno> {
+        if offset == 0 || !self.listings.contains_key(&handle) {
+            let listing = self.list(id)?;
+            self.listings.insert(handle, listing);
+        }
+        let mut reply = Writer::default();
+        for (index, (name, is_folder)) in
+            self.listings[&handle].iter().enumerate().skip(offset as usize)
+        {
+            let entry = Writer::dirent(name, *is_folder, index as u64 + 1);
+            if reply.0.len() + entry.0.len() > room {
+                break;
+            }
+            reply = reply.bytes(&entry.0);
+        }
+        Ok(reply)
+    }
+
+    pub fn make_folder(&mut self, parent: u64, name: &str) -> Result<u64, Errno> {
+        self.monitor.ask(&Ask::MakeFolder(self.nodes.path_in(parent, name)?))?;
+        self.nodes.found(parent, name, Stat { is_folder: true, writable: true, ..Stat::default() })
+    }
+
+    pub fn remove(&mut self, parent: u64, name: &str, is_folder: bool) -> Result<(), Errno> {
+        let (path, id) = (
+            self.nodes.path_in(parent, name)?,
+            self.nodes.child(parent, name).ok_or(Errno::NOENT)?,
+        );
+        if is_folder && !self.nodes.unsaved(id).is_empty() {
+            return Err(Errno::NOTEMPTY);
+        }
+        if !self.nodes.get(id)?.open.is_new() {
+            self.monitor.ask(&if is_folder {
+                Ask::RemoveFolder(path)
+            } else {
+                Ask::Remove(path)
+            })?;
+        }
+        self.nodes.detach(id);
+        Ok(())
+    }
+
+    pub fn rename(
+        &mut self,
+        (parent, name): (u64, &str),
+        (new_parent, new_name): (u64, &str),
+        flags: u32,
+    ) -> Result<(), Errno> {
+        if flags & !libc::RENAME_NOREPLACE != 0 {
+            return Err(Errno::INVAL);
+        }
+        let (from, to) =
+            (self.nodes.path_in(parent, name)?, self.nodes.path_in(new_parent, new_name)?);
+        let id = self.nodes.child(parent, name).ok_or(Errno::NOENT)?;
+        self.save(id)?;
+        self.monitor.ask(&Ask::Rename { from, to, replace: flags == 0 })?;
+        self.nodes.attach(id, new_parent, new_name)
+    }
+
+    fn list(&mut self, id: u64) -> Result<Vec<(String, bool)>, Errno> {
+        let (path, mut after) = (self.nodes.path(id)?, None);
+        let mut listing = vec![(".".to_owned(), true), ("..".to_owned(), true)];
+        let others: usize = self.listings.values().map(Vec::len).sum();
+        loop {
+            let Reply::Names(names, next) =
+                self.monitor.ask(&Ask::List { path: path.clone(), after })?
+            else {
+                return Err(Errno::IO);
+            };
+            listing.extend(names);
+            match next {
+                None => break,
+                Some(_) if others + listing.len() > MAX_LISTED => return Err(Errno::NOMEM),
+                Some(_) => after = next,
+            }
+        }
+        let mut unsaved = self.nodes.unsaved(id);
+        unsaved.retain(|(name, _)| !listing.iter().any(|(listed, _)| listed == name));
+        listing.extend(unsaved.into_iter().map(|(name, _)| (name, false)));
+        Ok(listing)
+    }
+}

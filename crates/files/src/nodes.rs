@@ -1,0 +1,190 @@
+//! The files and folders that the kernel knows, by number. Each is copied to a slot of the memory
+//! that outlives this process, so that open files and working folders survive a restart.
+
+use std::collections::{BTreeMap, HashMap};
+
+use rustix::io::Errno;
+use slab::Slab;
+
+use crate::contents::Open;
+use crate::protocol::Stat;
+use crate::wire::{ROOT, Reader, Writer};
+
+const MAX_NODES: usize = 1 << 19;
+const SLOT: usize = 1024;
+/// A person's name of 255 bytes, with each of them escaped.
+const MAX_NAME: usize = 765;
+/// The first slot holds how many have been used.
+pub(crate) const MEMORY: usize = MAX_NODES * SLOT;
+/// The count of look-ups is lost in a restart, so such a node is kept for good.
+const KEPT: u64 = u64::MAX / 2;
+/// As a parent: the node is no longer where it was.
+const DETACHED: u64 = u64::MAX;
+
+pub(crate) struct Node {
+    parent: u64,
+    name: String,
+    pub stat: Stat,
+    /// What keeps it: the kernel's look-ups, and the nodes in it.
+    references: u64,
+    pub open: Open,
+}
+
+pub(crate) struct Nodes<'a> {
+    /// Number 0 is never a node.
+    table: Slab<Node>,
+    children: HashMap<u64, BTreeMap<String, u64>>,
+    memory: &'a mut [u8],
+}
+
+impl<'a> Nodes<'a> {
+    /// Takes up what an earlier server left, if any did.
+    pub fn new(memory: &'a mut [u8]) -> Nodes<'a> {
+        let used = Reader(memory).u64().unwrap_or(0) as usize;
+        let stat = Stat { is_folder: true, ..Stat::default() };
+        let fixed = [0, ROOT as usize].map(|id| (id, Node::new(DETACHED, "", stat, KEPT)));
+        let left = memory.chunks(SLOT).enumerate().take(used).skip(2);
+        let left = left.filter_map(|(id, slot)| Some((id, Node::decode(Reader(slot)).ok()?)));
+        let table: Slab<Node> = fixed.into_iter().chain(left).collect();
+        let mut children: HashMap<u64, BTreeMap<String, u64>> = HashMap::new();
+        for (id, node) in table.iter().filter(|(_, node)| node.parent != DETACHED) {
+            children.entry(node.parent).or_default().insert(node.name.clone(), id as u64);
+        }
+        Nodes { table, children, memory }
+    }
+
+    pub fn get(&mut self, id: u64) -> Result<&mut Node, Errno> {
+        self.table.get_mut(id as usize).ok_or(Errno::STALE)
+    }
+
+    pub fn child(&self, parent: u64, name: &str) -> Option<u64> {
+        self.children.get(&parent)?.get(name).copied()
+    }
+
+    /// The files in a folder that have been made, and not yet saved.
+    pub fn unsaved(&self, parent: u64) -> Vec<(String, u64)> {
+        let is_new = |id: u64| self.table.get(id as usize).is_some_and(|node| node.open.is_new());
+        let children = self.children.get(&parent).into_iter().flatten();
+        children.filter(|(_, id)| is_new(**id)).map(|(name, id)| (name.clone(), *id)).collect()
+    }
+
+    pub fn path(&self, mut id: u64) -> Result<String, Errno> {
+        let mut names = Vec::new();
+        while id != ROOT {
+            let node = self
+                .table
+                .get(id as usize)
+                .filter(|_| names.len() < self.table.len())
+                .ok_or(Errno::STALE)?;
+            names.push(&*node.name);
+            id = node.parent;
+        }
+        names.reverse();
+        Ok(names.join("/"))
+    }
+
+    pub fn path_in(&self, parent: u64, name: &str) -> Result<String, Errno> {
+        match parent {
+            _ if name.len() > MAX_NAME => Err(Errno::NAMETOOLONG),
+            ROOT => Ok(name.to_owned()),
+            _ => Ok(format!("{}/{name}", self.path(parent)?)),
+        }
+    }
+
+    /// Counts a look-up that has found `stat`. Those who have a file open keep what they opened, so
+    /// one that has changed meanwhile gets a new number.
+    pub fn found(&mut self, parent: u64, name: &str, stat: Stat) -> Result<u64, Errno> {
+        let same = |node: &Node| {
+            node.stat.is_folder == stat.is_folder
+                && (node.stat.version == stat.version || !node.open.is_used())
+        };
+        let id = match self
+            .child(parent, name)
+            .filter(|id| self.table.get(*id as usize).is_some_and(same))
+        {
+            Some(id) => id,
+            None if self.table.len() >= MAX_NODES => return Err(Errno::NFILE),
+            None => {
+                let id = self.table.insert(Node::new(DETACHED, "", stat, 0)) as u64;
+                self.attach(id, parent, name).map(|()| id)?
+            }
+        };
+        self.get(id)?.references += 1;
+        self.set_stat(id, stat).map(|()| id)
+    }
+
+    pub fn set_stat(&mut self, id: u64, stat: Stat) -> Result<(), Errno> {
+        self.get(id)?.stat = stat;
+        self.save(id);
+        Ok(())
+    }
+
+    /// Puts a node under a name, in place of any other.
+    pub fn attach(&mut self, id: u64, parent: u64, name: &str) -> Result<(), Errno> {
+        self.get(parent)?.references += 1;
+        self.child(parent, name).into_iter().chain([id]).for_each(|id| self.detach(id));
+        let node = self.get(id)?;
+        (node.parent, node.name) = (parent, name.to_owned());
+        self.children.entry(parent).or_default().insert(name.to_owned(), id);
+        self.save(id);
+        Ok(())
+    }
+
+    pub fn detach(&mut self, id: u64) {
+        let parent = self.unlink(id);
+        self.save(id);
+        self.forget(parent, 1);
+    }
+
+    pub fn forget(&mut self, mut id: u64, mut count: u64) {
+        while let Ok(node) = self.get(id) {
+            node.references = node.references.saturating_sub(count);
+            if node.references > 0 {
+                return;
+            }
+            let parent = self.unlink(id);
+            self.table.remove(id as usize);
+            self.children.remove(&id);
+            self.save(id);
+            (id, count) = (parent, 1);
+        }
+    }
+
+    /// Returns the parent that it had.
+    fn unlink(&mut self, id: u64) -> u64 {
+        let Some(node) = self.table.get_mut(id as usize) else { return DETACHED };
+        self.children.get_mut(&node.parent).map(|children| children.remove(&node.name));
+        std::mem::replace(&mut node.parent, DETACHED)
+    }
+
+    fn save(&mut self, id: u64) {
+        let used = Reader(self.memory).u64().unwrap_or(0).max(id + 1);
+        self.memory[..8].copy_from_slice(&used.to_ne_bytes());
+        let bytes = self.table.get(id as usize).map_or_else(|| vec![0; 8], Node::encode);
+        self.memory[id as usize * SLOT..][..bytes.len()].copy_from_slice(&bytes);
+    }
+}
+
+impl Node {
+    fn new(parent: u64, name: &str, stat: Stat, references: u64) -> Node {
+        Node { parent, name: name.to_owned(), stat, references, open: Open::default() }
+    }
+
+    fn encode(&self) -> Vec<u8> {
+        let Stat { is_folder, writable, size, modified, version } = self.stat;
+        let fixed = Writer::default().u64s([self.parent, size, modified]).bytes(&version);
+        fixed.bytes(&[is_folder.into(), writable.into()]).bytes(self.name.as_bytes()).bytes(&[0]).0
+    }
+
+    fn decode(mut slot: Reader<'_>) -> Result<Node, Errno> {
+        let parent = Some(slot.u64()?).filter(|parent| *parent != 0).ok_or(Errno::NOENT)?;
+        let (size, modified, version) = (slot.u64()?, slot.u64()?, slot.array()?);
+        let [is_folder, writable] = slot.array()?.map(|byte| byte != 0);
+        Ok(Node::new(
+            parent,
+            slot.name()?,
+            Stat { is_folder, writable, size, modified, version },
+            KEPT,
+        ))
+    }
+}

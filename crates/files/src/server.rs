@@ -1,0 +1,165 @@
+//! The loop that takes the kernel's requests, one at a time.
+
+use std::collections::HashMap;
+use std::io;
+use std::os::fd::OwnedFd;
+
+use rustix::io::Errno;
+
+use crate::device::Device;
+use crate::monitor::Monitor;
+use crate::nodes::{self, Nodes};
+use crate::wire::{FATTR_SIZE, IN_HEADER, MAX_TRANSFER, Request, Writer, op};
+
+/// The memory that outlives a server holds a page of settings, the request in hand, and the nodes.
+const SETTINGS: usize = 4096;
+const REQUEST: usize = MAX_TRANSFER + 4096;
+pub(crate) const MEMORY: usize = SETTINGS + REQUEST + nodes::MEMORY;
+/// Places in the settings.
+const MAY_BYPASS: usize = 0;
+const GENERATION: std::ops::Range<usize> = 4..8;
+
+pub(crate) struct Server<'a> {
+    pub device: Device<'a>,
+    pub monitor: Monitor,
+    pub nodes: Nodes<'a>,
+    /// What each open folder held when it was first read.
+    pub listings: HashMap<u64, Vec<(String, bool)>>,
+    /// Whether a file may bypass the page cache.
+    pub may_bypass: bool,
+    /// Counts the servers that this mount has had.
+    pub generation: u32,
+    pub handles: u32,
+}
+
+pub(crate) fn greet(device: &OwnedFd, memory: &mut [u8]) -> io::Result<()> {
+    let (settings, buffer) = memory.split_at_mut(SETTINGS);
+    let length = rustix::io::read(device, &mut buffer[..REQUEST])?;
+    let request = Request::parse(&buffer[..length])?;
+    let (reply, may_bypass) = Writer::init(request.fields)?;
+    Device::new(device).reply(request.unique, Ok(&reply.0));
+    settings[MAY_BYPASS] = may_bypass.into();
+    buffer[..IN_HEADER].fill(0);
+    Ok(())
+}
+
+pub(crate) fn serve(device: &OwnedFd, memory: &mut [u8], channel: OwnedFd) -> io::Result<()> {
+    let (settings, rest) = memory.split_at_mut(SETTINGS);
+    let (buffer, table) = rest.split_at_mut(REQUEST);
+    let generation = crate::wire::Reader(&settings[GENERATION]).u32()?.wrapping_add(1);
+    settings[GENERATION].copy_from_slice(&generation.to_ne_bytes());
+    let mut server = Server {
+        device: Device::new(device),
+        monitor: Monitor::new(channel),
+        nodes: Nodes::new(table),
+        listings: HashMap::new(),
+        may_bypass: settings[MAY_BYPASS] != 0,
+        generation,
+        handles: 0,
+    };
+    // Whoever waits for the request that the last server died with cannot even be killed.
+    if let Some(request) = Request::parse(buffer).ok().filter(|request| request.unique != 0) {
+        server.device.reply(request.unique, Err(Errno::IO));
+    }
+    while !server.monitor.lost {
+        buffer[..IN_HEADER].fill(0);
+        match rustix::io::read(server.device.fd, &mut *buffer) {
+            Ok(length) => server.take(Request::parse(&buffer[..length])?),
+            Err(Errno::INTR | Errno::NOENT | Errno::AGAIN) => {}
+            Err(error) => return Err(error.into()),
+        }
+    }
+    Ok(())
+}
+
+impl Server<'_> {
+    fn take(&mut self, request: Request<'_>) {
+        let unique = request.unique;
+        match self.answer(request) {
+            Ok(None) => {}
+            Ok(Some(reply)) => self.device.reply(unique, Ok(&reply.0)),
+            Err(errno) => self.device.reply(unique, Err(errno)),
+        }
+    }
+
+    /// None if it needs no reply, or has had one.
+    fn answer(
+        &mut self,
+        Request { opcode, unique, node, owner, mut fields }: Request<'_>,
+    ) -> Result<Option<Writer>, Errno> {
+        let done = |()| Writer::default();
+        Ok(Some(match opcode {
+            op::LOOKUP => {
+                self.look_up(node, fields.name()?).and_then(|id| self.entry(node, id, owner))?
+            }
+            op::FORGET => {
+                self.nodes.forget(node, fields.u64()?);
+                return Ok(None);
+            }
+            op::BATCH_FORGET => {
+                for _ in 0..fields.u32().and_then(|count| fields.skip(4).map(|_| count))? {
+                    self.nodes.forget(fields.u64()?, fields.u64()?);
+                }
+                return Ok(None);
+            }
+            op::GETATTR | op::SETATTR => {
+                // Modes, owners and times are accepted and not kept, so that `cp -p` works.
+                if opcode == op::SETATTR && fields.u32()? & FATTR_SIZE != 0 {
+                    self.truncate(node, fields.skip(12)?.u64()?)?;
+                }
+                Writer::attributes(node, &self.nodes.get(node)?.shown(), owner)
+            }
+            op::ACCESS => self.access(node, fields.u32()?).map(done)?,
+            op::MKDIR => self
+                .make_folder(node, fields.skip(8)?.name()?)
+                .and_then(|id| self.entry(node, id, owner))?,
+            op::UNLINK | op::RMDIR => {
+                self.remove(node, fields.name()?, opcode == op::RMDIR).map(done)?
+            }
+            op::RENAME | op::RENAME2 => {
+                let to = fields.u64()?;
+                let flags = if opcode == op::RENAME2 { fields.u64()? as u32 } else { 0 };
+                self.rename((node, fields.name()?), (to, fields.name()?), flags).map(done)?
+            }
+            op::OPENDIR => Writer::default().opened(self.new_handle(false), 0),
+            op::READDIR => {
+                self.read_folder(node, fields.u64()?, fields.u64()?, fields.u32()? as usize)?
+            }
+            op::RELEASEDIR => {
+                fields.u64().map(|handle| drop(self.listings.remove(&handle))).map(done)?
+            }
+            op::CREATE => {
+                let flags = fields.u32()?.cast_signed();
+                let (id, handle) = self.create(node, fields.skip(12)?.name()?, flags)?;
+                self.entry(node, id, owner)?.opened(handle, 0)
+            }
+            op::OPEN => self
+                .open(node, fields.u32()?.cast_signed())
+                .map(|(handle, flags)| Writer::default().opened(handle, flags))?,
+            op::READ => {
+                return self
+                    .read(unique, node, fields.u64()?, fields.u64()?, fields.u32()?)
+                    .map(|()| None);
+            }
+            op::WRITE => {
+                let (handle, offset) = (fields.u64()?, fields.u64()?);
+                let appends = fields.skip(16)?.u32()?.cast_signed() & libc::O_APPEND != 0;
+                let bytes = fields.skip(4)?.0;
+                self.write(node, handle, offset, bytes, appends)?;
+                Writer::default().u32s([bytes.len() as u32, 0])
+            }
+            op::FLUSH | op::FSYNC => self.flush(node, fields.u64()?).map(done)?,
+            op::RELEASE => self.release(node, fields.u64()?).map(done)?,
+            op::STATFS => Writer::statfs(),
+            op::SYMLINK | op::LINK | op::MKNOD => return Err(Errno::PERM),
+            // The kernel then does without, and sees to locks by itself.
+            _ => return Err(Errno::NOSYS),
+        }))
+    }
+
+    fn entry(&mut self, parent: u64, id: u64, owner: [u32; 2]) -> Result<Writer, Errno> {
+        // A collection is the same for as long as the instance runs. All else is asked each time.
+        let seconds = u64::from(parent == crate::wire::ROOT);
+        Ok(Writer::entry(id, &self.nodes.get(id)?.shown(), owner, seconds))
+    }
+}

@@ -1,0 +1,187 @@
+//! The layouts of <linux/fuse.h>, as of protocol 7.36, which Linux 6.1 speaks.
+
+use rustix::io::Errno;
+
+use crate::protocol::Stat;
+
+pub(crate) const ROOT: u64 = 1;
+pub(crate) const IN_HEADER: usize = 40;
+pub(crate) const OUT_HEADER: usize = 16;
+/// The most that one request reads or writes. With a header, it fits the largest pipe.
+pub(crate) const MAX_TRANSFER: usize = 512 << 10;
+pub(crate) const FOPEN_DIRECT_IO: u32 = 1;
+pub(crate) const FATTR_SIZE: u32 = 1 << 3;
+
+const ASYNC_READ: u64 = 1;
+const ATOMIC_O_TRUNC: u64 = 1 << 3;
+const BIG_WRITES: u64 = 1 << 5;
+const MAX_PAGES: u64 = 1 << 22;
+const INIT_EXT: u64 = 1 << 30;
+const DIRECT_IO_ALLOW_MMAP: u64 = 1 << 36;
+const UNKNOWN_INODE: u64 = 0xffff_ffff;
+
+pub(crate) mod op {
+    pub const LOOKUP: u32 = 1;
+    pub const FORGET: u32 = 2;
+    pub const GETATTR: u32 = 3;
+    pub const SETATTR: u32 = 4;
+    pub const SYMLINK: u32 = 6;
+    pub const MKNOD: u32 = 8;
+    pub const MKDIR: u32 = 9;
+    pub const UNLINK: u32 = 10;
+    pub const RMDIR: u32 = 11;
+    pub const RENAME: u32 = 12;
+    pub const LINK: u32 = 13;
+    pub const OPEN: u32 = 14;
+    pub const READ: u32 = 15;
+    pub const WRITE: u32 = 16;
+    pub const STATFS: u32 = 17;
+    pub const RELEASE: u32 = 18;
+    pub const FSYNC: u32 = 20;
+    pub const FLUSH: u32 = 25;
+    pub const OPENDIR: u32 = 27;
+    pub const READDIR: u32 = 28;
+    pub const RELEASEDIR: u32 = 29;
+    pub const ACCESS: u32 = 34;
+    pub const CREATE: u32 = 35;
+    pub const BATCH_FORGET: u32 = 42;
+    pub const RENAME2: u32 = 45;
+}
+
+pub(crate) struct Request<'a> {
+    pub opcode: u32,
+    pub unique: u64,
+    pub node: u64,
+    /// The caller's user and group, which are shown as the owner of each file.
+    pub owner: [u32; 2],
+    pub fields: Reader<'a>,
+}
+
+/// Takes fields off the front of a message.
+pub(crate) struct Reader<'a>(pub &'a [u8]);
+
+/// Builds a message.
+#[derive(Default)]
+pub(crate) struct Writer(pub Vec<u8>);
+
+impl<'a> Request<'a> {
+    pub fn parse(bytes: &'a [u8]) -> Result<Request<'a>, Errno> {
+        let mut fields = Reader(bytes);
+        let (opcode, unique, node) = (fields.skip(4)?.u32()?, fields.u64()?, fields.u64()?);
+        let owner = [fields.u32()?, fields.u32()?];
+        fields.skip(8)?;
+        Ok(Request { opcode, unique, node, owner, fields })
+    }
+}
+
+impl<'a> Reader<'a> {
+    pub fn array<const N: usize>(&mut self) -> Result<[u8; N], Errno> {
+        let (first, rest) = self.0.split_first_chunk().ok_or(Errno::INVAL)?;
+        self.0 = rest;
+        Ok(*first)
+    }
+
+    pub fn u32(&mut self) -> Result<u32, Errno> {
+        self.array().map(u32::from_ne_bytes)
+    }
+
+    pub fn u64(&mut self) -> Result<u64, Errno> {
+        self.array().map(u64::from_ne_bytes)
+    }
+
+    pub fn skip(&mut self, length: usize) -> Result<&mut Self, Errno> {
+        self.0 = self.0.get(length..).ok_or(Errno::INVAL)?;
+        Ok(self)
+    }
+
+    /// Text that ends in a NUL.
+    pub fn name(&mut self) -> Result<&'a str, Errno> {
+        let name = std::ffi::CStr::from_bytes_until_nul(self.0).map_err(|_| Errno::INVAL)?;
+        self.skip(name.count_bytes() + 1)?;
+        name.to_str().map_err(|_| Errno::ILSEQ)
+    }
+}
+
+impl Writer {
+    pub fn bytes(mut self, bytes: &[u8]) -> Writer {
+        self.0.extend_from_slice(bytes);
+        self
+    }
+
+    pub fn u32s<const N: usize>(self, numbers: [u32; N]) -> Writer {
+        self.bytes(numbers.map(u32::to_ne_bytes).as_flattened())
+    }
+
+    pub fn u64s<const N: usize>(self, numbers: [u64; N]) -> Writer {
+        self.bytes(numbers.map(u64::to_ne_bytes).as_flattened())
+    }
+
+    /// `fuse_out_header`.
+    pub fn header(unique: u64, result: Result<usize, Errno>) -> Writer {
+        let error = result.err().map_or(0, |errno| -errno.raw_os_error());
+        Writer::default()
+            .u32s([(OUT_HEADER + result.unwrap_or(0)) as u32, error.cast_unsigned()])
+            .u64s([unique])
+    }
+
+    /// `fuse_entry_out`. The kernel may use it for `seconds` without asking again.
+    pub fn entry(node: u64, stat: &Stat, owner: [u32; 2], seconds: u64) -> Writer {
+        Writer::default().u64s([node, 0, seconds, seconds]).u32s([0, 0]).attr(node, stat, owner)
+    }
+
+    /// `fuse_attr_out`.
+    pub fn attributes(node: u64, stat: &Stat, owner: [u32; 2]) -> Writer {
+        Writer::default().u64s([0, 0]).attr(node, stat, owner)
+    }
+
+    /// `fuse_open_out`.
+    pub fn opened(self, handle: u64, flags: u32) -> Writer {
+        self.u64s([handle]).u32s([flags, 0])
+    }
+
+    /// `fuse_dirent`. `next` is the offset of the one after it.
+    pub fn dirent(name: &str, is_folder: bool, next: u64) -> Writer {
+        let kind = if is_folder { libc::DT_DIR } else { libc::DT_REG };
+        let head =
+            Writer::default().u64s([UNKNOWN_INODE, next]).u32s([name.len() as u32, kind.into()]);
+        head.bytes(name.as_bytes()).bytes(&[0; 8][..name.len().next_multiple_of(8) - name.len()])
+    }
+
+    /// `fuse_statfs_out`. The true figures would tell of what others have stored.
+    pub fn statfs() -> Writer {
+        Writer::default().u64s([1 << 28; 5]).u32s([4096, 255, 4096, 0]).u32s([0; 6])
+    }
+
+    /// `fuse_init_out` for a `fuse_init_in`, and whether a file that bypasses the page cache can
+    /// still be mapped, as it can from Linux 6.6 on.
+    pub fn init(mut offer: Reader<'_>) -> Result<(Writer, bool), Errno> {
+        let (read_ahead, low) = (offer.skip(8)?.u32()?, offer.u32()?);
+        let offered = u64::from(low) | u64::from(offer.u32()?) << 32;
+        let flags = offered
+            & (ASYNC_READ
+                | ATOMIC_O_TRUNC
+                | BIG_WRITES
+                | MAX_PAGES
+                | INIT_EXT
+                | DIRECT_IO_ALLOW_MMAP);
+        let (most, pages) = (MAX_TRANSFER as u32, (MAX_TRANSFER / 4096) as u16);
+        let reply = Writer::default().u32s([7, 36, read_ahead, flags as u32, 0, most, 1]);
+        let reply = reply
+            .bytes(&pages.to_ne_bytes())
+            .bytes(&[0; 2])
+            .u32s([(flags >> 32) as u32])
+            .u32s([0; 7]);
+        Ok((reply, flags & DIRECT_IO_ALLOW_MMAP != 0))
+    }
+
+    /// `fuse_attr`.
+    fn attr(self, node: u64, stat: &Stat, [uid, gid]: [u32; 2]) -> Writer {
+        let kind = if stat.is_folder { libc::S_IFDIR | 0o555 } else { libc::S_IFREG | 0o444 };
+        let mode = if stat.writable { kind | 0o200 } else { kind };
+        let (seconds, nanos) = (stat.modified / 1000, (stat.modified % 1000) as u32 * 1_000_000);
+        let sized =
+            self.u64s([node, stat.size, stat.size.div_ceil(512), seconds, seconds, seconds]);
+        // Programs take the block size as the amount to read at a time.
+        sized.u32s([nanos, nanos, nanos, mode, 1, uid, gid, 0, MAX_TRANSFER as u32, 0])
+    }
+}

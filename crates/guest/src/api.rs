@@ -1,0 +1,131 @@
+//! The instance API, over one connection that is kept.
+
+use alloc::format;
+use alloc::string::{String, ToString};
+use alloc::vec::Vec;
+use core::cell::RefCell;
+use core::fmt;
+
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use serde_json::Value;
+
+use crate::network::Global;
+use crate::{Request, Response, Service, parse, spt};
+
+const PORT: u16 = 80;
+const ENCODED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
+
+static KEPT: Global<Service> = Global(RefCell::new(None));
+
+/// ppce has refused something, or could not do it. It converts to a [`Response`] that says so.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Error {
+    status: u16,
+    reason: String,
+}
+
+/// Sends any request to the instance API, and returns its answer, whatever the status.
+pub fn api(request: &Request) -> Result<Response, Error> {
+    send(request.target(), request)
+}
+
+/// Sends a request to one of the apps in this app's `calls`, and returns its answer. The callee
+/// shares this instance's label. An error means that ppce did not get an answer from it.
+pub fn call(app: &str, request: &Request) -> Result<Response, Error> {
+    let response = send(&format!("/call/{}{}", encode(app), request.target()), request)?;
+    if response.header("x-ppce-instance").is_some() {
+        Ok(response)
+    } else {
+        Err(Error::of(&response))
+    }
+}
+
+/// The names of the tags that the instance holds now, sorted.
+pub fn label() -> Result<Vec<String>, Error> {
+    let whoami: Value = serde_json::from_slice(succeed(&Request::new("GET", "/whoami"))?.body())
+        .unwrap_or_default();
+    Ok(whoami["label"]
+        .as_array()
+        .into_iter()
+        .flatten()
+        .filter_map(|tag| Some(tag.as_str()?.into()))
+        .collect())
+}
+
+/// Percent-encodes text, so that it is one part of a path or one value of a query.
+pub fn encode(text: &str) -> String {
+    utf8_percent_encode(text, ENCODED).to_string()
+}
+
+pub(crate) fn succeed(request: &Request) -> Result<Response, Error> {
+    api(request).and_then(|response| {
+        if response.status() < 300 { Ok(response) } else { Err(Error::of(&response)) }
+    })
+}
+
+fn send(target: &str, request: &Request) -> Result<Response, Error> {
+    let wrong = || Error::wrong("the request has a character where HTTP allows none");
+    let head = request.encode_head(target).ok_or_else(wrong)?;
+    spt::assert_guest();
+    let mut connection =
+        KEPT.0.take().filter(Service::is_open).map_or_else(|| Service::connect(PORT), Ok)?;
+    connection.write(head.as_bytes())?;
+    if !request.body().is_empty() {
+        connection.write(request.body())?;
+    }
+    let more = |input: &mut Vec<u8>| {
+        connection.read_with(|bytes| (input.extend_from_slice(bytes), bytes.len()).1) > 0
+    };
+    let response =
+        parse::response(request.method() != "HEAD", more).map_err(|status| match status {
+            413 => Error {
+                status: 507,
+                reason: "the answer does not fit in memory; ask for a Range of it".into(),
+            },
+            _ => Error::broken("the answer was cut short"),
+        })?;
+    KEPT.0.replace(response.header("connection").is_none().then_some(connection));
+    Ok(response)
+}
+
+impl Error {
+    /// As in HTTP: 403 is a refusal, and 412 says that a record is not as it was expected to be.
+    pub fn status(&self) -> u16 {
+        self.status
+    }
+
+    /// Why, in words.
+    pub fn reason(&self) -> &str {
+        &self.reason
+    }
+
+    pub(crate) fn wrong(reason: &str) -> Error {
+        Error { status: 400, reason: reason.into() }
+    }
+
+    pub(crate) fn broken(reason: &str) -> Error {
+        Error { status: 502, reason: reason.into() }
+    }
+
+    fn of(response: &Response) -> Error {
+        let body: Value = serde_json::from_slice(response.body()).unwrap_or_default();
+        Error {
+            status: response.status(),
+            reason: body["error"].as_str().unwrap_or_default().into(),
+        }
+    }
+}
+
+impl From<Error> for Response {
+    fn from(error: Error) -> Response {
+        Response::text(format!("{error}\n")).with_status(error.status)
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.reason)
+    }
+}
+
+impl core::error::Error for Error {}

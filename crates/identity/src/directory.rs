@@ -1,0 +1,95 @@
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::ops::Bound;
+
+use labels::{Facts, User, UserId};
+use store::{Person, Store, now_ms};
+
+use crate::fold;
+
+/// All users and the facts about them, in memory, so that no decision waits for a database.
+#[derive(Default)]
+pub struct Directory {
+    /// The store's revision that it shows. None while it is empty.
+    pub revision: Option<i64>,
+    by_id: HashMap<UserId, Person>,
+    by_name: BTreeMap<String, UserId>,
+    /// When emergencies end, in milliseconds since 1970.
+    endings: BTreeSet<i64>,
+}
+
+impl Directory {
+    pub fn load(store: &Store) -> Result<Directory, store::Error> {
+        let mut directory = Directory::default();
+        directory.update(store.people(None)?);
+        Ok(directory)
+    }
+
+    /// Takes up what [`Store::people`] has found since this one's revision.
+    pub fn update(&mut self, (revision, changed): (i64, BTreeMap<UserId, Option<Person>>)) {
+        // In the order of ids, so a name is given up before it is taken again.
+        for (id, person) in changed {
+            if let Some(old) = self.by_id.remove(&id) {
+                self.by_name.remove(&old.folded);
+            }
+            if let Some(person) = person {
+                self.endings.extend(person.emergencies.values());
+                self.by_name.insert(person.folded.clone(), id);
+                self.by_id.insert(id, person);
+            }
+        }
+        self.revision = Some(revision);
+    }
+
+    /// Whether an emergency has ended that [`Directory::forget_ended`] has not yet been told of.
+    pub fn has_ended(&self) -> bool {
+        self.endings.first().is_some_and(|first| *first <= now_ms())
+    }
+
+    pub fn forget_ended(&mut self) {
+        self.endings = self.endings.split_off(&(now_ms() + 1));
+    }
+
+    pub fn user(&self, id: UserId) -> Option<&User> {
+        self.by_id.get(&id).map(|person| &person.user)
+    }
+
+    /// [`UserId::UNKNOWN`] if nobody has the name.
+    pub fn id_of(&self, name: &str) -> UserId {
+        self.by_name.get(&fold(name)).copied().unwrap_or(UserId::UNKNOWN)
+    }
+
+    /// One who has been removed is named by her id.
+    pub fn name_of(&self, id: UserId) -> String {
+        match self.user(id) {
+            Some(user) => user.name.clone(),
+            None if id == UserId::UNKNOWN => "?".to_owned(),
+            None => format!("#{}", id.0),
+        }
+    }
+
+    /// In the order of their names, from the one after a name on.
+    pub fn people(&self, after: Option<&str>) -> impl Iterator<Item = &Person> {
+        let start = after.map_or(Bound::Unbounded, |name| Bound::Excluded(fold(name)));
+        self.by_name.range((start, Bound::Unbounded)).filter_map(|(_, id)| self.by_id.get(id))
+    }
+}
+
+impl Facts for Directory {
+    fn exists(&self, person: UserId) -> bool {
+        self.by_id.contains_key(&person)
+    }
+
+    fn related(&self, user: UserId, relation: &str, person: UserId) -> bool {
+        let relations = self.by_id.get(&user).and_then(|user| user.relations.get(&person));
+        relations.is_some_and(|relations| relations.contains(relation))
+    }
+
+    fn consents(&self, person: UserId, purpose: &str) -> bool {
+        self.by_id.get(&person).is_some_and(|person| person.consents.contains(purpose))
+    }
+
+    fn emergency(&self, user: UserId, person: UserId) -> bool {
+        let until = self.by_id.get(&user).and_then(|user| user.emergencies.get(&person));
+        until.is_some_and(|until| *until > now_ms())
+    }
+}

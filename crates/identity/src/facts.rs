@@ -1,0 +1,110 @@
+//! Changes to relations, consents and emergencies, each on record.
+
+use audit::Event;
+use labels::{User, UserId};
+use store::Change;
+
+use crate::names::check_text;
+use crate::{Accounts, Error};
+
+const MAX_REASON: usize = 2000;
+
+/// A user's id and name.
+type Named<'a> = (UserId, &'a str);
+
+impl Accounts {
+    /// Says whether `user` is, say, the trainer of `person`. False if it was so already.
+    pub fn set_relation(
+        &self,
+        user: &str,
+        relation: &str,
+        person: &str,
+        holds: bool,
+    ) -> Result<bool, Error> {
+        check_text("relation", relation)?;
+        let (user, person) = (self.find(user)?, self.find(person)?);
+        self.store.change(|change| {
+            self.set_relation_within(
+                change,
+                (user.id, &user.name),
+                relation,
+                (person.id, &person.name),
+                holds,
+            )
+        })
+    }
+
+    pub fn set_relation_within(
+        &self,
+        change: &mut Change<'_>,
+        user: Named<'_>,
+        relation: &str,
+        person: Named<'_>,
+        holds: bool,
+    ) -> Result<bool, Error> {
+        let changed = change.set_relation(user.0, relation, person.0, holds)?;
+        let action = if holds { "relation add" } else { "relation remove" };
+        change.log(changed.then(|| {
+            self.by
+                .manages(action, format!("{} as {relation} of {}", user.1, person.1))
+                .about(person.0)
+        }));
+        Ok(changed)
+    }
+
+    /// False if it was so already.
+    pub fn set_consent(&self, person: &str, purpose: &str, given: bool) -> Result<bool, Error> {
+        let person = self.find(person)?;
+        self.store.change(|change| {
+            self.set_consent_within(change, (person.id, &person.name), purpose, given)
+        })
+    }
+
+    pub fn set_consent_within(
+        &self,
+        change: &mut Change<'_>,
+        (id, name): Named<'_>,
+        purpose: &str,
+        given: bool,
+    ) -> Result<bool, Error> {
+        let changed = change.set_consent(id, purpose, given)?;
+        let mut entry =
+            self.by.manages(if given { "consent give" } else { "consent withdraw" }, name);
+        entry.purpose = Some(purpose.to_owned());
+        change.log(changed.then(|| entry.about(id)));
+        Ok(changed)
+    }
+
+    /// Opens a person's data to a user until a time. The caller has asked the policy.
+    pub fn open_emergency(
+        &self,
+        user: &User,
+        person: &User,
+        reason: &str,
+        until: i64,
+    ) -> Result<(), Error> {
+        let reason = reason.trim();
+        if reason.is_empty() || reason.len() > MAX_REASON {
+            return Err(Error::Invalid(format!(
+                "give a reason of up to {MAX_REASON} bytes, which the person will see"
+            )));
+        }
+        let mut entry = self.by.entry(Event::Emergency, "open").on(&person.name).because(reason);
+        entry.emergency = true;
+        self.store.change(|change| {
+            change.log([entry.about(person.id)]);
+            Ok(change.set_emergency(user.id, person.id, Some(until)).map(drop)?)
+        })
+    }
+
+    /// Ends an emergency early. False if there was none.
+    pub fn end_emergency(&self, user: &str, person: &str) -> Result<bool, Error> {
+        let (user, person) = (self.find(user)?, self.find(person)?);
+        let entry = self.by.manages("emergency end", format!("{} to {}", user.name, person.name));
+        self.store.change(|change| {
+            let was_open = change.set_emergency(user.id, person.id, None)?;
+            change.log(was_open.then(|| entry.about(person.id)));
+            Ok(was_open)
+        })
+    }
+}

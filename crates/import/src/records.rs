@@ -1,0 +1,168 @@
+use std::collections::HashMap;
+
+use audit::{Actor, Event};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use identity::Directory;
+use labels::{Label, Policy, UserId, World};
+use serde_json::json;
+use store::{Conflict, Expect, Folder, Key, NewRecord, Store};
+
+use crate::row::{self, Cell, Columns, Row};
+use crate::{Address, Error, Imported, Mark, Progress, number};
+
+const COLUMNS: Columns<'_> = Columns {
+    known: &["collection", "person", "key", "address", "content_type", "body", "body_base64"],
+    needed: &["key", "address"],
+    may_be_short: false,
+};
+const JSON: &str = "application/json";
+
+#[derive(Default)]
+pub struct RecordOptions {
+    /// For rows that name none.
+    pub collection: Option<String>,
+    /// Whether a record that is there may be replaced.
+    pub replace: bool,
+    pub decimal_mark: Option<Mark>,
+}
+
+/// Each row is a record. Its body is the column `body` or `body_base64`, or else a JSON object of
+/// the columns that are not part of its address.
+pub fn records(
+    store: &Store,
+    policy: &Policy,
+    by: &Actor,
+    file: &[u8],
+    options: &RecordOptions,
+    progress: Progress<'_>,
+) -> Result<Imported, Error> {
+    store.change(|change| {
+        let people = Directory::load(store)?;
+        let world = World { policy, facts: &people };
+        let (mut lines, mut labels) = (HashMap::new(), HashMap::<String, Label>::new());
+        let expect = if options.replace { Expect::Anything } else { Expect::Nothing };
+        row::each(file, &COLUMNS, progress, &mut |mut row| {
+            let (folder, key) = address(&mut row, policy, &people, options)?;
+            if let Some(earlier) = lines.insert((folder.clone(), key.clone()), row.line) {
+                return Err(row.fault(format!("line {earlier} has the same address")));
+            }
+            let (bytes, content_type) = body(&mut row, options)?;
+            let mut draft = store.draft();
+            draft.append(&bytes)?;
+            change
+                .put(
+                    &folder,
+                    &key,
+                    NewRecord { content: draft.finish()?, content_type, author: None },
+                    &expect,
+                )
+                .map_err(|error| match error {
+                    store::Error::Conflict(it @ Conflict::Exists) => {
+                        row.fault(format!("{it}\n  help: --replace replaces it"))
+                    }
+                    store::Error::Conflict(conflict) => row.fault(conflict),
+                    other => other.into(),
+                })?;
+            let label = world.label_at(folder.address()).map_err(|refusal| row.fault(refusal))?;
+            labels.entry(folder.collection).or_default().raise(&label);
+            Ok(())
+        })?;
+        for (collection, label) in labels {
+            change.log(
+                by.entry(Event::Write, "data import")
+                    .on(collection)
+                    .tagged(&label, |id| people.name_of(id)),
+            );
+        }
+        Ok(Imported { count: lines.len(), warnings: Vec::new() })
+    })
+}
+
+fn address(
+    row: &mut Row,
+    policy: &Policy,
+    people: &Directory,
+    options: &RecordOptions,
+) -> Result<(Folder, Key), Error> {
+    // Beside a key, a column "address" is where somebody lives.
+    let address = match row.text("key")? {
+        None => {
+            Address::parse(&row.text("address")?.ok_or_else(|| row.fault("it has no key"))?, policy)
+        }
+        Some(key) => {
+            let collection = row.text("collection")?.or_else(|| options.collection.clone());
+            let missing = || {
+                row.fault("it has no collection\n  help: add the column `collection`, or give --collection")
+            };
+            let mut address = Address::of(&collection.ok_or_else(missing)?, policy)
+                .map_err(|why| row.fault(why))?;
+            (address.person, address.key) =
+                (row.text("person")?, Some(Key::new(&key).map_err(|why| row.fault(why))?));
+            Ok(address)
+        }
+    };
+    let address = address.map_err(|why| row.fault(why))?;
+    if let Some(given) = options.collection.as_ref().filter(|given| **given != address.collection) {
+        return Err(row.fault(format!(
+            "it is for collection {:?}, and --collection says {given:?}",
+            address.collection
+        )));
+    }
+    let key = address.whole().map_err(|why| row.fault(why))?.clone();
+    let person = address.person.as_deref().map(|name| people.id_of(name));
+    if person == Some(UserId::UNKNOWN) {
+        return Err(row.fault(format!(
+            "there is no user {:?}\n  help: import the users first",
+            address.person.unwrap_or_default()
+        )));
+    }
+    Ok((Folder { collection: address.collection, person }, key))
+}
+
+fn body(row: &mut Row, options: &RecordOptions) -> Result<(Vec<u8>, Option<String>), Error> {
+    let content_type = row.text("content_type")?;
+    if content_type.as_ref().is_some_and(|it| !store::is_content_type(it)) {
+        return Err(row.fault(store::CONTENT_TYPE_RULE));
+    }
+    let encoded = row.text("body_base64")?;
+    let given = row.take("body").filter(|cell| !matches!(cell, Cell::Text(text) if text.is_empty() && (encoded.is_some() || !row.cells.is_empty())));
+    let has_more = row
+        .cells
+        .iter()
+        .any(|(_, cell)| !matches!(cell, Cell::Text(text) if text.trim().is_empty()));
+    if usize::from(has_more) + usize::from(given.is_some()) + usize::from(encoded.is_some()) > 1 {
+        return Err(row.fault("it has a body and other columns too, and only one of them can be the record\n  help: rename or remove one"));
+    }
+    let as_json = |text: String| (text.into(), content_type.clone().or(Some(JSON.to_owned())));
+    Ok(match (given, encoded) {
+        (Some(Cell::Text(text)), _) => (text.into(), content_type),
+        (Some(Cell::Json(json)), _) => serde_json::from_str::<String>(&json)
+            .map_or_else(|_| as_json(json), |text| (text.into(), content_type.clone())),
+        (None, Some(encoded)) => (
+            BASE64_STANDARD
+                .decode(encoded)
+                .map_err(|_| row.fault("`body_base64` is not Base64"))?,
+            content_type,
+        ),
+        (None, None) => as_json(object(row, options)?),
+    })
+}
+
+/// The cells that are left, as JSON. An empty one is left out.
+fn object(row: &Row, options: &RecordOptions) -> Result<String, Error> {
+    let mut fields = Vec::new();
+    for (name, cell) in &row.cells {
+        let value = match cell {
+            Cell::Json(json) => json.clone(),
+            Cell::Text(text) if text.trim().is_empty() => continue,
+            Cell::Text(text) => {
+                let number = number::read(text.trim(), options.decimal_mark, row.delimiter.unwrap_or(b',')).map_err(|[one, other]| {
+                    row.fault(format!("{text:?} under {name:?} could be {one} or {other}\n  help: give --decimal-mark point, or --decimal-mark comma"))
+                })?;
+                number.unwrap_or_else(|| json!(text.trim()).to_string())
+            }
+        };
+        fields.push(format!("{}:{value}", json!(name)));
+    }
+    Ok(format!("{{{}}}", fields.join(",")))
+}

@@ -1,0 +1,100 @@
+//! Bodies on their way to and from the store, a piece at a time.
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+use bytes::Bytes;
+use http_body_util::BodyExt;
+use hyper::body::{Body, Frame, Incoming, SizeHint};
+use monitor::Fault;
+use store::{Content, Draft, MAX_RECORD};
+use tokio::task::{JoinHandle, spawn_blocking};
+
+use crate::reply::BoxError;
+
+const PIECE: usize = 256 << 10;
+/// A body up to this size is kept in memory by its draft, so finishing it cannot block.
+const SHORT: usize = 16 << 10;
+
+/// A part of a file as a body.
+pub(crate) struct FileBody {
+    file: Arc<File>,
+    left: Range<u64>,
+    reading: Option<JoinHandle<io::Result<Vec<u8>>>>,
+}
+
+pub(crate) async fn receive(body: &mut Incoming, mut draft: Draft) -> Result<Content, Fault> {
+    if body.size_hint().lower() > MAX_RECORD {
+        return Err(Fault::TooLarge);
+    }
+    let (mut piece, mut is_short) = (Vec::new(), true);
+    while let Some(frame) = body.frame().await {
+        let frame = frame.map_err(|_| Fault::Invalid("the body was cut short".into()))?;
+        piece.extend_from_slice(frame.data_ref().map_or(&[][..], |data| data));
+        is_short &= piece.len() <= SHORT;
+        if piece.len() >= PIECE {
+            let full = std::mem::take(&mut piece);
+            draft = blocking(move || draft.append(&full).map(|()| draft)).await?;
+        }
+    }
+    let finish = move || draft.append(&piece).and_then(|()| draft.finish());
+    if is_short { Ok(finish()?) } else { blocking(finish).await }
+}
+
+/// Reads a body to its end, unless it is longer than any record.
+pub(crate) async fn discard(mut body: Incoming) {
+    let mut left = MAX_RECORD.checked_sub(body.size_hint().lower()).map(|_| MAX_RECORD);
+    while let Some(before) = left.filter(|_| !body.is_end_stream()) {
+        let Some(Ok(frame)) = body.frame().await else { return };
+        left = before.checked_sub(frame.data_ref().map_or(0, Bytes::len) as u64);
+    }
+}
+
+pub(crate) async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T, store::Error> + Send + 'static,
+) -> Result<T, Fault> {
+    Ok(spawn_blocking(work).await.map_err(|error| Fault::Unavailable(error.to_string()))??)
+}
+
+impl FileBody {
+    pub fn new(file: File, part: Range<u64>) -> FileBody {
+        FileBody { file: Arc::new(file), left: part, reading: None }
+    }
+}
+
+impl Body for FileBody {
+    type Data = Bytes;
+    type Error = BoxError;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
+        let FileBody { file, left, reading } = &mut *self;
+        if left.is_empty() {
+            return Poll::Ready(None);
+        }
+        let task = reading.get_or_insert_with(|| {
+            let (file, offset, length) =
+                (file.clone(), left.start, (left.end - left.start).min(PIECE as u64));
+            spawn_blocking(move || {
+                let mut piece = vec![0; length as usize];
+                file.read_exact_at(&mut piece, offset).map(|()| piece)
+            })
+        });
+        let read = ready!(Pin::new(task).poll(cx));
+        *reading = None;
+        let piece = read??;
+        left.start += piece.len() as u64;
+        Poll::Ready(Some(Ok(Frame::data(piece.into()))))
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        SizeHint::with_exact(self.left.end - self.left.start)
+    }
+}

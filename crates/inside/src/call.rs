@@ -1,0 +1,90 @@
+//! `/call/APP/PATH`: carries a request straight to the callee, and its answer back.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use bytes::Bytes;
+use http::header::{CONTENT_LENGTH, HOST, TRANSFER_ENCODING};
+use http::request::Parts;
+use http::{Method, Request, Version};
+use http_body_util::BodyExt;
+use hyper::body::{Body, Frame, Incoming};
+use hyper_util::rt::TokioIo;
+use monitor::{Callee, Fault, Guard};
+use web::forward;
+
+use crate::reply::{BoxError, Reply};
+
+/// `rest` is what follows /call/. It takes `body` once the callee has been reached.
+pub(crate) async fn relay(
+    guard: &Guard,
+    head: &Parts,
+    rest: &str,
+    body: &mut Option<Incoming>,
+) -> Result<Reply, Fault> {
+    let (app, path) = rest.find('/').map_or((rest, "/"), |slash| rest.split_at(slash));
+    let malformed = || Fault::Invalid("the request is malformed".into());
+    if head.method == Method::CONNECT {
+        return Err(malformed());
+    }
+    let callee = guard.call(app, path).await?;
+    let request = request(head, path, &callee).map_err(|_| malformed())?;
+    let stream = TokioIo::new(callee.connect().await?);
+
+    let failed = |_| Fault::Unreachable(format!("app {app:?} failed to answer"));
+    let (mut sender, connection) = hyper::client::conn::http1::Builder::new()
+        .title_case_headers(true)
+        .handshake(stream)
+        .await
+        .map_err(failed)?;
+    tokio::spawn(connection);
+    let (counts, body) = (callee.counts.clone(), body.take().ok_or_else(malformed)?);
+    let (length, is_empty) = (body.size_hint().exact(), body.is_end_stream());
+    // Some servers merge trailers into the headers, where they could pass for ppce's word.
+    let body =
+        body.map_frame(move |frame| count(&counts.sent, frame.into_data().unwrap_or_default()));
+    let mut request = request.map(|()| body);
+    request
+        .headers_mut()
+        .extend(length.filter(|_| !is_empty).map(|length| (CONTENT_LENGTH, length.into())));
+    let (mut head, body) = sender.send_request(request).await.map_err(failed)?.into_parts();
+    if head.status.is_informational() {
+        return Err(Fault::Unreachable(format!("app {app:?} switched protocols unasked")));
+    }
+
+    head.version = Version::HTTP_11;
+    forward::strip(&mut head.headers, false, |name| name.starts_with("x-ppce-"));
+    head.headers
+        .extend(callee.instance().to_string().try_into().ok().map(|id| (forward::INSTANCE, id)));
+    // The callee is held for as long as its answer lasts.
+    let body = body.map_frame(move |frame| {
+        let callee = &callee;
+        count(&callee.counts.received, frame.into_data().unwrap_or_default())
+    });
+    Ok(Reply::from_parts(head, body.map_err(BoxError::from).boxed_unsync()))
+}
+
+fn request(
+    head: &Parts,
+    path: &str,
+    Callee { app, whom, .. }: &Callee,
+) -> Result<Request<()>, http::Error> {
+    let query = head.uri.query().map(|query| format!("?{query}")).unwrap_or_default();
+    let mut request =
+        Request::builder().method(&head.method).uri(format!("{path}{query}")).body(())?;
+    let headers = request.headers_mut();
+    *headers = head.headers.clone();
+    forward::strip_request(headers, app, false);
+    if headers.contains_key(TRANSFER_ENCODING) {
+        headers.insert(TRANSFER_ENCODING, "chunked".try_into()?);
+    }
+    headers.insert(HOST, app.route.host.as_str().try_into()?);
+    let user = whom.user.as_deref().map(|name| (name, whom.roles.iter().map(String::as_str)));
+    forward::vouch(headers, app, &whom.level, user)?;
+    Ok(request)
+}
+
+fn count(counter: &AtomicU64, data: Bytes) -> Frame<Bytes> {
+    counter.fetch_add(data.len() as u64, Relaxed);
+    Frame::data(data)
+}

@@ -1,0 +1,201 @@
+//! Calls from one instance to another app. The callee is the caller's own, and shares its label.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use audit::Event;
+use labels::{Label, Per, Refusal};
+use runtime::Stream;
+use scheduler::{Id, Lease};
+
+use super::step::Act;
+use super::{Claim, Fault, Guard, Now, State, Step, Whom};
+use crate::guarded::Guarded;
+use crate::revoke::REVOKED_GRACE;
+use crate::site::Served;
+
+/// Calls in a row, from the first instance on.
+const MAX_DEPTH: usize = 8;
+/// Instances that one may have called, directly or not, at a time.
+const MAX_CALLEES: usize = 64;
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// What a caller keeps of one app that it has called.
+#[derive(Default)]
+pub(super) struct Called {
+    /// None for an app with an instance per request.
+    instance: Option<(Arc<Lease<Guarded>>, Weak<Guarded>)>,
+    counts: Arc<Counts>,
+}
+
+#[derive(Default)]
+pub struct Counts {
+    calls: AtomicU64,
+    /// Bytes of bodies.
+    pub sent: AtomicU64,
+    pub received: AtomicU64,
+}
+
+/// The calls of one instance to one app so far.
+#[derive(Debug)]
+pub struct Traffic {
+    pub app: String,
+    pub calls: u64,
+    pub sent: u64,
+    pub received: u64,
+}
+
+/// The right to make one call.
+pub struct Callee {
+    lease: Arc<Lease<Guarded>>,
+    pub app: Arc<config::App>,
+    pub whom: Whom,
+    pub counts: Arc<Counts>,
+}
+
+impl Callee {
+    pub fn instance(&self) -> Id {
+        self.lease.id()
+    }
+
+    pub async fn connect(&self) -> Result<Stream, Fault> {
+        let failed = |what| Fault::Unreachable(format!("app {:?} {what}", self.app.name));
+        let running = self.lease.ready().await.map_err(|_| failed("did not start"))?;
+        self.lease.mark_reached();
+        let connected = tokio::time::timeout(CONNECT_TIMEOUT, running.machine.connect()).await;
+        connected.ok().and_then(Result::ok).ok_or_else(|| {
+            self.lease.stop(Duration::ZERO, None);
+            failed("takes no connection")
+        })
+    }
+}
+
+impl Called {
+    pub fn end(self) {
+        if let Some((lease, _)) = self.instance {
+            lease.guard().end();
+            lease.stop(Duration::ZERO, Some(REVOKED_GRACE));
+        }
+    }
+}
+
+impl Guard {
+    /// Admits a call to `app`, which will receive `path`, and summons the callee if need be.
+    pub async fn call(&self, app: &str, path: &str) -> Result<Callee, Fault> {
+        let decide = |now: &Now<'_>, state: &mut State| {
+            let act = Act { event: Event::Call, action: "call", target: app };
+            if !now.app.policy.calls.contains(app) {
+                let refusal = Refusal::Undeclared { list: "calls", name: app.to_owned() };
+                return Ok(Err(now.refused(act, &Label::default(), refusal)));
+            }
+            let served = now
+                .current
+                .site
+                .served(app)
+                .filter(|it| !it.app.keeps_home())
+                .ok_or(Fault::NoSuchApp)?;
+            self.check_chain(app)?;
+            let person = now
+                .current
+                .person_in(&served.app, path)
+                .map_err(|_| Fault::Invalid("the path is ambiguous".into()))?;
+            let decision =
+                state.flow.call(&now.ceiling, &now.app.policy, (app, &served.app.policy), person);
+            let label = served.app.policy.label_about(person);
+            // A path that names a person is a read of her data, through the callee.
+            let (teller, act) = match person {
+                Some(_) => (
+                    Now { app: &served.app, ..*now },
+                    Act { event: Event::Read, action: "request", target: app },
+                ),
+                None => (Now { ..*now }, act),
+            };
+            match teller.follow(state, act, label, decision) {
+                Ok(step) => self.summon(now, state, served, step).map(Ok),
+                Err(refused) => Ok(Err(refused)),
+            }
+        };
+        let (callee, step) = self.decide(decide).await?;
+        self.settle(step).await.map(|()| callee)
+    }
+
+    pub(crate) fn traffic(&self) -> Vec<Traffic> {
+        let row = |(app, called): (&String, &Called)| {
+            let [calls, sent, received] =
+                [&called.counts.calls, &called.counts.sent, &called.counts.received]
+                    .map(|it| it.load(Relaxed));
+            Traffic { app: app.clone(), calls, sent, received }
+        };
+        self.callees.lock().iter().map(row).collect()
+    }
+
+    fn check_chain(&self, app: &str) -> Result<(), Fault> {
+        let callers = self.claim.get().map_or(&[][..], |claim| &claim.callers);
+        if *self.app == *app || callers.iter().any(|(_, caller)| **caller == *app) {
+            return Err(Fault::Loop(format!("app {app:?} is already in this chain of calls")));
+        }
+        if callers.len() >= MAX_DEPTH {
+            return Err(Fault::Loop(format!("calls go at most {MAX_DEPTH} deep")));
+        }
+        Ok(())
+    }
+
+    fn summon(
+        &self,
+        now: &Now<'_>,
+        state: &mut State,
+        served: &Served,
+        mut step: Step,
+    ) -> Result<(Callee, Step), Fault> {
+        let name = &served.app.name;
+        let (version, pool) = served
+            .loaded
+            .as_ref()
+            .map_err(|_| Fault::Unreachable(format!("app {name:?} cannot be started")))?;
+        let mut callees = self.callees.lock();
+        let called = callees.entry(name.clone()).or_default();
+        let serves = |(lease, own): &(Arc<Lease<Guarded>>, Weak<Guarded>)| {
+            own.as_ptr() == Arc::as_ptr(version)
+                && !lease.guard().ended.initialized()
+                && lease.state() != scheduler::State::Ending
+        };
+        let lease = match called.instance.take().filter(serves) {
+            Some((lease, _)) => {
+                step.entries.retain(|entry| entry.event != Event::Call);
+                lease
+            }
+            None if state.callees >= MAX_CALLEES => {
+                return Err(Fault::Unavailable(format!(
+                    "an instance has at most {MAX_CALLEES} callees at a time"
+                )));
+            }
+            None => {
+                let Claim { shared, callers } = self.claim.get().ok_or(Fault::Unclaimed)?;
+                let claim = Claim {
+                    shared: shared.clone(),
+                    callers: [&callers[..], &[(self.id, self.app.clone())]].concat(),
+                };
+                let lease = pool.summon(&shared.key, |guard| _ = guard.claim.set(claim));
+                let lease = lease.map_err(|_| {
+                    Fault::Unavailable(format!("app {name:?} is at a limit, or keeps failing"))
+                })?;
+                state.callees += 1;
+                Arc::new(lease)
+            }
+        };
+        called.instance = (served.app.policy.per != Per::Request)
+            .then(|| (lease.clone(), Arc::downgrade(version)));
+        called.counts.calls.fetch_add(1, Relaxed);
+        Ok((
+            Callee {
+                lease,
+                app: served.app.clone(),
+                whom: now.whom(),
+                counts: called.counts.clone(),
+            },
+            step,
+        ))
+    }
+}

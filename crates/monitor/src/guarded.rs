@@ -1,0 +1,86 @@
+//! What the scheduler runs: a version of an app, with a guard on each instance.
+
+use std::sync::Arc;
+
+use runtime::{Launch, Machine, Version};
+use scheduler::{Ending, FailureKind, Id, Runtime};
+
+use crate::{Guard, Monitor, log};
+
+pub(crate) struct Guarded {
+    pub monitor: Arc<Monitor>,
+    pub app: Arc<str>,
+    pub version: Version,
+    pub keeps_home: bool,
+}
+
+pub(crate) struct Running {
+    pub machine: Machine,
+    guard: Arc<Guard>,
+}
+
+impl Runtime for Guarded {
+    type Machine = Running;
+    type Guard = Arc<Guard>;
+
+    fn guard(&self, id: Id) -> Arc<Guard> {
+        Arc::new(Guard::new(self.monitor.clone(), id, self.app.clone()))
+    }
+
+    async fn launch(&self, guard: &Arc<Guard>, spare: bool) -> Result<Running, Ending> {
+        let mut launch = Launch { awaited: !spare, ..Launch::default() };
+        if self.keeps_home {
+            let failed = |fault| Ending {
+                text: format!("cannot open its home: {fault}"),
+                failure: Some(FailureKind::Exhausted),
+            };
+            launch.home = Some(Box::pin(guard.open_home()).await.map_err(failed)?);
+        }
+        Ok(Running { machine: self.version.launch(launch).await?, guard: guard.clone() })
+    }
+
+    fn ended(&self, guard: &Arc<Guard>, running: Option<&Running>) {
+        guard.end();
+        let _ = guard.gone.set(());
+        if let Some(running) = running {
+            self.monitor.outputs.keep(guard, running.machine.output());
+        }
+    }
+
+    fn report(&self, message: &str) {
+        log(format_args!("error: {message}"));
+    }
+}
+
+impl scheduler::Machine for Running {
+    async fn run(&self) -> Ending {
+        let Running { machine, guard } = self;
+        let ending = machine.run(|knock| (guard.monitor.doorman)(guard.clone(), knock)).await;
+        // An exit status carries the label too.
+        if guard.has_had_data() { Ending { text: "it ended".to_owned(), ..ending } } else { ending }
+    }
+
+    async fn ready(&self, spare: bool) -> Result<(), String> {
+        let hide = |why| {
+            if self.guard.has_had_data() { "a `warm` request failed".to_owned() } else { why }
+        };
+        self.machine.ready(spare).await.map_err(hide)
+    }
+
+    async fn terminate(&self) {
+        self.machine.terminate().await;
+    }
+
+    fn kill(&self) {
+        self.machine.kill();
+    }
+
+    fn diagnosis(&self) -> String {
+        // Taken first, as data may reach it at any moment.
+        let diagnosis = self.machine.diagnosis();
+        if !self.guard.has_had_data() {
+            return diagnosis;
+        }
+        format!("\n  its output may hold a user's data: see `ppce logs {}`", self.guard.id)
+    }
+}

@@ -1,0 +1,92 @@
+//! Group commit: one thread writes to the audit log whatever has gathered while it last did.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use audit::Entry;
+use parking_lot::{Condvar, Mutex};
+use store::Store;
+use tokio::sync::oneshot;
+
+use crate::{Fault, log};
+
+/// How long an entry that nobody waits for may lie unwritten.
+const LINGER: Duration = Duration::from_millis(200);
+/// Entries of either kind that may wait. Beyond this, whatever needs another is refused.
+const MAX_QUEUED: usize = 100_000;
+
+#[derive(Clone, Default)]
+pub(crate) struct Recorder(Arc<(Mutex<Queue>, Condvar)>);
+
+#[derive(Default)]
+struct Queue {
+    /// Of things that have happened. They are kept until they are written.
+    noted: Vec<Entry>,
+    /// Of things that happen only if they are written.
+    awaited: Vec<Entry>,
+    waiters: Vec<oneshot::Sender<Result<(), Fault>>>,
+}
+
+impl Recorder {
+    pub fn start(store: Arc<Store>) -> std::io::Result<Recorder> {
+        let recorder = Recorder::default();
+        let own = recorder.clone();
+        std::thread::Builder::new().name("ppce-audit".into()).spawn(move || own.run(&store))?;
+        Ok(recorder)
+    }
+
+    /// Queues entries at once. The result says when they, and all before them, are durable.
+    pub fn record(&self, entries: Vec<Entry>) -> impl Future<Output = Result<(), Fault>> + use<> {
+        let ((queue, wake), (sender, written)) = (&*self.0, oneshot::channel());
+        let mut queue = queue.lock();
+        if queue.awaited.len() < MAX_QUEUED {
+            queue.awaited.extend(entries);
+            queue.waiters.push(sender);
+        }
+        drop(queue);
+        wake.notify_one();
+        async {
+            written
+                .await
+                .unwrap_or_else(|_| Err(Fault::Unavailable("the audit log is overloaded".into())))
+        }
+    }
+
+    /// Queues an entry that nothing waits for. It wakes no thread.
+    pub fn note(&self, entry: Entry) {
+        self.0.0.lock().noted.push(entry);
+    }
+
+    /// Whether the log has been failing for so long that no more may be noted.
+    pub fn is_backed_up(&self) -> bool {
+        self.0.0.lock().noted.len() >= MAX_QUEUED
+    }
+
+    fn run(&self, store: &Store) {
+        let ((queue, wake), mut failing) = (&*self.0, false);
+        loop {
+            let Queue { noted: mut batch, awaited, waiters } = {
+                let mut queue = queue.lock();
+                if queue.waiters.is_empty() {
+                    wake.wait_for(&mut queue, LINGER);
+                }
+                std::mem::take(&mut *queue)
+            };
+            let noted = batch.len();
+            batch.extend(awaited);
+            let result = store.log().append(&batch).map_err(|error| Fault::unrecorded(&error));
+            waiters.into_iter().for_each(|waiter| _ = waiter.send(result.clone()));
+            match result {
+                Ok(()) if batch.is_empty() || !std::mem::take(&mut failing) => {}
+                Ok(()) => log("the audit log is being written again"),
+                Err(fault) => {
+                    batch.truncate(noted);
+                    queue.lock().noted.splice(..0, batch);
+                    if !std::mem::replace(&mut failing, true) {
+                        log(format_args!("error: {fault}"));
+                    }
+                }
+            }
+        }
+    }
+}

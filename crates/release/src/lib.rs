@@ -1,0 +1,172 @@
+//! Releases: the only way that a label goes down. An operator or a schedule starts one, never an
+//! instance.
+
+#![forbid(unsafe_code)]
+
+mod aggregate;
+mod certified;
+mod noise;
+
+use std::sync::Arc;
+
+use audit::{Actor, Entry, Event};
+use config::{Config, Method, Release};
+use identity::Directory;
+use labels::{Label, Policy, Privacy, Refusal, User, World};
+use runtime::Host;
+use store::{Content, Expect, Folder, Key, NewRecord, Store};
+
+pub use certified::Code;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Refused(#[from] Refusal),
+    #[error("{0}")]
+    Failed(String),
+    #[error(transparent)]
+    Store(#[from] store::Error),
+}
+
+impl From<std::io::Error> for Error {
+    fn from(error: std::io::Error) -> Error {
+        Error::Store(error.into())
+    }
+}
+
+/// One run of a release.
+struct Run {
+    store: Arc<Store>,
+    policy: Policy,
+    release: Release,
+    by: Actor,
+}
+
+/// Runs a release, and returns the address of its result.
+pub async fn run(
+    store: Arc<Store>,
+    host: &Arc<Host>,
+    config: &Config,
+    release: &Release,
+    by: Actor,
+) -> Result<String, Error> {
+    let run = Arc::new(Run { store, policy: config.policy.clone(), release: release.clone(), by });
+    let result = async {
+        let (content, content_type) = match release.method.clone() {
+            Method::Aggregate(aggregate) => {
+                let work = move |run: &Run| {
+                    let result =
+                        aggregate::work_out(&run.store, &run.release, &aggregate, &run.clear()?)?;
+                    Ok(run.store.draft().finish_with(result.to_string().as_bytes())?)
+                };
+                (blocking(&run, work).await?, "application/json".to_owned())
+            }
+            Method::Certified(certified) => {
+                let code = Code::load(host, config, &certified).await?;
+                let input =
+                    blocking(&run, |run| certified::input(&run.store, &run.release, &run.clear()?))
+                        .await?;
+                let output = blocking(&run, |run| Ok(run.store.scratch_file()?)).await?;
+                let content_type = code.run(input, &output).await?;
+                blocking(&run, move |run| certified::result(&run.store, output, content_type))
+                    .await?
+            }
+        };
+        blocking(&run, move |run| run.publish(content, content_type)).await
+    };
+    let result = result.await;
+    if let Err(error @ (Error::Refused(_) | Error::Failed(_))) = &result {
+        // What failing code has written may hold anybody's data, and follows the first line.
+        let entry = run
+            .entry(Event::Refused, "release")
+            .because(error.to_string().lines().next().unwrap_or_default());
+        blocking(&run, move |run| Ok(run.store.log().append(&[entry])?)).await?;
+    }
+    result
+}
+
+impl Run {
+    /// The people whom it covers. When this returns, their budgets are durably debited and the
+    /// release is in the trail of each.
+    fn clear(&self) -> Result<Vec<User>, Error> {
+        self.store.change(|change| {
+            let unadopted = self.store.unadopted(&self.policy)?;
+            if unadopted.contains(&self.release.policy.from) || unadopted.contains(&self.release.to)
+            {
+                return Err(Error::Failed(
+                    "a collection's label has been changed, and ppce has yet to be reloaded".into(),
+                ));
+            }
+            // While the change is open, no consent can be withdrawn and no other release can spend.
+            let (people, spent) = (Directory::load(&self.store)?, change.spent()?);
+            let world = World { policy: &self.policy, facts: &people };
+            let everybody = people.people(None).map(|person| &person.user);
+            let cleared = world.release(&self.release.policy, everybody, |id| {
+                spent.get(&id).copied().unwrap_or_default()
+            })?;
+            change.spend(&cleared)?;
+            let mut label = Label::default();
+            for person in cleared.people().keys() {
+                label.raise(&world.label_at(labels::Address {
+                    collection: &self.release.policy.from,
+                    person: Some(*person),
+                })?);
+            }
+            change.log(
+                self.entry(Event::Release, self.action()).tagged(&label, |id| people.name_of(id)),
+            );
+            Ok(cleared.people().keys().filter_map(|id| people.user(*id).cloned()).collect())
+        })
+    }
+
+    fn publish(&self, content: Content, content_type: String) -> Result<String, Error> {
+        let Release { name, to, .. } = &self.release;
+        let (folder, key) = (
+            Folder { collection: to.clone(), person: None },
+            Key::new(name).map_err(|why| Error::Failed(why.into()))?,
+        );
+        let label = self.policy.collections.get(to).map(|it| it.label.clone()).unwrap_or_default();
+        let address = format!("{to}/{name}");
+        self.store.change(|change| {
+            change.log(
+                self.entry(Event::Write, "release").on(&address).tagged(&label, |_| String::new()),
+            );
+            change.put(
+                &folder,
+                &key,
+                NewRecord { content, content_type: Some(content_type), author: None },
+                &Expect::Anything,
+            )
+        })?;
+        Ok(address)
+    }
+
+    fn entry(&self, event: Event, action: &str) -> Entry {
+        Entry {
+            purpose: Some(self.release.policy.purpose.clone()),
+            ..self.by.entry(event, action).on(&self.release.name)
+        }
+    }
+
+    fn action(&self) -> &'static str {
+        match (&self.release.method, self.release.policy.privacy) {
+            (Method::Certified(_), _) => "certified code",
+            (Method::Aggregate(_), Privacy::Exact) => "exact aggregate",
+            (Method::Aggregate(_), Privacy::Noisy { .. }) => "noisy aggregate",
+        }
+    }
+}
+
+async fn blocking<T: Send + 'static>(
+    run: &Arc<Run>,
+    work: impl FnOnce(&Run) -> Result<T, Error> + Send + 'static,
+) -> Result<T, Error> {
+    let run = run.clone();
+    tokio::task::spawn_blocking(move || work(&run))
+        .await
+        .map_err(|error| Error::Failed(error.to_string()))?
+}
+
+fn folder_of(release: &Release, person: &User) -> Folder {
+    Folder { collection: release.policy.from.clone(), person: Some(person.id) }
+}

@@ -1,0 +1,89 @@
+//! The discrete Laplace distribution, sampled exactly, by the method of Canonne, Kamath and Steinke
+//! ("The Discrete Gaussian for Differential Privacy", 2020). It uses whole numbers only: the gaps
+//! between floating-point numbers give the noise away.
+
+use std::io;
+
+/// Gives 128 random bits.
+pub(crate) type Source<'a> = &'a mut dyn FnMut() -> io::Result<u128>;
+
+pub(crate) fn from_the_kernel() -> io::Result<u128> {
+    let mut bytes = [0; 16];
+    getrandom::fill(&mut bytes).map_err(|error| io::Error::other(error.to_string()))?;
+    Ok(u128::from_ne_bytes(bytes))
+}
+
+/// Each integer x has a probability in proportion to exp(-|x| / scale), where scale is
+/// `numerator / denominator`. Both are from 1 to 2^80.
+pub(crate) fn laplace(numerator: u128, denominator: u128, source: Source<'_>) -> io::Result<i128> {
+    loop {
+        let part = below(numerator, source)?;
+        if !with_chance_exp(part, numerator, source)? {
+            continue;
+        }
+        let mut wholes = 0;
+        while with_chance_exp(1, 1, source)? {
+            wholes += 1;
+        }
+        let size = ((part + wholes * numerator) / denominator).cast_signed();
+        match below(2, source)? {
+            0 => return Ok(size),
+            // Otherwise zero would come twice as often as it should.
+            _ if size == 0 => {}
+            _ => return Ok(-size),
+        }
+    }
+}
+
+/// True with probability exp(-`numerator / denominator`), for a ratio of at most 1.
+fn with_chance_exp(numerator: u128, denominator: u128, source: Source<'_>) -> io::Result<bool> {
+    let mut round = 1;
+    while below(denominator * round, source)? < numerator {
+        round += 1;
+    }
+    Ok(round % 2 == 1)
+}
+
+/// Uniform from 0 to one less than `bound`.
+fn below(bound: u128, source: Source<'_>) -> io::Result<u128> {
+    let mask = bound.next_power_of_two() - 1;
+    loop {
+        let drawn = source()? & mask;
+        if drawn < bound {
+            return Ok(drawn);
+        }
+    }
+}
+
+#[cfg(test)]
+pub(crate) mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::{RngAlgorithm, TestRng};
+
+    use super::*;
+
+    pub fn seeded() -> impl FnMut() -> io::Result<u128> {
+        let mut rng = TestRng::deterministic_rng(RngAlgorithm::ChaCha);
+        move || Ok(u128::from(rng.next_u64()) << 64 | u128::from(rng.next_u64()))
+    }
+
+    #[test]
+    fn each_value_comes_as_often_as_it_should() {
+        const DRAWS: usize = 40_000;
+        for (numerator, denominator) in [(1, 1), (5, 2), (2_000_000, 3_000_000)] {
+            let mut source = seeded();
+            let draws: Vec<i128> =
+                (0..DRAWS).map(|_| laplace(numerator, denominator, &mut source).unwrap()).collect();
+            let ratio = (-(denominator as f64) / numerator as f64).exp();
+            for value in -4..=4i32 {
+                let expected =
+                    DRAWS as f64 * (1.0 - ratio) / (1.0 + ratio) * ratio.powi(value.abs());
+                let seen = draws.iter().filter(|it| **it == value.into()).count() as f64;
+                assert!(
+                    (seen - expected).abs() < 4.0 * expected.sqrt(),
+                    "{value}: {seen}, not {expected}"
+                );
+            }
+        }
+    }
+}

@@ -1,0 +1,138 @@
+//! /data: a FUSE mount of the sandbox's own, and the process that serves it.
+//!
+//! The first process holds the device, so the mount outlives a file server. It starts one when the
+//! first request comes, and another whenever that one dies.
+
+use std::ffi::CString;
+use std::io;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::time::Duration;
+
+use rustix::fs::{Mode, OFlags};
+use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous};
+use rustix::mount::{MountFlags, mount};
+use rustix::net::SocketType;
+use rustix::process::{Pid, PidfdFlags, Signal, WaitOptions, kill_process, pidfd_open, waitpid};
+use rustix::thread::CapabilitySet;
+
+use super::confine;
+use super::root::inside;
+use crate::error::check;
+use crate::launcher::close_all_but;
+use crate::{Context, Error, Ids, channel, seccomp};
+
+pub const DATA: &str = "/data";
+const DEVICE: &str = "/dev/fuse";
+const REMEDY: &str = "install fuse3 or run `sudo modprobe fuse`, and let ppce's user open it: `sudo chmod 666 /dev/fuse`; \
+                      a container needs `--device /dev/fuse`; or use $PPCE_URL in place of files";
+/// Keeps a file server that cannot start from taking a core.
+const PAUSE: Duration = Duration::from_millis(10);
+
+/// The code of a file server. Both functions get the device, and memory that outlives each server.
+pub struct FileServer {
+    /// How many bytes of it there are. They start as zeros, and cost nothing until they are used.
+    pub memory: usize,
+    /// Answers the kernel's first message.
+    pub greet: fn(&OwnedFd, &mut [u8]) -> io::Result<()>,
+    /// Also gets its channel to the server.
+    pub serve: fn(&OwnedFd, &mut [u8], OwnedFd) -> io::Result<()>,
+}
+
+pub(super) struct Files {
+    code: &'static FileServer,
+    device: OwnedFd,
+    memory: &'static mut [u8],
+    /// With a descriptor that is readable once it has died.
+    server: Option<(Pid, OwnedFd)>,
+}
+
+/// Whether sandboxes can be given /data on this host.
+pub fn check_fuse() -> Result<(), Error> {
+    open_device().map(drop)
+}
+
+impl Files {
+    /// For a root that has not been entered.
+    pub fn mount(code: &'static FileServer, ids: &Ids) -> Result<Files, Error> {
+        let device = open_device()?;
+        let mount = || {
+            let (fd, Ids { uid, gid, .. }) = (device.as_raw_fd(), ids);
+            let options =
+                CString::new(format!("fd={fd},rootmode=40000,user_id={uid},group_id={gid}"))?;
+            std::fs::create_dir(inside(DATA))?;
+            mount("ppce", inside(DATA), "fuse", MountFlags::NOSUID | MountFlags::NODEV, &*options)?;
+            let (access, kind) =
+                (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED | MapFlags::NORESERVE);
+            // SAFETY: the mapping is new, zeroed and never unmapped. This process uses it only
+            // here, and then one file server at a time does.
+            let memory = unsafe {
+                let start = mmap_anonymous(std::ptr::null_mut(), code.memory, access, kind)?;
+                std::slice::from_raw_parts_mut(start.cast(), code.memory)
+            };
+            (code.greet)(&device, memory).map(|()| memory)
+        };
+        let memory = mount().context("mount /data").map_err(|error| error.help(REMEDY))?;
+        Ok(Files { code, device, memory, server: None })
+    }
+
+    /// Readable when a file server should be started.
+    pub fn watched(&self) -> &OwnedFd {
+        self.server.as_ref().map_or(&self.device, |(_, died)| died)
+    }
+
+    /// Returns the other end of the new server's channel.
+    pub fn start_server(&mut self) -> Option<OwnedFd> {
+        if let Some((pid, _)) = &self.server {
+            reap(*pid);
+            std::thread::sleep(PAUSE);
+        }
+        // After a failure the dead one's descriptor stays, and so this is tried again.
+        self.fork().inspect_err(|_| std::thread::sleep(PAUSE)).ok()
+    }
+
+    fn fork(&mut self) -> io::Result<OwnedFd> {
+        let (ours, theirs) = channel::pair(SocketType::SEQPACKET)?;
+        // SAFETY: it is a fork, and this process has one thread. With no signal for its exit, the
+        // child is passed over by the `wait` that asks whether the app has any process left.
+        let pid = check(unsafe { libc::syscall(libc::SYS_clone, 0u64, 0u64, 0u64, 0u64, 0u64) })?;
+        let Some(pid) = Pid::from_raw(pid as i32) else {
+            let serve = std::panic::AssertUnwindSafe(|| self.become_server(theirs));
+            let _ = std::panic::catch_unwind(serve);
+            // SAFETY: it ends the child, which must not return into its parent's loop.
+            unsafe { libc::_exit(1) }
+        };
+        let died = pidfd_open(pid, PidfdFlags::empty()).inspect_err(|_| {
+            let _ = kill_process(pid, Signal::KILL);
+            reap(pid);
+        })?;
+        self.server = Some((pid, died));
+        Ok(ours)
+    }
+
+    fn become_server(&mut self, channel: OwnedFd) -> io::Result<()> {
+        rustix::thread::set_name(c"ppce-files")?;
+        // SAFETY: the owners of the others are in frames that this process never returns to. An
+        // ignored signal runs no code; this one is ignored because an app may save on SIGTERM.
+        unsafe {
+            close_all_but([Some(&self.device), Some(&channel)])?;
+            libc::signal(libc::SIGTERM, libc::SIG_IGN);
+        }
+        confine::keep_only(CapabilitySet::empty())?;
+        seccomp::x86_64::file_server().compile().install()?;
+        (self.code.serve)(&self.device, self.memory, channel)
+    }
+}
+
+fn reap(pid: Pid) {
+    let _ = waitpid(Some(pid), WaitOptions::from_bits_retain(libc::__WCLONE.cast_unsigned()));
+}
+
+fn open_device() -> Result<OwnedFd, Error> {
+    let device = rustix::fs::open(DEVICE, OFlags::RDWR | OFlags::CLOEXEC, Mode::empty());
+    let is_fuse = |device: &OwnedFd| {
+        rustix::fs::fstat(device).is_ok_and(|it| it.st_rdev == rustix::fs::makedev(10, 229))
+    };
+    let device =
+        device.and_then(|it| if is_fuse(&it) { Ok(it) } else { Err(rustix::io::Errno::NODEV) });
+    device.context("use FUSE through /dev/fuse").map_err(|error| error.help(REMEDY))
+}

@@ -1,0 +1,118 @@
+use std::fs::{self, File};
+use std::io::{self, BufReader, Read, Seek};
+use std::os::unix::fs::{PermissionsExt, lchown};
+use std::path::{Path, PathBuf};
+
+use audit::Actor;
+use sha2::{Digest, Sha256};
+use tar::Archive;
+
+use super::{FIRST, FORMAT, Hashing, LAST};
+use crate::{Error, MAIN_FILE, Store, bodies, homes, log, now_ms, private_folder};
+
+/// What makes up a store. The main database comes last, as its presence shows that the rest is there.
+const PARTS: [&str; 9] = [
+    homes::FOLDER,
+    bodies::FOLDER,
+    log::KEY_FILE,
+    "audit.db-wal",
+    "audit.db-shm",
+    log::FILE,
+    "ppce.db-wal",
+    "ppce.db-shm",
+    MAIN_FILE,
+];
+
+pub struct Restored {
+    pub entries: u64,
+    /// Where the store that was there is now.
+    pub replaced: Option<PathBuf>,
+}
+
+/// Makes `state` what it was at a backup. No server may be using it. Nothing there changes until the
+/// backup has been checked, and a store that is there is moved aside. `owner` gets the homes.
+pub fn restore(
+    mut file: File,
+    state: &Path,
+    owner: Option<(u32, u32)>,
+    by: &Actor,
+) -> Result<Restored, Error> {
+    check(&mut file)?;
+    private_folder(state)?;
+    let new = tempfile::Builder::new().prefix("restoring-").tempdir_in(state)?;
+    file.rewind()?;
+    let mut archive = Archive::new(BufReader::with_capacity(1 << 20, file));
+    archive.set_preserve_permissions(false);
+    archive.unpack(new.path())?;
+    if let Some(owner) = owner.filter(|_| new.path().join(homes::FOLDER).exists()) {
+        give(&new.path().join(homes::FOLDER), owner, 0)?;
+    }
+    let store = Store::open(new.path())?;
+    let entries = store.log.verify(&[], |_, _| {})?.size;
+    store.log.append(&[by.manages("restore", format!("a backup with {entries} entries"))])?;
+    drop(store);
+    rustix::fs::syncfs(File::open(state)?).map_err(io::Error::from)?;
+
+    let present = |folder: &Path, part: &str| folder.join(part).symlink_metadata().is_ok();
+    let replaced = PARTS
+        .iter()
+        .any(|part| present(state, part))
+        .then(|| state.join(format!("replaced-{}", now_ms())));
+    if let Some(aside) = &replaced {
+        private_folder(aside)?;
+        for part in PARTS.iter().rev().filter(|part| present(state, part)) {
+            fs::rename(state.join(part), aside.join(part))?;
+        }
+    }
+    fs::set_permissions(new.path().join(bodies::FOLDER), fs::Permissions::from_mode(0o700))?;
+    for part in PARTS.iter().filter(|part| present(new.path(), part)) {
+        fs::rename(new.path().join(part), state.join(part))?;
+    }
+    File::open(state)?.sync_all()?;
+    Ok(Restored { entries, replaced })
+}
+
+fn check(file: &mut File) -> Result<(), Error> {
+    let text = |entry: &mut dyn Read| {
+        let mut text = String::new();
+        entry.take(128).read_to_string(&mut text).ok().map(|_| text)
+    };
+    let mut archive = Archive::new(&mut *file);
+    let mut entries = archive.entries_with_seek()?.map_while(Result::ok);
+    let first = entries.next().filter(|entry| *entry.path_bytes() == *FIRST.as_bytes());
+    match first.and_then(|mut entry| text(&mut entry)) {
+        Some(format) if format == FORMAT => {}
+        Some(_) => {
+            return Err(Error::Unfit(
+                "the backup is from a later ppce\n  help: use that version".into(),
+            ));
+        }
+        None => {
+            return Err(Error::Unfit(
+                "it is not a backup\n  help: `ppce backup FILE` writes one".into(),
+            ));
+        }
+    }
+    let last = entries.find(|entry| *entry.path_bytes() == *LAST.as_bytes());
+    let last = last.and_then(|mut entry| Some((entry.raw_header_position(), text(&mut entry)?)));
+    let more = entries.next().is_some();
+    let damaged = || {
+        Error::Unfit("the backup is cut short or damaged\n  help: use another copy of it".into())
+    };
+    let (length, sum) = last.filter(|_| !more).ok_or_else(damaged)?;
+    let mut hashing = Hashing(io::sink(), Sha256::new());
+    file.rewind()?;
+    io::copy(&mut BufReader::with_capacity(1 << 20, file.take(length)), &mut hashing)?;
+    if hex::encode(hashing.1.finalize()) == sum { Ok(()) } else { Err(damaged()) }
+}
+
+/// A home is two folders down.
+fn give(path: &Path, (uid, gid): (u32, u32), depth: usize) -> io::Result<()> {
+    if depth >= 2 {
+        lchown(path, Some(uid), Some(gid))?;
+    }
+    if path.symlink_metadata()?.is_dir() {
+        fs::read_dir(path)?.try_for_each(|entry| give(&entry?.path(), (uid, gid), depth + 1))?;
+    }
+    Ok(())
+}

@@ -1,0 +1,168 @@
+//! The bodies of records. A short one is in its row, and a long one is a file that never changes.
+//!
+//! A file is locked from its birth until its row is committed, and the folder is locked while a
+//! backup reads it. Neither is removed meanwhile; a sweep removes what no row names.
+
+use std::fs::{self, File, OpenOptions};
+use std::io::{self, ErrorKind, Read, Write};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+use sha2::{Digest, Sha256};
+
+use crate::{Error, Store, Version, private_folder};
+
+pub const MAX_RECORD: u64 = 4 << 30;
+const MAX_INLINE: usize = 64 << 10;
+pub(crate) const FOLDER: &str = "bodies";
+
+/// The bytes of a record as they were when it was read, whatever happens to it later.
+pub enum Body {
+    Bytes(Vec<u8>),
+    /// Open for reading only.
+    File(File),
+}
+
+/// A body that is being received.
+pub struct Draft {
+    folder: PathBuf,
+    hash: Sha256,
+    content: Content,
+}
+
+/// A whole body, ready to be stored. Dropping it discards it.
+#[derive(Default)]
+pub struct Content {
+    pub(crate) size: u64,
+    pub(crate) version: Version,
+    pub(crate) bytes: Vec<u8>,
+    pub(crate) file: Option<(PathBuf, File)>,
+}
+
+pub(crate) struct Bodies(pub PathBuf);
+
+impl Store {
+    /// It touches no disk until it is long.
+    pub fn draft(&self) -> Draft {
+        Draft { folder: self.bodies.0.clone(), hash: Sha256::new(), content: Content::default() }
+    }
+
+    /// A file with no name, for bytes that are not yet a body.
+    pub fn scratch_file(&self) -> Result<File, Error> {
+        Ok(tempfile::tempfile_in(&self.bodies.0)?)
+    }
+
+    /// Removes the bodies that a crash or a backup left behind. It waits for a backup to end.
+    pub fn sweep(&self) -> Result<(), Error> {
+        let folder = File::open(&self.bodies.0)?;
+        folder.lock_shared()?;
+        for entry in fs::read_dir(&self.bodies.0)? {
+            let entry = entry?;
+            let name = entry.file_name().to_string_lossy().into_owned();
+            let named = || {
+                self.db.read(|db| {
+                    db.prepare_cached("SELECT 1 FROM records WHERE file = ?")?.exists([&name])
+                })
+            };
+            if named()? {
+                continue;
+            }
+            // Its writer may commit up to the moment that the lock is had.
+            let unlocked = File::open(entry.path()).ok().filter(|file| file.try_lock().is_ok());
+            if unlocked.is_some() && !named()? {
+                fs::remove_file(entry.path()).or_else(|it| {
+                    if it.kind() == ErrorKind::NotFound { Ok(()) } else { Err(it) }
+                })?;
+            }
+        }
+        Ok(folder.sync_all()?)
+    }
+}
+
+impl Bodies {
+    pub fn open(state: &Path) -> Result<Bodies, Error> {
+        let path = state.join(FOLDER);
+        match private_folder(&path) {
+            Ok(()) => Ok(Bodies(path)),
+            Err(cause) => Err(Error::Open { path, cause }),
+        }
+    }
+
+    /// Whatever is left is for the next sweep.
+    pub fn remove(&self, names: Vec<String>) {
+        let unheld = || File::open(&self.0).ok().filter(|folder| folder.try_lock_shared().is_ok());
+        if let Some(_folder) = (!names.is_empty()).then(unheld).flatten() {
+            names.iter().for_each(|name| drop(fs::remove_file(self.0.join(name))));
+        }
+    }
+}
+
+impl Draft {
+    pub fn append(&mut self, bytes: &[u8]) -> Result<(), Error> {
+        let content = &mut self.content;
+        content.size += bytes.len() as u64;
+        if content.size > MAX_RECORD {
+            return Err(Error::TooLarge);
+        }
+        self.hash.update(bytes);
+        if content.size <= MAX_INLINE as u64 {
+            content.bytes.extend_from_slice(bytes);
+            return Ok(());
+        }
+        let (_, file) = match &mut content.file {
+            Some(file) => file,
+            none => none.insert(create(&self.folder)?),
+        };
+        file.write_all(&std::mem::take(&mut content.bytes))?;
+        Ok(file.write_all(bytes)?)
+    }
+
+    /// Appends all of `source`, and finishes.
+    pub fn finish_with(mut self, mut source: impl Read) -> Result<Content, Error> {
+        let mut buffer = vec![0; MAX_INLINE];
+        loop {
+            match source.read(&mut buffer)? {
+                0 => return self.finish(),
+                length => self.append(&buffer[..length])?,
+            }
+        }
+    }
+
+    pub fn finish(mut self) -> Result<Content, Error> {
+        if let Some((_, file)) = &self.content.file {
+            file.sync_all()?;
+            File::open(&self.folder)?.sync_all()?;
+        }
+        self.content.version = Version::of(&self.hash.finalize().into());
+        Ok(self.content)
+    }
+}
+
+impl Drop for Content {
+    fn drop(&mut self) {
+        self.file.iter().for_each(|(path, _)| drop(fs::remove_file(path)));
+    }
+}
+
+impl Body {
+    pub fn into_reader(self) -> Box<dyn Read + Send> {
+        match self {
+            Body::Bytes(bytes) => Box::new(io::Cursor::new(bytes)),
+            Body::File(file) => Box::new(file),
+        }
+    }
+}
+
+fn create(folder: &Path) -> io::Result<(PathBuf, File)> {
+    loop {
+        let mut name = [0; 16];
+        getrandom::fill(&mut name).map_err(|error| io::Error::other(error.to_string()))?;
+        let path = folder.join(hex::encode(name));
+        let file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(&path)?;
+        file.lock()?;
+        // A sweep may have come before the lock.
+        if file.metadata()?.nlink() > 0 {
+            return Ok((path, file));
+        }
+    }
+}

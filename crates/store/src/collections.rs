@@ -1,0 +1,142 @@
+//! The label that each collection's records were stored under, which a configuration may not lower.
+
+use std::collections::BTreeSet;
+
+use audit::Actor;
+use labels::{Collection, Policy};
+use rusqlite::{Connection, OptionalExtension, params};
+
+use crate::homes::{decode_label, encode};
+use crate::{Change, Error, Store};
+
+impl Store {
+    /// Refuses a policy under which stored records would be less protected, or out of reach.
+    pub fn check_policy(&self, policy: &Policy) -> Result<(), Error> {
+        self.db.snapshot(|db| {
+            policy.collections.keys().try_for_each(|name| check(db, policy, name, false))
+        })
+    }
+
+    /// Checks a policy, and makes its labels those that records are stored under from now on.
+    pub fn adopt_policy(&self, policy: &Policy) -> Result<(), Error> {
+        if self.unadopted(policy)?.is_empty() {
+            return Ok(());
+        }
+        self.change(|change| {
+            policy.collections.keys().try_for_each(|name| change.adopt(policy, name, false))
+        })
+    }
+
+    /// As [`Store::adopt_policy`] for one collection, even if that lowers its records.
+    pub fn confirm_label(&self, policy: &Policy, name: &str, by: &Actor) -> Result<(), Error> {
+        self.change(|change| {
+            let was =
+                remembered(change.db, name)?.map(|was| describe(&was, name)).unwrap_or_default();
+            let what = format!("{name} from {was} to {}", describe(policy, name));
+            change.log([by.manages("data relabel", what)]);
+            change.adopt(policy, name, true)
+        })
+    }
+
+    /// The collections that are stored under another label than `policy` gives them.
+    pub fn unadopted(&self, policy: &Policy) -> Result<BTreeSet<String>, Error> {
+        self.db.snapshot(|db| {
+            let mut names = BTreeSet::new();
+            for name in policy.collections.keys() {
+                let now = only(policy, name);
+                let same = |was: Policy| now.lowers(&was).is_empty() && was.lowers(&now).is_empty();
+                names.extend((!remembered(db, name)?.is_some_and(same)).then(|| name.clone()));
+            }
+            Ok(names)
+        })
+    }
+}
+
+impl Change<'_> {
+    fn adopt(&self, policy: &Policy, name: &str, confirmed: bool) -> Result<(), Error> {
+        check(self.db, policy, name, confirmed)?;
+        let Some(Collection { label, categories, .. }) = policy.collections.get(name) else {
+            return Ok(());
+        };
+        let tags: Vec<String> = label.tags().map(encode).collect();
+        let (levels, categories) =
+            (serde_json::to_string(&policy.levels)?, serde_json::to_string(categories)?);
+        let values = params![name, levels, serde_json::to_string(&tags)?, categories];
+        self.run("INSERT OR REPLACE INTO collections VALUES (?, ?, ?, ?)", values)?;
+        self.revise()
+    }
+}
+
+fn check(db: &Connection, policy: &Policy, name: &str, confirmed: bool) -> Result<(), Error> {
+    let holds = "SELECT 1 FROM records WHERE collection = ? AND substr(key, -1) <> '/'";
+    let Some(was) = remembered(db, name)? else { return Ok(()) };
+    if !db.prepare_cached(holds)?.exists([name])? {
+        return Ok(());
+    }
+    let personal =
+        |policy: &Policy| policy.collections.get(name).is_some_and(|it| !it.categories.is_empty());
+    let (effect, help) = if personal(&was) != personal(policy) {
+        let effect = if personal(&was) {
+            "lower them, and take away their people"
+        } else {
+            "need a person for each"
+        };
+        (
+            effect,
+            "put the label back, and import the records into a collection with another name"
+                .to_owned(),
+        )
+    } else if !confirmed && !policy.lowers(&was).is_empty() {
+        (
+            "lower them",
+            format!(
+                "put the label and `levels` back, or confirm it with `ppce data relabel {name}`"
+            ),
+        )
+    } else {
+        return Ok(());
+    };
+    let (was, now) = (describe(&was, name), describe(policy, name));
+    Err(Error::Unfit(format!(
+        "collection {name:?} holds records that were stored under {was}, and {now} would {effect}\n  help: {help}"
+    )))
+}
+
+fn describe(policy: &Policy, name: &str) -> String {
+    let tags = policy.collections.get(name).map(|it| {
+        [it.label.names(|_| String::new()), Vec::from_iter(it.categories.clone())].concat()
+    });
+    format!(
+        "[{}] with the levels {}",
+        tags.unwrap_or_default().join(", "),
+        policy.levels.join(" < ")
+    )
+}
+
+/// The part of a policy that is remembered of one collection.
+fn only(policy: &Policy, name: &str) -> Policy {
+    let collections = policy.collections.get(name).map(|it| (name.to_owned(), it.clone()));
+    Policy {
+        levels: policy.levels.clone(),
+        collections: collections.into_iter().collect(),
+        ..Policy::default()
+    }
+}
+
+fn remembered(db: &Connection, name: &str) -> Result<Option<Policy>, Error> {
+    let mut query =
+        db.prepare_cached("SELECT levels, tags, categories FROM collections WHERE name = ?")?;
+    let row: Option<(String, String, String)> =
+        query.query_row([name], |row| row.try_into()).optional()?;
+    let Some((levels, tags, categories)) = row else { return Ok(None) };
+    let collection = Collection {
+        label: decode_label(&tags)?,
+        categories: serde_json::from_str(&categories)?,
+        write: Vec::new(),
+    };
+    Ok(Some(Policy {
+        levels: serde_json::from_str(&levels)?,
+        collections: [(name.to_owned(), collection)].into(),
+        ..Policy::default()
+    }))
+}

@@ -1,0 +1,110 @@
+//! One SQLite file, and the connections to it.
+
+use std::fs::OpenOptions;
+use std::io::ErrorKind;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use rusqlite::{Connection, Transaction, TransactionBehavior};
+
+use crate::{Error, schema};
+
+/// How long a change waits for one by another process.
+const PATIENCE: Duration = Duration::from_secs(10);
+/// More readers at once each open a connection for the occasion.
+const KEPT_READERS: usize = 32;
+
+pub(crate) struct Database {
+    path: PathBuf,
+    pub writer: Mutex<Connection>,
+    /// Apart from the writer, so that a look-up never waits for the disk to be written.
+    readers: Mutex<Vec<Connection>>,
+}
+
+impl Database {
+    pub fn open(path: PathBuf, steps: &[&str]) -> Result<Database, Error> {
+        // Only a new file is opened here: closing one that SQLite holds would drop its locks.
+        match OpenOptions::new().write(true).create_new(true).mode(0o600).open(&path) {
+            Err(cause) if cause.kind() != ErrorKind::AlreadyExists => {
+                return Err(Error::Open { path, cause });
+            }
+            _ => {}
+        }
+        let mut writer = connect(&path)?;
+        writer.execute_batch(
+            "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON;
+             PRAGMA journal_size_limit = 16777216;",
+        )?;
+        schema::migrate(&mut writer, steps)?;
+        Ok(Database {
+            readers: Mutex::new(vec![connect(&path)?]),
+            writer: Mutex::new(writer),
+            path,
+        })
+    }
+
+    pub fn read<T>(
+        &self,
+        work: impl FnOnce(&Connection) -> rusqlite::Result<T>,
+    ) -> Result<T, Error> {
+        self.with_reader(|db| Ok(work(db)?))
+    }
+
+    /// Reads with several statements, which all see one moment.
+    pub fn snapshot<T, E: From<Error>>(
+        &self,
+        work: impl FnOnce(&Connection) -> Result<T, E>,
+    ) -> Result<T, E> {
+        self.with_reader(|db| work(&*db.unchecked_transaction().map_err(Error::from)?))
+    }
+
+    pub fn write<T>(
+        &self,
+        work: impl FnOnce(&Transaction<'_>) -> rusqlite::Result<T>,
+    ) -> Result<T, Error> {
+        self.transact(|db| Ok(work(db)?))
+    }
+
+    /// Commits unless `work` fails.
+    pub fn transact<T, E: From<Error>>(
+        &self,
+        work: impl FnOnce(&Transaction<'_>) -> Result<T, E>,
+    ) -> Result<T, E> {
+        let mut writer = self.writer.lock();
+        let transaction = writer
+            .transaction_with_behavior(TransactionBehavior::Immediate)
+            .map_err(Error::from)?;
+        let result = work(&transaction)?;
+        transaction.commit().map_err(Error::from)?;
+        Ok(result)
+    }
+
+    /// Writes a copy of one moment to a new file, while changes go on.
+    pub fn copy_to(&self, file: &Path) -> Result<(), Error> {
+        let file = file.to_str().ok_or_else(|| Error::Unfit("the path is not UTF-8".into()))?;
+        self.read(|db| db.execute("VACUUM INTO ?", [file]).map(drop))
+    }
+
+    fn with_reader<T, E: From<Error>>(
+        &self,
+        work: impl FnOnce(&Connection) -> Result<T, E>,
+    ) -> Result<T, E> {
+        let kept = self.readers.lock().pop();
+        let reader = kept.map_or_else(|| connect(&self.path), Ok)?;
+        let result = work(&reader);
+        let mut readers = self.readers.lock();
+        if readers.len() < KEPT_READERS {
+            readers.push(reader);
+        }
+        result
+    }
+}
+
+fn connect(path: &Path) -> Result<Connection, Error> {
+    let db = Connection::open(path)?;
+    db.busy_timeout(PATIENCE)?;
+    db.set_prepared_statement_cache_capacity(64);
+    Ok(db)
+}

@@ -1,0 +1,45 @@
+use std::fmt;
+
+pub(crate) const MAX_KEY: usize = 1024;
+const MAX_PART: usize = 255;
+
+/// The name of a record in its folder. It is also a sound relative path.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Key(pub(crate) String);
+
+impl Key {
+    /// An error says what is wrong.
+    pub fn new(text: &str) -> Result<Key, &'static str> {
+        if text.is_empty() {
+            Err("the address has no key")
+        } else if text.len() > MAX_KEY || text.split('/').any(|part| part.len() > MAX_PART) {
+            Err("a key has at most 1,024 bytes, and at most 255 between two slashes")
+        } else if text.split('/').any(|part| matches!(part, "" | "." | "..")) {
+            Err("no part of a key between slashes may be empty, . or ..")
+        } else if text.contains(|c: char| c.is_control() || c == char::MAX) {
+            Err("a key may not hold a control character")
+        } else {
+            Ok(Key(text.to_owned()))
+        }
+    }
+
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+
+    /// The row that makes it a folder, with which each key under it starts.
+    pub(crate) fn as_folder(&self) -> String {
+        format!("{}/", self.0)
+    }
+
+    /// The keys of the folders above it, outermost first.
+    pub(crate) fn above(&self) -> impl Iterator<Item = Key> {
+        self.0.match_indices('/').map(|(end, _)| Key(self.0[..end].to_owned()))
+    }
+}
+
+impl fmt::Display for Key {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}

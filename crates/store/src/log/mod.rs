@@ -1,0 +1,212 @@
+//! The audit log: appending to it, and finding entries.
+
+mod verify;
+
+use std::fs::File;
+use std::io::{ErrorKind, Write};
+use std::path::Path;
+
+use audit::{Damage, Entry, Head, Row, Tree};
+use labels::UserId;
+use parking_lot::Mutex;
+use rusqlite::{Connection, OptionalExtension, params};
+
+use crate::database::Database;
+use crate::{Error, schema};
+
+pub(crate) const FILE: &str = "audit.db";
+pub(crate) const KEY_FILE: &str = "audit.key";
+const KEY_PREFIX: &str = "ppce-audit-key-1:";
+const PAGE: i64 = 1000;
+
+pub struct Log {
+    pub(crate) db: Database,
+    key: audit::Key,
+    /// The tree that this process signed last, which needs no checking.
+    own: Mutex<Option<Tree>>,
+}
+
+/// Which entries to find. Those that are given must all hold.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Filter {
+    pub person: Option<UserId>,
+    pub user: Option<UserId>,
+}
+
+impl Log {
+    pub(crate) fn open(state: &Path) -> Result<Log, Error> {
+        let (db, path) = (Database::open(state.join(FILE), schema::LOG)?, state.join(KEY_FILE));
+        let size = db.read(|db| {
+            db.query_row("SELECT size FROM head", [], |row| row.get::<_, i64>(0)).optional()
+        })?;
+        let lost = |what: &str, other: &str| {
+            let state = state.display();
+            Error::Unfit(format!(
+                "{what} in {state} is missing or damaged\n  help: put it back from a backup; or move \
+                 {other} to a safe place too, and a new log begins"
+            ))
+        };
+        let secret = match (std::fs::read_to_string(&path), size) {
+            (Ok(_), None) => return Err(lost("the audit log, audit.db,", KEY_FILE)),
+            (Ok(text), Some(_)) => text
+                .trim()
+                .strip_prefix(KEY_PREFIX)
+                .and_then(|it| hex::decode(it).ok()?.try_into().ok()),
+            (Err(cause), _) if cause.kind() != ErrorKind::NotFound => {
+                return Err(Error::Open { path, cause });
+            }
+            (Err(_), None | Some(0)) => Some(begin(&db, state)?),
+            (Err(_), Some(_)) => None,
+        };
+        let secret = secret.ok_or_else(|| lost("the key of the audit log, audit.key,", FILE))?;
+        Ok(Log { db, key: audit::Key::new(&secret), own: Mutex::default() })
+    }
+
+    /// When this returns, the entries are durable and under a signed head.
+    pub fn append(&self, entries: &[Entry]) -> Result<(), Error> {
+        if entries.is_empty() {
+            return Ok(());
+        }
+        self.db.transact(|db| {
+            let (mut tree, signature) = stored_head(db)?;
+            // Signing on top of a forged head would make the forgery good.
+            if self.own.lock().as_ref() != Some(&tree)
+                && !self.key.head(&tree, &signature).is_signed()
+            {
+                return Err(Damage::Forged.into());
+            }
+            let mut add = db.prepare_cached("INSERT INTO entries VALUES (?, ?)")?;
+            let mut index = db.prepare_cached("INSERT OR IGNORE INTO subjects VALUES (?, ?)")?;
+            for entry in entries {
+                let line = self.key.line(tree.size() + 1, entry)?;
+                tree.push(line.as_bytes());
+                let seq = tree.size().cast_signed();
+                add.execute(params![seq, line])?;
+                subjects(&entry.people, entry.user_id)
+                    .try_for_each(|it| index.execute([it, seq]).map(drop))?;
+            }
+            store_head(db, &tree, &self.key)?;
+            *self.own.lock() = Some(tree);
+            Ok(())
+        })
+    }
+
+    pub fn head(&self) -> Result<Head, Error> {
+        self.db.snapshot(|db| self.head_in(db))
+    }
+
+    pub fn key(&self) -> &audit::Key {
+        &self.key
+    }
+
+    /// The newest entries before the one numbered `before`, newest first.
+    pub fn newest(
+        &self,
+        filter: Filter,
+        before: Option<u64>,
+        limit: usize,
+    ) -> Result<Vec<Row>, Error> {
+        let before = before.and_then(|it| i64::try_from(it).ok()).unwrap_or(i64::MAX);
+        let lines =
+            self.page(filter, (0, before), "DESC", i64::try_from(limit).unwrap_or(i64::MAX))?;
+        lines.into_iter().map(|(seq, line)| parse(seq, &line)).collect()
+    }
+
+    /// Goes through the entries that are there now, oldest first, each as it is hashed.
+    pub fn each_line<E: From<Error>>(
+        &self,
+        filter: Filter,
+        mut visit: impl FnMut(u64, &str) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let (mut after, end) = (0, self.head()?.size.cast_signed().saturating_add(1));
+        loop {
+            let lines = self.page(filter, (after, end), "ASC", PAGE)?;
+            let Some((last, _)) = lines.last() else { return Ok(()) };
+            after = last.cast_signed();
+            lines.iter().try_for_each(|(seq, line)| visit(*seq, line))?;
+        }
+    }
+
+    /// As [`Log::each_line`].
+    pub fn each<E: From<Error>>(
+        &self,
+        filter: Filter,
+        mut visit: impl FnMut(Row) -> Result<(), E>,
+    ) -> Result<(), E> {
+        self.each_line(filter, |seq, line| visit(parse(seq, line)?))
+    }
+
+    fn page(
+        &self,
+        filter: Filter,
+        (after, before): (i64, i64),
+        order: &str,
+        limit: i64,
+    ) -> Result<Vec<(u64, String)>, Error> {
+        let person: Vec<i64> = filter.person.iter().map(|it| it.0).collect();
+        let mut subjects = subjects(&person, filter.user.map(|it| it.0));
+        let (first, second) = (subjects.next(), subjects.next());
+        let source = match first {
+            None => "entries AS found WHERE ?4 IS ?5",
+            Some(_) => {
+                "subjects AS found CROSS JOIN entries USING (seq) WHERE subject = ?4 AND (?5 IS NULL
+                 OR EXISTS (SELECT 1 FROM subjects WHERE subject = ?5 AND seq = found.seq))"
+            }
+        };
+        let sql = format!(
+            "SELECT found.seq, line FROM {source} AND found.seq > ?1 AND found.seq < ?2 ORDER BY found.seq {order} LIMIT ?3"
+        );
+        let row =
+            |row: &rusqlite::Row<'_>| Ok((row.get::<_, i64>(0)?.cast_unsigned(), row.get(1)?));
+        self.db.read(|db| {
+            db.prepare_cached(&sql)?
+                .query_map(params![after, before, limit, first, second], row)?
+                .collect()
+        })
+    }
+
+    fn head_in(&self, db: &Connection) -> Result<Head, Error> {
+        let (tree, signature) = stored_head(db)?;
+        Ok(self.key.head(&tree, &signature))
+    }
+}
+
+/// Signs an empty log with a new key. The key is saved last, so a crash leaves nothing half made.
+fn begin(db: &Database, state: &Path) -> Result<[u8; 32], Error> {
+    let mut secret = [0; 32];
+    getrandom::fill(&mut secret).map_err(|error| Error::Database(error.to_string().into()))?;
+    db.transact(|db| store_head(db, &Tree::default(), &audit::Key::new(&secret)))?;
+    let mut file = tempfile::NamedTempFile::new_in(state)?;
+    writeln!(file, "{KEY_PREFIX}{}", hex::encode(secret))?;
+    file.as_file().sync_all()?;
+    file.persist(state.join(KEY_FILE)).map_err(|error| error.error)?;
+    File::open(state)?.sync_all()?;
+    Ok(secret)
+}
+
+fn stored_head(db: &Connection) -> Result<(Tree, Vec<u8>), Error> {
+    let mut query = db.prepare_cached("SELECT size, edge, signature FROM head")?;
+    let row: Option<(i64, Vec<u8>, Vec<u8>)> =
+        query.query_row([], |row| row.try_into()).optional()?;
+    let head = row.and_then(|(size, edge, signature)| {
+        Some((Tree::resume(size.try_into().ok()?, &edge)?, signature))
+    });
+    Ok(head.ok_or(Damage::Forged)?)
+}
+
+fn store_head(db: &Connection, tree: &Tree, key: &audit::Key) -> Result<(), Error> {
+    let values = params![tree.size().cast_signed(), tree.edge(), key.sign(tree)];
+    Ok(db
+        .prepare_cached("INSERT OR REPLACE INTO head VALUES (1, ?, ?, ?)")?
+        .execute(values)
+        .map(drop)?)
+}
+
+/// An entry's rows in the table `subjects`.
+fn subjects(people: &[i64], user: Option<i64>) -> impl Iterator<Item = i64> {
+    people.iter().copied().chain(user.map(i64::wrapping_neg))
+}
+
+fn parse(seq: u64, line: &str) -> Result<Row, Error> {
+    serde_json::from_str(line).map_err(|_| Damage::Edited(seq).into())
+}

@@ -1,0 +1,124 @@
+use std::collections::BTreeSet;
+use std::hash::{BuildHasher, RandomState};
+
+use audit::{Damage, Head, Verifier};
+use rusqlite::Connection;
+use serde::Deserialize;
+
+use super::{Log, subjects};
+use crate::Error;
+
+/// What the table `subjects` repeats of an entry.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Indexed {
+    people: BTreeSet<i64>,
+    user_id: Option<i64>,
+}
+
+/// Sums of a keyed hash over ranges of entries. They compare two sets of rows that come in different
+/// orders, in constant memory.
+struct Sums<'a> {
+    hasher: &'a RandomState,
+    range: (u64, u64),
+    buckets: Vec<u64>,
+}
+
+const BUCKETS: u64 = 1 << 16;
+
+impl Log {
+    /// Checks each entry against the last head and any that were `kept`, and returns the last head.
+    /// `progress` hears how many entries are done, and of how many.
+    pub fn verify(&self, kept: &[Head], mut progress: impl FnMut(u64, u64)) -> Result<Head, Error> {
+        self.db.snapshot(|db| {
+            let own = self.head_in(db)?;
+            let heads = [kept, std::slice::from_ref(&own)].concat();
+            let mut verifier = Verifier::new(&heads, Some(&self.key))?;
+            let hasher = RandomState::new();
+            let mut sums = Sums::new(&hasher, (0, own.size + 1));
+            let mut done = 0;
+            each_entry(db, (i64::MIN, i64::MAX), |seq, line| {
+                verifier.push(line)?;
+                done += 1;
+                if seq != done {
+                    return Err(Damage::Index(done).into());
+                }
+                if done.is_multiple_of(4096) {
+                    progress(done, own.size);
+                }
+                sums.add_entry(seq, line)
+            })?;
+            if verifier.finish()? > own.size {
+                return Err(Damage::Unsigned(own.size + 1).into());
+            }
+            check_index(db, sums).map(|()| own)
+        })
+    }
+}
+
+/// A trail is read through the index, so a row that is missing there would hide an entry.
+fn check_index(db: &Connection, mut sums: Sums<'_>) -> Result<(), Error> {
+    loop {
+        let mut query = db.prepare("SELECT subject, seq FROM subjects")?;
+        let mut rows = query.query([])?;
+        while let Some(row) = rows.next()? {
+            sums.add(row.get(0)?, row.get::<_, i64>(1)?.cast_unsigned(), u64::wrapping_sub);
+        }
+        let Some((first, end)) = sums.first_difference() else { return Ok(()) };
+        if end - first == 1 {
+            return Err(Damage::Index(first).into());
+        }
+        sums = Sums::new(sums.hasher, (first, end));
+        each_entry(db, (first.cast_signed(), end.cast_signed() - 1), |seq, line| {
+            sums.add_entry(seq, line)
+        })?;
+    }
+}
+
+fn each_entry(
+    db: &Connection,
+    range: (i64, i64),
+    mut visit: impl FnMut(u64, &[u8]) -> Result<(), Error>,
+) -> Result<(), Error> {
+    let mut query =
+        db.prepare("SELECT seq, line FROM entries WHERE seq BETWEEN ? AND ? ORDER BY seq")?;
+    let mut rows = query.query(range)?;
+    while let Some(row) = rows.next()? {
+        visit(
+            row.get::<_, i64>(0)?.cast_unsigned(),
+            row.get_ref(1)?.as_bytes().unwrap_or_default(),
+        )?;
+    }
+    Ok(())
+}
+
+impl<'a> Sums<'a> {
+    fn new(hasher: &'a RandomState, range: (u64, u64)) -> Sums<'a> {
+        Sums { hasher, range, buckets: vec![0; BUCKETS as usize] }
+    }
+
+    fn add_entry(&mut self, seq: u64, line: &[u8]) -> Result<(), Error> {
+        let Indexed { people, user_id } = serde_json::from_slice(line)?;
+        subjects(&Vec::from_iter(people), user_id)
+            .for_each(|it| self.add(it, seq, u64::wrapping_add));
+        Ok(())
+    }
+
+    fn add(&mut self, subject: i64, seq: u64, combine: fn(u64, u64) -> u64) {
+        if (self.range.0..self.range.1).contains(&seq) {
+            let bucket = ((seq - self.range.0) / self.width()) as usize;
+            self.buckets[bucket] =
+                combine(self.buckets[bucket], self.hasher.hash_one((subject, seq)));
+        }
+    }
+
+    fn first_difference(&self) -> Option<(u64, u64)> {
+        let first =
+            self.range.0 + self.buckets.iter().position(|sum| *sum != 0)? as u64 * self.width();
+        Some((first, first + self.width()))
+    }
+
+    fn width(&self) -> u64 {
+        (self.range.1 - self.range.0).div_ceil(BUCKETS)
+    }
+}

@@ -1,0 +1,148 @@
+//! The facts about people that rules refer to: relations, consents and emergencies.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use labels::{User, UserId};
+use rusqlite::{OptionalExtension, Row, params};
+
+use crate::users::{USER, user};
+use crate::{Change, Error, Store, now_ms, revision};
+
+const SINCE: &str = "(SELECT user FROM changed WHERE revision > ?)";
+
+/// A user, with the facts about her.
+#[derive(Clone, Debug)]
+pub struct Person {
+    pub user: User,
+    pub folded: String,
+    /// What she is to each of these people.
+    pub relations: BTreeMap<UserId, BTreeSet<String>>,
+    pub consents: BTreeSet<String>,
+    /// Whose data she has opened, and until when, in milliseconds since 1970.
+    pub emergencies: BTreeMap<UserId, i64>,
+}
+
+impl Store {
+    /// The revision, and those who have changed since an earlier one. None stands for one who has
+    /// been removed.
+    pub fn people(
+        &self,
+        since: Option<i64>,
+    ) -> Result<(i64, BTreeMap<UserId, Option<Person>>), Error> {
+        self.db.snapshot(|db| {
+            let mut people = BTreeMap::new();
+            let each =
+                |sql: String, visit: &mut dyn FnMut(UserId, &Row<'_>) -> rusqlite::Result<()>| {
+                    let mut query = db.prepare_cached(&sql)?;
+                    query
+                        .query_map([since.unwrap_or(-1)], |row| visit(UserId(row.get(0)?), row))?
+                        .collect::<Result<(), _>>()
+                };
+            each(format!("SELECT user FROM {SINCE}"), &mut |id, _| {
+                people.insert(id, None);
+                Ok(())
+            })?;
+            each(
+                format!("SELECT {USER}, folded FROM users WHERE id IN {SINCE}"),
+                &mut |id, row| {
+                    let (relations, consents, emergencies) = Default::default();
+                    people.insert(
+                        id,
+                        Some(Person {
+                            user: user(row)?,
+                            folded: row.get(4)?,
+                            relations,
+                            consents,
+                            emergencies,
+                        }),
+                    );
+                    Ok(())
+                },
+            )?;
+            let mut add = |sql: &str, add: fn(&mut Person, &Row<'_>) -> rusqlite::Result<()>| {
+                each(format!("{sql} IN {SINCE}"), &mut |id, row| {
+                    people
+                        .get_mut(&id)
+                        .and_then(Option::as_mut)
+                        .map_or(Ok(()), |person| add(person, row))
+                })
+            };
+            add("SELECT user, person, relation FROM relations WHERE user", |person, row| {
+                person.relations.entry(UserId(row.get(1)?)).or_default().insert(row.get(2)?);
+                Ok(())
+            })?;
+            add("SELECT person, purpose FROM consents WHERE person", |person, row| {
+                row.get(1).map(|purpose| _ = person.consents.insert(purpose))
+            })?;
+            add("SELECT user, person, expires FROM emergencies WHERE user", |person, row| {
+                person.emergencies.insert(UserId(row.get(1)?), row.get(2)?);
+                Ok(())
+            })?;
+            Ok((revision(db)?, people))
+        })
+    }
+
+    /// The users who were removed and had this name, or else this id, latest first.
+    pub fn departed(
+        &self,
+        folded: &str,
+        id: Option<UserId>,
+    ) -> Result<Vec<(UserId, String)>, Error> {
+        let sql = "SELECT id, name FROM departed WHERE folded = ? OR id = ? ORDER BY id DESC";
+        let row = |row: &Row<'_>| Ok((UserId(row.get(0)?), row.get(1)?));
+        self.db.read(|db| {
+            db.prepare_cached(sql)?.query_map(params![folded, id.map(|it| it.0)], row)?.collect()
+        })
+    }
+
+    /// The name that a user has, or had when she was removed.
+    pub fn name_of(&self, id: UserId) -> Result<Option<String>, Error> {
+        let sql = "SELECT name FROM users WHERE id = ?1 UNION ALL SELECT name FROM departed WHERE id = ?1";
+        self.db.read(|db| db.prepare_cached(sql)?.query_row([id.0], |row| row.get(0)).optional())
+    }
+}
+
+impl Change<'_> {
+    /// False if it was so already.
+    pub fn set_relation(
+        &self,
+        user: UserId,
+        relation: &str,
+        person: UserId,
+        holds: bool,
+    ) -> Result<bool, Error> {
+        let sql = match holds {
+            true => "INSERT OR IGNORE INTO relations VALUES (?, ?, ?)",
+            false => "DELETE FROM relations WHERE user = ? AND relation = ? AND person = ?",
+        };
+        self.touch(user)?;
+        Ok(self.run(sql, params![user.0, relation, person.0])? > 0)
+    }
+
+    /// False if it was so already.
+    pub fn set_consent(&self, person: UserId, purpose: &str, given: bool) -> Result<bool, Error> {
+        let sql = match given {
+            true => "INSERT OR IGNORE INTO consents VALUES (?, ?)",
+            false => "DELETE FROM consents WHERE person = ? AND purpose = ?",
+        };
+        self.touch(person)?;
+        Ok(self.run(sql, params![person.0, purpose])? > 0)
+    }
+
+    /// Opens a person's data to a user until a time, or else closes it. True if it was open.
+    pub fn set_emergency(
+        &self,
+        user: UserId,
+        person: UserId,
+        until: Option<i64>,
+    ) -> Result<bool, Error> {
+        self.touch(user)?;
+        self.run("DELETE FROM emergencies WHERE user = ? AND expires <= ?", [user.0, now_ms()])?;
+        let was =
+            self.run("DELETE FROM emergencies WHERE user = ? AND person = ?", [user.0, person.0])?;
+        if let Some(until) = until {
+            self.run("INSERT INTO emergencies VALUES (?, ?, ?)", [user.0, person.0, until])?;
+        }
+        Ok(was > 0)
+    }
+}

@@ -1,0 +1,48 @@
+//! What the clinic's pages have in common.
+
+use ppce_guest::{Error, Folder, Response, String, Value, Vec, escape, format};
+
+const STYLE: &str = "body{font:17px/1.5 system-ui;max-width:38em;margin:2em auto;padding:0 1em}\
+                     td,th{padding:.2em 1.5em .2em 0;text-align:left}svg{max-width:100%}";
+
+/// `content` is HTML.
+pub fn page(title: &str, content: &str) -> Response {
+    let (title, label) =
+        (escape(title), escape(&ppce_guest::label().unwrap_or_default().join(", ")));
+    Response::html(format!(
+        "<!doctype html><html lang=en><meta charset=utf-8><meta name=viewport content='width=device-width'>\
+         <meta name=color-scheme content='light dark'><link rel=icon href=data:,><title>{title}</title>\
+         <style>{STYLE}</style><h1>{title}</h1>{content}\
+         <hr><p><small>Synthetic data. The label of this instance: {label}.</small></p>"
+    ))
+}
+
+pub fn refusal(error: Error) -> Response {
+    page("ppce said no", &format!("<p>{}.</p>", escape(error.reason()))).with_status(error.status())
+}
+
+/// A folder's records as JSON, by their keys.
+pub fn read_all(folder: &Folder) -> Result<Vec<(String, Value)>, Error> {
+    let read = |key: String| {
+        Ok((folder.get(&key)?.and_then(|it| it.json().ok()).unwrap_or_default(), key))
+    };
+    folder.keys()?.into_iter().map(|key| read(key).map(|(json, key)| (key, json))).collect()
+}
+
+pub fn table(keys: &str, records: &[(String, Value)], fields: &[&str]) -> String {
+    let cell = |value: &Value| {
+        format!("<td>{}", escape(&value.as_str().map_or_else(|| format!("{value}"), String::from)))
+    };
+    let row = |(key, json): &(String, Value)| {
+        format!(
+            "<tr><td>{}{}",
+            escape(key),
+            fields.iter().map(|field| cell(&json[field])).collect::<String>()
+        )
+    };
+    format!(
+        "<table><tr><th>{keys}<th>{}{}</table>",
+        fields.join("<th>"),
+        records.iter().map(row).collect::<String>()
+    )
+}

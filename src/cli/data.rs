@@ -1,0 +1,184 @@
+//! The commands about people's data.
+
+use std::path::PathBuf;
+
+use clap::{Args, Subcommand, ValueEnum};
+
+use super::Format;
+
+#[derive(Subcommand)]
+pub enum RelationCommand {
+    /// Say that USER is, for example, the trainer of PERSON
+    Add(Relation),
+    /// Say that she no longer is
+    Remove(Relation),
+    /// List the relations, or those that one user is part of
+    List(Whose),
+}
+
+#[derive(Args)]
+pub struct Relation {
+    pub user: String,
+    pub relation: String,
+    pub person: String,
+}
+
+#[derive(Args)]
+pub struct Whose {
+    pub name: Option<String>,
+    #[command(flatten)]
+    pub format: Format,
+}
+
+#[derive(Subcommand)]
+pub enum ConsentCommand {
+    /// Record that a person consents to a purpose
+    Give(Consent),
+    /// Record that she no longer does
+    Withdraw(Consent),
+    /// List the consents, or one person's
+    List(Whose),
+}
+
+#[derive(Args)]
+pub struct Consent {
+    pub person: String,
+    pub purpose: String,
+}
+
+#[derive(Subcommand)]
+pub enum EmergencyCommand {
+    /// List the emergencies that are open, or those that one user is part of
+    List(Whose),
+    /// End one early
+    End { user: String, person: String },
+}
+
+#[derive(Subcommand)]
+pub enum DataCommand {
+    /// Store standard input as a record
+    Put {
+        /// COLLECTION/PERSON/KEY, or COLLECTION/KEY
+        address: String,
+        /// The default is the type that it had, or else the one that its key suggests
+        #[arg(long, value_name = "TYPE")]
+        content_type: Option<String>,
+    },
+    /// Print a record
+    Get { address: String },
+    /// Delete a record
+    Delete { address: String },
+    /// List the records, or those under the start of an address
+    List {
+        address: Option<String>,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Store each row of a CSV or JSON Lines file as a record, or else none
+    Import {
+        #[command(flatten)]
+        source: Source,
+        /// The collection, if the file has no such column
+        #[arg(long, value_name = "NAME")]
+        collection: Option<String>,
+        /// How to read a number such as 1,234
+        #[arg(long, value_name = "MARK")]
+        decimal_mark: Option<DecimalMark>,
+    },
+    /// Print all of a person's records, as JSON Lines
+    Export { person: String },
+    /// Delete all of a person's records, and leave no trace of them in the state
+    Erase { person: String },
+    /// Confirm that a collection's records are to have the lower label that the configuration now gives
+    Relabel { collection: String },
+}
+
+#[derive(Args)]
+pub struct Source {
+    /// A CSV or JSON Lines file, or - for standard input
+    pub file: PathBuf,
+    /// Replace what is there already
+    #[arg(long)]
+    pub replace: bool,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum DecimalMark {
+    Point,
+    Comma,
+}
+
+#[derive(Subcommand)]
+pub enum HomeCommand {
+    /// List the kept homes, with their labels
+    List(Format),
+    /// Give a home that was set aside back to its user, and set aside the one that she has
+    Restore { id: i64 },
+}
+
+#[derive(Args)]
+pub struct Explain {
+    pub user: String,
+    /// COLLECTION/PERSON/KEY or COLLECTION/KEY, where the key may be left out
+    pub address: String,
+    /// Through this app, and so for its purpose
+    #[arg(long)]
+    pub app: Option<String>,
+    /// Explain a write, and not a read
+    #[arg(long)]
+    pub write: bool,
+}
+
+#[derive(Subcommand)]
+pub enum ReleaseCommand {
+    /// Run a release now, and print the address of its result
+    Run { name: String },
+}
+
+#[derive(Subcommand)]
+pub enum AuditCommand {
+    /// List the entries, oldest first
+    List {
+        #[command(flatten)]
+        only: Only,
+        /// Only the last so many
+        #[arg(long, value_name = "COUNT")]
+        last: Option<u32>,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Print the signed head, to keep somewhere else
+    Head,
+    /// Check that no entry has been edited, removed, moved or cut off
+    Verify {
+        /// Also against a head that was kept; may be repeated
+        #[arg(long, value_name = "FILE")]
+        head: Vec<PathBuf>,
+        /// Check a whole export in JSON Lines, which needs no installation
+        #[arg(long, value_name = "FILE", requires = "head")]
+        export: Option<PathBuf>,
+    },
+    /// Print the entries for another program
+    Export {
+        #[command(flatten)]
+        only: Only,
+        #[arg(long, default_value = "jsonl")]
+        format: ExportFormat,
+    },
+}
+
+#[derive(Args)]
+pub struct Only {
+    /// Only those about this person
+    #[arg(long)]
+    pub person: Option<String>,
+    /// Only those by this user
+    #[arg(long)]
+    pub user: Option<String>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum ExportFormat {
+    Jsonl,
+    Csv,
+}

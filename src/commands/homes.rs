@@ -1,0 +1,94 @@
+use config::Config;
+use identity::Directory;
+use labels::{Ceiling, Scope, World};
+use serde::Serialize;
+
+use crate::cli::HomeCommand;
+use crate::control::Control;
+use crate::{Error, print};
+
+#[derive(Serialize)]
+struct Row {
+    id: i64,
+    app: String,
+    user: String,
+    label: Vec<String>,
+    /// RFC 3339. Null while it is the one that its user gets.
+    set_aside: Option<String>,
+    path: String,
+}
+
+pub async fn run(mut config: Config, command: HomeCommand) -> Result<(), Error> {
+    let accounts = super::accounts(&config)?;
+    let (homes, people) = (accounts.store.homes()?, Directory::load(&accounts.store)?);
+    match command {
+        HomeCommand::List(format) => {
+            let rows = homes.into_iter().map(|home| Row {
+                id: home.id,
+                app: home.app,
+                user: people.name_of(home.user),
+                label: home.label.names(|id| people.name_of(id)),
+                set_aside: home.set_aside.map(print::time),
+                path: home.folder.display().to_string(),
+            });
+            print::list(
+                &rows.collect::<Vec<_>>(),
+                format.json,
+                ["ID", "APP", "USER", "SET ASIDE", "PATH", "LABEL"],
+                |row| {
+                    let set_aside = row.set_aside.clone().unwrap_or_default();
+                    [
+                        row.id.to_string(),
+                        row.app.clone(),
+                        row.user.clone(),
+                        set_aside,
+                        row.path.clone(),
+                        row.label.join(", "),
+                    ]
+                },
+            )
+        }
+        HomeCommand::Restore { id } => {
+            let unknown = || {
+                Error::failed(format!(
+                    "no home {id} has been set aside\n  help: `ppce home list` shows the ids"
+                ))
+            };
+            let home = homes
+                .iter()
+                .find(|home| home.id == id && home.set_aside.is_some())
+                .ok_or_else(unknown)?;
+            super::apps::add_registered(&mut config, &accounts.store)?;
+            let refused = |why: String| {
+                Error::failed(format!(
+                    "{why}\n  help: change that first, or take what is needed from {}",
+                    home.folder.display()
+                ))
+            };
+            let user = people
+                .user(home.user)
+                .ok_or_else(|| refused("its user has been removed".into()))?;
+            let purpose = config.apps.get(&home.app).and_then(|app| app.policy.purpose.as_deref());
+            let ceiling = Ceiling {
+                world: World { policy: &config.policy, facts: &people },
+                scope: Scope::User(user),
+                purpose,
+            };
+            if let Some(tag) = home.label.tags().find(|tag| !ceiling.holds(tag)) {
+                return Err(refused(format!(
+                    "{:?} is not cleared for {:?}",
+                    user.name,
+                    tag.name(|id| people.name_of(id))
+                )));
+            }
+            accounts.store.change(|change| {
+                change.log([accounts
+                    .by
+                    .manages("home restore", format!("home {id}"))
+                    .about(user.id)]);
+                change.restore_home(home)
+            })?;
+            Control::sync(&config).await
+        }
+    }
+}

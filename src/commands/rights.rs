@@ -1,0 +1,74 @@
+//! A person's rights to a copy of her records, and to have them erased.
+
+use audit::{Entry, Event};
+use http::Method;
+use labels::UserId;
+use store::Folder;
+
+use super::data::Desk;
+use crate::control::Control;
+use crate::{Error, print};
+
+pub fn export(desk: &Desk<'_>, person: &str) -> Result<(), Error> {
+    let ((id, name), store) = (desk.accounts.find_ever(person)?, &desk.accounts.store);
+    let folders = store.folders_of(id)?;
+    store.log().append(&entries(desk, Event::Read, "data export", (id, &name), &folders))?;
+    print::stream(|mut out| {
+        folders.iter().try_for_each(|folder| {
+            store.each_record(folder, |key, record| {
+                Ok(import::write_line(&mut out, &folder.collection, Some(&name), &key, record)?)
+            })
+        })
+    })
+}
+
+pub async fn erase(desk: &Desk<'_>, person: &str) -> Result<(), Error> {
+    let ((id, name), store) = (desk.accounts.find_ever(person)?, &desk.accounts.store);
+    let forget = async || match Control::find(desk.config).await? {
+        Some(control) => {
+            control.send(Method::POST, &format!("/control/forget/{}", id.0), &()).await.map(drop)
+        }
+        None => Ok(()),
+    };
+    // Before, so that no instance saves her data again as it ends, and after, for any that came between.
+    forget().await?;
+    let entries = entries(desk, Event::Write, "data erase", (id, &name), &store.folders_of(id)?);
+    let count = store.change(|change| {
+        change.log(entries);
+        change.erase(id)
+    })?;
+    forget().await?;
+    store.scrub().map_err(|error| {
+        Error::failed(format!("the records are deleted, but traces may remain: {error}\n  help: run this command again"))
+    })?;
+    say!("erased {} of {name}", print::count(count, "record"))?;
+    for home in store.homes()?.iter().filter(|home| home.label.people().contains(&id)) {
+        let user = store.name_of(home.user)?.unwrap_or_default();
+        say!("the home of {user} in app {} may hold copies: {}", home.app, home.folder.display())?;
+    }
+    for (other, _) in
+        store.departed(&identity::fold(&name), None)?.iter().filter(|(other, _)| *other != id)
+    {
+        if !store.folders_of(*other)?.is_empty() {
+            note!(
+                "warning: a removed user of the same name has records too; `ppce data erase '#{}'` erases those",
+                other.0
+            );
+        }
+    }
+    Ok(())
+}
+
+/// They show in her trail even if she has no records, or none in a collection that is still declared.
+fn entries(
+    desk: &Desk<'_>,
+    event: Event,
+    action: &str,
+    (id, name): (UserId, &str),
+    folders: &[Folder],
+) -> Vec<Entry> {
+    desk.entries(event, action, name, folders)
+        .into_iter()
+        .map(|entry| Entry { people: vec![id.0], ..entry })
+        .collect()
+}
