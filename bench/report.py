@@ -23,9 +23,10 @@ class Row:
         return self.value / self.target if self.higher_is_better else self.target / self.value
 
     def cells(self) -> list[str]:
-        target = f"{'≥' if self.higher_is_better else '≤'} {self.target:g} {self.unit}"
+        target = f"{'≥' if self.higher_is_better else '≤'} {self.target:,g} {self.unit}"
         met = "yes" if self.margin >= 1 else "**no**"
-        return [self.path, self.ours, self.peer, f"{self.value:.3g} {self.unit}", target, met]
+        value = f"{self.value:,.0f}" if self.value >= 1000 else f"{self.value:.3g}"
+        return [self.path, self.ours, self.peer, f"{value} {self.unit}", target, met]
 
 
 def table(rows: list[Row]) -> str:

@@ -1,19 +1,23 @@
 """Starts ppce, and times requests to it."""
 
+import http.client
 import json
 import re
 import statistics
 import subprocess
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from stopwatch import time_request
 
+ROOT = Path(__file__).resolve().parent.parent
+HELLO = "builtin:hello"
 # Between two samples, so that each finds the machine at rest and the pools refilled.
 PAUSE = 0.01
 
@@ -44,11 +48,21 @@ def in_turn(count: int, *takers: Callable[[], float], pause: float = PAUSE) -> l
     return [Times.of(taken) for taken in samples]
 
 
-def wrk(port: int, headers: list[str], connections: int, seconds: int) -> float:
-    """Requests a second, all of which must succeed."""
+def wrk(
+    port: int, headers: list[str], connections: int, seconds: int, tokens: list[str] | None = None
+) -> float:
+    """Requests a second, all of which must succeed. With `tokens`, each connection has one of its own."""
     flags = [word for header in headers for word in ["-H", header]]
-    load = ["-t1", f"-c{connections}", f"-d{seconds}s", *flags, f"http://127.0.0.1:{port}/"]
-    report = subprocess.check_output(["wrk", *load], text=True)
+    with tempfile.NamedTemporaryFile("w") as script:
+        if tokens:
+            # wrk tells its threads apart, but not its connections.
+            script.write(f"""local tokens = {{ {json.dumps(tokens)[1:-1]} }}
+                function setup(thread) thread:set("token", table.remove(tokens)) end
+                function init() wrk.headers["Authorization"] = "Bearer " .. token end""")
+            script.flush()
+        threads = [f"-t{connections}", "-s", script.name] if tokens else ["-t1"]
+        load = [*threads, f"-c{connections}", f"-d{seconds}s", *flags, f"http://127.0.0.1:{port}/"]
+        report = subprocess.check_output(["wrk", *load], text=True)
     rate = re.search(r"Requests/sec:\s+([\d.]+)", report)
     if rate is None or "Non-2xx" in report or "Socket errors" in report:
         raise RuntimeError(f"some requests failed:\n{report}")
@@ -66,17 +80,19 @@ def wait_for(condition: Callable[[], object]) -> None:
 class Ppce:
     """One installation with one app, named `app`, and users named by number."""
 
-    def __init__(self, binary: Path, folder: Path, users: int = 1) -> None:
+    def __init__(self, binary: Path, folder: Path, users: int, policy: str) -> None:
         folder.mkdir()
-        self.binary, self.file = binary, folder / "ppce.toml"
+        self.file, self.policy = folder / "ppce.toml", policy
+        self.command = [str(binary), "-c", str(self.file)]
         self.port = self.pid = 0
-        self.file.write_text("")
+        self.file.write_text(policy)
         with ThreadPoolExecutor(4) as pool:
             self.tokens = list(pool.map(self.add_user, range(users)))
 
-    def run(self, *words: str) -> str:
-        command: list[str | Path] = [self.binary, "-c", self.file, *words]
-        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    def run(self, *words: str, stdin: str = "") -> str:
+        return subprocess.run(
+            [*self.command, *words], input=stdin, capture_output=True, text=True, check=True
+        ).stdout
 
     def add_user(self, number: int) -> str:
         self.run("user", "add", str(number))
@@ -85,20 +101,40 @@ class Ppce:
     def ps(self, state: str) -> list[dict[str, Any]]:
         return [row for row in json.loads(self.run("ps", "--json")) if row["state"] == state]
 
-    def headers(self, user: int = 0) -> list[str]:
-        return ["Host: app.localhost", f"Authorization: Bearer {self.tokens[user]}"]
+    def headers(self, user: int = 0, host: str = "app.localhost") -> list[str]:
+        return [f"Host: {host}", f"Authorization: Bearer {self.tokens[user]}"]
 
-    def first_byte(self, user: int = 0) -> float:
-        return time_request(self.port, "\r\n".join(["GET / HTTP/1.1", *self.headers(user), "", ""]).encode())
+    def first_byte(self, user: int = 0, path: str = "/", host: str = "app.localhost") -> float:
+        lines = [f"GET {path} HTTP/1.1", *self.headers(user, host), "", ""]
+        return time_request(self.port, "\r\n".join(lines).encode())
+
+    def get(self, path: str) -> bytes:
+        with closing(http.client.HTTPConnection("127.0.0.1", self.port)) as connection:
+            connection.request("GET", path, headers=dict(line.split(": ") for line in self.headers()))
+            return connection.getresponse().read()
 
     @contextmanager
     def serving(self, prepared: int = 0, **app: object) -> Iterator["Ppce"]:
         settings = "".join(f"{key} = {json.dumps(value, default=str)}\n" for key, value in app.items())
-        self.file.write_text(f'listen = "127.0.0.1:0"\nprepared = {prepared}\n[apps.app]\n{settings}')
-        with subprocess.Popen([self.binary, "-c", self.file, "serve"], stdout=subprocess.PIPE) as server:
+        self.file.write_text(
+            f'listen = "127.0.0.1:0"\nprepared = {prepared}\n{self.policy}\n[apps.app]\n{settings}'
+        )
+        with subprocess.Popen([*self.command, "serve"], stdout=subprocess.PIPE) as server:
             try:
                 assert server.stdout is not None
                 self.port, self.pid = int(server.stdout.readline().rsplit(b":", 1)[1]), server.pid
                 yield self
             finally:
                 server.terminate()
+
+
+class Bench:
+    def __init__(self, binary: Path, folder: Path, quick: bool) -> None:
+        self.binary, self.folder, self.made = binary, folder, 0
+        self.samples, self.seconds, self.crowd = (150, 3, 500) if quick else (1000, 30, 5000)
+        self.tiny = folder / "tiny"
+        subprocess.run(["cc", "-O2", "-static", "-s", "-o", self.tiny, ROOT / "bench/tiny.c"], check=True)
+
+    def ppce(self, users: int = 1, policy: str = "") -> Ppce:
+        self.made += 1
+        return Ppce(self.binary, self.folder / str(self.made), users, policy)

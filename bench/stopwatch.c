@@ -37,6 +37,15 @@ double time_request(int port, const char *request) {
     return answered && memcmp(answer, SUCCESS, strlen(SUCCESS)) == 0 ? took : -1;
 }
 
+/* An fsync of a file, after as much has been appended to it as an entry of the audit log holds. */
+double time_fsync(int file) {
+    char entry[256] = {0};
+    if (write(file, entry, sizeof entry) != sizeof entry)
+        return -1;
+    double start = now();
+    return fsync(file) == 0 ? now() - start : -1;
+}
+
 /* From spawning a command until it prints a byte. It must then exit with success. */
 double time_command(char *const *words) {
     int ends[2], status = -1;

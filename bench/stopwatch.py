@@ -13,7 +13,7 @@ def library() -> ctypes.CDLL:
         source, built = Path(__file__).with_suffix(".c"), f"{folder}/stopwatch.so"
         subprocess.run(["cc", "-O2", "-shared", "-fPIC", "-o", built, source], check=True)
         loaded = ctypes.CDLL(built)
-    loaded.time_request.restype = loaded.time_command.restype = ctypes.c_double
+    loaded.time_request.restype = loaded.time_command.restype = loaded.time_fsync.restype = ctypes.c_double
     return loaded
 
 
@@ -25,6 +25,10 @@ def checked(seconds: float, what: str) -> float:
 
 def time_request(port: int, request: bytes) -> float:
     return checked(library().time_request(port, request), "a request")
+
+
+def time_fsync(descriptor: int) -> float:
+    return checked(library().time_fsync(descriptor), "an fsync")
 
 
 def time_command(words: list[str]) -> float:

@@ -6,7 +6,8 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
-from harness import IS_ROOT, ORDINARY, ROOT, Ppce
+from clinic import Clinic
+from harness import IS_ROOT, ORDINARY, ROOT, Ppce, probe
 
 
 @pytest.fixture(scope="session")
@@ -22,9 +23,9 @@ def install(binary):
     """Makes installations, and stops their servers afterwards."""
     with ExitStack() as stack:
 
-        def make(uid=None):
+        def make(uid=None, kind=Ppce):
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="ppce-test-"))
-            ppce = Ppce(binary, Path(folder), uid)
+            ppce = kind(binary, Path(folder), uid)
             stack.callback(finish, ppce)
             return ppce
 
@@ -41,6 +42,19 @@ def finish(ppce):
 @pytest.fixture
 def ppce(install):
     return install()
+
+
+@pytest.fixture
+def clinic(install):
+    return install(kind=Clinic)
+
+
+@pytest.fixture(params=["sandbox", "unikernel"])
+def relay(request, guest):
+    """Gives the settings of an app that passes requests under /relay on to its instance API."""
+    if request.param == "sandbox":
+        return probe
+    return lambda **settings: {"unikernel": guest("relay"), **settings}
 
 
 @pytest.fixture

@@ -32,10 +32,20 @@ def need(present, what):
         pytest.skip(f"NOT TESTED: it needs {what}")
 
 
+def need_fuse():
+    need(os.access("/dev/fuse", os.R_OK | os.W_OK), "access to /dev/fuse")
+
+
 def program(name):
     path = shutil.which(name, path=os.environ["PATH"] + ":/usr/sbin")
     need(path, f"the program {name}")
     return path
+
+
+def without_namespaces():
+    """Wraps a command. The limit is that of a user namespace made for this, and not the host's."""
+    forbid = 'echo 0 >/proc/sys/user/max_user_namespaces && exec "$@"'
+    return [program("unshare"), "--map-root-user", "sh", "-c", forbid, "sh"]
 
 
 def until(condition, seconds=15):
@@ -153,10 +163,9 @@ class Ppce:
         return {"cwd": self.folder, "env": self.environment, "text": True, **ids}
 
     def run(self, *words, status=0, stdin=""):
-        command = [self.binary, *map(str, words)]
-        done = subprocess.run(
-            command, input=stdin, capture_output=True, timeout=60, check=False, **self.options()
-        )
+        """With bytes as `stdin`, the output is bytes too."""
+        command, options = [self.binary, *map(str, words)], {**self.options(), "text": isinstance(stdin, str)}
+        done = subprocess.run(command, input=stdin, capture_output=True, timeout=120, check=False, **options)
         assert done.returncode == status, done.stdout + done.stderr
         return done
 

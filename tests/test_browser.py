@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from harness import PASSWORD, ROOT, asking, need, probe, until
 from playwright.sync_api import expect, sync_playwright
+from test_clinic import serve_in_python
 
 DOMAIN = "ppce.localhost"
 expect.set_options(timeout=60_000)
@@ -92,8 +93,8 @@ def test_one_apps_page_cannot_act_on_another(ppce, new_page):
     expect(page.get_by_role("heading")).to_have_text("alice")
 
 
-def run_cell(page, url, code, expected):
-    page.goto(url + "lab?reset")
+def run_cell(page, url, code, expected, folder=""):
+    page.goto(f"{url}lab{folder}?reset")
     page.locator(".jp-LauncherCard[data-category=Notebook]").first.click(timeout=60_000)
     expect(page.locator(".jp-Notebook-ExecutionIndicator[data-status=idle]")).to_be_visible()
     cell = page.locator(".jp-Notebook .cm-content").first
@@ -125,3 +126,16 @@ def test_two_users_run_jupyterlab_and_keep_their_own_files(ppce, new_page):
     ppce.run("stop", first["id"])
     run_cell(hers, url, read, "['42']")
     until(lambda: [row for row in ppce.ps(user="alice") if row["id"] != first["id"]])
+
+
+@pytest.mark.timeout(300)
+def test_jupyterlab_works_on_her_records_and_keeps_her_notebook_among_them(ppce, new_page):
+    serve_in_python(ppce).run("user", "set", "alice", "--password-stdin", stdin=PASSWORD)
+    url, page = ppce.url("lab"), new_page()
+    sign_in(page, url, "alice")
+    code = "import glob, os; print(len(glob.glob('2026-*')), os.path.exists('../bob/2026-03-02'))"
+    run_cell(page, url, code, "4 False", "/tree/sessions/alice")
+    page.keyboard.press("Control+s")
+    page.locator(".jp-Dialog .jp-mod-accept").click()
+    until(lambda: "glob" in ppce.run("data", "get", "sessions/alice/Untitled.ipynb").stdout, 60)
+    assert ppce.ps(app="lab")[0]["label"] == ["internal", "training:alice"]

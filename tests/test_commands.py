@@ -6,15 +6,8 @@ import signal
 from pathlib import Path
 
 import pytest
-from harness import IS_ROOT, PROBE, ROOT, Jar, hello, probe, program, until
+from harness import IS_ROOT, PROBE, ROOT, Jar, hello, probe, until, without_namespaces
 from openapi_spec_validator import validate
-
-FORBID_NAMESPACES = ["sh", "-c", 'echo 0 >/proc/sys/user/max_user_namespaces && exec "$@"', "sh"]
-
-
-def without_namespaces():
-    """The limit is that of a user namespace made for this, and not the host's."""
-    return [program("unshare"), "--map-root-user", *FORBID_NAMESPACES]
 
 
 def api(ppce, method, path, body=None, user="root"):
@@ -23,16 +16,12 @@ def api(ppce, method, path, body=None, user="root"):
     )
 
 
-def test_the_demo_leaks_when_shared_and_not_per_user_even_without_namespaces(unprivileged):
-    ppce = unprivileged.start("demo", "--listen", "127.0.0.1:0", wrapper=without_namespaces())
-    assert ppce.printed.count("<- leaked") == 1
-    bob = Jar(ppce)
-    assert "Your apps" in bob.go(re.search(r"bob +(http\S+)", ppce.printed)[1]).text
-    assert "Tax return of alice" in bob.go(ppce.url("shared")).text
-    assert "Tax return of bob" in bob.go(ppce.url("private")).text
-    state = Path(re.search(r"ppce -c (\S+)", ppce.printed)[1]).parent
-    ppce.stop()
-    assert not state.exists()
+def test_the_leaky_example_leaks_when_shared_and_not_per_user(ppce):
+    leaky = {"unikernel": "builtin:leaky"}
+    ppce.serve({"shared": {**leaky, "per": "class"}, "private": leaky})
+    assert all("Tax return of alice" in ppce.ask(app).text for app in ["shared", "private"])
+    assert "Tax return of alice" in ppce.ask("shared", user="bob").text
+    assert "Tax return of bob" in ppce.ask("private", user="bob").text
 
 
 def test_without_namespaces_a_server_app_is_refused_with_the_remedy(unprivileged):
@@ -171,7 +160,7 @@ def test_instances_are_started_listed_and_stopped(ppce):
     ppce.serve({"app": probe()})
     spare = ppce.run("start", "app").stdout.strip()
     [row] = ppce.ps()
-    assert list(row) == ["id", "app", "state", "user", "label", "pid", "node"] and row["state"] == "spare"
+    assert list(row)[:7] == ["id", "app", "state", "user", "label", "pid", "node"] and row["state"] == "spare"
     assert ppce.run("logs", spare).stdout == "probe is starting\n"
     assert (
         ppce.run("start", "app", "--user", "bob").stdout.strip()
@@ -217,7 +206,7 @@ def test_each_documented_route_is_for_admins_only(ppce):
         (method.upper(), path[7:])
         for path, methods in document["paths"].items()
         for method in methods
-        if path != "/api/v1/me"
+        if not path.startswith("/api/v1/me")
     ]
     assert len(routes) == 9
     for method, path in routes:

@@ -1,6 +1,7 @@
 """An app that does whatever a test asks of it, and says what it was sent."""
 
 import hashlib
+import http.client
 import json
 import os
 import signal
@@ -32,6 +33,8 @@ class Handler(BaseHTTPRequestHandler):
         self.pairs = parse_qsl(url.query)
         self.query = dict(self.pairs)
         seen.append({"path": self.path, "user": self.headers.get("X-Ppce-User")})
+        if "/relay/" in url.path:
+            return self.relay(self.path[self.path.index("/relay/") + 6 :])
         getattr(Handler, "on_" + url.path.rsplit("/", 1)[-1], Handler.on_echo)(self)
 
     def pieces(self):
@@ -58,6 +61,23 @@ class Handler(BaseHTTPRequestHandler):
         )
         if self.command != "HEAD":
             self.wfile.write(body)
+
+    def relay(self, path):
+        """Passes the request on to the instance API, as tests/guests/examples/relay.rs does."""
+        api = http.client.HTTPConnection(urlsplit(os.environ["PPCE_URL"]).netloc)
+        headers = {name.removeprefix("X-Relay-"): value for name, value in self.headers.items()}
+        headers.pop("Transfer-Encoding", None)
+        api.request(self.command, path, b"".join(self.pieces()), headers)
+        answer = api.getresponse()
+        self.send_response_only(answer.status)
+        body = answer.read()
+        for name, value in answer.headers.items():
+            if name not in ["Content-Length", "Transfer-Encoding"]:
+                self.send_header(name.replace("X-Ppce-", "X-Inner-"), value)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+        api.close()
 
     def on_echo(self):
         entry, digest = seen[-1], hashlib.sha256()

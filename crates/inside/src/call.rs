@@ -4,11 +4,11 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use bytes::Bytes;
-use http::header::{CONTENT_LENGTH, HOST, TRANSFER_ENCODING};
+use http::header::{HOST, TRANSFER_ENCODING};
 use http::request::Parts;
 use http::{Method, Request, Version};
 use http_body_util::BodyExt;
-use hyper::body::{Body, Frame, Incoming};
+use hyper::body::{Frame, Incoming};
 use hyper_util::rt::TokioIo;
 use monitor::{Callee, Fault, Guard};
 use web::forward;
@@ -39,14 +39,10 @@ pub(crate) async fn relay(
         .map_err(failed)?;
     tokio::spawn(connection);
     let (counts, body) = (callee.counts.clone(), body.take().ok_or_else(malformed)?);
-    let (length, is_empty) = (body.size_hint().exact(), body.is_end_stream());
     // Some servers merge trailers into the headers, where they could pass for ppce's word.
     let body =
         body.map_frame(move |frame| count(&counts.sent, frame.into_data().unwrap_or_default()));
-    let mut request = request.map(|()| body);
-    request
-        .headers_mut()
-        .extend(length.filter(|_| !is_empty).map(|length| (CONTENT_LENGTH, length.into())));
+    let request = request.map(|()| body);
     let (mut head, body) = sender.send_request(request).await.map_err(failed)?.into_parts();
     if head.status.is_informational() {
         return Err(Fault::Unreachable(format!("app {app:?} switched protocols unasked")));

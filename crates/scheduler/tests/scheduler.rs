@@ -1,12 +1,14 @@
 //! The scheduler on a fake runtime and a fake clock.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
 use labels::{App, NoFacts, Per, Policy, User, UserId, World};
 use ppce_scheduler::*;
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
 use tokio::sync::SetOnce;
 use tokio::time::{Instant, sleep};
 
@@ -263,4 +265,40 @@ async fn a_home_is_held_by_one_instance_at_a_time() {
     rig.scheduler.serve("app", Arc::default(), settings);
     let _second = rig.get(Per::User, 1).await;
     assert!(first.machine().unwrap().exit.initialized());
+}
+
+/// Each step is a request by a user, and what happens after it.
+async fn play(per: Per, spares: usize, steps: &[(i64, u8)]) {
+    let rig = Rig::new(Fake { start: SECOND, ..Fake::default() }, Settings { spares, ..SETTINGS });
+    let (mut served, mut held) = (HashMap::new(), Vec::new());
+    for (user, then) in steps {
+        let Ok(lease) = rig.claim(per, *user) else { continue };
+        let first = served.insert(lease.id(), *user);
+        assert!(first.is_none_or(|first| per != Per::Request && first == *user), "it served two");
+        match then {
+            0 => lease.stop(Duration::ZERO, None),
+            1 => lease.machine().into_iter().for_each(Machine::kill),
+            2 => drop(rig.scheduler.serve("app", Arc::default(), Settings { spares, ..SETTINGS })),
+            3 => held.push(lease),
+            _ => sleep(SECOND * u32::from(*then).pow(2)).await,
+        }
+        let mut unowned = rig.scheduler.instances().into_iter().filter(|it| it.owner().is_none());
+        assert!(unowned.all(|spare| !served.contains_key(&spare.id())), "a spare has seen a user");
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default()
+    })]
+
+    #[test]
+    fn no_instance_serves_two_users_and_no_spare_has_seen_one(
+        per in proptest::sample::select(&[Per::Request, Per::User, Per::Person][..]),
+        spares in 0..3usize,
+        steps in proptest::collection::vec((0..3i64, 0..10u8), 1..40),
+    ) {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build();
+        runtime.unwrap().block_on(play(per, spares, &steps));
+    }
 }

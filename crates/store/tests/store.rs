@@ -47,3 +47,17 @@ fn a_later_format_is_refused() {
     db.pragma_update(None, "user_version", 999).unwrap();
     assert!(matches!(Store::open(folder.path()), Err(Error::TooNew(999))));
 }
+
+#[test]
+fn format_1_opens_with_its_users_and_homes() {
+    let folder = tempfile::tempdir().unwrap();
+    let db = rusqlite::Connection::open(folder.path().join("ppce.db")).unwrap();
+    db.execute_batch(include_str!("../src/schema/1.sql")).unwrap();
+    db.execute_batch(
+        "INSERT INTO users VALUES (7, 'Ann', 'ann', NULL, '[]', NULL); PRAGMA user_version = 1",
+    )
+    .unwrap();
+    let (store, ann) = (Store::open(folder.path()).unwrap(), labels::UserId(7));
+    assert_eq!(store.people(None).unwrap().1[&ann].as_ref().unwrap().user.name, "Ann");
+    assert_eq!(store.home("lab", ann).unwrap().folder, folder.path().join("homes/lab/7"));
+}

@@ -1,0 +1,152 @@
+"""The parts that measure records and the audit log."""
+
+import json
+import os
+import random
+import shutil
+import subprocess
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from functools import partial
+
+import reader
+from report import Row
+from rig import HELLO, ROOT, Bench, Ppce, in_turn, wrk
+from stopwatch import time_fsync
+
+POLICY = """
+[categories.notes]
+read = ["self", "role:medic"]
+[collections.records]
+label = ["notes"]
+"""
+READER = {
+    "unikernel": ROOT / "target/guests/x86_64-unknown-linux-gnu/release/examples/read_one",
+    "reads": ["records"],
+}
+CLIENTS = 32
+
+
+def with_records(bench: Bench, people: int, each: int = 1, tokens: int = CLIENTS) -> Ppce:
+    """An installation where each person has records of about 200 bytes, and the first have tokens."""
+    ppce = bench.ppce(min(people, tokens), POLICY)
+    ppce.run("user", "import", "-", stdin="\n".join(["name", *map(str, range(tokens, people))]))
+    rows = (f"records/{person}/{key},{'synthetic ' * 20}" for key in range(each) for person in range(people))
+    ppce.run("data", "import", "-", stdin="\n".join(["address,text", *rows]))
+    return ppce
+
+
+def entries(ppce: Ppce) -> int:
+    return int(json.loads(ppce.run("audit", "head"))["size"])
+
+
+def read(bench: Bench) -> Iterator[Row]:
+    with (
+        bench.ppce().serving(unikernel=HELLO, per="request") as hello,
+        with_records(bench, 1).serving(0, per="request", **READER) as ppce,
+        open(bench.folder / "fsync", "ab") as file,
+    ):
+        takers: list[Callable[[], float]] = [
+            hello.first_byte,
+            ppce.first_byte,
+            partial(time_fsync, file.fileno()),
+        ]
+        in_turn(10, *takers)
+        plain, ours, fsync = in_turn(bench.samples, *takers)
+    target, peer = round(plain.median + 1.5 * fsync.median + 0.3, 2), f"hello {plain}, fsync {fsync}"
+    yield Row("New unikernel that reads a record", str(ours), peer, ours.median, target, "ms")
+
+
+def reads(bench: Bench) -> Iterator[Row]:
+    seconds = max(bench.seconds // 3, 2)
+    with with_records(bench, CLIENTS).serving(0, **READER) as ppce:
+        for user in range(CLIENTS):
+            ppce.first_byte(user)
+        before = entries(ppce)
+        ours = wrk(ppce.port, ppce.headers(), CLIENTS, seconds, ppce.tokens)
+        if entries(ppce) - before < 0.98 * ours * seconds:
+            raise RuntimeError("not every read is on record")
+    with open(bench.folder / "fsyncs", "ab") as file:
+        fsyncs = 5000 / sum(time_fsync(file.fileno()) for _ in range(5000))
+    path, target = f"Audited reads a second, {CLIENTS} clients", round(min(10 * fsyncs, 10_000))
+    yield Row(
+        path, f"{ours:,.0f}", f"bare fsyncs {fsyncs:,.0f}", ours, target, "a second", higher_is_better=True
+    )
+
+
+def files(bench: Bench) -> Iterator[Row]:
+    (app := bench.folder / "reader").mkdir()
+    shutil.copy(reader.__file__, app)
+    (plain := bench.folder / "plain").write_bytes(os.urandom(1 << 20) * (reader.SIZE >> 20))
+    ppce = bench.ppce(1, POLICY)
+    with plain.open("rb") as file:
+        subprocess.run([*ppce.command, "data", "put", "records/0/large"], stdin=file, check=True)
+    os.sync()
+    with ppce.serving(command=["/usr/bin/python3", "reader.py"], dir=app, reads=["records"], files=True):
+        for piece, name in [(1 << 20, "1 MiB"), (128 << 10, "128 KiB")]:
+
+            def through_data(piece: int = piece) -> float:
+                return float(ppce.get(f"/data/records/0/large?{piece}"))
+
+            times = in_turn(9, partial(reader.time_reading, str(plain), piece), through_data)
+            peer, ours = (reader.SIZE / 1e6 / each.median for each in times)
+            path = f"Reading 1 GiB through /data, {name} at a time"
+            yield Row(
+                path,
+                f"{ours:.2f} GB/s",
+                f"cached file {peer:.2f} GB/s",
+                ours / peer,
+                0.25,
+                higher_is_better=True,
+            )
+    plain.unlink()
+
+
+def scale(bench: Bench) -> Iterator[Row]:
+    most = 20 * bench.crowd
+    sizes, pick = [most // 10, most], random.Random(1).randrange
+    rigs = [with_records(bench, people, 10, tokens=100) for people in sizes]
+    for ppce, people in zip(rigs, sizes, strict=True):
+        fill = [ROOT / "target/release/examples/fill_log", ppce.file.with_name("state"), str(100 * people)]
+        subprocess.run(list(map(str, fill)), check=True)
+        ppce.run("user", "set", "0", "--role", "medic")
+        ppce.policy += (
+            f'[apps.about]\nunikernel = "{HELLO}"\nabout = {{ path = "/{{person}}", category = "notes" }}'
+        )
+    os.sync()
+    with ExitStack() as stack:
+        for ppce in rigs:
+            stack.enter_context(ppce.serving(0, **READER))
+        for path, take in {
+            "Admission to a person's page": lambda it, people: it.first_byte(
+                0, f"/{pick(people)}", "about.localhost"
+            ),
+            "A read": lambda it, people: it.first_byte(0, f"/{pick(people)}"),
+            "One person's trail": lambda it, _: it.first_byte(1 + pick(99), "/api/v1/me/trail", "localhost"),
+        }.items():
+            peer, ours = in_turn(
+                bench.samples, *(partial(take, *pair) for pair in zip(rigs, sizes, strict=True))
+            )
+            yield Row(
+                f"{path}, among {most:,} people",
+                str(ours),
+                f"at a tenth: {peer}",
+                ours.median / peer.median,
+                2,
+            )
+    (small, _), (large, took) = map(verify, rigs)
+    path = f"Memory to verify {entries(rigs[1]):,} entries"
+    yield Row(path, f"{large:.1f} MB, for {took:.0f} s", f"at a tenth: {small:.1f} MB", large / small, 1.1)
+    for ppce in rigs:
+        shutil.rmtree(ppce.file.parent)
+
+
+def verify(ppce: Ppce) -> tuple[float, float]:
+    """Its peak memory in MB, and its seconds."""
+    start = time.monotonic()
+    # A child of this process would start out with this one's peak.
+    timed = subprocess.run(
+        ["time", "-f", "%M", *ppce.command, "audit", "verify"], capture_output=True, check=True
+    )
+    return int(timed.stderr.split()[-1]) * 1024 / 1e6, time.monotonic() - start

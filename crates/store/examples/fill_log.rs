@@ -1,0 +1,32 @@
+//! For the benchmark: `fill_log STATE COUNT` appends synthetic reads, each by a user and about a
+//! person who are picked evenly from all that there are.
+
+use audit::{Entry, Event};
+use labels::{Label, Tag};
+use ppce_store::Store;
+
+const BATCH: usize = 200_000;
+
+fn main() -> Result<(), Box<dyn std::error::Error>> {
+    let [_, state, count] = &std::env::args().collect::<Vec<_>>()[..] else {
+        return Err("usage: fill_log STATE COUNT".into());
+    };
+    let (store, count) = (Store::open(state.as_ref())?, count.parse::<usize>()?);
+    let users = store.users()?;
+    let entry = |number: usize| {
+        let (user, person) =
+            (&users[number * 104_729 % users.len()], &users[number * 7919 % users.len()]);
+        let label =
+            Label::from_iter([Tag::Personal { category: "notes".into(), person: person.id }]);
+        let mut entry =
+            Entry::new(Event::Read, "get").by(Some(user)).on(format!("records/{}/0", person.name));
+        (entry.app, entry.instance) = (Some("app".into()), Some(format!("{number:016x}")));
+        entry.tagged(&label, |_| person.name.clone())
+    };
+    for first in (0..count).step_by(BATCH) {
+        store
+            .log()
+            .append(&(first..count.min(first + BATCH)).flat_map(entry).collect::<Vec<_>>())?;
+    }
+    Ok(())
+}

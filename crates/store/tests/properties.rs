@@ -1,0 +1,88 @@
+//! What must hold however several processes interleave. Each thread has a store of its own.
+
+use std::collections::BTreeMap;
+
+use audit::{Entry, Event};
+use labels::{Collection, Epsilon, NoFacts, Policy, Privacy, Release, Rule, User, UserId, World};
+use ppce_store::{Error, Store};
+use proptest::collection::vec;
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+const BUDGET: u64 = 1000;
+
+/// Runs each list of steps on a thread of its own, and gathers what they give.
+fn at_once<S: Sync, T: Send>(
+    folder: &tempfile::TempDir,
+    lists: &[Vec<S>],
+    run: impl Fn(&Store, &S) -> T + Sync,
+) -> Vec<T> {
+    std::thread::scope(|scope| {
+        let work = |steps: &[S]| {
+            let store = Store::open(folder.path()).unwrap();
+            steps.iter().map(|step| run(&store, step)).collect::<Vec<_>>()
+        };
+        let threads: Vec<_> = lists.iter().map(|steps| scope.spawn(move || work(steps))).collect();
+        threads.into_iter().flat_map(|thread| thread.join().unwrap()).collect()
+    })
+}
+
+/// Debits `epsilon` from the people with a role, unless it is refused or given up before its commit.
+fn spend(store: &Store, (role, epsilon, gives_up): &(u8, u64, bool)) -> Vec<(UserId, u64)> {
+    let person = |id: i64| User {
+        id: UserId(id),
+        name: String::new(),
+        level: None,
+        roles: [id % 3, id % 2].map(|it| it.to_string()).into(),
+    };
+    let people: Vec<User> = (1..7).map(person).collect();
+    let policy = Policy {
+        collections: [("from".into(), Collection::default())].into(),
+        ..Policy::default()
+    };
+    let privacy = Privacy::Noisy { epsilon: Epsilon(*epsilon), budget: Epsilon(BUDGET) };
+    let release = Release {
+        from: "from".into(),
+        group: vec![Rule::Role(role.to_string())],
+        purpose: String::new(),
+        min_people: 1,
+        privacy,
+    };
+    let debited = store.change(|change| {
+        let (spent, world) = (change.spent()?, World { policy: &policy, facts: &NoFacts });
+        let cleared =
+            world.release(&release, &people, |id| spent.get(&id).copied().unwrap_or_default());
+        let cleared = cleared.map_err(|refusal| Error::Unfit(refusal.to_string()))?;
+        change.spend(&cleared)?;
+        if *gives_up { Err(Error::Busy) } else { Ok(cleared) }
+    });
+    debited.iter().flat_map(|cleared| cleared.people().keys()).map(|id| (*id, *epsilon)).collect()
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        cases: 16, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default()
+    })]
+
+    #[test]
+    fn each_signed_head_extends_the_last(batches in vec(vec(1..9usize, 1..12), 3)) {
+        let folder = tempfile::tempdir().unwrap();
+        let heads = at_once(&folder, &batches, |store, count| {
+            store.log().append(&vec![Entry::new(Event::Read, "get").about(UserId(1)); *count]).unwrap();
+            store.log().head().unwrap()
+        });
+        let last = Store::open(folder.path()).unwrap().log().verify(&heads, |_, _| {}).unwrap();
+        prop_assert_eq!(last.size, batches.concat().iter().sum::<usize>() as u64);
+    }
+
+    #[test]
+    fn a_budget_is_never_overspent(runs in vec(vec((0..3u8, 1..300u64, proptest::bool::weighted(0.2)), 8), 3)) {
+        let (folder, mut totals) = (tempfile::tempdir().unwrap(), BTreeMap::new());
+        for (person, epsilon) in at_once(&folder, &runs, spend).concat() {
+            *totals.entry(person).or_insert(0) += epsilon;
+        }
+        prop_assert!(totals.values().all(|total| *total <= BUDGET) && !totals.is_empty());
+        let stored = Store::open(folder.path()).unwrap().change(|change| change.spent()).unwrap();
+        prop_assert_eq!(stored.into_iter().map(|(id, it)| (id, it.0)).collect::<BTreeMap<_, _>>(), totals);
+    }
+}

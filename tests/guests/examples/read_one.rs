@@ -1,0 +1,15 @@
+//! For the benchmark: answers with one record of the user's own, or of the person whom the path names.
+
+#![no_std]
+#![no_main]
+
+use ppce_guest::{Folder, Response, serve};
+
+serve!(|request| {
+    let person = request.segments().pop().or_else(|| request.user()).unwrap_or_default();
+    match Folder::of("records", &person).get("0") {
+        Ok(Some(record)) => Response::new(record.content_type(), record.body()),
+        Ok(None) => Response::text("there is no record\n").with_status(404),
+        Err(error) => error.into(),
+    }
+});

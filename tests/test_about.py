@@ -1,0 +1,81 @@
+"""Apps whose paths name a person."""
+
+from clinic import ABOUT, ALL
+from harness import probe
+
+
+def app(**settings):
+    return probe(about=ABOUT, purpose="care", **settings)
+
+
+def test_a_path_that_names_a_person_is_checked_and_on_record(clinic):
+    clinic.open({"app": app()})
+    assert clinic.ask("app", "/players/Alice/chart?secret=query", "tom").status == 200
+    assert clinic.label("tom") == ["training:alice"]
+    [row] = clinic.trail("alice", event="read")
+    assert (row["user"], row["app"], row["purpose"], row["tags"]) == (
+        "tom",
+        "app",
+        "care",
+        ["training:alice"],
+    )
+    refusals = [
+        clinic.ask("app", path, "tom")
+        for path in ["/players/bob", "/players/nobody", "/PLAYERS/b%6Fb/", "/x/../players/bob"]
+    ]
+    assert {(it.status, it.body) for it in refusals} == {(403, refusals[0].body)}
+    for path in [
+        "//players/bob",
+        "/players/alice%2F..%2Fbob",
+        "/players;x/bob",
+        "/players/alice/..;/bob",
+        "/%2570layers/bob",
+    ]:
+        assert clinic.ask("app", path, "tom").status == 400
+    assert len(clinic.ask("app", "/seen", "tom").json) == 2
+    assert len(clinic.trail("bob", event="refused")) == 3 and b"query" not in clinic.state_bytes()
+
+
+def test_the_path_is_matched_as_the_app_receives_it(clinic):
+    clinic.open({"app": app(path="/gym")})
+    assert [clinic.ask("app", f"/gym/players/{name}", "tom").status for name in ["alice", "bob"]] == [
+        200,
+        403,
+    ]
+    clinic.apps["app"]["strip_path"] = False
+    assert "with /gym in front" in clinic.write().run("check", status=2).stderr
+
+
+def test_each_person_gets_an_instance_that_reaches_her_alone(clinic):
+    clinic.open({"app": probe(about=ABOUT, per="person", **ALL)})
+    hers, his, again, nobodys = (
+        clinic.ask("app", path, "mia").instance
+        for path in ["/players/alice", "/players/bob", "/players/ALICE/x", "/"]
+    )
+    assert hers == again and len({hers, his, nobodys, clinic.ask("app", "/players/alice").instance}) == 4
+    for name, other in [("alice", "bob"), ("bob", "alice")]:
+        under = f"/players/{name}"
+        assert clinic.read("sessions/", "mia", under=under).json == [name]
+        assert clinic.read(f"sessions/{other}/one", "mia", under=under).status == 403
+        assert clinic.put(f"sessions/{name}/note", "seen", "mia", under=under).status == 204
+    assert (
+        clinic.read("sessions/alice/one", "mia").status == 403
+        and clinic.read("reports/one", "mia").status == 200
+    )
+
+
+def test_a_medic_at_her_cap_goes_on_to_the_next_person(clinic):
+    clinic.open({"app": app(per="person", max_per_user=2)})
+    assert [clinic.ask("app", f"/players/{name}", "mia").status for name in ["alice", "bob", "tom"]] == [
+        200
+    ] * 3
+    assert sorted(row["label"] for row in clinic.ps()) == [["training:bob"], ["training:tom"]]
+
+
+def test_allow_may_ask_what_she_is_to_the_person(clinic):
+    clinic.open({"app": app(allow=["relation:trainer"])})
+    asked = [("tom", "/players/alice"), ("tom", "/"), ("mia", "/players/alice")]
+    first, *others = (clinic.ask("app", path, user) for user, path in asked)
+    assert [it.status for it in others] == [403, 403]
+    clinic.run("user", "set", "bob", "--level", "public")
+    assert clinic.ask("app", "/players/alice", "tom").instance == first.instance

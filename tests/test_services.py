@@ -1,0 +1,147 @@
+"""Services: the only way out of an instance."""
+
+import glob
+import os
+import shutil
+import signal
+import socket
+import socketserver
+import subprocess
+import sys
+import tempfile
+import threading
+
+import pytest
+from clinic import ABOUT, READS
+from harness import IS_ROOT, need, probe, until
+
+TALK = """
+def talk(stream, text):
+    try:
+        stream.sendall(text.encode())
+        return stream.recv(100).decode()
+    except ConnectionError:
+        return ""
+def dial(port):
+    return socket.create_connection(("127.0.0.1", port), timeout=10)
+"""
+
+
+@pytest.fixture
+def echo():
+    """A server on loopback that keeps all that it is sent."""
+
+    class Handler(socketserver.BaseRequestHandler):
+        def handle(self):
+            while data := self.request.recv(1 << 16):
+                server.heard += data
+                self.request.sendall(data[:100].upper())
+
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Handler) as server:
+        server.heard, server.daemon_threads = b"", True
+        server.handle_error = lambda *_: None
+        server.address = "{}:{}".format(*server.server_address)
+        threading.Thread(target=server.serve_forever, args=[0.02]).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def postgres():
+    """The address of a PostgreSQL server of its own."""
+    programs = [os.path.dirname(path) for path in glob.glob("/usr/lib/postgresql/*/bin/initdb")]
+    need(programs, "PostgreSQL")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    with tempfile.TemporaryDirectory() as folder:
+        options = {"cwd": folder, **({"user": "nobody", "extra_groups": []} if IS_ROOT else {})}
+        if IS_ROOT:
+            shutil.chown(folder, "nobody")
+        subprocess.run(
+            [f"{programs[0]}/initdb", "-D", "db", "-U", "app", "-A", "trust", "-N"], check=True, **options
+        )
+        settings = ["-D", "db", "-h", "127.0.0.1", "-p", str(port), "-k", "", "-F"]
+        with subprocess.Popen([f"{programs[0]}/postgres", *settings], **options) as server:
+            try:
+                until(
+                    lambda: (
+                        not subprocess.call(
+                            [f"{programs[0]}/pg_isready", "-q", "-h", "127.0.0.1", "-p", str(port)]
+                        )
+                    )
+                )
+                yield f"127.0.0.1:{port}"
+            finally:
+                server.send_signal(signal.SIGINT)
+
+
+def test_an_app_with_its_own_postgresql_is_checked_by_its_urls(clinic, postgres):
+    services = {"db": {"address": postgres, "port": 5432, "label": ["internal"], "holds": ["training"]}}
+    app = probe(about=ABOUT, per="person", uses=["db"], **READS) | {"command": [sys.executable, "probe.py"]}
+    clinic.open({"app": app}, services=services)
+
+    def query(under, sql):
+        code = f"""
+import pg8000.native
+try:
+    db = globals().get("db") or pg8000.native.Connection("app", database="postgres", timeout=10, ssl_context=False)
+    result = db.run({sql!r})
+except (pg8000.native.InterfaceError, ConnectionError):
+    result = "cut"
+"""
+        return clinic.ask("app", f"{under}/run", "mia", "POST", code.encode()).json
+
+    assert query("/players/alice", "CREATE TABLE t AS SELECT generate_series(1, 100000) n") is None
+    assert len(query("/players/bob", "SELECT n FROM t")) == 100000
+    assert clinic.label("mia", under="/players/bob") == ["internal", "training:bob"]
+    assert query("", "SELECT 1") == "cut"
+    clinic.read("sessions/alice/one", "mia", under="/players/alice")
+    assert query("/players/alice", "SELECT count(*) FROM t") == [[100000]]
+    clinic.read("injuries/alice/one", "mia", under="/players/alice")
+    assert query("/players/alice", "SELECT 1") == "cut"
+    assert clinic.trail("bob", event="connect", user="mia")
+    assert "trusted to keep people apart" in clinic.run("check").stdout
+
+
+def test_a_connection_is_cut_before_the_label_passes_the_services(clinic, echo):
+    services = {"log": {"address": echo.address, "port": 443, "label": ["internal"]}}
+    clinic.open({"app": probe(uses=["log"], **READS)}, services=services)
+    assert clinic.inside(TALK + "line = dial(443); result = talk(line, 'hello')") == "HELLO"
+    assert clinic.label() == ["internal"] and clinic.read("reports/one").status == 200
+    assert clinic.inside("result = talk(line, 'still')") == "STILL"
+    leak = """
+import urllib.request
+secret = urllib.request.urlopen(os.environ["PPCE_URL"] + "/data/sessions/alice/one").read().decode()
+result = [talk(line, secret), talk(dial(443), secret)]"""
+    assert clinic.inside(leak) == ["", ""] and echo.heard == b"hellostill"
+    assert "holds data" in clinic.entries(event="refused", action="connect")[0]["reason"]
+
+
+def test_only_a_declared_service_within_the_ceiling_is_reached(clinic, echo):
+    port = echo.server_address[1]
+    services = {"vault": {"address": echo.address, "label": ["confidential"]}}
+    clinic.open({"app": probe(uses=["vault"]), "other": probe()}, services=services)
+    attempt = TALK + f"line = dial({port}); result = talk(line, 'hi')"
+    assert [clinic.inside(attempt, user) for user in ["alice", "tom"]] == ["", "HI"]
+    assert clinic.inside(attempt, "tom", "other") == {"errno": 111} and echo.heard == b"hi"
+    services["vault"]["label"] = ["internal"]
+    clinic.write().run("reload")
+    assert clinic.inside("result = talk(line, 'more')", "tom") == "" and echo.heard == b"hi"
+
+
+def test_a_unikernel_reaches_a_service_in_the_same_way(clinic, echo, guest):
+    services = {"log": {"address": echo.address, "port": 514, "label": ["internal"]}}
+    clinic.open({"app": {"unikernel": guest("relay"), "uses": ["log"], **READS}}, services=services)
+
+    def send(port, text):
+        return clinic.ask("app", f"/service?port={port}", method="POST", body=text)
+
+    assert send(514, "hello").text == "HELLO" and send(515, "other").status == 502
+    clinic.read("sessions/alice/one")
+    assert send(514, "secret").text != "SECRET" and echo.heard == b"hello"
+
+
+def test_two_things_on_one_port_are_refused_with_the_remedy(clinic):
+    services = {name: {"address": f"{name}.example.org:5432", "label": []} for name in ["a", "b"]}
+    clinic.write({"app": probe(uses=["a", "b"])}, services=services)
+    assert "`port` in [services.b]" in clinic.run("check", status=2).stderr
