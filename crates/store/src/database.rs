@@ -24,7 +24,8 @@ pub(crate) struct Database {
 }
 
 impl Database {
-    pub fn open(path: PathBuf, steps: &[&str]) -> Result<Database, Error> {
+    /// `settings` are pragmas for the writer, which come first.
+    pub fn open(path: PathBuf, settings: &str, steps: &[&str]) -> Result<Database, Error> {
         // Only a new file is opened here: closing one that SQLite holds would drop its locks.
         match OpenOptions::new().write(true).create_new(true).mode(0o600).open(&path) {
             Err(cause) if cause.kind() != ErrorKind::AlreadyExists => {
@@ -33,8 +34,9 @@ impl Database {
             _ => {}
         }
         let mut writer = connect(&path)?;
+        writer.execute_batch(settings)?;
         writer.execute_batch(
-            "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON;
+            "PRAGMA journal_mode = WAL; PRAGMA foreign_keys = ON;
              PRAGMA journal_size_limit = 16777216;",
         )?;
         schema::migrate(&mut writer, steps)?;

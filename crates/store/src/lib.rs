@@ -63,7 +63,7 @@ impl Store {
         };
         let _turn = take_turn().map_err(|cause| Error::Open { path: state.to_owned(), cause })?;
         Ok(Store {
-            db: Database::open(state.join(MAIN_FILE), schema::MAIN)?,
+            db: Database::open(state.join(MAIN_FILE), "PRAGMA synchronous = FULL", schema::MAIN)?,
             log: Log::open(state)?,
             bodies: Bodies::open(state)?,
             state: state.to_owned(),

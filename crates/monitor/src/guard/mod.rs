@@ -4,6 +4,7 @@
 mod audience;
 mod calls;
 mod fault;
+mod fetch;
 mod home;
 mod reads;
 mod services;

@@ -191,9 +191,9 @@ impl Guard {
         };
         let (folder, step, seen) = self.decide(decide).await?;
         let looked = (action == "look" && !seen).then(|| folder.clone());
-        let (settled, found) =
-            tokio::join!(self.settle(step), self.blocking(move |store| Ok(fetch(store, &folder)?)));
-        settled?;
+        let store = self.monitor.store.clone();
+        let found = super::fetch::start(move || fetch(&store, &folder));
+        self.settle(step).await?;
         if let Some(folder) = looked {
             self.peek(|state| {
                 if state.looks.len() >= MAX_LOOKS {
@@ -202,6 +202,6 @@ impl Guard {
                 state.looks.insert(folder, Instant::now())
             });
         }
-        found
+        found.await
     }
 }

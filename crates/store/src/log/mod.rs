@@ -17,10 +17,15 @@ use crate::{Error, schema};
 pub(crate) const FILE: &str = "audit.db";
 pub(crate) const KEY_FILE: &str = "audit.key";
 const KEY_PREFIX: &str = "ppce-audit-key-1:";
+/// A commit rewrites a few pages whole, and small ones reach the disk sooner. It is made durable by
+/// [`Log::sync`], as SQLite's own `fsync` would also wait for the file's times to be written.
+const SETTINGS: &str = "PRAGMA page_size = 2048; PRAGMA synchronous = NORMAL";
 const PAGE: i64 = 1000;
 
 pub struct Log {
     pub(crate) db: Database,
+    /// SQLite keeps this file for as long as `db` is open, and holds no lock on it.
+    wal: File,
     key: audit::Key,
     /// The tree that this process signed last, which needs no checking.
     own: Mutex<Option<Tree>>,
@@ -35,7 +40,10 @@ pub struct Filter {
 
 impl Log {
     pub(crate) fn open(state: &Path) -> Result<Log, Error> {
-        let (db, path) = (Database::open(state.join(FILE), schema::LOG)?, state.join(KEY_FILE));
+        let (db, path) =
+            (Database::open(state.join(FILE), SETTINGS, schema::LOG)?, state.join(KEY_FILE));
+        let wal = File::open(state.join(format!("{FILE}-wal")))?;
+        File::open(state)?.sync_all()?;
         let size = db.read(|db| {
             db.query_row("SELECT size FROM head", [], |row| row.get::<_, i64>(0)).optional()
         })?;
@@ -55,11 +63,11 @@ impl Log {
             (Err(cause), _) if cause.kind() != ErrorKind::NotFound => {
                 return Err(Error::Open { path, cause });
             }
-            (Err(_), None | Some(0)) => Some(begin(&db, state)?),
+            (Err(_), None | Some(0)) => Some(begin(&db, &wal, state)?),
             (Err(_), Some(_)) => None,
         };
         let secret = secret.ok_or_else(|| lost("the key of the audit log, audit.key,", FILE))?;
-        Ok(Log { db, key: audit::Key::new(&secret), own: Mutex::default() })
+        Ok(Log { db, wal, key: audit::Key::new(&secret), own: Mutex::default() })
     }
 
     /// When this returns, the entries are durable and under a signed head.
@@ -67,7 +75,7 @@ impl Log {
         if entries.is_empty() {
             return Ok(());
         }
-        self.db.transact(|db| {
+        self.db.transact::<_, Error>(|db| {
             let (mut tree, signature) = stored_head(db)?;
             // Signing on top of a forged head would make the forgery good.
             if self.own.lock().as_ref() != Some(&tree)
@@ -88,11 +96,14 @@ impl Log {
             store_head(db, &tree, &self.key)?;
             *self.own.lock() = Some(tree);
             Ok(())
-        })
+        })?;
+        self.sync()
     }
 
+    /// It is durable, so the log will always extend it.
     pub fn head(&self) -> Result<Head, Error> {
-        self.db.snapshot(|db| self.head_in(db))
+        let head = self.db.snapshot(|db| self.head_in(db))?;
+        self.sync().map(|()| head)
     }
 
     pub fn key(&self) -> &audit::Key {
@@ -165,6 +176,12 @@ impl Log {
         })
     }
 
+    /// Makes all commits so far durable. Those that are no longer in this file were synced by the
+    /// checkpoint that moved them.
+    fn sync(&self) -> Result<(), Error> {
+        Ok(self.wal.sync_data()?)
+    }
+
     fn head_in(&self, db: &Connection) -> Result<Head, Error> {
         let (tree, signature) = stored_head(db)?;
         Ok(self.key.head(&tree, &signature))
@@ -172,10 +189,11 @@ impl Log {
 }
 
 /// Signs an empty log with a new key. The key is saved last, so a crash leaves nothing half made.
-fn begin(db: &Database, state: &Path) -> Result<[u8; 32], Error> {
+fn begin(db: &Database, wal: &File, state: &Path) -> Result<[u8; 32], Error> {
     let mut secret = [0; 32];
     getrandom::fill(&mut secret).map_err(|error| Error::Database(error.to_string().into()))?;
     db.transact(|db| store_head(db, &Tree::default(), &audit::Key::new(&secret)))?;
+    wal.sync_data()?;
     let mut file = tempfile::NamedTempFile::new_in(state)?;
     writeln!(file, "{KEY_PREFIX}{}", hex::encode(secret))?;
     file.as_file().sync_all()?;
@@ -197,7 +215,7 @@ fn stored_head(db: &Connection) -> Result<(Tree, Vec<u8>), Error> {
 fn store_head(db: &Connection, tree: &Tree, key: &audit::Key) -> Result<(), Error> {
     let values = params![tree.size().cast_signed(), tree.edge(), key.sign(tree)];
     Ok(db
-        .prepare_cached("INSERT OR REPLACE INTO head VALUES (1, ?, ?, ?)")?
+        .prepare_cached("INSERT INTO head VALUES (1, ?1, ?2, ?3) ON CONFLICT DO UPDATE SET size = ?1, edge = ?2, signature = ?3")?
         .execute(values)
         .map(drop)?)
 }

@@ -5,6 +5,7 @@ mod change;
 use std::fmt;
 use std::fs::File;
 use std::io::ErrorKind;
+use std::sync::LazyLock;
 
 use labels::{Address, UserId};
 use rusqlite::{Connection, OptionalExtension, Row, params};
@@ -87,7 +88,8 @@ impl fmt::Display for Version {
 
 impl Store {
     pub fn record(&self, folder: &Folder, key: &Key) -> Result<Option<Record>, Error> {
-        let sql = format!("SELECT {META}, file, bytes FROM records WHERE {AT}");
+        static SQL: LazyLock<String> =
+            LazyLock::new(|| format!("SELECT {META}, file, bytes FROM records WHERE {AT}"));
         let row = |row: &Row<'_>| {
             Ok((meta(row)?, row.get::<_, Option<String>>(5)?, row.get::<_, Option<Vec<u8>>>(6)?))
         };
@@ -95,7 +97,7 @@ impl Store {
         loop {
             let values = params![folder.collection, folder.id(), key.0];
             let found =
-                self.db.read(|db| db.prepare_cached(&sql)?.query_row(values, row).optional())?;
+                self.db.read(|db| db.prepare_cached(&SQL)?.query_row(values, row).optional())?;
             let Some((meta, file, bytes)) = found else { return Ok(None) };
             let body = match file.as_ref().map(|name| File::open(self.bodies.0.join(name))) {
                 None => Body::Bytes(bytes.unwrap_or_default()),

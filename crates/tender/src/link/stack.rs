@@ -77,7 +77,8 @@ impl Stack {
                 break;
             }
         }
-        let mut socket = new_socket();
+        // Long enough for the next request to carry it, and too short to stall a guest that waits.
+        let mut socket = new_socket(1);
         socket
             .connect(self.interface.context(), (GUEST, port), self.next_port)
             .map_err(io::Error::other)?;
@@ -147,7 +148,8 @@ impl Stack {
         let has_room =
             || self.greeted.len() < MAX_GREETED && self.sockets.iter().count() < MAX_CONNECTIONS;
         if let Some(port) = knock.filter(|_| has_room()) {
-            let mut socket = new_socket();
+            // Long enough for the answer to carry it, which waits for the disk.
+            let mut socket = new_socket(10);
             self.greeted
                 .extend(socket.listen(port).ok().map(|()| (port, self.sockets.add(socket))));
         }
@@ -184,12 +186,12 @@ impl Stack {
     }
 }
 
-fn new_socket() -> tcp::Socket<'static> {
+/// One that holds back an acknowledgement for so many milliseconds.
+fn new_socket(ack_delay: u64) -> tcp::Socket<'static> {
     let buffer = || tcp::SocketBuffer::new(vec![0; BUFFER]);
     let mut socket = tcp::Socket::new(buffer(), buffer());
     socket.set_nagle_enabled(false);
-    // Long enough for the next request to carry it, and too short to stall a guest that waits.
-    socket.set_ack_delay(Some(smoltcp::time::Duration::from_millis(1)));
+    socket.set_ack_delay(Some(smoltcp::time::Duration::from_millis(ack_delay)));
     socket
 }
 
