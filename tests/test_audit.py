@@ -111,7 +111,7 @@ def test_an_export_is_the_leaves_of_the_signed_tree_and_verifies_elsewhere(clini
         ("DELETE FROM entries WHERE seq > 9", "cut off: entries 10 to"),
         (
             "DELETE FROM entries WHERE seq > 8; UPDATE head SET size = 8, edge = substr(edge, 1, 32)",
-            "signature",
+            "head has been changed",
         ),
         ("DELETE FROM subjects WHERE seq = 4", "entry 4 has been hidden"),
         ("DELETE FROM head", "missing or damaged"),
@@ -121,7 +121,7 @@ def test_an_export_is_the_leaves_of_the_signed_tree_and_verifies_elsewhere(clini
 def test_tampering_is_caught_and_located_and_later_entries_do_not_hide_it(clinic, sql, found):
     assert "intact" in clinic.fill().run("audit", "verify").stdout
     tamper(clinic, sql)
-    assert found in clinic.run("audit", "verify", status=2 if "missing" in found else 1).stderr
+    assert found in clinic.run("audit", "verify", status=1).stderr
     subprocess.run([clinic.binary, "user", "add", "later"], capture_output=True, **clinic.options())
     assert subprocess.run(
         [clinic.binary, "audit", "verify"], capture_output=True, **clinic.options()

@@ -94,7 +94,8 @@ def test_a_wrong_or_ambiguous_file_imports_nothing_and_names_its_line(clinic, wh
 
 def test_the_other_columns_become_a_json_record(clinic):
     table = 'Person;Key;Load;Id;Note;Empty\nALICE;2026/1;1.234,5;007;"two\nlines";\nbob;2;1.234;12;5\'11";\n'
-    imports(clinic.fill(), "data", table, "--collection", "sessions", "--decimal-mark", "comma")
+    said = imports(clinic.fill(), "data", table, "--collection", "sessions", "--decimal-mark", "comma")
+    assert said.count("warning") == 1 and '"id" has numbers, but text on line 2' in said
     assert json.loads(clinic.get("sessions/alice/2026/1")) == {
         "load": 1234.5,
         "id": "007",

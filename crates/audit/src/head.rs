@@ -1,4 +1,6 @@
-//! Signed heads, and the seal on each entry.
+//! Signed heads, which anybody can check, and seals, which only the holder of the key can.
+//!
+//! A seal is a keyed hash. It costs a hundredth of a signature, so it is what each commit carries.
 
 use ed25519_dalek::{Signature, Signer, SigningKey, VerifyingKey};
 use serde::{Deserialize, Serialize};
@@ -39,14 +41,18 @@ impl Key {
         hex::encode(self.signing.verifying_key().as_bytes())
     }
 
-    pub fn sign(&self, tree: &Tree) -> [u8; 64] {
-        self.signing.sign(statement(tree.size(), &hex::encode(tree.root())).as_bytes()).to_bytes()
+    pub fn head(&self, tree: &Tree) -> Head {
+        let (size, root) = (tree.size(), hex::encode(tree.root()));
+        let signature =
+            hex::encode(self.signing.sign(statement(size, &root).as_bytes()).to_bytes());
+        Head { format: FORMAT, size, root, key: self.public(), signature }
     }
 
-    /// The head that a stored tree and signature claim to be. See [`Head::is_signed`].
-    pub fn head(&self, tree: &Tree, signature: &[u8]) -> Head {
-        let (root, signature) = (hex::encode(tree.root()), hex::encode(signature));
-        Head { format: FORMAT, size: tree.size(), root, key: self.public(), signature }
+    /// Is stored with a tree, to show that the holder of this key has grown it.
+    pub fn seal_tree(&self, tree: &Tree) -> Vec<u8> {
+        let hash =
+            self.sealing.clone().chain_update(b"tree").chain_update(tree.size().to_be_bytes());
+        hash.chain_update(tree.edge()).finalize()[..16].to_vec()
     }
 
     /// The leaf for an entry: one line of JSON. A head shows that some entry was changed, and the

@@ -15,6 +15,8 @@ pub enum Damage {
     Unsigned(u64),
     #[error("the signature of the head is not valid")]
     Forged,
+    #[error("the stored head has been changed")]
+    Unsealed,
     #[error("the head is signed by another key than the log")]
     OtherKey,
     #[error("entry {0} has been hidden from a trail, or added to one")]
@@ -84,7 +86,7 @@ mod tests {
             (1..=count).map(|seq| key.line(seq, &entry).unwrap().into_bytes()).collect();
         let mut tree = Tree::default();
         lines.iter().for_each(|line| tree.push(line));
-        (lines, key.head(&tree, &key.sign(&tree)))
+        (lines, key.head(&tree))
     }
 
     fn verify(lines: &[Vec<u8>], heads: &[Head], key: Option<&Key>) -> Result<u64, Damage> {

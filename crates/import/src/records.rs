@@ -1,4 +1,4 @@
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
 use audit::{Actor, Event};
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -26,6 +26,25 @@ pub struct RecordOptions {
     pub decimal_mark: Option<Mark>,
 }
 
+/// For each column of a CSV file, whether it has a number, and the first line with text.
+#[derive(Default)]
+struct Kinds(BTreeMap<String, (bool, Option<u64>)>);
+
+impl Kinds {
+    fn note(&mut self, column: &str, line: u64, is_number: bool) {
+        let (has_number, first_text) = self.0.entry(column.to_owned()).or_default();
+        *has_number |= is_number;
+        *first_text = first_text.or((!is_number).then_some(line));
+    }
+
+    fn warnings(self) -> Vec<String> {
+        let mixed = self.0.into_iter().filter_map(|(column, (has_number, line))| {
+            Some((column, line.filter(|_| has_number)?))
+        });
+        mixed.map(|(column, line)| format!("the column {column:?} has numbers, but text on line {line}, which an aggregate passes over")).collect()
+    }
+}
+
 /// Each row is a record. Its body is the column `body` or `body_base64`, or else a JSON object of
 /// the columns that are not part of its address.
 pub fn records(
@@ -40,13 +59,14 @@ pub fn records(
         let people = Directory::load(store)?;
         let world = World { policy, facts: &people };
         let (mut lines, mut labels) = (HashMap::new(), HashMap::<String, Label>::new());
+        let mut kinds = Kinds::default();
         let expect = if options.replace { Expect::Anything } else { Expect::Nothing };
         row::each(file, &COLUMNS, progress, &mut |mut row| {
             let (folder, key) = address(&mut row, policy, &people, options)?;
             if let Some(earlier) = lines.insert((folder.clone(), key.clone()), row.line) {
                 return Err(row.fault(format!("line {earlier} has the same address")));
             }
-            let (bytes, content_type) = body(&mut row, options)?;
+            let (bytes, content_type) = body(&mut row, options, &mut kinds)?;
             let mut draft = store.draft();
             draft.append(&bytes)?;
             change
@@ -74,7 +94,7 @@ pub fn records(
                     .tagged(&label, |id| people.name_of(id)),
             );
         }
-        Ok(Imported { count: lines.len(), warnings: Vec::new() })
+        Ok(Imported { count: lines.len(), warnings: kinds.warnings() })
     })
 }
 
@@ -119,7 +139,11 @@ fn address(
     Ok((Folder { collection: address.collection, person }, key))
 }
 
-fn body(row: &mut Row, options: &RecordOptions) -> Result<(Vec<u8>, Option<String>), Error> {
+fn body(
+    row: &mut Row,
+    options: &RecordOptions,
+    kinds: &mut Kinds,
+) -> Result<(Vec<u8>, Option<String>), Error> {
     let content_type = row.text("content_type")?;
     if content_type.as_ref().is_some_and(|it| !store::is_content_type(it)) {
         return Err(row.fault(store::CONTENT_TYPE_RULE));
@@ -144,12 +168,12 @@ fn body(row: &mut Row, options: &RecordOptions) -> Result<(Vec<u8>, Option<Strin
                 .map_err(|_| row.fault("`body_base64` is not Base64"))?,
             content_type,
         ),
-        (None, None) => as_json(object(row, options)?),
+        (None, None) => as_json(object(row, options, kinds)?),
     })
 }
 
 /// The cells that are left, as JSON. An empty one is left out.
-fn object(row: &Row, options: &RecordOptions) -> Result<String, Error> {
+fn object(row: &Row, options: &RecordOptions, kinds: &mut Kinds) -> Result<String, Error> {
     let mut fields = Vec::new();
     for (name, cell) in &row.cells {
         let value = match cell {
@@ -159,6 +183,7 @@ fn object(row: &Row, options: &RecordOptions) -> Result<String, Error> {
                 let number = number::read(text.trim(), options.decimal_mark, row.delimiter.unwrap_or(b',')).map_err(|[one, other]| {
                     row.fault(format!("{text:?} under {name:?} could be {one} or {other}\n  help: give --decimal-mark point, or --decimal-mark comma"))
                 })?;
+                kinds.note(name, row.line, number.is_some());
                 number.unwrap_or_else(|| json!(text.trim()).to_string())
             }
         };

@@ -226,22 +226,15 @@ impl Monitor {
         }
         let (_, pool) = served.loaded.as_ref().map_err(|_| Denied::Start(FailureKind::Failed))?;
         let soon = Denied::Unavailable(Duration::from_secs(1));
-        let mut is_first = false;
-        let adopt = |guard: &Arc<crate::Guard>| {
-            guard.adopt(&admission);
-            is_first = true;
-        };
-        let lease = match pool.claim(&admission, adopt) {
+        let lease = match pool.claim(&admission, |guard| guard.adopt(&admission)) {
             Ok(lease) => lease,
             Err(Refused::AppFull) => return Ok(Attempt::Full(pool.clone(), soon)),
             Err(Refused::UserFull) => return Ok(Attempt::Full(pool.clone(), Denied::UserFull)),
             Err(Refused::BackingOff(wait)) => return Err(Denied::Unavailable(wait)),
             Err(Refused::Closed) => return Err(soon),
         };
-        let (step, _presence) = lease
-            .guard()
-            .receive(&current, (&admission, user), is_first)
-            .map_err(|fault| match fault {
+        let (step, _presence) =
+            lease.guard().receive(&current, &admission, user).map_err(|fault| match fault {
                 Fault::Refused(_) => Denied::NotAllowed,
                 _ => Denied::Unavailable(Duration::from_secs(1)),
             })?;

@@ -6,8 +6,8 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use parking_lot::Mutex;
-use rusqlite::{Connection, Transaction, TransactionBehavior};
+use parking_lot::{Mutex, MutexGuard};
+use rusqlite::Connection;
 
 use crate::{Error, schema};
 
@@ -21,6 +21,17 @@ pub(crate) struct Database {
     pub writer: Mutex<Connection>,
     /// Apart from the writer, so that a look-up never waits for the disk to be written.
     readers: Mutex<Vec<Connection>>,
+}
+
+/// Rolls back what has not been committed when it is dropped.
+struct Undone<'a>(MutexGuard<'a, Connection>);
+
+impl Drop for Undone<'_> {
+    fn drop(&mut self) {
+        if !self.0.is_autocommit() {
+            let _ = self.0.execute_batch("ROLLBACK");
+        }
+    }
 }
 
 impl Database {
@@ -64,7 +75,7 @@ impl Database {
 
     pub fn write<T>(
         &self,
-        work: impl FnOnce(&Transaction<'_>) -> rusqlite::Result<T>,
+        work: impl FnOnce(&Connection) -> rusqlite::Result<T>,
     ) -> Result<T, Error> {
         self.transact(|db| Ok(work(db)?))
     }
@@ -72,14 +83,16 @@ impl Database {
     /// Commits unless `work` fails.
     pub fn transact<T, E: From<Error>>(
         &self,
-        work: impl FnOnce(&Transaction<'_>) -> Result<T, E>,
+        work: impl FnOnce(&Connection) -> Result<T, E>,
     ) -> Result<T, E> {
-        let mut writer = self.writer.lock();
-        let transaction = writer
-            .transaction_with_behavior(TransactionBehavior::Immediate)
-            .map_err(Error::from)?;
-        let result = work(&transaction)?;
-        transaction.commit().map_err(Error::from)?;
+        // rusqlite's own transactions would parse these statements anew each time.
+        let writer = Undone(self.writer.lock());
+        let run = |sql| {
+            writer.0.prepare_cached(sql).and_then(|mut it| it.execute([])).map_err(Error::from)
+        };
+        run("BEGIN IMMEDIATE")?;
+        let result = work(&writer.0)?;
+        run("COMMIT")?;
         Ok(result)
     }
 

@@ -21,6 +21,9 @@ pub enum Error {
     Conflict(#[from] Conflict),
     #[error("the audit log is damaged: {0}")]
     Damaged(#[from] audit::Damage),
+    /// A part of the store is missing.
+    #[error("{0}")]
+    Lost(String),
     /// What was asked for does not fit what is stored.
     #[error("{0}")]
     Unfit(String),

@@ -5,6 +5,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use audit::Event;
 use labels::{Admission, Key, Label, Tag, User, UserId};
@@ -28,13 +29,14 @@ pub(super) struct Audience {
 pub(crate) struct Presence(Arc<Guard>, UserId);
 
 impl Guard {
-    /// Takes an admitted request. It `is_first` if the instance was claimed for it.
+    /// Takes an admitted request.
     pub(crate) fn receive(
         self: &Arc<Self>,
         current: &Current,
-        (admission, user): (&Admission, Option<&User>),
-        is_first: bool,
+        admission: &Admission,
+        user: Option<&User>,
     ) -> Result<(Option<Step>, Option<Presence>), Fault> {
+        let is_first = !self.used.load(Relaxed) && !self.used.swap(true, Relaxed);
         let member = user.filter(|_| matches!(admission.key(), Key::Class(_)));
         let is_about = admission.label().tags().any(|tag| tag.person().is_some());
         if !(is_first && user.is_some() || is_about || member.is_some()) {

@@ -12,6 +12,7 @@ mod step;
 mod writes;
 
 use std::collections::BTreeMap;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, OnceLock};
 
 use labels::{Admission, Ceiling, Flow, Key, Label, User};
@@ -38,6 +39,8 @@ pub struct Guard {
     pub(crate) app: Arc<str>,
     /// A spare has none, and is refused everything.
     claim: OnceLock<Claim>,
+    /// Whether it has taken a request.
+    used: AtomicBool,
     /// It is refused everything, though it may run for a moment yet.
     ended: SetOnce<()>,
     pub(crate) gone: SetOnce<()>,
@@ -92,8 +95,8 @@ pub struct Whom {
 
 impl Guard {
     pub(crate) fn new(monitor: Arc<Monitor>, id: Id, app: Arc<str>) -> Guard {
-        let (claim, ended, gone, connections, callees) = Default::default();
-        Guard { monitor, id, app, claim, ended, gone, connections, callees }
+        let (claim, used, ended, gone, connections, callees) = Default::default();
+        Guard { monitor, id, app, claim, used, ended, gone, connections, callees }
     }
 
     /// Whom it serves, and the names of its tags.

@@ -8,7 +8,6 @@ use std::path::Path;
 
 use audit::{Damage, Entry, Head, Row, Tree};
 use labels::UserId;
-use parking_lot::Mutex;
 use rusqlite::{Connection, OptionalExtension, params};
 
 use crate::database::Database;
@@ -27,8 +26,6 @@ pub struct Log {
     /// SQLite keeps this file for as long as `db` is open, and holds no lock on it.
     wal: File,
     key: audit::Key,
-    /// The tree that this process signed last, which needs no checking.
-    own: Mutex<Option<Tree>>,
 }
 
 /// Which entries to find. Those that are given must all hold.
@@ -49,7 +46,7 @@ impl Log {
         })?;
         let lost = |what: &str, other: &str| {
             let state = state.display();
-            Error::Unfit(format!(
+            Error::Lost(format!(
                 "{what} in {state} is missing or damaged\n  help: put it back from a backup; or move \
                  {other} to a safe place too, and a new log begins"
             ))
@@ -67,22 +64,16 @@ impl Log {
             (Err(_), Some(_)) => None,
         };
         let secret = secret.ok_or_else(|| lost("the key of the audit log, audit.key,", FILE))?;
-        Ok(Log { db, wal, key: audit::Key::new(&secret), own: Mutex::default() })
+        Ok(Log { db, wal, key: audit::Key::new(&secret) })
     }
 
-    /// When this returns, the entries are durable and under a signed head.
+    /// When this returns, the entries are durable.
     pub fn append(&self, entries: &[Entry]) -> Result<(), Error> {
         if entries.is_empty() {
             return Ok(());
         }
-        self.db.transact::<_, Error>(|db| {
-            let (mut tree, signature) = stored_head(db)?;
-            // Signing on top of a forged head would make the forgery good.
-            if self.own.lock().as_ref() != Some(&tree)
-                && !self.key.head(&tree, &signature).is_signed()
-            {
-                return Err(Damage::Forged.into());
-            }
+        self.db.transact(|db| {
+            let mut tree = self.stored_tree(db)?;
             let mut add = db.prepare_cached("INSERT INTO entries VALUES (?, ?)")?;
             let mut index = db.prepare_cached("INSERT OR IGNORE INTO subjects VALUES (?, ?)")?;
             for entry in entries {
@@ -93,9 +84,7 @@ impl Log {
                 subjects(&entry.people, entry.user_id)
                     .try_for_each(|it| index.execute([it, seq]).map(drop))?;
             }
-            store_head(db, &tree, &self.key)?;
-            *self.own.lock() = Some(tree);
-            Ok(())
+            store_tree(db, &tree, &self.key)
         })?;
         self.sync()
     }
@@ -183,16 +172,27 @@ impl Log {
     }
 
     fn head_in(&self, db: &Connection) -> Result<Head, Error> {
-        let (tree, signature) = stored_head(db)?;
-        Ok(self.key.head(&tree, &signature))
+        Ok(self.key.head(&self.stored_tree(db)?))
+    }
+
+    /// Building on a tree that was tampered with, or signing it, would make the forgery good.
+    fn stored_tree(&self, db: &Connection) -> Result<Tree, Error> {
+        let mut query = db.prepare_cached("SELECT size, edge, seal FROM head")?;
+        let row: Option<(i64, Vec<u8>, Vec<u8>)> =
+            query.query_row([], |row| row.try_into()).optional()?;
+        let sealed = row.and_then(|(size, edge, seal)| {
+            Tree::resume(size.try_into().ok()?, &edge)
+                .filter(|tree| self.key.seal_tree(tree) == seal)
+        });
+        Ok(sealed.ok_or(Damage::Unsealed)?)
     }
 }
 
-/// Signs an empty log with a new key. The key is saved last, so a crash leaves nothing half made.
+/// Begins an empty log with a new key. The key is saved last, so a crash leaves nothing half made.
 fn begin(db: &Database, wal: &File, state: &Path) -> Result<[u8; 32], Error> {
     let mut secret = [0; 32];
     getrandom::fill(&mut secret).map_err(|error| Error::Database(error.to_string().into()))?;
-    db.transact(|db| store_head(db, &Tree::default(), &audit::Key::new(&secret)))?;
+    db.transact(|db| store_tree(db, &Tree::default(), &audit::Key::new(&secret)))?;
     wal.sync_data()?;
     let mut file = tempfile::NamedTempFile::new_in(state)?;
     writeln!(file, "{KEY_PREFIX}{}", hex::encode(secret))?;
@@ -202,20 +202,10 @@ fn begin(db: &Database, wal: &File, state: &Path) -> Result<[u8; 32], Error> {
     Ok(secret)
 }
 
-fn stored_head(db: &Connection) -> Result<(Tree, Vec<u8>), Error> {
-    let mut query = db.prepare_cached("SELECT size, edge, signature FROM head")?;
-    let row: Option<(i64, Vec<u8>, Vec<u8>)> =
-        query.query_row([], |row| row.try_into()).optional()?;
-    let head = row.and_then(|(size, edge, signature)| {
-        Some((Tree::resume(size.try_into().ok()?, &edge)?, signature))
-    });
-    Ok(head.ok_or(Damage::Forged)?)
-}
-
-fn store_head(db: &Connection, tree: &Tree, key: &audit::Key) -> Result<(), Error> {
-    let values = params![tree.size().cast_signed(), tree.edge(), key.sign(tree)];
+fn store_tree(db: &Connection, tree: &Tree, key: &audit::Key) -> Result<(), Error> {
+    let values = params![tree.size().cast_signed(), tree.edge(), key.seal_tree(tree)];
     Ok(db
-        .prepare_cached("INSERT INTO head VALUES (1, ?1, ?2, ?3) ON CONFLICT DO UPDATE SET size = ?1, edge = ?2, signature = ?3")?
+        .prepare_cached("INSERT INTO head VALUES (1, ?1, ?2, ?3) ON CONFLICT DO UPDATE SET size = ?1, edge = ?2, seal = ?3")?
         .execute(values)
         .map(drop)?)
 }

@@ -15,5 +15,5 @@ CREATE TABLE head (
     id INTEGER PRIMARY KEY CHECK (id = 1),
     size INTEGER NOT NULL,
     edge BLOB NOT NULL,
-    signature BLOB NOT NULL
+    seal BLOB NOT NULL
 ) STRICT;
