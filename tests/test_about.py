@@ -1,5 +1,8 @@
 """Apps whose paths name a person."""
 
+import sys
+from pathlib import Path
+
 from clinic import ABOUT, ALL
 from harness import probe
 
@@ -26,6 +29,7 @@ def test_a_path_that_names_a_person_is_checked_and_on_record(clinic):
     assert {(it.status, it.body) for it in refusals} == {(403, refusals[0].body)}
     for path in [
         "//players/bob",
+        "//x/players/bob",
         "/players/alice%2F..%2Fbob",
         "/players;x/bob",
         "/players/alice/..;/bob",
@@ -79,3 +83,11 @@ def test_allow_may_ask_what_she_is_to_the_person(clinic):
     assert [it.status for it in others] == [403, 403]
     clinic.run("user", "set", "bob", "--level", "public")
     assert clinic.ask("app", "/players/alice", "tom").instance == first.instance
+
+
+def test_no_header_has_gunicorn_route_by_another_path(clinic):
+    command = [Path(sys.executable).with_name("gunicorn"), "--bind", "127.0.0.1:{port}", "with_flask:app"]
+    clinic.open({"app": app() | {"command": command}})
+    assert clinic.ask("app", "/players/alice").text == "about alice"
+    for path, headers in [("/x/players/bob", {"SCRIPT_NAME": "/x"}), ("/x", {"PATH_INFO": "/players/bob"})]:
+        assert clinic.ask("app", path, headers=headers).status == 404

@@ -69,10 +69,11 @@ def test_a_trail_shows_her_own_entries_and_no_text_that_an_app_chose(clinic):
     clinic.read("sessions/bob/one", "mia")
     refused, read, *earlier = clinic.trail("alice")
     assert (read["event"], read["user"], read["app"], read["purpose"]) == ("read", "tom", "app", "care")
-    assert refused["event"] == "refused" and not {"chosen", "bob", "mia"} & set(
-        json.dumps(clinic.trail("alice")).replace(":", '"').replace("/", '"').split('"')
-    )
+    assert refused["event"] == "refused" and refused["reason"] is None
+    assert not [word for word in ["chosen", "bob", "mia"] if word in json.dumps(clinic.trail("alice"))]
     assert clinic.trail("alice", f"?before={read['seq']}&limit=1") == earlier[:1]
+    clinic.run("data", "list", "sessions")
+    assert clinic.trail("alice")[0]["tags"] == ["internal", "training:alice"]
     assert clinic.ask(None, "/api/v1/me/trail", None).status == 401
 
 

@@ -28,15 +28,12 @@ def test_a_callee_is_the_callers_own_under_one_label_and_ends_with_it(clinic, re
 
 def test_calls_and_bytes_are_counted_and_the_callee_hears_only_ppces_word(clinic, relay):
     clinic.open({"app": relay(calls=["inner"]), "inner": probe(user_header="X-Remote-User")})
-    forged = {"X-Relay-X-Ppce-User": "mia", "X-Relay-X-Remote-User": "mia", "X-Relay-X-Ppce-Roles": "medic"}
+    names = ["X-Ppce-User", "X-Remote-User", "X-Ppce-Roles", "X_Ppce_User"]
+    forged = {f"X-Relay-{name}": "mia" for name in names}
     answers = [
         clinic.api("/call/inner/echo", method="POST", body=b"x" * 300_000, headers=forged) for _ in range(3)
     ]
-    assert [answers[0].received(name) for name in ["X-Ppce-User", "X-Remote-User", "X-Ppce-Roles"]] == [
-        ["alice"],
-        ["alice"],
-        ["player"],
-    ]
+    assert [answers[0].received(name) for name in names] == [["alice"], ["alice"], ["player"], []]
     assert answers[0].received("Content-Length") == ["300000"]
     counts = {"calls": 3, "bytes_sent": 900_000, "bytes_received": sum(len(it.body) for it in answers)}
     assert clinic.ps(app="app")[0]["calls"] == [{"app": "inner", **counts}]
@@ -88,11 +85,13 @@ def test_cycles_and_depth_are_bounded(clinic, guest):
 def test_a_home_keeps_its_label_even_through_a_crash(clinic):
     clinic.open({"app": probe(home=True, **ALL)})
     clinic.read("injuries/alice/one", "mia")
+    clinic.put("sessions/alice/typed", "x", "tom")
     clinic.process.kill()
     clinic.process.wait()
     clinic.start("serve")
     assert clinic.label("mia") == ["internal", "medical:alice"] == clinic.listing("home", "list")[0]["label"]
     assert clinic.put("reports/leak", "x", "mia").status == 403
+    assert clinic.label("tom") == ["internal", "training:alice"]
 
 
 def test_a_home_that_she_is_no_longer_cleared_for_is_set_aside_and_can_be_restored(clinic):

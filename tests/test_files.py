@@ -157,6 +157,18 @@ def test_changes_by_others_are_seen_and_none_is_lost(files):
     files.inside(f"edit = open('{HERS}/one', 'r+'); edit.write('mine')")
     files.put("sessions/alice/one", "theirs", "tom")
     assert files.inside("edit.close()") == {"errno": 116} and files.get("sessions/alice/one") == "theirs"
+    files.inside(f"os.mkdir('{HERS}/d'); adrift = open('{HERS}/d/f', 'w'); adrift.write('mine')")
+    assert shell(files, f"mv {HERS}/d {HERS}/e", "tom") == ""
+    assert files.inside(f"os.path.exists('{HERS}/d'); adrift.close()") == {"errno": 116}
+    code = f"gone = open('{HERS}/log', 'a'); os.remove(gone.name); gone.write('x'); gone.close()"
+    assert files.inside(code) is None and files.addresses("sessions/alice") == ["sessions/alice/one"]
+
+
+def test_a_refused_redirect_leaves_the_record_as_it_was(files):
+    assert "denied" in shell(files, f"cat /data/injuries/alice/one > {HERS}/one")
+    assert shell(files, ": > /data/sessions/bob/one", "bob") == ""
+    until(lambda: files.get("sessions/bob/one") == "")
+    assert files.get("sessions/alice/one") == "secret of sessions/alice"
 
 
 def test_a_file_server_starts_late_is_confined_and_is_replaced_if_it_dies(files):
@@ -196,8 +208,8 @@ def test_a_request_that_a_file_server_dies_with_gets_an_error(files):
 
 
 def test_an_app_can_save_to_data_as_it_is_stopped(files):
-    save = f"signal.signal(signal.SIGTERM, lambda *_: (time.sleep(0.3), open('{HERS}/last', 'w').write('words') and exit()))"
-    child = f"import signal, time; {save}; print(open('{HERS}/one').read(), flush=True); time.sleep(100)"
+    save = "signal.signal(signal.SIGTERM, lambda *_: (time.sleep(0.3), file.write('words'), file.close(), exit()))"
+    child = f"import signal, time; file = open('{HERS}/last', 'w'); {save}; print(open('{HERS}/one').read(), flush=True); time.sleep(100)"
     files.inside(
         f"subprocess.Popen(['/usr/bin/python3', '-c', {child!r}], stdout=subprocess.PIPE).stdout.readline()"
     )

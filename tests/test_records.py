@@ -3,6 +3,9 @@
 import hashlib
 import random
 import re
+import sqlite3
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 from urllib.parse import quote
 
@@ -138,7 +141,7 @@ def test_any_name_has_a_folder_of_its_own_and_a_reused_one_inherits_nothing(clin
             clinic.api(f"/data/sessions/{quote(name, safe='')}/k", name, "PUT", name.encode()).status == 204
         )
     assert [clinic.get(f"sessions/{name}/k") for name in ["a%2Fb", "a%252Fb"]] == ["a/b", "a%2Fb"]
-    assert "data erase '#" in clinic.run("user", "remove", "alice").stderr
+    assert "data erase --id" in clinic.run("user", "remove", "alice").stderr
     clinic.add_user("alice", "--level", "internal")
     assert (
         clinic.read("sessions/alice/").json == [] and clinic.read("sessions/alice/one", "tom").status == 403
@@ -250,3 +253,27 @@ def test_a_configuration_that_would_lower_records_is_refused_until_it_is_confirm
     assert clinic.read("plans/two").status == 503
     clinic.run("reload")
     assert clinic.read("plans/two").status == 403
+
+
+def test_a_write_that_waits_for_the_database_is_judged_again(clinic):
+    clinic.open({"app": probe(**ALL)})
+    with closing(sqlite3.connect(clinic.folder / "state/ppce.db")) as db, ThreadPoolExecutor() as pool:
+        db.execute("BEGIN IMMEDIATE")
+        write = pool.submit(clinic.put, "reports/slow", "x", "mia")
+        until(lambda: clinic.label("mia"))
+        assert clinic.read("injuries/alice/one", "mia").status == 200
+        db.rollback()
+        assert write.result().status == 403
+
+
+def test_an_instance_has_a_limit_on_connections_and_others_do_not_feel_it(clinic):
+    clinic.open({"app": probe()})
+    code = """
+def answers(stream):
+    try:
+        return bool(stream.sendall(b"GET /whoami HTTP/1.1\\r\\n\\r\\n") or stream.recv(999))
+    except ConnectionError:
+        return False
+held = [socket.create_connection(("127.0.0.1", int(os.environ["PPCE_URL"].split(":")[2]))) for _ in range(300)]
+result = sum(map(answers, held))"""
+    assert clinic.inside(code) == 256 and clinic.api("/whoami", "bob").status == 200

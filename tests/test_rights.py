@@ -47,6 +47,9 @@ def test_after_an_erasure_her_bytes_are_nowhere_in_the_state(clinic):
     holder = clinic.read("sessions/alice/large", "mia").instance
     clinic.inside("print('<ali' + \"ce's own>\")", "mia")
     (clinic.folder / "state/bodies/left-by-a-crash").write_text("<alice's own>")
+    for name in ["backup", "replaced-1"]:
+        (clinic.folder / "state" / name).mkdir()
+    (clinic.folder / "state/backup/of-one-that-was-killed").write_text("<alice's own>")
     [pid], his = [row["pid"] for row in clinic.ps(user="mia")], clinic.addresses("sessions/bob")
     clinic.read("sessions/bob/one", "bob")
     assert b"<alice's own>" in clinic.state_bytes()
@@ -55,7 +58,7 @@ def test_after_an_erasure_her_bytes_are_nowhere_in_the_state(clinic):
     assert (
         b"alice's own" not in clinic.state_bytes() and b"secret of injuries/alice" not in clinic.state_bytes()
     )
-    assert "home of mia in app app" in report and "home of bob" not in report
+    assert "home of mia in app app" in report and "home of bob" not in report and "replaced-1" in report
     assert (
         not alive(pid)
         and "no instance" in clinic.run("logs", holder, status=1).stderr
@@ -68,8 +71,8 @@ def test_after_an_erasure_her_bytes_are_nowhere_in_the_state(clinic):
 def test_the_records_of_a_removed_user_can_still_be_erased(clinic):
     clinic.fill().run("user", "remove", "alice")
     clinic.add_user("alice")
-    assert "ppce data erase '#1'" in clinic.run("data", "erase", "alice").stderr
-    assert "erased 2 records" in clinic.run("data", "erase", "#1").stdout
+    assert "ppce data erase --id 1" in clinic.run("data", "erase", "alice").stderr
+    assert "erased 2 records" in clinic.run("data", "erase", "--id", 1).stdout
     assert b"secret of sessions/alice" not in clinic.state_bytes()
 
 
@@ -136,6 +139,26 @@ def test_a_backup_under_load_restores_whole(clinic, install):
     ) == ["kept", "/etc/shadow"]
     assert other.listing("home", "list")[0]["label"] == ["internal", "training:alice"]
     assert other.listing("consent", "list") == clinic.listing("consent", "list")
+
+
+def test_no_home_can_fail_or_swell_a_backup(clinic, install):
+    clinic.open({"app": probe(home=True)})
+    awkward = """
+os.chdir(os.environ["HOME"])
+with open("holes", "wb") as file:
+    for number in range(40):
+        os.pwrite(file.fileno(), b"part %d" % number, number << 20)
+    file.truncate(1 << 40)
+for _ in range(20):
+    os.mkdir("d" * 200)
+    os.chdir("d" * 200)"""
+    assert clinic.inside(awkward) is None
+    assert "left out" in clinic.run("backup", "backup.tar").stderr
+    assert (clinic.folder / "backup.tar").stat().st_size < 5 << 20
+    other = install(kind=Clinic).write()
+    other.run("restore", clinic.folder / "backup.tar")
+    with open(Path(other.listing("home", "list")[0]["path"]) / "holes", "rb") as file:
+        assert os.pread(file.fileno(), 8, 39 << 20) == b"part 39\0" and file.seek(0, 2) == 1 << 40
 
 
 @pytest.mark.parametrize("damage", ["cut", "flipped", "other"])

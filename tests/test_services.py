@@ -145,3 +145,11 @@ def test_two_things_on_one_port_are_refused_with_the_remedy(clinic):
     services = {name: {"address": f"{name}.example.org:5432", "label": []} for name in ["a", "b"]}
     clinic.write({"app": probe(uses=["a", "b"])}, services=services)
     assert "`port` in [services.b]" in clinic.run("check", status=2).stderr
+
+
+def test_a_path_that_names_a_person_cuts_a_service_that_may_not_hold_her_data(clinic, echo):
+    services = {"log": {"address": echo.address, "port": 514, "label": []}}
+    clinic.open({"app": probe(uses=["log"], about=ABOUT, purpose="care")}, services=services)
+    assert clinic.inside(TALK + "line = dial(514); result = talk(line, 'hello')") == "HELLO"
+    told = clinic.ask("app", "/players/alice/run", method="POST", body="result = talk(line, 'hers')")
+    assert told.json == "" and echo.heard == b"hello"

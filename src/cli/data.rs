@@ -86,11 +86,20 @@ pub enum DataCommand {
         decimal_mark: Option<DecimalMark>,
     },
     /// Print all of a person's records, as JSON Lines
-    Export { person: String },
+    Export(Subject),
     /// Delete all of a person's records, and leave no trace of them in the state
-    Erase { person: String },
+    Erase(Subject),
     /// Confirm that a collection's records are to have the lower label that the configuration now gives
     Relabel { collection: String },
+}
+
+#[derive(Args)]
+#[group(required = true, multiple = false)]
+pub struct Subject {
+    pub person: Option<String>,
+    /// In place of a name, for a removed user whose name is in use again
+    #[arg(long)]
+    pub id: Option<i64>,
 }
 
 #[derive(Args)]

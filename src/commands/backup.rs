@@ -11,8 +11,9 @@ use crate::control::Control;
 use crate::{Error, server};
 
 pub async fn backup(config: &Config, path: &Path) -> Result<(), Error> {
-    let unwritable =
-        |error: std::io::Error| Error::failed(format!("cannot write {}: {error}", path.display()));
+    let unwritable = |error: std::io::Error| {
+        Error::failed(format!("cannot write {}: {}", path.display(), error.kind()))
+    };
     let mut start = Vec::new();
     let is_other = path.exists() && {
         let read = path
@@ -29,12 +30,13 @@ pub async fn backup(config: &Config, path: &Path) -> Result<(), Error> {
     let absolute = std::path::absolute(path)?;
     let folder = absolute.parent().unwrap_or(Path::new("/"));
     // An earlier backup stays until this one is whole.
-    let file =
-        tempfile::Builder::new().prefix(".ppce-backup-").tempfile_in(folder).map_err(unwritable)?;
+    let mut partial = absolute.file_name().unwrap_or_default().to_owned();
+    partial.push(".partial-");
+    let file = tempfile::Builder::new().prefix(&partial).tempfile_in(folder).map_err(unwritable)?;
     Control::sync(config).await?;
     let accounts = accounts(config)?;
     accounts.store.log().append(&[accounts.by.manages("backup", absolute.to_string_lossy())])?;
-    accounts.store.backup(file.as_file()).map_err(|error| match error {
+    let left_out = accounts.store.backup(file.as_file()).map_err(|error| match error {
         store::Error::Full => {
             Error::failed(format!("the disk of {}, or of the state, is full", path.display()))
         }
@@ -43,6 +45,7 @@ pub async fn backup(config: &Config, path: &Path) -> Result<(), Error> {
     file.as_file().sync_all().map_err(unwritable)?;
     file.persist(path).map_err(|error| unwritable(error.error))?;
     File::open(folder)?.sync_all()?;
+    left_out.iter().for_each(|what| note!("warning: left out {what}"));
     note!(
         "wrote {}; it holds every record and the key of the audit log, so guard it as you do the state",
         path.display()

@@ -53,8 +53,8 @@ pub async fn run(config: &Config, command: DataCommand) -> Result<(), Error> {
         DataCommand::Import { source, collection, decimal_mark } => {
             imports::records(&desk, &source, collection, decimal_mark).await
         }
-        DataCommand::Export { person } => rights::export(&desk, &person),
-        DataCommand::Erase { person } => rights::erase(&desk, &person).await,
+        DataCommand::Export(subject) => rights::export(&desk, &subject),
+        DataCommand::Erase(subject) => rights::erase(&desk, &subject).await,
         DataCommand::Relabel { collection } => {
             Address::of(&collection, &config.policy).map_err(Error::usage)?;
             desk.accounts.store.confirm_label(&config.policy, &collection, &desk.accounts.by)?;

@@ -6,11 +6,12 @@ use labels::UserId;
 use store::Folder;
 
 use super::data::Desk;
+use crate::cli::Subject;
 use crate::control::Control;
 use crate::{Error, print};
 
-pub fn export(desk: &Desk<'_>, person: &str) -> Result<(), Error> {
-    let ((id, name), store) = (desk.accounts.find_ever(person)?, &desk.accounts.store);
+pub fn export(desk: &Desk<'_>, subject: &Subject) -> Result<(), Error> {
+    let ((id, name), store) = (find(desk, subject)?, &desk.accounts.store);
     let folders = store.folders_of(id)?;
     store.log().append(&entries(desk, Event::Read, "data export", (id, &name), &folders))?;
     print::stream(|mut out| {
@@ -22,8 +23,8 @@ pub fn export(desk: &Desk<'_>, person: &str) -> Result<(), Error> {
     })
 }
 
-pub async fn erase(desk: &Desk<'_>, person: &str) -> Result<(), Error> {
-    let ((id, name), store) = (desk.accounts.find_ever(person)?, &desk.accounts.store);
+pub async fn erase(desk: &Desk<'_>, subject: &Subject) -> Result<(), Error> {
+    let ((id, name), store) = (find(desk, subject)?, &desk.accounts.store);
     let forget = async || match Control::find(desk.config).await? {
         Some(control) => {
             control.send(Method::POST, &format!("/control/forget/{}", id.0), &()).await.map(drop)
@@ -46,17 +47,28 @@ pub async fn erase(desk: &Desk<'_>, person: &str) -> Result<(), Error> {
         let user = store.name_of(home.user)?.unwrap_or_default();
         say!("the home of {user} in app {} may hold copies: {}", home.app, home.folder.display())?;
     }
+    for folder in store.other_stores()? {
+        say!("what a restore has left may hold copies: {}", folder.display())?;
+    }
     for (other, _) in
-        store.departed(&identity::fold(&name), None)?.iter().filter(|(other, _)| *other != id)
+        store.departed(&identity::fold(&name))?.iter().filter(|(other, _)| *other != id)
     {
         if !store.folders_of(*other)?.is_empty() {
             note!(
-                "warning: a removed user of the same name has records too; `ppce data erase '#{}'` erases those",
+                "warning: a removed user of the same name has records too; `ppce data erase --id {}` erases those",
                 other.0
             );
         }
     }
     Ok(())
+}
+
+fn find(desk: &Desk<'_>, Subject { person, id }: &Subject) -> Result<(UserId, String), Error> {
+    let Some(id) = id.map(UserId) else {
+        return Ok(desk.accounts.find_ever(person.as_deref().unwrap_or_default())?);
+    };
+    let name = desk.accounts.store.name_of(id)?;
+    Ok((id, name.ok_or_else(|| Error::failed(format!("no user has ever had the id {}", id.0)))?))
 }
 
 /// They show in her trail even if she has no records, or none in a collection that is still declared.

@@ -40,7 +40,7 @@ pub async fn run(config: &Config, command: UserCommand) -> Result<(), Error> {
             let id = accounts.remove(&name)?.id;
             if !accounts.store.folders_of(id)?.is_empty() {
                 note!(
-                    "her records stay, out of every app's reach; `ppce data erase '#{}'` erases them",
+                    "her records stay, out of every app's reach; `ppce data erase --id {}` erases them",
                     id.0
                 );
             }

@@ -7,3 +7,8 @@ cache = {}
 @app.get("/")
 def first_caller():
     return cache.setdefault("page", request.headers["X-Ppce-User"])
+
+
+@app.get("/players/<name>")
+def player(name):
+    return f"about {name}"

@@ -61,7 +61,9 @@ impl About {
         let decoded = decode_fully(path)?;
         let loose: Vec<&str> =
             decoded.split(['/', '\\']).map(bare).filter(|it| !it.is_empty()).collect();
-        if loose.iter().any(|segment| matches!(*segment, "." | "..")) {
+        // To a parser of URLs, what follows two slashes is a host, and the path begins after that.
+        let has_host = matches!(decoded.as_bytes(), [_, b'/' | b'\\', ..]);
+        if has_host || loose.iter().any(|segment| matches!(*segment, "." | "..")) {
             return Err(Ambiguous);
         }
         if !begins(loose.iter().copied(), &self.before) {
@@ -147,6 +149,8 @@ mod tests {
     fn a_path_that_apps_read_differently_is_refused() {
         for path in [
             "//players/bob",
+            "//x/players/bob",
+            "/\\x/players/bob",
             "/players//bob",
             "/players%2Fbob",
             "/players/ann%2F..%2Fbob",

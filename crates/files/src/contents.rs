@@ -27,6 +27,8 @@ pub(crate) struct Open {
     writers: usize,
     saved: Option<Saved>,
     draft: Option<Draft>,
+    /// This instance has removed or replaced it, so what is written to it is not meant to be kept.
+    pub is_removed: bool,
 }
 
 enum Saved {
@@ -103,7 +105,8 @@ impl Server<'_> {
         self.nodes.child(parent, name).into_iter().for_each(|stale| self.nodes.detach(stale));
         let id =
             self.nodes.found(parent, name, Stat { writable: true, modified, ..Stat::default() })?;
-        self.nodes.get(id)?.open = Open { handles: 1, writers: 1, saved: None, draft: Some(draft) };
+        self.nodes.get(id)?.open =
+            Open { handles: 1, writers: 1, draft: Some(draft), ..Open::default() };
         Ok((id, self.new_handle(true)))
     }
 
@@ -190,9 +193,13 @@ impl Server<'_> {
         }
     }
 
-    pub fn flush(&mut self, id: u64, handle: u64) -> Result<(), Errno> {
+    pub fn flush(&mut self, id: u64, handle: u64, is_sync: bool) -> Result<(), Errno> {
         self.check_survived(handle)?;
-        if handle & WRITES == 0 { Ok(()) } else { self.save(id) }
+        // A shell closes a copy of the descriptor before anything is written. Saving then would
+        // leave the record empty if the write is refused, so that waits for the last close.
+        let is_emptied = |draft: &Draft| draft.size == 0 && !draft.is_new;
+        let waits = !is_sync && self.nodes.get(id)?.open.draft.as_ref().is_some_and(is_emptied);
+        if handle & WRITES == 0 || waits { Ok(()) } else { self.save(id) }
     }
 
     pub fn release(&mut self, id: u64, handle: u64) -> Result<(), Errno> {
@@ -210,11 +217,15 @@ impl Server<'_> {
     /// Saves a file's draft, if it has anything new and the file has not been removed.
     pub fn save(&mut self, id: u64) -> Result<(), Errno> {
         for _ in 0..MAX_REBASES {
-            let Ok(path) = self.nodes.path(id) else { return Ok(()) };
+            let path = self.nodes.path(id);
             let open = &mut self.nodes.get(id)?.open;
-            let Some(draft) = open.draft.as_mut().filter(|draft| draft.is_dirty) else {
+            let Some(draft) =
+                open.draft.as_mut().filter(|draft| draft.is_dirty && !open.is_removed)
+            else {
                 return Ok(());
             };
+            // Somebody else may have moved or removed a folder above it.
+            let path = path?;
             match self
                 .monitor
                 .exchange(&Ask::Save { path, replaces: draft.replaces }, Some(&draft.file))

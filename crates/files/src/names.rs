@@ -86,6 +86,7 @@ impl Server<'_> {
                 Ask::Remove(path)
             })?;
         }
+        self.nodes.get(id)?.open.is_removed = true;
         self.nodes.detach(id);
         Ok(())
     }
@@ -104,6 +105,9 @@ impl Server<'_> {
         let id = self.nodes.child(parent, name).ok_or(Errno::NOENT)?;
         self.save(id)?;
         self.monitor.ask(&Ask::Rename { from, to, replace: flags == 0 })?;
+        if let Some(replaced) = self.nodes.child(new_parent, new_name) {
+            self.nodes.get(replaced)?.open.is_removed = replaced != id;
+        }
         self.nodes.attach(id, new_parent, new_name)
     }
 

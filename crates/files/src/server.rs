@@ -148,7 +148,9 @@ impl Server<'_> {
                 self.write(node, handle, offset, bytes, appends)?;
                 Writer::default().u32s([bytes.len() as u32, 0])
             }
-            op::FLUSH | op::FSYNC => self.flush(node, fields.u64()?).map(done)?,
+            op::FLUSH | op::FSYNC => {
+                self.flush(node, fields.u64()?, opcode == op::FSYNC).map(done)?
+            }
             op::RELEASE => self.release(node, fields.u64()?).map(done)?,
             op::STATFS => Writer::statfs(),
             op::SYMLINK | op::LINK | op::MKNOD => return Err(Errno::PERM),

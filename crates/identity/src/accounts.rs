@@ -72,13 +72,12 @@ impl Accounts {
         account.map(|account| account.user).ok_or_else(|| Error::NoUser(name.to_owned()))
     }
 
-    /// The id and name of a user, also if she has been removed. `#ID` picks among those who have.
+    /// The id and name of a user, or else of the last one with that name who was removed.
     pub fn find_ever(&self, name: &str) -> Result<(UserId, String), Error> {
         if let Some(account) = self.store.account(&fold(name))? {
             return Ok((account.user.id, account.user.name));
         }
-        let id = name.strip_prefix('#').and_then(|id| id.parse().ok()).map(UserId);
-        let departed = self.store.departed(&fold(name), id)?;
+        let departed = self.store.departed(&fold(name))?;
         departed.into_iter().next().ok_or_else(|| Error::NoUser(name.to_owned()))
     }
 

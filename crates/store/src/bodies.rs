@@ -52,10 +52,11 @@ impl Store {
         Ok(tempfile::tempfile_in(&self.bodies.0)?)
     }
 
-    /// Removes the bodies that a crash or a backup left behind. It waits for a backup to end.
+    /// Removes what a crash or a backup left behind. It waits for a backup to end.
     pub fn sweep(&self) -> Result<(), Error> {
         let folder = File::open(&self.bodies.0)?;
         folder.lock_shared()?;
+        self.remove_copies()?;
         for entry in fs::read_dir(&self.bodies.0)? {
             let entry = entry?;
             let name = entry.file_name().to_string_lossy().into_owned();

@@ -58,6 +58,11 @@ impl Change<'_> {
         let Some(Collection { label, categories, .. }) = policy.collections.get(name) else {
             return Ok(());
         };
+        if remembered(self.db, name)?
+            .is_some_and(|was| is_personal(&was, name) != is_personal(policy, name))
+        {
+            self.run("DELETE FROM records WHERE collection = ? AND substr(key, -1) = '/'", [name])?;
+        }
         let tags: Vec<String> = label.tags().map(encode).collect();
         let (levels, categories) =
             (serde_json::to_string(&policy.levels)?, serde_json::to_string(categories)?);
@@ -68,13 +73,13 @@ impl Change<'_> {
 }
 
 fn check(db: &Connection, policy: &Policy, name: &str, confirmed: bool) -> Result<(), Error> {
-    let holds = "SELECT 1 FROM records WHERE collection = ? AND substr(key, -1) <> '/'";
     let Some(was) = remembered(db, name)? else { return Ok(()) };
-    if !db.prepare_cached(holds)?.exists([name])? {
+    let personal = |policy: &Policy| is_personal(policy, name);
+    // The name of an empty folder is data too, but not worth keeping a collection's shape for.
+    let holds = "SELECT 1 FROM records WHERE collection = ? AND (? OR substr(key, -1) <> '/')";
+    if !db.prepare_cached(holds)?.exists(params![name, personal(&was) == personal(policy)])? {
         return Ok(());
     }
-    let personal =
-        |policy: &Policy| policy.collections.get(name).is_some_and(|it| !it.categories.is_empty());
     let (effect, help) = if personal(&was) != personal(policy) {
         let effect = if personal(&was) {
             "lower them, and take away their people"
@@ -100,6 +105,10 @@ fn check(db: &Connection, policy: &Policy, name: &str, confirmed: bool) -> Resul
     Err(Error::Unfit(format!(
         "collection {name:?} holds records that were stored under {was}, and {now} would {effect}\n  help: {help}"
     )))
+}
+
+fn is_personal(policy: &Policy, name: &str) -> bool {
+    policy.collections.get(name).is_some_and(|it| !it.categories.is_empty())
 }
 
 fn describe(policy: &Policy, name: &str) -> String {

@@ -4,14 +4,14 @@ use std::fs::OpenOptions;
 use std::io::ErrorKind;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, MutexGuard};
 use rusqlite::Connection;
 
 use crate::{Error, schema};
 
-/// How long a change waits for one by another process.
+/// How long a change waits for others.
 const PATIENCE: Duration = Duration::from_secs(10);
 /// More readers at once each open a connection for the occasion.
 const KEPT_READERS: usize = 32;
@@ -85,8 +85,13 @@ impl Database {
         &self,
         work: impl FnOnce(&Connection) -> Result<T, E>,
     ) -> Result<T, E> {
+        let deadline = Instant::now() + PATIENCE;
+        let writer = Undone(self.writer.try_lock_until(deadline).ok_or(Error::Busy)?);
+        writer
+            .0
+            .busy_timeout(deadline.saturating_duration_since(Instant::now()))
+            .map_err(Error::from)?;
         // rusqlite's own transactions would parse these statements anew each time.
-        let writer = Undone(self.writer.lock());
         let run = |sql| {
             writer.0.prepare_cached(sql).and_then(|mut it| it.execute([])).map_err(Error::from)
         };

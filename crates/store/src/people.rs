@@ -82,17 +82,11 @@ impl Store {
         })
     }
 
-    /// The users who were removed and had this name, or else this id, latest first.
-    pub fn departed(
-        &self,
-        folded: &str,
-        id: Option<UserId>,
-    ) -> Result<Vec<(UserId, String)>, Error> {
-        let sql = "SELECT id, name FROM departed WHERE folded = ? OR id = ? ORDER BY id DESC";
+    /// The users who were removed and had this name, latest first.
+    pub fn departed(&self, folded: &str) -> Result<Vec<(UserId, String)>, Error> {
+        let sql = "SELECT id, name FROM departed WHERE folded = ? ORDER BY id DESC";
         let row = |row: &Row<'_>| Ok((UserId(row.get(0)?), row.get(1)?));
-        self.db.read(|db| {
-            db.prepare_cached(sql)?.query_map(params![folded, id.map(|it| it.0)], row)?.collect()
-        })
+        self.db.read(|db| db.prepare_cached(sql)?.query_map([folded], row)?.collect())
     }
 
     /// The name that a user has, or had when she was removed.

@@ -13,8 +13,19 @@ pub const INSTANCE: HeaderName = HeaderName::from_static("x-ppce-instance");
 const ENCODED: &AsciiSet =
     &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~').remove(b'@');
 /// Prefixes of the headers that an app may take for a proxy's word.
-const VOUCHED: [&str; 6] =
-    ["x-ppce-", "x-forwarded-", "forwarded", "x-real-ip", "x-original-url", "x-rewrite-url"];
+const VOUCHED: [&str; 10] = [
+    "x-ppce-",
+    "x-forwarded-",
+    "forwarded",
+    "x-real-ip",
+    // These have an app route by another path than the one that ppce has judged.
+    "x-original-ur",
+    "x-rewrite-url",
+    "x-script-name",
+    "script-name",
+    "path-info",
+    "request-uri",
+];
 
 /// The items of a header that is a list.
 pub fn tokens(headers: &HeaderMap, name: HeaderName) -> impl Iterator<Item = &str> {

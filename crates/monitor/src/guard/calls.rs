@@ -105,15 +105,16 @@ impl Guard {
                 state.flow.call(&now.ceiling, &now.app.policy, (app, &served.app.policy), person);
             let label = served.app.policy.label_about(person);
             // A path that names a person is a read of her data, through the callee.
-            let (teller, act) = match person {
-                Some(_) => (
-                    Now { app: &served.app, ..*now },
-                    Act { event: Event::Read, action: "request", target: app },
-                ),
-                None => (Now { ..*now }, act),
+            let read = Act { event: Event::Read, action: "request", target: app };
+            let step = match person {
+                Some(_) => Now { app: &served.app, ..*now }.follow(state, read, label, decision),
+                None => now.follow(state, act, label, decision),
             };
-            match teller.follow(state, act, label, decision) {
-                Ok(step) => self.summon(now, state, served, step).map(Ok),
+            match step {
+                Ok(mut step) => {
+                    step.entries.extend(person.map(|_| now.entry(act)));
+                    self.summon(now, state, served, step).map(Ok)
+                }
                 Err(refused) => Ok(Err(refused)),
             }
         };

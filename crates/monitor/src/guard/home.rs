@@ -40,7 +40,7 @@ impl Guard {
                 change.log([entry]);
                 change.set_home_aside(&home.app, home.user)
             };
-            self.blocking(move |store| Ok(store.change(set_aside)?)).await?;
+            self.change(move |store| Ok(store.change(set_aside)?)).await?;
         }
     }
 
@@ -52,7 +52,7 @@ impl Guard {
             return Ok(());
         };
         let kept =
-            self.blocking(move |store| Ok(store.raise_home(id, &owed).map(|()| owed)?)).await?;
+            self.change(move |store| Ok(store.raise_home(id, &owed).map(|()| owed)?)).await?;
         self.peek(|state| state.home.as_mut().map(|home| home.durable.raise(&kept)));
         Ok(())
     }

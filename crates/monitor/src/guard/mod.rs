@@ -32,6 +32,7 @@ use crate::{Current, Monitor};
 
 /// Connections to the instance API and to services that one instance may have open.
 const MAX_CONNECTIONS: usize = 256;
+const TURN_WAIT: std::time::Duration = std::time::Duration::from_secs(10);
 
 pub struct Guard {
     pub(crate) monitor: Arc<Monitor>,
@@ -207,6 +208,18 @@ impl Guard {
             return Err(Fault::Ended);
         }
         work(&now, &mut state)
+    }
+
+    /// As [`Guard::blocking`], but in turn, so that writes that wait for the database do not take
+    /// the threads that reads need.
+    async fn change<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&store::Store) -> Result<T, Fault> + Send + 'static,
+    ) -> Result<T, Fault> {
+        let turn =
+            tokio::time::timeout(TURN_WAIT, self.monitor.writing.clone().acquire_owned()).await;
+        let turn = turn.ok().and_then(Result::ok).ok_or(store::Error::Busy)?;
+        self.blocking(move |store| (work(store), turn).0).await
     }
 
     /// Uses the store off the request threads.

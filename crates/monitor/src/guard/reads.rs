@@ -33,8 +33,8 @@ pub struct Shelf {
     pub writes: bool,
 }
 
-/// When a look-up in each folder was last put on record.
-pub(super) type Looks = HashMap<Folder, Instant>;
+/// When a look-up by each instance in each folder was last put on record.
+pub(super) type Looks = HashMap<(scheduler::Id, Folder), Instant>;
 
 impl Place {
     pub(super) fn address(&self, key: Option<&Key>) -> String {
@@ -181,7 +181,10 @@ impl Guard {
             let (folder, label) = now.resolve(place)?;
             let decision = state.flow.read(&now.ceiling, &now.app.policy, folder.address());
             let seen = action == "look"
-                && state.looks.get(&folder).is_some_and(|at| at.elapsed() < LOOKS_LAST);
+                && state
+                    .looks
+                    .get(&(self.id, folder.clone()))
+                    .is_some_and(|at| at.elapsed() < LOOKS_LAST);
             let step =
                 now.follow(state, Act { event: Event::Read, action, target }, label, decision);
             Ok(step.map(|mut step| {
@@ -199,7 +202,7 @@ impl Guard {
                 if state.looks.len() >= MAX_LOOKS {
                     state.looks.clear();
                 }
-                state.looks.insert(folder, Instant::now())
+                state.looks.insert((self.id, folder), Instant::now())
             });
         }
         found.await

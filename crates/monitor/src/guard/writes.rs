@@ -68,7 +68,6 @@ impl Guard {
         key: Key,
         edit: Edit,
     ) -> Result<Option<Meta>, Fault> {
-        let turn = self.monitor.writing.clone().acquire_owned().await.map_err(|_| Fault::Ended)?;
         let (action, to) = match &edit {
             Edit::Put { .. } => ("put", None),
             Edit::Delete(_) => ("delete", None),
@@ -121,7 +120,7 @@ impl Guard {
             change.log(step.entries);
             Ok(apply(change, allowed, &key, edit)?)
         };
-        let result = self.blocking(move |store| (store.change(commit), turn).0).await;
+        let result = self.change(move |store| store.change(commit)).await;
         if let Err(Fault::Conflict(_)) = result {
             self.monitor.recorder.record(as_read).await?;
         }

@@ -13,26 +13,34 @@ use rustix::fs::{Dir, Mode, OFlags, openat, readlinkat};
 use rustix::io::Errno;
 use tar::{Builder, EntryType};
 
-use super::header;
+use super::{header, sparse};
 use crate::Error;
 use crate::homes::FOLDER;
 
 /// Beyond this a path could not be made again.
 const MAX_PATH: usize = 3072;
+const MAX_DEPTH: usize = 256;
+const MAX_NAMED: usize = 100;
 
-pub(super) fn add(archive: &mut Builder<impl Write>, state: &Path) -> Result<(), Error> {
-    add_entry(archive, File::open(state)?.as_fd(), Path::new(FOLDER))
+/// Names the first things that it could not read. One user's home must not fail everybody's backup.
+pub(super) fn add(archive: &mut Builder<impl Write>, state: &Path) -> Result<Vec<String>, Error> {
+    let mut left_out = Vec::new();
+    add_entry(archive, File::open(state)?.as_fd(), Path::new(FOLDER), &mut left_out)?;
+    Ok(left_out)
 }
 
 fn add_entry(
     archive: &mut Builder<impl Write>,
     parent: BorrowedFd<'_>,
     path: &Path,
+    left_out: &mut Vec<String>,
 ) -> Result<(), Error> {
-    let unreadable =
-        |cause: Errno| Error::Unfit(format!("cannot read {path:?} in the state: {cause}"));
-    if path.as_os_str().len() > MAX_PATH {
-        return Err(unreadable(Errno::NAMETOOLONG));
+    let mut leave_out = |cause: Errno| {
+        left_out.extend((left_out.len() < MAX_NAMED).then(|| format!("{path:?}: {cause}")));
+        Ok(())
+    };
+    if path.as_os_str().len() > MAX_PATH || path.components().count() > MAX_DEPTH {
+        return leave_out(Errno::NAMETOOLONG);
     }
     let name = path.file_name().unwrap_or_default();
     let flags = OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
@@ -45,7 +53,8 @@ fn add_entry(
         }
         // It has gone, or it is a socket.
         Err(Errno::NOENT | Errno::NXIO) => return Ok(()),
-        Err(cause) => return Err(unreadable(cause)),
+        Err(Errno::ACCESS) => return leave_out(Errno::ACCESS),
+        Err(cause) => return Err(io::Error::from(cause).into()),
     };
     let about = file.metadata()?;
     let header = |kind, size| {
@@ -54,7 +63,9 @@ fn add_entry(
         header.set_gid(about.gid().into());
         header
     };
-    if about.is_file() {
+    if about.is_file() && about.len() > about.blocks() * 512 + (64 << 10) {
+        sparse::add(archive, header(EntryType::GNUSparse, about.len()), path, &file)?;
+    } else if about.is_file() {
         // It may shrink or grow meanwhile, and the entry must have the size that it says.
         let bytes = file.chain(io::repeat(0)).take(about.len());
         archive.append_data(&mut header(EntryType::Regular, about.len()), path, bytes)?;
@@ -62,12 +73,17 @@ fn add_entry(
         archive.append_data(&mut header(EntryType::Directory, 0), path, io::empty())?;
         let names: Result<Vec<_>, Errno> = Dir::read_from(&file)
             .and_then(|dir| dir.map(|it| Ok(it?.file_name().to_owned())).collect());
-        for name in names
-            .map_err(unreadable)?
-            .iter()
-            .filter(|name| ![c".", c".."].contains(&name.as_c_str()))
-        {
-            add_entry(archive, file.as_fd(), &path.join(OsStr::from_bytes(name.as_bytes())))?;
+        let names = match names {
+            Ok(names) => names,
+            Err(cause) => return leave_out(cause),
+        };
+        for name in names.iter().filter(|name| ![c".", c".."].contains(&name.as_c_str())) {
+            add_entry(
+                archive,
+                file.as_fd(),
+                &path.join(OsStr::from_bytes(name.as_bytes())),
+                left_out,
+            )?;
         }
     }
     Ok(())

@@ -3,9 +3,11 @@
 
 mod homes;
 mod restore;
+mod sparse;
 
 use std::fs::File;
 use std::io::{self, BufWriter, Read, Write};
+use std::path::PathBuf;
 
 use sha2::{Digest, Sha256};
 use tar::{Builder, EntryType, Header};
@@ -17,6 +19,8 @@ use crate::{Error, MAIN_FILE, Store, bodies, log, now};
 const FIRST: &str = "ppce-backup";
 const FORMAT: &str = "1\n";
 const LAST: &str = "sha256";
+/// The folder in the state for copies of the databases.
+const COPIES: &str = "backup";
 
 /// Hashes what passes through.
 struct Hashing<T>(T, Sha256);
@@ -27,27 +31,47 @@ pub fn is_backup(start: &[u8]) -> bool {
 }
 
 impl Store {
-    /// Writes a backup, while the store stays in use.
-    pub fn backup(&self, to: impl Write) -> Result<(), Error> {
+    /// Writes a backup, while the store stays in use. It says what it had to leave out of homes.
+    pub fn backup(&self, to: impl Write) -> Result<Vec<String>, Error> {
         let mut archive =
             Builder::new(Hashing(BufWriter::with_capacity(1 << 20, to), Sha256::new()));
         add(&mut archive, FIRST, FORMAT.len() as u64, FORMAT.as_bytes())?;
         // Each part is copied after what it must cover: a home before its label, a change before
         // its entry in the log.
-        homes::add(&mut archive, &self.state)?;
+        let left_out = homes::add(&mut archive, &self.state)?;
         self.add_databases(&mut archive)?;
         self.sweep()?;
         let sum = hex::encode(archive.get_ref().1.clone().finalize());
         add(&mut archive, LAST, sum.len() as u64, sum.as_bytes())?;
-        Ok(archive.into_inner()?.flush()?)
+        archive.into_inner()?.flush()?;
+        Ok(left_out)
+    }
+
+    /// The folders in the state that hold another store, from a restore.
+    pub fn other_stores(&self) -> Result<Vec<PathBuf>, Error> {
+        let entries = std::fs::read_dir(&self.state)?.flatten();
+        let is_other = |name: &str| {
+            [restore::UNPACKED, restore::REPLACED].iter().any(|it| name.starts_with(it))
+        };
+        Ok(entries
+            .filter(|it| is_other(&it.file_name().to_string_lossy()))
+            .map(|it| it.path())
+            .collect())
+    }
+
+    /// Hold a lock on the folder of bodies, so that they are those of a backup that was killed.
+    pub(crate) fn remove_copies(&self) -> io::Result<()> {
+        let removed = std::fs::remove_dir_all(self.state.join(COPIES));
+        removed.or_else(
+            |error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) },
+        )
     }
 
     fn add_databases(&self, archive: &mut Builder<impl Write>) -> Result<(), Error> {
         let held = File::open(&self.bodies.0)?;
         held.lock()?;
-        // Under the lock any such folder is from a backup that was killed.
-        let copies = self.state.join("backup");
-        let _ = std::fs::remove_dir_all(&copies);
+        self.remove_copies()?;
+        let copies = self.state.join(COPIES);
         crate::private_folder(&copies)?;
         let mut add_all = || {
             self.db.copy_to(&copies.join(MAIN_FILE))?;
@@ -66,7 +90,7 @@ impl Store {
             Ok(add_file(&copies, MAIN_FILE)?)
         };
         let result = add_all();
-        std::fs::remove_dir_all(&copies)?;
+        self.remove_copies()?;
         result
     }
 }

@@ -23,6 +23,10 @@ const PARTS: [&str; 9] = [
     MAIN_FILE,
 ];
 
+/// How the names of folders in the state begin.
+pub(super) const UNPACKED: &str = "restoring-";
+pub(super) const REPLACED: &str = "replaced-";
+
 pub struct Restored {
     pub entries: u64,
     /// Where the store that was there is now.
@@ -39,7 +43,7 @@ pub fn restore(
 ) -> Result<Restored, Error> {
     check(&mut file)?;
     private_folder(state)?;
-    let new = tempfile::Builder::new().prefix("restoring-").tempdir_in(state)?;
+    let new = tempfile::Builder::new().prefix(UNPACKED).tempdir_in(state)?;
     file.rewind()?;
     let mut archive = Archive::new(BufReader::with_capacity(1 << 20, file));
     archive.set_preserve_permissions(false);
@@ -57,7 +61,7 @@ pub fn restore(
     let replaced = PARTS
         .iter()
         .any(|part| present(state, part))
-        .then(|| state.join(format!("replaced-{}", now_ms())));
+        .then(|| state.join(format!("{REPLACED}{}", now_ms())));
     if let Some(aside) = &replaced {
         private_folder(aside)?;
         for part in PARTS.iter().rev().filter(|part| present(state, part)) {

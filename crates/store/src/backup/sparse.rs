@@ -1,0 +1,75 @@
+//! A file with holes, as GNU tar writes one. The tar crate's own way would spoil the archive if the
+//! file shrank meanwhile.
+
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+
+use rustix::fs::{SeekFrom, seek};
+use tar::{Builder, GnuExtSparseHeader, GnuSparseHeader, Header};
+
+/// The parts of a file that hold data, one after another.
+struct Parts<'a> {
+    file: &'a File,
+    /// Last first.
+    left: Vec<Range<u64>>,
+}
+
+/// `header` has the file's whole size.
+pub(super) fn add(
+    archive: &mut Builder<impl Write>,
+    mut header: Header,
+    path: &Path,
+    file: &File,
+) -> io::Result<()> {
+    let (size, mut parts) = (header.entry_size()?, Vec::<Range<u64>>::new());
+    while let Some(start) =
+        seek(file, SeekFrom::Data(parts.last().map_or(0, |it| it.end))).ok().filter(|it| *it < size)
+    {
+        // Each part but the last must fill whole blocks.
+        let end = seek(file, SeekFrom::Hole(start)).unwrap_or(start).max(start + 1);
+        parts.push(start..end.next_multiple_of(512).min(size));
+    }
+    parts.extend(parts.last().is_none_or(|last| last.end < size).then_some(size..size));
+    header.set_size(parts.iter().map(|part| part.end - part.start).sum());
+
+    let mut unlisted = parts.iter().peekable();
+    let mut list = |entries: &mut [GnuSparseHeader]| {
+        for (entry, part) in entries.iter_mut().zip(&mut unlisted) {
+            entry.set_offset(part.start);
+            entry.set_length(part.end - part.start);
+        }
+        unlisted.peek().is_some()
+    };
+    let gnu = header.as_gnu_mut().ok_or(io::ErrorKind::InvalidInput)?;
+    let (mut has_more, mut further) = (list(&mut gnu.sparse), Vec::new());
+    gnu.set_real_size(size);
+    gnu.set_is_extended(has_more);
+    while has_more {
+        let mut block = GnuExtSparseHeader::new();
+        has_more = list(&mut block.sparse);
+        block.set_is_extended(has_more);
+        further.extend_from_slice(block.as_bytes());
+    }
+    parts.reverse();
+    archive.append_data(&mut header, path, further.chain(Parts { file, left: parts }))
+}
+
+impl Read for Parts<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        while self.left.pop_if(|part| part.is_empty()).is_some() {}
+        let Some(part) = self.left.last_mut() else { return Ok(0) };
+        let wanted = buffer.len().min((part.end - part.start) as usize);
+        let length = match self.file.read_at(&mut buffer[..wanted], part.start)? {
+            0 => {
+                buffer[..wanted].fill(0);
+                wanted
+            }
+            length => length,
+        };
+        part.start += length as u64;
+        Ok(length)
+    }
+}
