@@ -115,12 +115,16 @@ def test_an_export_is_the_leaves_of_the_signed_tree_and_verifies_elsewhere(clini
             "head has been changed",
         ),
         ("DELETE FROM subjects WHERE seq = 4", "entry 4 has been hidden"),
+        ("UPDATE head SET indexed = size + 1", "hidden"),
         ("DELETE FROM head", "missing or damaged"),
     ],
-    ids=["edit", "remove", "reorder", "cut", "cut with the head", "hide", "headless"],
+    ids=["edit", "remove", "reorder", "cut", "cut with the head", "hide", "hide the last", "headless"],
 )
 def test_tampering_is_caught_and_located_and_later_entries_do_not_hide_it(clinic, sql, found):
-    assert "intact" in clinic.fill().run("audit", "verify").stdout
+    # So many that the index has been brought up to date.
+    clinic.fill().run("user", "import", "-", stdin="\n".join(["name", *map(str, range(600))]))
+    clinic.get("reports/one")
+    assert "intact" in clinic.run("audit", "verify").stdout
     tamper(clinic, sql)
     assert found in clinic.run("audit", "verify", status=1).stderr
     subprocess.run([clinic.binary, "user", "add", "later"], capture_output=True, **clinic.options())

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use audit::{Entry, Event};
 use labels::{Collection, Epsilon, NoFacts, Policy, Privacy, Release, Rule, User, UserId, World};
-use ppce_store::{Error, Store};
+use ppce_store::{Error, Filter, Store};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -73,6 +73,23 @@ proptest! {
         });
         let last = Store::open(folder.path()).unwrap().log().verify(&heads, |_, _| {}).unwrap();
         prop_assert_eq!(last.size, batches.concat().iter().sum::<usize>() as u64);
+    }
+
+    #[test]
+    fn a_filter_finds_the_same_entries_however_far_the_index_has_got(batches in vec(vec((1..4i64, 1..4i64), 1..400), 1..6)) {
+        let folder = tempfile::tempdir().unwrap();
+        let store = Store::open(folder.path()).unwrap();
+        let entry = |(person, user): &(i64, i64)| Entry { user_id: Some(*user), ..Entry::new(Event::Read, "get").about(UserId(*person)) };
+        batches.iter().for_each(|batch| store.log().append(&batch.iter().map(entry).collect::<Vec<_>>()).unwrap());
+        for (person, user) in [(Some(1), None), (None, Some(1)), (Some(1), Some(2)), (None, None)] {
+            let fits = |it: &(i64, i64)| person.is_none_or(|id| id == it.0) && user.is_none_or(|id| id == it.1);
+            let expected: Vec<u64> = (1..).zip(batches.concat()).filter(|(_, it)| fits(it)).map(|(seq, _)| seq).collect();
+            let (filter, mut found) = (Filter { person: person.map(UserId), user: user.map(UserId) }, Vec::new());
+            store.log().each_line(filter, |seq, _| { found.push(seq); Ok::<_, Error>(()) }).unwrap();
+            prop_assert_eq!(&found, &expected);
+            let newest = store.log().newest(filter, Some(700), 100).unwrap().into_iter().map(|row| row.seq);
+            prop_assert!(newest.eq(expected.into_iter().filter(|seq| *seq < 700).rev().take(100)));
+        }
     }
 
     #[test]

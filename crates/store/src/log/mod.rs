@@ -1,5 +1,6 @@
 //! The audit log: appending to it, and finding entries.
 
+mod index;
 mod verify;
 
 use std::fs::File;
@@ -7,11 +8,13 @@ use std::io::{ErrorKind, Write};
 use std::path::Path;
 
 use audit::{Damage, Entry, Head, Row, Tree};
-use labels::UserId;
 use rusqlite::{Connection, OptionalExtension, params};
+
+pub use index::Filter;
 
 use crate::database::Database;
 use crate::{Error, schema};
+use index::Page;
 
 pub(crate) const FILE: &str = "audit.db";
 pub(crate) const KEY_FILE: &str = "audit.key";
@@ -19,20 +22,13 @@ const KEY_PREFIX: &str = "ppce-audit-key-1:";
 /// A commit rewrites a few pages whole, and small ones reach the disk sooner. It is made durable by
 /// [`Log::sync`], as SQLite's own `fsync` would also wait for the file's times to be written.
 const SETTINGS: &str = "PRAGMA page_size = 2048; PRAGMA synchronous = NORMAL";
-const PAGE: i64 = 1000;
+const PAGE: usize = 1000;
 
 pub struct Log {
     pub(crate) db: Database,
     /// SQLite keeps this file for as long as `db` is open, and holds no lock on it.
     wal: File,
     key: audit::Key,
-}
-
-/// Which entries to find. Those that are given must all hold.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Filter {
-    pub person: Option<UserId>,
-    pub user: Option<UserId>,
 }
 
 impl Log {
@@ -72,19 +68,17 @@ impl Log {
         if entries.is_empty() {
             return Ok(());
         }
-        self.db.transact(|db| {
+        self.db.transact::<_, Error>(|db| {
             let mut tree = self.stored_tree(db)?;
             let mut add = db.prepare_cached("INSERT INTO entries VALUES (?, ?)")?;
-            let mut index = db.prepare_cached("INSERT OR IGNORE INTO subjects VALUES (?, ?)")?;
+            let before = tree.size();
             for entry in entries {
                 let line = self.key.line(tree.size() + 1, entry)?;
                 tree.push(line.as_bytes());
-                let seq = tree.size().cast_signed();
-                add.execute(params![seq, line])?;
-                subjects(&entry.people, entry.user_id)
-                    .try_for_each(|it| index.execute([it, seq]).map(drop))?;
+                add.execute(params![tree.size().cast_signed(), line])?;
             }
-            store_tree(db, &tree, &self.key)
+            store_tree(db, &tree, &self.key)?;
+            Ok(index::keep_up(db, before, tree.size())?)
         })?;
         self.sync()
     }
@@ -107,8 +101,7 @@ impl Log {
         limit: usize,
     ) -> Result<Vec<Row>, Error> {
         let before = before.and_then(|it| i64::try_from(it).ok()).unwrap_or(i64::MAX);
-        let lines =
-            self.page(filter, (0, before), "DESC", i64::try_from(limit).unwrap_or(i64::MAX))?;
+        let lines = self.find(filter, &Page { after: 0, before, newest_first: true, limit })?;
         lines.into_iter().map(|(seq, line)| parse(seq, &line)).collect()
     }
 
@@ -120,7 +113,8 @@ impl Log {
     ) -> Result<(), E> {
         let (mut after, end) = (0, self.head()?.size.cast_signed().saturating_add(1));
         loop {
-            let lines = self.page(filter, (after, end), "ASC", PAGE)?;
+            let lines =
+                self.find(filter, &Page { after, before: end, newest_first: false, limit: PAGE })?;
             let Some((last, _)) = lines.last() else { return Ok(()) };
             after = last.cast_signed();
             lines.iter().try_for_each(|(seq, line)| visit(*seq, line))?;
@@ -136,33 +130,8 @@ impl Log {
         self.each_line(filter, |seq, line| visit(parse(seq, line)?))
     }
 
-    fn page(
-        &self,
-        filter: Filter,
-        (after, before): (i64, i64),
-        order: &str,
-        limit: i64,
-    ) -> Result<Vec<(u64, String)>, Error> {
-        let person: Vec<i64> = filter.person.iter().map(|it| it.0).collect();
-        let mut subjects = subjects(&person, filter.user.map(|it| it.0));
-        let (first, second) = (subjects.next(), subjects.next());
-        let source = match first {
-            None => "entries AS found WHERE ?4 IS ?5",
-            Some(_) => {
-                "subjects AS found CROSS JOIN entries USING (seq) WHERE subject = ?4 AND (?5 IS NULL
-                 OR EXISTS (SELECT 1 FROM subjects WHERE subject = ?5 AND seq = found.seq))"
-            }
-        };
-        let sql = format!(
-            "SELECT found.seq, line FROM {source} AND found.seq > ?1 AND found.seq < ?2 ORDER BY found.seq {order} LIMIT ?3"
-        );
-        let row =
-            |row: &rusqlite::Row<'_>| Ok((row.get::<_, i64>(0)?.cast_unsigned(), row.get(1)?));
-        self.db.read(|db| {
-            db.prepare_cached(&sql)?
-                .query_map(params![after, before, limit, first, second], row)?
-                .collect()
-        })
+    fn find(&self, filter: Filter, page: &Page) -> Result<Vec<(u64, String)>, Error> {
+        self.db.snapshot(|db| Ok(index::find(db, filter, page)?))
     }
 
     /// Makes all commits so far durable. Those that are no longer in this file were synced by the
@@ -205,14 +174,9 @@ fn begin(db: &Database, wal: &File, state: &Path) -> Result<[u8; 32], Error> {
 fn store_tree(db: &Connection, tree: &Tree, key: &audit::Key) -> Result<(), Error> {
     let values = params![tree.size().cast_signed(), tree.edge(), key.seal_tree(tree)];
     Ok(db
-        .prepare_cached("INSERT INTO head VALUES (1, ?1, ?2, ?3) ON CONFLICT DO UPDATE SET size = ?1, edge = ?2, seal = ?3")?
+        .prepare_cached("INSERT INTO head VALUES (1, ?1, ?2, ?3, 0) ON CONFLICT DO UPDATE SET size = ?1, edge = ?2, seal = ?3")?
         .execute(values)
         .map(drop)?)
-}
-
-/// An entry's rows in the table `subjects`.
-fn subjects(people: &[i64], user: Option<i64>) -> impl Iterator<Item = i64> {
-    people.iter().copied().chain(user.map(i64::wrapping_neg))
 }
 
 fn parse(seq: u64, line: &str) -> Result<Row, Error> {

@@ -1,20 +1,10 @@
-use std::collections::BTreeSet;
 use std::hash::{BuildHasher, RandomState};
 
 use audit::{Damage, Head, Verifier};
 use rusqlite::Connection;
-use serde::Deserialize;
 
-use super::{Log, subjects};
+use super::{Log, index};
 use crate::Error;
-
-/// What the table `subjects` repeats of an entry.
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Indexed {
-    people: BTreeSet<i64>,
-    user_id: Option<i64>,
-}
 
 /// Sums of a keyed hash over ranges of entries. They compare two sets of rows that come in different
 /// orders, in constant memory.
@@ -34,8 +24,10 @@ impl Log {
             let own = self.head_in(db)?;
             let heads = [kept, std::slice::from_ref(&own)].concat();
             let mut verifier = Verifier::new(&heads, Some(&self.key))?;
+            let covered = index::covered(db)?.try_into().ok().filter(|it| *it <= own.size);
+            let covered: u64 = covered.ok_or(Damage::Index(own.size + 1))?;
             let hasher = RandomState::new();
-            let mut sums = Sums::new(&hasher, (0, own.size + 1));
+            let mut sums = Sums::new(&hasher, (0, covered + 1));
             let mut done = 0;
             each_entry(db, (i64::MIN, i64::MAX), |seq, line| {
                 verifier.push(line)?;
@@ -46,7 +38,8 @@ impl Log {
                 if done.is_multiple_of(4096) {
                     progress(done, own.size);
                 }
-                sums.add_entry(seq, line)
+                sums.add_entry(seq, line);
+                Ok(())
             })?;
             if verifier.finish()? > own.size {
                 return Err(Damage::Unsigned(own.size + 1).into());
@@ -70,7 +63,8 @@ fn check_index(db: &Connection, mut sums: Sums<'_>) -> Result<(), Error> {
         }
         sums = Sums::new(sums.hasher, (first, end));
         each_entry(db, (first.cast_signed(), end.cast_signed() - 1), |seq, line| {
-            sums.add_entry(seq, line)
+            sums.add_entry(seq, line);
+            Ok(())
         })?;
     }
 }
@@ -97,11 +91,8 @@ impl<'a> Sums<'a> {
         Sums { hasher, range, buckets: vec![0; BUCKETS as usize] }
     }
 
-    fn add_entry(&mut self, seq: u64, line: &[u8]) -> Result<(), Error> {
-        let Indexed { people, user_id } = serde_json::from_slice(line)?;
-        subjects(&Vec::from_iter(people), user_id)
-            .for_each(|it| self.add(it, seq, u64::wrapping_add));
-        Ok(())
+    fn add_entry(&mut self, seq: u64, line: &[u8]) {
+        index::subjects(line).for_each(|it| self.add(it, seq, u64::wrapping_add));
     }
 
     fn add(&mut self, subject: i64, seq: u64, combine: fn(u64, u64) -> u64) {

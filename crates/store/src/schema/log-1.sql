@@ -15,5 +15,6 @@ CREATE TABLE head (
     id INTEGER PRIMARY KEY CHECK (id = 1),
     size INTEGER NOT NULL,
     edge BLOB NOT NULL,
-    seal BLOB NOT NULL
+    seal BLOB NOT NULL,
+    indexed INTEGER NOT NULL -- how many entries `subjects` covers
 ) STRICT;
