@@ -4,6 +4,7 @@ import json
 import os
 import random
 import shutil
+import statistics
 import subprocess
 import time
 from collections.abc import Callable, Iterator
@@ -59,13 +60,11 @@ def read(bench: Bench) -> Iterator[Row]:
 
 
 def reads(bench: Bench) -> Iterator[Row]:
-    seconds = max(bench.seconds // 3, 2)
+    seconds = max(bench.seconds // 6, 2)
     with with_records(bench, CLIENTS).serving(0, **READER) as ppce:
-        for user in range(CLIENTS):
-            ppce.first_byte(user)
-        before = entries(ppce)
-        ours = wrk(ppce.port, ppce.headers(), CLIENTS, seconds, ppce.tokens)
-        if entries(ppce) - before < 0.98 * ours * seconds:
+        rates = [wrk(ppce.port, ppce.headers(), CLIENTS, seconds, ppce.tokens) for _ in range(5)]
+        ours = statistics.median(rates)
+        if entries(ppce) < 0.98 * sum(rates) * seconds:
             raise RuntimeError("not every read is on record")
     with open(bench.folder / "fsyncs", "ab") as file:
         fsyncs = 5000 / sum(time_fsync(file.fileno()) for _ in range(5000))

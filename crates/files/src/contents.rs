@@ -1,50 +1,35 @@
-//! Opening, reading and writing files. Writes collect in a draft, which is saved as one whole record
-//! at each close or fsync, so that is where a refusal shows.
+//! Opening, reading and closing files.
 
 use std::fs::File;
-use std::io::{self, Read, Seek, SeekFrom, Write};
-use std::os::unix::fs::FileExt;
 use std::time::SystemTime;
 
 use rustix::io::Errno;
 
+use crate::drafts::Draft;
 use crate::nodes::Node;
-use crate::protocol::{Ask, MAX_SIZE, Replaces, Reply, Stat};
+use crate::protocol::{Ask, Replaces, Reply, Stat};
 use crate::server::Server;
 use crate::wire::FOPEN_DIRECT_IO;
 
 /// A file of this size is read past the page cache, which saves a copy and the instance's memory.
 const BYPASS_FROM: u64 = 32 << 20;
-/// How often an append is tried again on top of what others have saved meanwhile.
-const MAX_REBASES: usize = 100;
 /// In a handle, the server's generation is above a count, whose lowest bit says that it may write.
-const WRITES: u64 = 1;
+pub(crate) const WRITES: u64 = 1;
 
 /// What there is of a file while it is open.
 #[derive(Default)]
 pub(crate) struct Open {
     handles: usize,
-    writers: usize,
-    saved: Option<Saved>,
-    draft: Option<Draft>,
+    pub writers: usize,
+    pub saved: Option<Saved>,
+    pub draft: Option<Draft>,
     /// This instance has removed or replaced it, so what is written to it is not meant to be kept.
     pub is_removed: bool,
 }
 
-enum Saved {
+pub(crate) enum Saved {
     Bytes(Vec<u8>),
     File(File),
-}
-
-struct Draft {
-    file: File,
-    size: u64,
-    replaces: Replaces,
-    /// Whether there is a record that it stands for.
-    is_new: bool,
-    is_dirty: bool,
-    /// Where its unsaved part begins, if it has only been appended to.
-    appended_from: Option<u64>,
 }
 
 impl Open {
@@ -57,7 +42,7 @@ impl Open {
         self.writers > 0
     }
 
-    fn has_draft(&self) -> bool {
+    pub fn has_draft(&self) -> bool {
         self.draft.is_some()
     }
 
@@ -162,46 +147,6 @@ impl Server<'_> {
         Ok(())
     }
 
-    pub fn write(
-        &mut self,
-        id: u64,
-        handle: u64,
-        offset: u64,
-        bytes: &[u8],
-        appends: bool,
-    ) -> Result<(), Errno> {
-        self.check_survived(handle)?;
-        let draft = self.draft(id)?;
-        // The kernel's idea of where the file ends is older than what others have appended.
-        let offset = if appends { draft.size } else { offset };
-        let end = offset
-            .checked_add(bytes.len() as u64)
-            .filter(|end| *end <= MAX_SIZE)
-            .ok_or(Errno::FBIG)?;
-        draft.appended_from.take_if(|_| !appends);
-        draft.file.write_all_at(bytes, offset).map_err(errno)?;
-        (draft.size, draft.is_dirty) = (draft.size.max(end), true);
-        Ok(())
-    }
-
-    pub fn truncate(&mut self, id: u64, size: u64) -> Result<(), Errno> {
-        let result = self.resize(id, size);
-        if self.nodes.get(id)?.open.writers > 0 {
-            result
-        } else {
-            result.and_then(|()| self.save(id)).and(self.tidy(id))
-        }
-    }
-
-    pub fn flush(&mut self, id: u64, handle: u64, is_sync: bool) -> Result<(), Errno> {
-        self.check_survived(handle)?;
-        // A shell closes a copy of the descriptor before anything is written. Saving then would
-        // leave the record empty if the write is refused, so that waits for the last close.
-        let is_emptied = |draft: &Draft| draft.size == 0 && !draft.is_new;
-        let waits = !is_sync && self.nodes.get(id)?.open.draft.as_ref().is_some_and(is_emptied);
-        if handle & WRITES == 0 || waits { Ok(()) } else { self.save(id) }
-    }
-
     pub fn release(&mut self, id: u64, handle: u64) -> Result<(), Errno> {
         self.device.rest();
         if self.is_own(handle) {
@@ -214,108 +159,9 @@ impl Server<'_> {
         saved.and(self.tidy(id))
     }
 
-    /// Saves a file's draft, if it has anything new and the file has not been removed.
-    pub fn save(&mut self, id: u64) -> Result<(), Errno> {
-        for _ in 0..MAX_REBASES {
-            let path = self.nodes.path(id);
-            let open = &mut self.nodes.get(id)?.open;
-            let Some(draft) =
-                open.draft.as_mut().filter(|draft| draft.is_dirty && !open.is_removed)
-            else {
-                return Ok(());
-            };
-            // Somebody else may have moved or removed a folder above it.
-            let path = path?;
-            match self
-                .monitor
-                .exchange(&Ask::Save { path, replaces: draft.replaces }, Some(&draft.file))
-            {
-                Ok((Reply::Found(stat), _)) => {
-                    if draft.replaces != Replaces::Anything {
-                        (draft.replaces, draft.appended_from) =
-                            (Replaces::Only(stat.version), Some(draft.size));
-                    }
-                    (draft.is_new, draft.is_dirty) = (false, false);
-                    return self.nodes.set_stat(id, stat);
-                }
-                Ok(_) => return Err(Errno::IO),
-                Err(Errno::STALE | Errno::EXIST) if draft.appended_from.is_some() => {
-                    self.rebase(id)?
-                }
-                Err(errno) => return Err(errno),
-            }
-        }
-        Err(Errno::STALE)
-    }
-
-    /// Moves what was appended to the end of the record as it is now.
-    fn rebase(&mut self, id: u64) -> Result<(), Errno> {
-        let (stat, saved) = self.fetch(id)?;
-        let mut file = self.scratch()?;
-        saved.copy_to(&mut file)?;
-        let draft = self.draft(id)?;
-        let from = draft.appended_from.unwrap_or(draft.size);
-        draft.file.seek(SeekFrom::Start(from)).map_err(errno)?;
-        let added =
-            io::copy(&mut (&draft.file).take(draft.size - from), &mut file).map_err(errno)?;
-        let replaces = Replaces::Only(stat.version);
-        *draft = Draft {
-            file,
-            size: stat.size + added,
-            replaces,
-            is_new: false,
-            is_dirty: true,
-            appended_from: Some(stat.size),
-        };
-        Ok(())
-    }
-
-    fn resize(&mut self, id: u64, size: u64) -> Result<(), Errno> {
-        if size > MAX_SIZE {
-            return Err(Errno::FBIG);
-        }
-        if size == 0 && !self.nodes.get(id)?.open.has_draft() {
-            let (file, replaces) = (self.scratch()?, Replaces::Anything);
-            self.nodes.get(id)?.open.draft = Some(Draft {
-                file,
-                size,
-                replaces,
-                is_new: false,
-                is_dirty: true,
-                appended_from: None,
-            });
-        }
-        let draft = self.draft(id)?;
-        draft.file.set_len(size).map_err(errno)?;
-        (draft.size, draft.is_dirty, draft.appended_from) = (size, true, None);
-        Ok(())
-    }
-
-    /// A file's draft, which begins as a copy of what is saved.
-    fn draft(&mut self, id: u64) -> Result<&mut Draft, Errno> {
-        if !self.nodes.get(id)?.open.has_draft() {
-            if self.nodes.get(id)?.open.saved.is_none() {
-                self.load(id, false)?;
-            }
-            let mut file = self.scratch()?;
-            let Node { stat: Stat { size, version, .. }, open, .. } = self.nodes.get(id)?;
-            open.saved.iter().try_for_each(|saved| saved.copy_to(&mut file))?;
-            let (size, replaces) = (*size, Replaces::Only(*version));
-            open.draft = Some(Draft {
-                file,
-                size,
-                replaces,
-                is_new: false,
-                is_dirty: false,
-                appended_from: Some(size),
-            });
-        }
-        self.nodes.get(id)?.open.draft.as_mut().ok_or(Errno::IO)
-    }
-
     /// Reads the record. If it has changed under somebody who has it open, `ESTALE` has the kernel
     /// look it up again, and find a new node.
-    fn load(&mut self, id: u64, is_open: bool) -> Result<(), Errno> {
+    pub fn load(&mut self, id: u64, is_open: bool) -> Result<(), Errno> {
         let (stat, saved) = self.fetch(id)?;
         let node = self.nodes.get(id)?;
         if node.stat.version != stat.version && (is_open || node.open.is_used()) {
@@ -325,7 +171,7 @@ impl Server<'_> {
         self.nodes.set_stat(id, stat)
     }
 
-    fn fetch(&mut self, id: u64) -> Result<(Stat, Saved), Errno> {
+    pub fn fetch(&mut self, id: u64) -> Result<(Stat, Saved), Errno> {
         match self.monitor.exchange(&Ask::Open(self.nodes.path(id)?), None)? {
             (Reply::Contents(stat, Some(bytes)), _) => Ok((stat, Saved::Bytes(bytes))),
             (Reply::Contents(stat, None), file) => {
@@ -335,12 +181,8 @@ impl Server<'_> {
         }
     }
 
-    fn scratch(&mut self) -> Result<File, Errno> {
-        self.monitor.exchange(&Ask::Scratch, None)?.1.ok_or(Errno::MFILE)
-    }
-
     /// Lets go of what no handle needs. Readers keep a draft that was saved, as it is the record.
-    fn tidy(&mut self, id: u64) -> Result<(), Errno> {
+    pub fn tidy(&mut self, id: u64) -> Result<(), Errno> {
         let open = &mut self.nodes.get(id)?.open;
         let ended = open.draft.take_if(|_| open.writers == 0);
         let never_saved = ended.as_ref().is_some_and(|draft| draft.is_new);
@@ -359,24 +201,7 @@ impl Server<'_> {
     }
 
     /// What was written and not saved has died with an earlier server, and its writer must know.
-    fn check_survived(&self, handle: u64) -> Result<(), Errno> {
+    pub fn check_survived(&self, handle: u64) -> Result<(), Errno> {
         if handle & WRITES == 0 || self.is_own(handle) { Ok(()) } else { Err(Errno::IO) }
     }
-}
-
-impl Saved {
-    fn copy_to(&self, to: &mut File) -> Result<(), Errno> {
-        let copied = match self {
-            Saved::Bytes(bytes) => to.write_all(bytes),
-            Saved::File(file) => {
-                let mut file = file;
-                file.rewind().and_then(|()| io::copy(&mut file, to)).map(drop)
-            }
-        };
-        copied.map_err(errno)
-    }
-}
-
-fn errno(error: io::Error) -> Errno {
-    Errno::from_io_error(&error).unwrap_or(Errno::IO)
 }

@@ -10,6 +10,7 @@
 
 mod contents;
 mod device;
+mod drafts;
 mod monitor;
 mod names;
 mod nodes;

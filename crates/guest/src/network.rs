@@ -24,6 +24,8 @@ const PORT: u16 = 80;
 const FIRST_PORT: u16 = 49_152;
 /// In each direction, for each connection. With 256 MiB or more there is room for 1,100 connections.
 const BUFFER: usize = 28 << 10;
+/// ppce never waits for a lone acknowledgement, and a timer for each would wake the guest for nothing.
+const ACK_DELAY: smoltcp::time::Duration = smoltcp::time::Duration::from_millis(100);
 /// Frames taken in before the connections get a turn.
 const BATCH: usize = 64;
 
@@ -114,7 +116,6 @@ impl Network {
         let handle = self.unused.pop().or_else(|| self.add_socket())?;
         self.next_port = self.next_port.checked_add(1).unwrap_or(FIRST_PORT);
         let socket: &mut Socket<'_> = self.sockets.get_mut(handle);
-        socket.set_nagle_enabled(false);
         // If it fails, the socket stays closed, which its user sees.
         let _ = socket.connect(self.interface.context(), (HOST, port), self.next_port);
         Some(handle)
@@ -188,7 +189,6 @@ impl Network {
             *connection = Connection::default();
             let socket: &mut Socket<'_> = self.sockets.get_mut(*handle);
             socket.abort();
-            socket.set_nagle_enabled(false);
             let _ = socket.listen(PORT);
         }
     }
@@ -204,7 +204,10 @@ impl Network {
         let (input, output) = heap::take_untouched(2 * BUFFER)?.split_at_mut(BUFFER);
         // Takes their first page faults now, which in a spare is before anybody waits.
         (input[0], output[0]) = black_box((0, 0));
-        Some(self.sockets.add(Socket::new(SocketBuffer::new(input), SocketBuffer::new(output))))
+        let mut socket = Socket::new(SocketBuffer::new(input), SocketBuffer::new(output));
+        socket.set_nagle_enabled(false);
+        socket.set_ack_delay(Some(ACK_DELAY));
+        Some(self.sockets.add(socket))
     }
 }
 
