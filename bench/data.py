@@ -23,7 +23,7 @@ read = ["self", "role:medic"]
 label = ["notes"]
 """
 READER = {
-    "unikernel": ROOT / "target/guests/x86_64-unknown-linux-gnu/release/examples/read_one",
+    "unikernel": ROOT / "target/guests/x86_64-unknown-linux-gnu/release/examples/read-one",
     "reads": ["records"],
 }
 CLIENTS = 32

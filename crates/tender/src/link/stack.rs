@@ -16,6 +16,9 @@ const MAX_CONNECTIONS: usize = 1024;
 const MAX_GREETED: usize = 16;
 /// In each direction, for each connection.
 const BUFFER: usize = 48 << 10;
+/// Long enough for the next request or answer to carry it, so that the guest is not woken for it alone.
+/// A guest that waits for one is kept a quarter as long as Linux would keep it.
+const ACK_DELAY: smoltcp::time::Duration = smoltcp::time::Duration::from_millis(10);
 const FIRST_PORT: u16 = 32_768;
 /// Frames read in one turn.
 const BATCH: usize = 64;
@@ -77,8 +80,7 @@ impl Stack {
                 break;
             }
         }
-        // Long enough for the next request to carry it, and too short to stall a guest that waits.
-        let mut socket = new_socket(1);
+        let mut socket = new_socket();
         socket
             .connect(self.interface.context(), (GUEST, port), self.next_port)
             .map_err(io::Error::other)?;
@@ -148,8 +150,7 @@ impl Stack {
         let has_room =
             || self.greeted.len() < MAX_GREETED && self.sockets.iter().count() < MAX_CONNECTIONS;
         if let Some(port) = knock.filter(|_| has_room()) {
-            // Long enough for the answer to carry it, which waits for the disk.
-            let mut socket = new_socket(10);
+            let mut socket = new_socket();
             self.greeted
                 .extend(socket.listen(port).ok().map(|()| (port, self.sockets.add(socket))));
         }
@@ -186,12 +187,11 @@ impl Stack {
     }
 }
 
-/// One that holds back an acknowledgement for so many milliseconds.
-fn new_socket(ack_delay: u64) -> tcp::Socket<'static> {
+fn new_socket() -> tcp::Socket<'static> {
     let buffer = || tcp::SocketBuffer::new(vec![0; BUFFER]);
     let mut socket = tcp::Socket::new(buffer(), buffer());
     socket.set_nagle_enabled(false);
-    socket.set_ack_delay(Some(smoltcp::time::Duration::from_millis(ack_delay)));
+    socket.set_ack_delay(Some(ACK_DELAY));
     socket
 }
 

@@ -1,4 +1,5 @@
-//! For the benchmark: answers with one record of the user's own, or of the person whom the path names.
+//! Answers with one record of the user's own, or of the person whom the path names. The benchmark
+//! measures it.
 
 #![no_std]
 #![no_main]
