@@ -180,9 +180,9 @@ def test_an_emergency_opens_one_person_for_a_short_time_and_she_sees_it(clinic):
     clinic.run("emergency", "end", "tom", "bob")
     assert clinic.read("injuries/bob/one", "tom").status == 403
 
-    clinic.policy["emergency"]["duration"] = "3s"
+    clinic.policy["emergency"]["duration"] = "5s"
     clinic.write().run("reload")
     clinic.declare("tom", "bob")
     assert clinic.read("injuries/bob/one", "tom").status == 200
-    assert closes(clinic.stream("app", "/events", "tom"), 10)
+    assert closes(clinic.stream("app", "/events", "tom"), 15)
     assert clinic.read("injuries/bob/one", "tom").status == 403

@@ -28,7 +28,7 @@ def body_of(key):
 def test_sigkill_loses_no_acknowledged_write_and_no_entry_of_a_delivered_read(clinic, guest):
     clinic.fill({"app": {"unikernel": guest("relay"), **ALL}}, prepared=0)
     pick, numbers = random.Random(1), itertools.count()
-    acknowledged, delivered, heads = set(), Counter(), []
+    acknowledged, delivered, heads, size = set(), Counter(), [], 0
 
     def work(user, person, started):
         connection = clinic.connect()
@@ -65,14 +65,13 @@ def test_sigkill_loses_no_acknowledged_write_and_no_entry_of_a_delivered_read(cl
             clinic.process.kill()
             clinic.process.wait()
             [worker.result() for worker in workers]
-        # Counted at each kill, so that one round's spare entries cannot cover for another's loss.
-        since = json.loads(heads[-1].read_text())["size"] if heads else 0
-        recorded = Counter(
-            row["user"] for row in clinic.entries("--last", 2000, action="get") if row["seq"] > since
-        )
-        assert recorded >= delivered
         heads.append(clinic.folder / f"head-{kill}")
         heads[-1].write_text(clinic.run("audit", "head").stdout)
+        # Counted at each kill, so that one round's spare entries cannot cover for another's loss.
+        before, size = size, json.loads(heads[-1].read_text())["size"]
+        assert (
+            Counter(row["user"] for row in clinic.entries("--last", size - before, action="get")) >= delivered
+        )
 
     clinic.run("audit", "verify", *(word for head in heads for word in ["--head", head]))
     rows = [

@@ -54,7 +54,7 @@ OPERATIONS = {
     "put": lambda address: api("PUT", f"/data/{address}", everything()),
     "delete": lambda address: api("DELETE", f"/data/{address}"),
     "read": lambda address: keep(Path("/data", address).read_text()),
-    "write": lambda address: Path("/data", address).write_text(everything()),
+    "write": lambda address: Path("/data", address).write_text(f"{everything()}\n"),
     "list": lambda address: sorted(os.listdir(Path("/data", address))),
     "stat": lambda address: os.stat(Path("/data", address)).st_size,
     "rename": lambda old, new: os.rename(Path("/data", old), Path("/data", new)),
