@@ -18,7 +18,7 @@ mod server;
 use std::process::ExitCode;
 
 use clap::Parser;
-use runtime::{Builtins, SANDBOX_LAUNCHER, TENDER_LAUNCHER};
+use runtime::{Builtins, SANDBOX_LAUNCHER, TEMPLATE, TENDER_LAUNCHER};
 
 use error::Error;
 
@@ -43,6 +43,7 @@ fn main() -> ExitCode {
     let launched = |result: Result<(), sandbox::Error>| result.map(|()| 0).map_err(Error::from);
     let result = match std::env::args_os().nth(1).as_ref().and_then(|word| word.to_str()) {
         Some(SANDBOX_LAUNCHER) => launched(sandbox::launcher_main(files::SERVER)),
+        Some(TEMPLATE) => launched(sandbox::template_main()),
         Some(TENDER_LAUNCHER) => launched(tender::launcher_main()),
         _ => run(cli::Cli::parse()),
     };

@@ -37,6 +37,9 @@ pub enum Command {
         /// Who shares an instance
         #[arg(long, default_value = "user", value_parser = ["request", "user", "class"])]
         per: String,
+        /// Start the app once, and serve from copies of it
+        #[arg(long)]
+        clone: bool,
         #[command(flatten)]
         listen: Listen,
         /// The app's command, in which {port} is the port to listen on

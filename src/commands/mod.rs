@@ -38,8 +38,8 @@ pub async fn run(cli: Cli) -> Result<u8, Error> {
     let config = || Config::load(&cli.config);
     match cli.command {
         Command::Demo(listen) => demo::demo(listen.listen).await?,
-        Command::Run { per, listen, command } => {
-            run::run(&per, listen.listen, &command, &cli.config).await?
+        Command::Run { per, clone, listen, command } => {
+            run::run(&per, clone, listen.listen, &command, &cli.config).await?
         }
         Command::Init => init::init(&cli.config)?,
         Command::Check => check::check(config()?).await?,

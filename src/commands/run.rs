@@ -11,6 +11,7 @@ use crate::server::Hangup;
 /// `other` is the configuration file that other commands would use here.
 pub async fn run(
     per: &str,
+    clone: bool,
     listen: Option<SocketAddr>,
     command: &[String],
     other: &Path,
@@ -18,8 +19,9 @@ pub async fn run(
     // Strings and lists in JSON are also TOML.
     let (words, dir) =
         (serde_json::to_string(command)?, serde_json::to_string(&std::env::current_dir()?)?);
-    let trial =
-        Trial::new(&format!("[apps.app]\ncommand = {words}\ndir = {dir}\nper = \"{per}\"\n"))?;
+    let trial = Trial::new(&format!(
+        "[apps.app]\ncommand = {words}\ndir = {dir}\nper = \"{per}\"\nclone = {clone}\n"
+    ))?;
     // The current folder may hold a real installation, which is none of the app's business.
     let hidden: Vec<PathBuf> = match Config::load(other) {
         Ok(config) => vec![config.file, config.state],

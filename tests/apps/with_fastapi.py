@@ -8,3 +8,8 @@ cache = {}
 @app.get("/", response_class=PlainTextResponse)
 async def first_caller(request: Request):
     return cache.setdefault("page", request.headers["X-Ppce-User"])
+
+
+@app.get("/hello", response_class=PlainTextResponse)
+async def hello():
+    return "hello"

@@ -12,3 +12,8 @@ def first_caller():
 @app.get("/players/<name>")
 def player(name):
     return f"about {name}"
+
+
+@app.get("/hello")
+def hello():
+    return "hello"

@@ -6,9 +6,11 @@ use std::time::Duration;
 use labels::Per;
 
 use crate::spec::Text;
-use crate::{About, AppSpec, Config, Invalid, Route, access, names, service, units};
+use crate::{About, AppSpec, Cloning, Config, Invalid, Route, access, names, service, units};
 
 const MIB: u64 = 1 << 20;
+/// The default `max_spares` of an app that is cloned.
+const SPARE_COPIES: u32 = 16;
 
 /// An app whose settings are valid.
 #[derive(Clone, Debug, PartialEq)]
@@ -56,6 +58,7 @@ pub struct Server {
     pub files: bool,
     pub scratch: u64,
     pub processes: u32,
+    pub cloning: Option<Cloning>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -77,6 +80,8 @@ pub struct Limit {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Lifetimes {
     pub spares: u32,
+    /// Demand can raise the number of spares to this.
+    pub max_spares: u32,
     pub idle: Duration,
     pub max_age: Duration,
     pub start_timeout: Duration,
@@ -106,15 +111,35 @@ impl App {
             return Err(Invalid::new("home", "a home belongs to one user")
                 .help("set `per = \"user\"`, or remove `home`"));
         }
-        if app.keeps_home() && app.lifetimes.spares > 0 {
-            return Err(Invalid::new("spares", "a spare starts before it has a user or her home")
-                .help("remove `spares` or `home`"));
+        if app.keeps_home() && app.lifetimes.max_spares > 0 {
+            let key = if app.lifetimes.spares > 0 { "spares" } else { "max_spares" };
+            return Err(Invalid::new(key, "a spare starts before it has a user or her home")
+                .help(format!("remove `{key}` or `home`")));
         }
         Ok(app)
     }
 
     pub fn keeps_home(&self) -> bool {
         matches!(&self.workload.program, Program::Server(server) if server.home)
+    }
+}
+
+impl Workload {
+    pub fn cloning(&self) -> Option<&Cloning> {
+        match &self.program {
+            Program::Server(server) => server.cloning.as_ref(),
+            Program::Unikernel(_) => None,
+        }
+    }
+}
+
+/// Paths that ppce itself requests.
+pub(crate) fn paths(key: &str, paths: Vec<String>) -> Result<Vec<String>, Invalid> {
+    let sendable = |path: &str| path.starts_with('/') && path.bytes().all(|b| b.is_ascii_graphic());
+    match paths.iter().find(|path| !sendable(path)) {
+        Some(path) => Err(Invalid::new(key, format!("{path:?} is not a path to request"))
+            .help("start it with /, and percent-encode spaces and letters outside ASCII")),
+        None => Ok(paths),
     }
 }
 
@@ -140,12 +165,9 @@ fn workload(spec: &AppSpec, config: &Config) -> Result<Workload, Invalid> {
     if spec.cpu.is_some_and(|cpu| !(0.01..=1024.0).contains(&cpu)) {
         return Err(Invalid::new("cpu", "it is out of range").help("give cores, from 0.01 to 1024"));
     }
-    let warm = spec.warm.clone().unwrap_or_default();
-    let sendable = |path: &str| path.starts_with('/') && path.bytes().all(|b| b.is_ascii_graphic());
-    if let Some(path) = warm.iter().find(|path| !sendable(path)) {
-        return Err(Invalid::new("warm", format!("{path:?} is not a path to request"))
-            .help("start it with /, and percent-encode spaces and letters outside ASCII"));
-    }
+    // What a template has not done once, each copy does again.
+    let usual = || (spec.clone == Some(true)).then(|| "/".to_owned()).into_iter().collect();
+    let warm = paths("warm", spec.warm.clone().unwrap_or_else(usual))?;
     let memory = Limit { value: memory.unwrap_or(512 * MIB), written: memory.is_some() };
     let services = service::by_port(spec.uses.as_deref().unwrap_or_default(), &program, config)?;
     Ok(Workload { program, memory, cpu: spec.cpu, warm, services })
@@ -177,6 +199,7 @@ fn server(command: &[String], spec: &AppSpec, config: &Config) -> Result<Server,
         files: spec.files.unwrap_or(false),
         scratch: scratch.unwrap_or(256 * MIB),
         processes,
+        cloning: Cloning::new(spec)?,
     })
 }
 
@@ -187,6 +210,7 @@ fn unikernel(image: &str, spec: &AppSpec, config: &Config) -> Result<Unikernel, 
         ("env", spec.env.is_some()),
         ("home", spec.home == Some(true)),
         ("files", spec.files == Some(true)),
+        ("clone", spec.clone == Some(true)),
         ("scratch", spec.scratch.is_some()),
         ("processes", spec.processes.is_some()),
     ];
@@ -212,8 +236,16 @@ fn refuse(keys: &[(&str, bool)], owner: &str) -> Result<(), Invalid> {
 
 fn lifetimes(spec: &AppSpec) -> Result<Lifetimes, Invalid> {
     let max_instances = number("max_instances", spec.max_instances, 1000, 1..=1_000_000)?;
+    let spares = number("spares", spec.spares, 0, 0..=max_instances)?;
+    let room = if spec.clone == Some(true) { SPARE_COPIES.min(max_instances / 2) } else { 0 };
     Ok(Lifetimes {
-        spares: number("spares", spec.spares, 0, 0..=max_instances)?,
+        spares,
+        max_spares: number(
+            "max_spares",
+            spec.max_spares,
+            room.max(spares),
+            spares..=max_instances,
+        )?,
         idle: units::duration("idle", spec.idle.as_ref(), 5 * 60)?,
         max_age: units::duration("max_age", spec.max_age.as_ref(), 12 * 3600)?,
         start_timeout: units::duration("start_timeout", spec.start_timeout.as_ref(), 60)?,

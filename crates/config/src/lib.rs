@@ -5,6 +5,7 @@
 mod about;
 mod access;
 mod app;
+mod cloning;
 mod error;
 mod file;
 mod names;
@@ -17,6 +18,7 @@ mod units;
 
 pub use about::{About, Ambiguous};
 pub use app::{App, Lifetimes, Limit, Program, Server, Unikernel, Workload};
+pub use cloning::Cloning;
 pub use error::{Error, Invalid, nearest};
 pub use file::Config;
 pub use release::{Aggregate, Certified, Method, Release, Statistic};

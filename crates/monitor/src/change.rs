@@ -112,7 +112,13 @@ impl Monitor {
             }
             let served = config.apps.values().zip(versions).map(|(app, version)| {
                 let serve = |it: Arc<Guarded>| {
-                    (it.clone(), self.scheduler.serve(&app.name, it, settings(app)))
+                    // Whatever the app reads as it starts may have changed, so a reload starts it anew.
+                    let renewed = it.keep_template(occasion == Occasion::Reload, app.lifetimes);
+                    let pool = self.scheduler.serve(&app.name, it.clone(), settings(app));
+                    if renewed && occasion == Occasion::Reload {
+                        pool.replace_spares();
+                    }
+                    (it, pool)
                 };
                 Served { app: Arc::new(app.clone()), loaded: version.map(serve) }
             });
@@ -174,6 +180,7 @@ fn settings(app: &App) -> Settings {
     let lifetimes = app.lifetimes;
     Settings {
         spares: lifetimes.spares as usize,
+        max_spares: lifetimes.max_spares as usize,
         idle: lifetimes.idle,
         max_age: lifetimes.max_age,
         start_timeout: lifetimes.start_timeout,

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use config::Lifetimes;
 use runtime::{Launch, Machine, Version};
 use scheduler::{Ending, FailureKind, Id, Runtime};
 
@@ -17,6 +18,14 @@ pub(crate) struct Guarded {
 pub(crate) struct Running {
     pub machine: Machine,
     guard: Arc<Guard>,
+}
+
+impl Guarded {
+    /// As [`Version::keep_template`]. A template is never claimed, so its guard refuses it all data.
+    pub fn keep_template(&self, anew: bool, lifetimes: Lifetimes) -> bool {
+        let (guard, doorman) = (self.guard(Id::random()), self.monitor.doorman);
+        self.version.keep_template(anew, lifetimes, move |knock| doorman(guard.clone(), knock))
+    }
 }
 
 impl Runtime for Guarded {
@@ -62,7 +71,11 @@ impl scheduler::Machine for Running {
 
     async fn ready(&self, spare: bool) -> Result<(), String> {
         let hide = |why| {
-            if self.guard.has_had_data() { "a `warm` request failed".to_owned() } else { why }
+            if self.guard.has_had_data() {
+                "a request of ppce's own failed".to_owned()
+            } else {
+                why
+            }
         };
         self.machine.ready(spare).await.map_err(hide)
     }

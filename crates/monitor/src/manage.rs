@@ -220,6 +220,7 @@ impl Monitor {
         self.scheduler.retain(|_| false);
         let instances = self.scheduler.instances();
         instances.iter().for_each(|instance| instance.stop(Duration::ZERO, None));
+        self.host.end_templates();
         for instance in instances {
             instance.gone().await;
         }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use config::{App, Config, Invalid, Program};
 use sandbox::{Base, Cgroups, Context, Error, Heard, Ids, Launcher, Sandbox};
 use tender::Tender;
-use tokio::sync::OnceCell;
+use tokio::sync::{OnceCell, SetOnce};
 
 use crate::Version;
 use crate::prepared::Prepared;
@@ -17,6 +17,8 @@ use crate::prepared::Prepared;
 pub const SANDBOX_LAUNCHER: &str = "__sandboxes";
 /// The program's one argument when it is to run [`tender::launcher_main`].
 pub const TENDER_LAUNCHER: &str = "__tenders";
+/// The program's one argument when it is to run [`sandbox::template_main`].
+pub const TEMPLATE: &str = "__template";
 
 /// The images that ship in the binary, by name.
 pub type Builtins = &'static [(&'static str, &'static [u8])];
@@ -32,6 +34,7 @@ pub struct Host {
     tenders: Prepared<Tender>,
     /// Set once a sandbox has been seen to work.
     proven: OnceCell<()>,
+    pub(crate) closing: SetOnce<()>,
 }
 
 impl Host {
@@ -54,6 +57,7 @@ impl Host {
             sandboxes: Prepared::default(),
             tenders: Prepared::default(),
             proven: OnceCell::new(),
+            closing: SetOnce::new(),
             cgroups,
             ids,
         }))
@@ -126,6 +130,11 @@ impl Host {
 
     pub fn ids(&self) -> &Ids {
         &self.ids
+    }
+
+    /// Ends all templates, and fails the starts that wait for one.
+    pub fn end_templates(&self) {
+        let _ = self.closing.set(());
     }
 
     /// Waits until the launchers have tidied up. All instances must be gone and dropped.

@@ -8,6 +8,7 @@ mod output;
 mod prepared;
 mod server;
 mod stream;
+mod template;
 mod unikernel;
 mod version;
 mod warm;
@@ -15,7 +16,7 @@ mod warm;
 use std::fmt::Display;
 use std::io::Write;
 
-pub use host::{Builtins, Host, SANDBOX_LAUNCHER, TENDER_LAUNCHER};
+pub use host::{Builtins, Host, SANDBOX_LAUNCHER, TEMPLATE, TENDER_LAUNCHER};
 pub use machine::{Knock, Machine};
 pub use output::printable;
 pub use stream::Stream;

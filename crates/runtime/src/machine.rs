@@ -1,9 +1,10 @@
+use std::fmt::Display;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
-use sandbox::{Exit, Process};
+use sandbox::{Exit, Process, Sandbox};
 use scheduler::{Ending, FailureKind};
 
 use crate::output::Output;
@@ -108,7 +109,8 @@ impl Machine {
         Ending { text, failure }
     }
 
-    /// Returns when it takes connections and, if it is a spare, has been warmed.
+    /// Returns when it takes connections and, if it is a spare, has been warmed. A copy was
+    /// warmed as a template.
     pub async fn ready(&self, spare: bool) -> Result<(), String> {
         match &self.body {
             Body::Server(running) => running.ready().await,
@@ -116,17 +118,53 @@ impl Machine {
                 running.ready(spare && self.recipe.workload.warm.is_empty()).await
             }
         }
-        for path in self.recipe.workload.warm.iter().filter(|_| spare) {
+        match self.recipe.workload.cloning().filter(|_| self.is_copy()) {
+            Some(cloning) => self.request("after_copy", &cloning.after_copy).await,
+            None if spare => self.warm().await,
+            None => Ok(()),
+        }
+    }
+
+    pub(crate) async fn warm(&self) -> Result<(), String> {
+        self.request("warm", &self.recipe.workload.warm).await
+    }
+
+    async fn request(&self, key: &str, paths: &[String]) -> Result<(), String> {
+        for path in paths {
             // Boxed, so that each instance's task does not carry room for an HTTP client.
-            let warmed = Box::pin(warm::request(self, &self.recipe.authority, path)).await;
-            warmed.map_err(|error| format!("its `warm` request for {path} failed: {error}"))?;
+            let status = Box::pin(warm::request(self, &self.recipe.authority, path)).await;
+            let failed =
+                |why: &dyn Display| format!("its `{key}` request for {path} failed: {why}");
+            // A copy whose own hook has failed must not serve.
+            match status.map_err(|error| failed(&error))? {
+                status if key == "after_copy" && !status.is_success() => {
+                    return Err(failed(&status));
+                }
+                _ => {}
+            }
         }
         Ok(())
+    }
+
+    pub(crate) fn sandbox(&self) -> Option<&Sandbox> {
+        match &self.body {
+            Body::Server(running) => Some(&running.sandbox),
+            Body::Unikernel(_) => None,
+        }
+    }
+
+    fn is_copy(&self) -> bool {
+        matches!(&self.body, Body::Server(running) if running.is_copy)
     }
 
     pub async fn terminate(&self) {
         self.asked_to_end.store(true, Ordering::Relaxed);
         match &self.body {
+            Body::Server(_)
+                if self.recipe.workload.cloning().is_some_and(|it| it.ends_abruptly) =>
+            {
+                self.kill()
+            }
             Body::Server(running) => running.sandbox.terminate().await,
             // Solo5 has no way to ask a guest to end.
             Body::Unikernel(running) => running.process.kill(),

@@ -12,25 +12,31 @@ use std::time::Duration;
 
 use config::{API_PORT, Invalid, Server, Workload};
 use parking_lot::Mutex;
-use sandbox::{DATA, Door, Error, Exit, HOME, Heard, Limits, Run, Sandbox, Wish};
+use sandbox::{
+    DATA, Door, Error, Exit, HOME, Heard, Limits, Run, Sandbox, Template, Wish, hook_variables,
+};
 use tokio::net::TcpStream;
 use tokio::sync::{oneshot, watch};
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 
 use crate::host::invalid;
 use crate::output::Output;
 use crate::{Host, Launch, Stream};
 
 const SETTLE: RangeInclusive<Duration> = Duration::from_micros(200)..=Duration::from_millis(25);
+/// Far more than a copy takes behind a full queue of others.
+const COPY_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(PartialEq)]
 pub(crate) struct Recipe {
     run: Run,
     name: String,
+    needs_hooks: bool,
 }
 
 pub(crate) struct Running {
     pub sandbox: Sandbox,
+    pub is_copy: bool,
     /// Where its output comes from, if it was prepared before it was launched.
     pipe: Mutex<Option<OwnedFd>>,
     /// Changes each time that the app listens on its port. False once it has ended.
@@ -81,6 +87,9 @@ impl Recipe {
             fixed.map(|(name, it)| (name, it.into())).into();
         variables.extend(plan.environment.iter().map(|(name, value)| (&**name, value.clone())));
         variables.extend(server.env.iter().map(|(name, value)| (&**name, fill(value))));
+        if server.cloning.is_some() {
+            variables.extend(hook_variables(|name| variables.get(name).cloned()));
+        }
         let assignment =
             |(name, value)| [OsString::from(name), "=".into(), value].into_iter().collect();
         let environment = variables.into_iter().map(assignment).collect();
@@ -99,7 +108,8 @@ impl Recipe {
             scratch: server.scratch,
             limits: Limits { processes: Some(server.processes), ..limits },
         };
-        Ok(Recipe { run, name })
+        let needs_hooks = server.cloning.as_ref().is_some_and(|it| !it.accepts_repeated_random);
+        Ok(Recipe { run, name, needs_hooks })
     }
 
     pub async fn launch(
@@ -113,13 +123,37 @@ impl Recipe {
             None => sandbox.run(&self.run, awaited, streams).await?,
             home => sandbox.run(&Run { home, ..self.run.clone() }, awaited, streams).await?,
         }
-        Ok(Running {
-            sandbox,
-            pipe: Mutex::new(pipe),
-            listening: watch::Sender::new(false),
-            connected: false.into(),
-            other_port: OnceLock::new(),
-        })
+        Ok(Running::new(sandbox, pipe, false))
+    }
+
+    /// Returns when the copy no longer depends on its template.
+    pub async fn copy(
+        &self,
+        host: &Host,
+        template: &Template,
+        awaited: bool,
+    ) -> Result<Running, Error> {
+        let (sandbox, mut pipe) = host.sandbox()?;
+        sandbox.copy(&self.run, awaited, template).await?;
+        let arrive = async {
+            loop {
+                match sandbox.hear().await {
+                    Heard::Prepared(output) => pipe = Some(output),
+                    Heard::Arrived => return Ok(()),
+                    Heard::Ended(Exit::Failed(error)) => return Err(error),
+                    Heard::Ended(exit) => return Err(Error::new(format!("its sandbox {exit}"))),
+                    _ => return Err(Error::new("its sandbox spoke out of turn")),
+                }
+            }
+        };
+        timeout(COPY_TIMEOUT, arrive)
+            .await
+            .map_err(|_| Error::new("its template does not answer"))??;
+        Ok(Running::new(sandbox, pipe, true))
+    }
+
+    pub fn needs_hooks(&self) -> bool {
+        self.needs_hooks
     }
 
     pub fn name(&self) -> &str {
@@ -132,6 +166,9 @@ impl Recipe {
 
     pub fn help(&self, running: &Running, host: &Host) -> String {
         let port = self.run.port;
+        if running.is_copy {
+            return "see that the app's own hooks work, or try it without `clone`".to_owned();
+        }
         if let Some(other) = running.other_port.get() {
             return format!(
                 "it listens on port {other} and not on {port}; give it {{port}}, or set `port = {other}`"
@@ -148,6 +185,17 @@ impl Recipe {
 }
 
 impl Running {
+    fn new(sandbox: Sandbox, pipe: Option<OwnedFd>, is_copy: bool) -> Running {
+        Running {
+            sandbox,
+            is_copy,
+            pipe: Mutex::new(pipe),
+            listening: watch::Sender::new(false),
+            connected: is_copy.into(),
+            other_port: OnceLock::new(),
+        }
+    }
+
     /// Some apps, such as Jupyter, listen for an instant to see that the port is free, and for good
     /// only later. A request must not be queued on that first socket, so an app gets a hundredth of
     /// the time that it has taken so far to close it.
@@ -155,7 +203,7 @@ impl Running {
         let start = Instant::now();
         let _ = self.listening.subscribe().wait_for(|listening| *listening).await;
         let settle = start.elapsed() / 100;
-        if settle >= *SETTLE.start() {
+        if settle >= *SETTLE.start() && !self.is_copy {
             sleep(settle.min(*SETTLE.end())).await;
         }
     }
@@ -188,6 +236,7 @@ impl Running {
             loop {
                 match self.sandbox.hear().await {
                     Heard::Prepared(pipe) => _ = sender.take().map(|sender| sender.send(pipe)),
+                    Heard::Arrived => {}
                     Heard::Listening => _ = self.listening.send_replace(true),
                     Heard::ListeningElsewhere(port) => _ = self.other_port.set(port),
                     Heard::Knock(Door::Port(port), socket) => {

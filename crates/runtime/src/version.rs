@@ -2,16 +2,23 @@ use std::os::fd::BorrowedFd;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use config::{App, Invalid, Program, Workload};
+use config::{App, Invalid, Lifetimes, Program, Workload};
 use labels::{Label, Per};
+use parking_lot::Mutex;
 use sandbox::{Cgroups, Limits};
 use scheduler::{Ending, FailureKind};
+use tokio::task::AbortHandle;
 
 use crate::machine::Body;
-use crate::{Host, Machine, server, unikernel};
+use crate::template::{self, Templates};
+use crate::{Host, Knock, Machine, server, unikernel};
 
 /// One version of one app, ready to be started any number of times.
-pub struct Version(pub(crate) Arc<Recipe>);
+pub struct Version {
+    recipe: Arc<Recipe>,
+    /// The task that keeps its template.
+    keeper: Mutex<Option<AbortHandle>>,
+}
 
 /// What differs between the instances of a version.
 #[derive(Default)]
@@ -26,6 +33,8 @@ pub struct Launch<'a> {
 
 pub(crate) struct Recipe {
     pub host: Arc<Host>,
+    pub app: String,
+    pub templates: Templates,
     /// The host name that `warm` requests are sent to.
     pub authority: String,
     pub workload: Workload,
@@ -65,41 +74,72 @@ impl Version {
                 Kind::Unikernel(unikernel::Recipe::new(host, unikernel, &workload, limits)?)
             }
         };
-        Ok(Version(Arc::new(Recipe {
+        let recipe = Arc::new(Recipe {
             host: host.clone(),
+            app: app.name.clone(),
+            templates: Templates::default(),
             authority: app.route.host.clone(),
             workload,
             kind,
             birth: (app.policy.per, app.policy.label.clone()),
-        })))
+        });
+        Ok(Version { recipe, keeper: Mutex::default() })
+    }
+
+    /// If the app is cloned, starts it for a template, unless it has one and `anew` is false. That
+    /// says whether it did. `answer` serves what the app asks of ppce until it is frozen.
+    pub fn keep_template(
+        &self,
+        anew: bool,
+        lifetimes: Lifetimes,
+        answer: impl Fn(Knock) + Send + Sync + 'static,
+    ) -> bool {
+        let mut keeper = self.keeper.lock();
+        if self.recipe.workload.cloning().is_none() || (keeper.is_some() && !anew) {
+            return false;
+        }
+        keeper.take().inspect(|task| task.abort());
+        self.recipe.templates.discard();
+        let keep = template::keep(self.recipe.clone(), lifetimes, Box::new(answer));
+        *keeper = Some(tokio::spawn(keep).abort_handle());
+        true
     }
 
     /// Whether instances of the other could stand in for this one's.
     pub fn same_as(&self, other: &Version) -> bool {
-        let (this, other) = (&self.0, &other.0);
+        let (this, other) = (&self.recipe, &other.recipe);
         this.workload == other.workload && this.kind == other.kind && this.birth == other.birth
     }
 
     /// The host's files and folders that a sandbox sees besides the system's. None for a unikernel.
     pub fn visible(&self) -> Option<&[PathBuf]> {
-        match &self.0.kind {
+        match &self.recipe.kind {
             Kind::Server(recipe) => Some(recipe.visible()),
             Kind::Unikernel(_) => None,
         }
     }
 
     pub async fn launch(&self, launch: Launch<'_>) -> Result<Machine, Ending> {
-        let Recipe { host, kind, .. } = &*self.0;
+        let Recipe { host, kind, workload, templates, .. } = &*self.recipe;
         let body = match kind {
+            Kind::Server(recipe) if workload.cloning().is_some() => {
+                Box::pin(templates.copy(recipe, host, launch.awaited)).await.map(Body::Server)
+            }
             Kind::Server(recipe) => recipe.launch(host, launch).await.map(Body::Server),
             Kind::Unikernel(recipe) => recipe.launch(host).await.map(Body::Unikernel),
         };
         match body {
-            Ok(body) => Ok(Machine::new(self.0.clone(), body)),
+            Ok(body) => Ok(Machine::new(self.recipe.clone(), body)),
             Err(error) => {
                 Err(Ending { failure: Some(failure_kind(&error)), text: error.to_string() })
             }
         }
+    }
+}
+
+impl Drop for Version {
+    fn drop(&mut self) {
+        self.keeper.lock().take().inspect(|task| task.abort());
     }
 }
 

@@ -1,19 +1,19 @@
 use std::error::Error;
 
 use bytes::Bytes;
-use http::Request;
 use http::header::{CONNECTION, HOST, USER_AGENT};
+use http::{Request, StatusCode};
 use http_body_util::{BodyExt, Empty};
 use hyper_util::rt::TokioIo;
 
 use crate::Machine;
 
-/// Asks a spare for `path` as nobody, and reads the answer to its end. Any status will do.
+/// Asks an instance for `path` as nobody, and reads the answer to its end.
 pub(crate) async fn request(
     machine: &Machine,
     host: &str,
     path: &str,
-) -> Result<(), Box<dyn Error + Send + Sync>> {
+) -> Result<StatusCode, Box<dyn Error + Send + Sync>> {
     let stream = TokioIo::new(machine.connect().await?);
     let (mut sender, connection) = hyper::client::conn::http1::handshake(stream).await?;
     let request = Request::get(path)
@@ -22,9 +22,9 @@ pub(crate) async fn request(
         .header(CONNECTION, "close");
     let request = request.body(Empty::<Bytes>::new())?;
     let exchange = async move {
-        let mut body = sender.send_request(request).await?.into_body();
+        let (head, mut body) = sender.send_request(request).await?.into_parts();
         while body.frame().await.transpose()?.is_some() {}
-        Ok(())
+        Ok(head.status)
     };
     tokio::join!(exchange, connection).0
 }

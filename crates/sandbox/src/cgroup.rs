@@ -139,6 +139,15 @@ impl Cgroups {
         Ok(Entrance { made, files: files.collect::<Result<_, _>>()? })
     }
 
+    /// What lets another process put a task in: the folder under cgroup v2, and else each `tasks`.
+    pub(crate) fn ways_in(&self) -> io::Result<Vec<OwnedFd>> {
+        let open = |folder: &Path| match self.unified {
+            true => File::open(folder),
+            false => OpenOptions::new().write(true).open(folder.join("tasks")),
+        };
+        self.distinct().map(|folder| open(folder).map(OwnedFd::from)).collect()
+    }
+
     /// Opens the files that hold the limits, which takes longer than writing them.
     pub(crate) fn dials(&self) -> io::Result<Dials> {
         let open = |controller, v1, v2| {

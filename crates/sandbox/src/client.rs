@@ -12,8 +12,9 @@ use tokio::net::TcpStream;
 use tokio::sync::{SetOnce, oneshot, watch};
 
 use crate::channel::{self, Channel};
+use crate::clone::Likeness;
 use crate::protocol::{Order, Report, Request};
-use crate::{Base, Context, Door, Error, Exit, Launcher, Process, Run};
+use crate::{Base, Context, Door, Error, Exit, Frozen, Launcher, Process, Run, Template};
 
 /// An early connection that has lain for longer says nothing of whether the app is still there.
 const FRESH: Duration = Duration::from_millis(20);
@@ -31,11 +32,17 @@ pub struct Sandbox {
     sound: watch::Sender<u64>,
     /// Who waits for a connection, at most one for each request in flight. None once it has ended.
     waiting: Mutex<Option<VecDeque<oneshot::Sender<io::Result<OwnedFd>>>>>,
+    /// Who waits for an image or a lesson.
+    examiner: Mutex<Option<oneshot::Sender<Examined>>>,
 }
+
+type Examined = Result<(Option<Likeness>, OwnedFd), Error>;
 
 pub enum Heard {
     /// It is ready for any app, whose output will come through this pipe.
     Prepared(OwnedFd),
+    /// The copy is whole, and needs its template no more.
+    Arrived,
     Listening,
     ListeningElsewhere(u16),
     Knock(Door, OwnedFd),
@@ -58,6 +65,7 @@ impl Sandbox {
             checks: AtomicU64::new(0),
             sound: watch::Sender::new(0),
             waiting: Mutex::new(Some(VecDeque::new())),
+            examiner: Mutex::default(),
         })
     }
 
@@ -69,7 +77,40 @@ impl Sandbox {
         connect_early: bool,
         streams: &[BorrowedFd<'_>],
     ) -> Result<(), Error> {
-        match self.channel.send(&Order { run, connect_early }, streams).await {
+        self.order(&Order { run, connect_early, copy: None }, streams).await
+    }
+
+    /// As [`Sandbox::run`], but the app is a copy of `template`.
+    pub async fn copy(
+        &self,
+        run: &Run,
+        connect_early: bool,
+        template: &Template,
+    ) -> Result<(), Error> {
+        let order = Order { run, connect_early, copy: Some(template.likeness) };
+        self.order(&order, &[template.moorings()]).await
+    }
+
+    /// Takes an image of the app, which goes on running.
+    pub async fn freeze(&self, needs_hooks: bool) -> Result<Frozen, Error> {
+        let (likeness, parcel) = self.examine(&Request::Freeze { needs_hooks }).await?;
+        Ok(Frozen { likeness: likeness.ok_or_else(|| Error::new("it gave no image"))?, parcel })
+    }
+
+    /// Which pages this copy has touched, for [`Template::learn`].
+    pub async fn study(&self) -> Result<OwnedFd, Error> {
+        self.examine(&Request::Study).await.map(|(_, lesson)| lesson)
+    }
+
+    async fn examine(&self, request: &Request) -> Examined {
+        let (sender, answer) = oneshot::channel();
+        *self.examiner.lock() = Some(sender);
+        self.channel.send(request, &[]).await.context("reach its sandbox")?;
+        answer.await.map_err(|_| Error::new("it has ended"))?
+    }
+
+    async fn order(&self, order: &Order<&Run>, fds: &[BorrowedFd<'_>]) -> Result<(), Error> {
+        match self.channel.send(order, fds).await {
             // It has died, and `hear` will say why.
             Err(error) if error.raw_os_error().is_some() => Ok(()),
             result => result.context("describe the app"),
@@ -123,6 +164,11 @@ impl Sandbox {
                     Ok(output) => return Heard::Prepared(output),
                     Err(_) => exit = fd.context("take its output").err().map(Exit::Failed),
                 },
+                Report::Arrived => return Heard::Arrived,
+                Report::Examined(result) => {
+                    let result = result.and_then(|it| Ok((it, fd.context("take its answer")?)));
+                    let _ = self.examiner.lock().take().map(|sender| sender.send(result));
+                }
                 Report::Listening => {
                     *self.early.lock() = fd.ok().map(|socket| (socket, Instant::now()));
                     return Heard::Listening;
@@ -145,6 +191,7 @@ impl Sandbox {
             }
         }
         self.waiting.lock().take();
+        self.examiner.lock().take();
         if exit == Some(Exit::Status(0)) {
             self.sound.send_replace(u64::MAX);
         }

@@ -25,6 +25,12 @@ impl Error {
     pub fn help(self, help: impl Into<String>) -> Error {
         Error { help: Some(help.into()), ..self }
     }
+
+    /// Cut to fit in a message, for one that holds names of the app's choosing.
+    pub(crate) fn shortened(mut self) -> Error {
+        self.message.truncate(self.message.floor_char_boundary(4096));
+        self
+    }
 }
 
 impl<T, E: Into<std::io::Error>> Context<T> for Result<T, E> {

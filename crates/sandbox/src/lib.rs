@@ -1,13 +1,14 @@
 //! The launcher, from which every instance descends, and the sandbox for unmodified Linux servers.
 //!
 //! The server holds a [`Launcher`] and, through it, a [`Sandbox`] per instance. The code in
-//! `launcher::process` and `init` runs in other processes.
+//! `launcher::process`, `init` and most of `clone` runs in other processes.
 
 #![allow(unsafe_code)]
 
 mod cgroup;
 pub mod channel;
 mod client;
+mod clone;
 mod error;
 mod ids;
 mod init;
@@ -19,9 +20,10 @@ mod view;
 
 pub use cgroup::{Cgroups, Limits};
 pub use client::{Heard, Sandbox};
+pub use clone::{Frozen, Template, hook_variables, template_main};
 pub use error::{Context, Error};
 pub use ids::Ids;
 pub use init::{DATA, FileServer, check_fuse, landlock_version, launcher_main};
 pub use launcher::{Allocator, Child, Exit, Kind, Launcher, Process, serve};
 pub use protocol::{Door, Run};
-pub use view::{Base, HOME, Plan, Wish};
+pub use view::{Base, HOME, Plan, SCRATCH, Wish};

@@ -5,8 +5,9 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
+use crate::clone::Likeness;
 use crate::view::Step;
-use crate::{Exit, Limits};
+use crate::{Error, Exit, Limits};
 
 /// The part of a sandbox that is the same for every app.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -44,12 +45,14 @@ pub enum Door {
     Files,
 }
 
-/// May come with a standard input and output for the app.
+/// May come with a standard input and output for the app, or with the way to its template.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Order<R = Run> {
     pub run: R,
     /// A request is waiting, so a quick app is connected to as soon as it listens.
     pub connect_early: bool,
+    /// The app is not executed, but copied from a template.
+    pub copy: Option<Likeness>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -60,12 +63,18 @@ pub(crate) enum Request {
     Check,
     /// Sends SIGTERM to each process, and ends when they have.
     Stop,
+    /// Asks for an image of the app.
+    Freeze { needs_hooks: bool },
+    /// Asks which pages a copy has touched.
+    Study,
 }
 
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Report {
     /// Comes with the pipe that the app's output will go to.
     Prepared,
+    /// The copy is whole, and needs its template no more.
+    Arrived,
     /// May come with a connection, if one was asked for.
     Listening,
     ListeningElsewhere(u16),
@@ -74,5 +83,7 @@ pub(crate) enum Report {
     /// Comes with a socket.
     Knock(Door),
     Sound,
+    /// Answers a `Freeze` or a `Study`, and comes with what was asked for.
+    Examined(Result<Option<Likeness>, Error>),
     Exited(Exit),
 }

@@ -19,6 +19,8 @@ const MAX_BACKOFFS: usize = 100_000;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Settings {
     pub spares: usize,
+    /// Demand raises the number of spares up to this.
+    pub max_spares: usize,
     pub idle: Duration,
     pub max_age: Duration,
     pub start_timeout: Duration,
@@ -118,6 +120,9 @@ impl<R: Runtime> Pool<R> {
         }
         let earlier = state.earlier(key);
         let spare = state.spares.take();
+        if spare.as_ref().is_none_or(|spare| !spare.started.initialized()) {
+            self.note_miss(state);
+        }
         let instance = spare.clone().map_or_else(|| state.add(self, &runtime), Ok)?;
 
         assert!(instance.owner.set(key.clone()).is_ok(), "a claimed instance was among the spares");
@@ -139,9 +144,9 @@ impl<R: Runtime> Pool<R> {
                 if !fresh {
                     instance.changed.notify_one();
                 }
-                self.refill_soon(state);
             }
         }
+        self.refill_soon(state);
         Ok(Lease(instance))
     }
 

@@ -9,23 +9,34 @@ use tokio::time::Instant;
 
 use crate::backoff::Backoff;
 use crate::pool::Members;
-use crate::{Id, Instance, Pool, Refused, Runtime, life};
+use crate::{Id, Instance, Pool, Refused, Runtime, Settings, life};
 
 /// Lets the request that took a spare be answered before its successor competes for a core.
 const PAUSE: Duration = Duration::from_millis(1);
 /// More at once would only make each slower, and push them past their `start_timeout`.
 const MAX_STARTING: usize = 8;
+/// Each time that this passes with a spare for every claim, those that demand has added are halved.
+const EBB: Duration = Duration::from_secs(10);
 
 pub(crate) struct Spares<R: Runtime> {
     /// Oldest first.
     queue: VecDeque<Arc<Instance<R>>>,
     pub backoff: Backoff,
     refill_planned: bool,
+    /// How many demand has added to the app's `spares`. While there are any, a task lowers it.
+    added: usize,
+    /// Whether a claim has found none ready since that task last looked.
+    missed: bool,
 }
 
 impl<R: Runtime> Spares<R> {
     pub fn new() -> Self {
-        Spares { queue: VecDeque::new(), backoff: Backoff::default(), refill_planned: false }
+        let (queue, backoff) = Default::default();
+        Spares { queue, backoff, refill_planned: false, added: 0, missed: false }
+    }
+
+    fn wanted(&self, settings: &Settings) -> usize {
+        (settings.spares + self.added).min(settings.max_spares.max(settings.spares))
     }
 
     /// One that is ready, or else the one that is furthest on.
@@ -49,8 +60,44 @@ impl<R: Runtime> Pool<R> {
         self.launch_spare(&mut self.state.lock(), true)
     }
 
+    /// Ends the spares. New ones take their place.
+    pub fn replace_spares(self: &Arc<Self>) {
+        let mut state = self.state.lock();
+        for spare in state.spares.queue.clone() {
+            state.stop(&spare, Duration::ZERO, None);
+        }
+    }
+
+    /// A claim has found no spare ready, so from now on one more is kept.
+    pub(crate) fn note_miss(self: &Arc<Self>, state: &mut Members<R>) {
+        let (room, spares) =
+            (state.settings.max_spares.saturating_sub(state.settings.spares), &mut state.spares);
+        spares.missed = true;
+        if spares.added < room {
+            spares.added += 1;
+            if spares.added == 1 {
+                tokio::spawn(self.clone().ebb());
+            }
+        }
+    }
+
+    async fn ebb(self: Arc<Self>) {
+        loop {
+            tokio::time::sleep(EBB).await;
+            let mut state = self.state.lock();
+            if !std::mem::take(&mut state.spares.missed) {
+                state.spares.added /= 2;
+                self.refill(&mut state);
+            }
+            if state.spares.added == 0 {
+                return;
+            }
+        }
+    }
+
     pub(crate) fn refill_soon(self: &Arc<Self>, state: &mut Members<R>) {
-        let short = state.runtime.is_some() && state.spares.kept().count() < state.settings.spares;
+        let short = state.runtime.is_some()
+            && state.spares.kept().count() < state.spares.wanted(&state.settings);
         if !short || std::mem::replace(&mut state.spares.refill_planned, true) {
             return;
         }
@@ -65,7 +112,7 @@ impl<R: Runtime> Pool<R> {
 
     /// Brings the spares towards their number. It runs again whenever an instance is ready or gone.
     pub(crate) fn refill(self: &Arc<Self>, state: &mut Members<R>) {
-        let wanted = state.settings.spares;
+        let wanted = state.spares.wanted(&state.settings);
         for surplus in state.spares.kept().skip(wanted).cloned().collect::<Vec<_>>() {
             state.stop(&surplus, Duration::ZERO, None);
         }

@@ -15,6 +15,7 @@ use tokio::time::{Instant, sleep};
 const SECOND: Duration = Duration::from_secs(1);
 const SETTINGS: Settings = Settings {
     spares: 0,
+    max_spares: 0,
     idle: Duration::from_secs(60),
     max_age: Duration::from_secs(3600),
     start_timeout: Duration::from_secs(30),

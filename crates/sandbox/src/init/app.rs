@@ -12,7 +12,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::sync::OnceLock;
 
 use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
-use rustix::process::Pid;
+use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
 use rustix::thread::{CapabilitySet, LinkNameSpaceType, move_into_link_name_space};
 
 use super::{confine, network};
@@ -136,6 +136,14 @@ impl App {
             signal(&self.shared.go)
         };
         launch().context("launch the app")
+    }
+
+    /// Has it end, so that a copy can take its pid.
+    pub fn dismiss(&self) -> Result<(), Error> {
+        kill_process(self.pid, Signal::KILL).context("end the app's process")?;
+        rustix::io::retry_on_intr(|| waitpid(Some(self.pid), WaitOptions::empty()))
+            .context("end the app's process")
+            .map(drop)
     }
 
     /// Why it ended without having executed the app, if it did.

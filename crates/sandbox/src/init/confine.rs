@@ -29,7 +29,7 @@ pub fn landlock_version() -> Option<i64> {
 }
 
 /// After this no program can gain a capability by being executed.
-pub(super) fn empty_bounding_set() -> rustix::io::Result<()> {
+pub(crate) fn empty_bounding_set() -> rustix::io::Result<()> {
     for bit in 0..64 {
         let capability = CapabilitySet::from_bits_retain(1 << bit);
         match rustix::thread::remove_capability_from_bounding_set(capability) {
@@ -67,7 +67,7 @@ pub(super) fn drop_privileges(child: &Child<'_>) -> Result<(), Error> {
     keep_only(CapabilitySet::SYS_PTRACE).context("drop capabilities")
 }
 
-pub(super) fn keep_only(kept: CapabilitySet) -> rustix::io::Result<()> {
+pub(crate) fn keep_only(kept: CapabilitySet) -> rustix::io::Result<()> {
     let sets =
         CapabilitySets { effective: kept, permitted: kept, inheritable: CapabilitySet::empty() };
     set_capabilities(None, sets)
@@ -133,7 +133,7 @@ fn allow_data(rules: &OwnedFd) -> io::Result<()> {
 }
 
 /// Puts this process under finished rules.
-pub(super) fn restrict(rules: &OwnedFd) -> io::Result<()> {
+pub(crate) fn restrict(rules: &OwnedFd) -> io::Result<()> {
     // SAFETY: it takes a descriptor and flags.
     check(unsafe { libc::syscall(libc::SYS_landlock_restrict_self, rules.as_raw_fd(), 0) })
         .map(drop)

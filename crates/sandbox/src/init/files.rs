@@ -75,6 +75,10 @@ impl Files {
         Ok(Files { code, device, memory, server: None })
     }
 
+    pub fn server(&self) -> Option<Pid> {
+        self.server.as_ref().map(|(pid, _)| *pid)
+    }
+
     /// Readable when a file server should be started.
     pub fn watched(&self) -> &OwnedFd {
         self.server.as_ref().map_or(&self.device, |(_, died)| died)

@@ -3,7 +3,7 @@
 //! all the others.
 
 mod app;
-mod confine;
+pub(crate) mod confine;
 mod files;
 mod network;
 mod root;
@@ -18,7 +18,9 @@ use rustix::thread::{UnshareFlags, unshare_unsafe};
 
 pub use confine::landlock_version;
 pub use files::{DATA, FileServer, check_fuse};
+pub(crate) use network::BACKLOG;
 
+use crate::clone::berth::Berth;
 use crate::launcher::{NAMESPACE_REMEDY, watch_children};
 use crate::protocol::{Order, Prepare, Report};
 use crate::seccomp::{self, Program};
@@ -27,7 +29,7 @@ use app::App;
 use confine::Rules;
 use files::Files;
 use root::Root;
-use supervise::Watched;
+use supervise::{Start, Watched};
 
 /// Compiled once, in the launcher.
 static LAST_FILTER: LazyLock<Program> = LazyLock::new(|| seccomp::x86_64::last().compile());
@@ -72,8 +74,8 @@ fn live(child: &mut Child<'_>) -> Result<Exit, Error> {
     tell(child, &Report::Prepared, Some(output))?;
 
     // The host's files are needed up to `enter`.
-    let (Order { run, connect_early }, streams) = child.receive::<Order>()?;
-    if let [input, output] = &streams[..] {
+    let (Order { run, connect_early, copy }, mut fds) = child.receive::<Order>()?;
+    if let [input, output] = &fds[..] {
         rustix::stdio::dup2_stdin(input)
             .and(rustix::stdio::dup2_stdout(output))
             .context("set up its streams")?;
@@ -94,14 +96,23 @@ fn live(child: &mut Child<'_>) -> Result<Exit, Error> {
     let door = |port: &u16| network::open_door(*port).map(|socket| (*port, socket));
     let doors = run.doors.iter().map(door).collect::<Result<_, _>>().context("open its ports")?;
     let rules = rules.finish(run.files)?;
+    let berth = copy.map(|likeness| Berth::new(likeness, &child.cgroup)).transpose()?;
     root.enter()?;
-    app.launch(&run, rules)?;
+    let start = match berth {
+        None => app.launch(&run, rules).map(|()| Start::Cold(listener))?,
+        Some(berth) => {
+            app.dismiss()?;
+            let template =
+                fds.pop().ok_or(rustix::io::Errno::MFILE).context("reach its template")?;
+            Start::Copy(berth.receive(template, rules)?)
+        }
+    };
     // The app cannot reach this process, which hears nothing from it before the next step.
     confine::drop_privileges(child)?;
     supervise::run(
         child,
         &app,
-        Watched { listener, exits: &exits, doors, files },
+        Watched { start, exits: &exits, doors, files },
         run.port,
         connect_early,
     )

@@ -12,7 +12,7 @@ use rustix::thread::{UnshareFlags, unshare_unsafe};
 use crate::error::check;
 
 /// Many first requests arrive at once, and a full backlog costs each a second.
-const BACKLOG: i32 = 4096;
+pub(crate) const BACKLOG: i32 = 4096;
 
 /// A call to `listen`, in which the app waits until it is answered.
 pub(super) struct Call<'a> {

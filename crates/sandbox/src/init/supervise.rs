@@ -1,18 +1,22 @@
 //! What a sandbox's first process does while the app runs.
 
 use std::net::SocketAddr;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 use rustix::net::{SocketFlags, accept_with};
-use rustix::process::{WaitOptions, wait};
+use rustix::process::{Pid, WaitOptions, wait};
 
 use super::app::App;
 use super::files::Files;
 use super::network::{self, Call};
 use super::tell;
+use crate::clone::Likeness;
+use crate::clone::berth::Arrival;
+use crate::clone::freeze::{Original, freeze};
+use crate::clone::study::study;
 use crate::launcher::child_signals;
 use crate::protocol::{Report, Request};
 use crate::{Child, Context, Door, Error, Exit};
@@ -22,12 +26,18 @@ const EARLY: Duration = Duration::from_millis(10);
 
 /// What it waits on, besides the server.
 pub(super) struct Watched<'a> {
-    /// Reports the app's calls to `listen`.
-    pub listener: &'a OwnedFd,
+    pub start: Start<'a>,
     pub exits: &'a OwnedFd,
     /// Listening sockets, by their ports.
     pub doors: Vec<(u16, OwnedFd)>,
     pub files: Option<Files>,
+}
+
+/// What tells that the app is ready.
+pub(super) enum Start<'a> {
+    /// It reports the app's calls to `listen`.
+    Cold(&'a OwnedFd),
+    Copy(Arrival),
 }
 
 struct Supervisor {
@@ -44,7 +54,7 @@ struct Supervisor {
 pub(super) fn run(
     child: &mut Child<'_>,
     app: &App,
-    Watched { listener, exits, doors, mut files }: Watched<'_>,
+    Watched { mut start, exits, doors, mut files }: Watched<'_>,
     port: u16,
     connect_early: bool,
 ) -> Result<Exit, Error> {
@@ -57,20 +67,31 @@ pub(super) fn run(
         stopping: false,
         exit: None,
     };
+    if let Start::Copy(arrival) = &start {
+        arrival.release()?;
+        tell(child, &Report::Arrived, None)?;
+        state.announce_if_reseeded(child, arrival)?;
+    }
     loop {
+        let starting = match &start {
+            Start::Cold(listener) => Some(listener.as_fd()),
+            Start::Copy(arrival) => arrival.watched(),
+        };
         let others =
             doors.iter().map(|(_, socket)| socket).chain(files.as_ref().map(Files::watched));
-        let all = [&child.channel, listener, exits].into_iter().chain(others);
-        let mut fds: Vec<PollFd<'_>> = all.map(|fd| PollFd::new(fd, PollFlags::IN)).collect();
+        let all =
+            [&child.channel, exits].into_iter().chain(others).map(AsFd::as_fd).chain(starting);
+        let mut fds: Vec<PollFd<'_>> =
+            all.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
         rustix::io::retry_on_intr(|| poll(&mut fds, None)).context("wait")?;
         let events: Vec<PollFlags> = fds.iter().map(PollFd::revents).collect();
-        let [asked, called, exited] = [0, 1, 2].map(|index| events[index]);
-        for ((port, door), _) in doors.iter().zip(&events[3..]).filter(|(_, it)| !it.is_empty()) {
+        let (asked, exited, called) = (events[0], events[1], starting.and(events.last().copied()));
+        for ((port, door), _) in doors.iter().zip(&events[2..]).filter(|(_, it)| !it.is_empty()) {
             if let Ok(socket) = accept_with(door, SocketFlags::NONBLOCK | SocketFlags::CLOEXEC) {
                 tell(child, &Report::Knock(Door::Port(*port)), Some(socket))?;
             }
         }
-        let wanted = files.as_mut().filter(|_| !events[3 + doors.len()].is_empty());
+        let wanted = files.as_mut().filter(|_| !events[2 + doors.len()].is_empty());
         if let Some(channel) = wanted.and_then(Files::start_server) {
             tell(child, &Report::Knock(Door::Files), Some(channel))?;
         }
@@ -80,14 +101,19 @@ pub(super) fn run(
                 return app.failure().map_or(Ok(exit), Err);
             }
         }
-        if let Some(call) =
-            called.contains(PollFlags::IN).then(|| Call::receive(listener)).flatten()
-        {
-            state.listen(child, call)?;
+        match &mut start {
+            _ if called.is_none_or(|it| !it.contains(PollFlags::IN)) => {}
+            Start::Cold(listener) => {
+                Call::receive(listener).map_or(Ok(()), |call| state.listen(child, call))?;
+            }
+            Start::Copy(arrival) => {
+                arrival.hear()?;
+                state.announce_if_reseeded(child, arrival)?;
+            }
         }
         if !asked.is_empty() {
             let request = child.receive()?.0;
-            state.obey(child, app, &request)?;
+            state.obey(child, app, files.as_ref(), &request)?;
         }
     }
 }
@@ -118,13 +144,7 @@ impl Supervisor {
         match socket.zip(name.and_then(|name| SocketAddr::try_from(name).ok())) {
             Some((socket, address)) if address.port() == self.port => {
                 if call.perform(socket) {
-                    self.address = Some(address);
-                    let early = self.connect_until.take().filter(|until| Instant::now() < *until);
-                    tell(
-                        child,
-                        &Report::Listening,
-                        early.and_then(|_| network::connect(address).ok()),
-                    )?;
+                    self.announce(child, address)?;
                 }
             }
             Some((_, address)) if !self.told_elsewhere => {
@@ -137,8 +157,40 @@ impl Supervisor {
         Ok(())
     }
 
-    fn obey(&mut self, child: &Child<'_>, app: &App, request: &Request) -> Result<(), Error> {
+    /// Until then no connection is made to a copy.
+    fn announce_if_reseeded(&mut self, child: &Child<'_>, arrival: &Arrival) -> Result<(), Error> {
+        arrival.address().map_or(Ok(()), |address| self.announce(child, address))
+    }
+
+    fn announce(&mut self, child: &Child<'_>, address: SocketAddr) -> Result<(), Error> {
+        self.address = Some(address);
+        let early = self.connect_until.take().filter(|until| Instant::now() < *until);
+        tell(child, &Report::Listening, early.and_then(|_| network::connect(address).ok()))
+    }
+
+    fn obey(
+        &mut self,
+        child: &Child<'_>,
+        app: &App,
+        files: Option<&Files>,
+        request: &Request,
+    ) -> Result<(), Error> {
+        let answer = |result: Result<(Option<Likeness>, OwnedFd), Error>| match result {
+            Ok((likeness, fd)) => tell(child, &Report::Examined(Ok(likeness)), Some(fd)),
+            Err(error) => tell(child, &Report::Examined(Err(error.shortened())), None),
+        };
         match request {
+            Request::Freeze { needs_hooks } => {
+                let original = Original {
+                    pid: app.pid.as_raw_pid(),
+                    address: self.address.ok_or_else(|| Error::new("it does not listen"))?,
+                    has_data: files.is_some(),
+                    file_server: files.and_then(Files::server).map(Pid::as_raw_pid),
+                    needs_hooks: *needs_hooks,
+                };
+                answer(freeze(&original).map(|(likeness, parcel)| (Some(likeness), parcel)))
+            }
+            Request::Study => answer(study().context("read its page maps").map(|it| (None, it))),
             Request::Connect => match self.address.ok_or(Errno::NOTCONN).and_then(network::connect)
             {
                 Ok(socket) => tell(child, &Report::Connected(Ok(())), Some(socket)),

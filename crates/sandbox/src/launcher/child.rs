@@ -1,5 +1,6 @@
 //! The first steps of each child, and the process state that it inherits.
 
+use std::ffi::CStr;
 use std::io;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 
@@ -21,7 +22,7 @@ use crate::{Cgroups, Context, Error, Ids, Limits};
 pub struct Child<'a> {
     pub channel: OwnedFd,
     pub ids: &'a Ids,
-    cgroup: Cgroups,
+    pub(crate) cgroup: Cgroups,
     progress: Progress,
     /// Untouched memory. Clearing a buffer would cost a fault for each of its pages.
     buffer: &'a mut [u8],
@@ -119,10 +120,10 @@ pub(crate) unsafe fn close_all_but<const N: usize>(kept: [Option<&OwnedFd>; N]) 
 }
 
 /// Sets what all children inherit, and returns a descriptor that is readable when one has exited.
-pub(super) fn prepare_parent() -> io::Result<OwnedFd> {
+pub(crate) fn prepare_parent(name: &CStr) -> io::Result<OwnedFd> {
     // Out of reach of the terminal's signals, so that it is there to tidy up after the server.
     rustix::process::setsid()?;
-    rustix::thread::set_name(c"ppce-launcher")?;
+    rustix::thread::set_name(name)?;
     rustix::thread::set_no_new_privs(true)?;
     rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
     // A core dump would put a user's data on the host. Only a limit of exactly 1 also stops a dump

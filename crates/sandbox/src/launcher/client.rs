@@ -91,14 +91,7 @@ impl Launcher {
         let (ours, theirs) = channel::pair(SocketType::SEQPACKET)?;
         let channel = Arc::new(Channel::new(ours)?);
         channel.try_send(&self.setup, &[])?;
-        let mut process = std::process::Command::new(EXECUTABLE)
-            .arg0("ppce")
-            .arg(self.argument)
-            .env_clear()
-            .current_dir("/")
-            .stdin(theirs)
-            .stdout(Stdio::null())
-            .spawn()?;
+        let mut process = execute(self.argument, theirs)?;
         let (commands, queue) = mpsc::unbounded_channel();
         let children: Children = Arc::new(Mutex::new(Some(HashMap::new())));
         let (table, weak) = (children.clone(), Arc::downgrade(&channel));
@@ -143,6 +136,18 @@ impl Drop for Process {
     fn drop(&mut self) {
         self.kill();
     }
+}
+
+/// Executes this program afresh, with nothing but one argument and a channel as its input.
+pub(crate) fn execute(argument: &str, channel: OwnedFd) -> std::io::Result<std::process::Child> {
+    std::process::Command::new(EXECUTABLE)
+        .arg0("ppce")
+        .arg(argument)
+        .env_clear()
+        .current_dir("/")
+        .stdin(channel)
+        .stdout(Stdio::null())
+        .spawn()
 }
 
 async fn write(channel: &Channel, mut queue: mpsc::UnboundedReceiver<(Command, Option<OwnedFd>)>) {

@@ -15,8 +15,10 @@ use serde::{Deserialize, Serialize};
 
 pub use allocator::Allocator;
 pub use child::Child;
-pub(crate) use child::{child_signals, close_all_but, watch_children};
+pub(crate) use child::{child_signals, close_all_but, prepare_parent, watch_children};
+pub(crate) use client::execute;
 pub use client::{Launcher, Process};
+pub(crate) use process::CLONE_INTO_CGROUP;
 pub use process::serve;
 
 use crate::{Cgroups, Error, Ids};

@@ -15,7 +15,7 @@ use crate::error::check;
 use crate::{Cgroups, Context, Error, channel, spread};
 
 /// Not in the libc crate as a 64-bit value.
-const CLONE_INTO_CGROUP: u64 = 1 << 33;
+pub(crate) const CLONE_INTO_CGROUP: u64 = 1 << 33;
 
 struct State<'a> {
     kind: &'a Kind,
@@ -33,7 +33,7 @@ pub fn serve(kind: &Kind) -> Result<(), Error> {
     let server = rustix::stdio::stdin();
     let first = channel::receive::<Setup>(server, &mut vec![0; 16 << 10]);
     let Some((mut setup, _)) = first.context("hear from the server")? else { return Ok(()) };
-    let exits = child::prepare_parent().context("prepare the launcher")?;
+    let exits = child::prepare_parent(c"ppce-launcher").context("prepare the launcher")?;
     setup.cgroups.sweep();
     setup.cgroups = setup.cgroups.child(&format!("ppce-{}", std::process::id()));
 

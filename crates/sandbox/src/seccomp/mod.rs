@@ -75,6 +75,12 @@ impl Program {
         self.install_with(0).map(drop)
     }
 
+    pub(crate) fn install_in_all_threads(&self) -> io::Result<()> {
+        // Without the second flag, a failure would be told as a thread's id.
+        self.install_with(libc::SECCOMP_FILTER_FLAG_TSYNC | libc::SECCOMP_FILTER_FLAG_TSYNC_ESRCH)
+            .map(drop)
+    }
+
     pub(crate) fn install_with_listener(&self) -> io::Result<OwnedFd> {
         let fd = self.install_with(libc::SECCOMP_FILTER_FLAG_NEW_LISTENER)?;
         // SAFETY: with that flag the call returns a new descriptor.

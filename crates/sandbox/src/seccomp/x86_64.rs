@@ -74,7 +74,7 @@ const APP: &[i64] = &[
 ];
 
 /// What the launcher and a sandbox's first process need besides, and an app loses.
-const SET_UP: [i64; 8] = [
+const SET_UP: [i64; 11] = [
     SYS_unshare,
     SYS_setns,
     SYS_mount,
@@ -83,6 +83,10 @@ const SET_UP: [i64; 8] = [
     SYS_sethostname,
     SYS_pidfd_getfd,
     SYS_clone3,
+    // For freezing an app.
+    SYS_ptrace,
+    SYS_kcmp,
+    SYS_get_robust_list,
 ];
 
 /// All that a file server may call. It can open nothing, so it has only what it is handed.
@@ -125,6 +129,14 @@ pub(crate) fn inherited() -> Filter {
 
 /// Stacked on the allow-list just before the app runs, to take the set-up calls off it.
 pub(crate) fn last() -> Filter {
+    let mut filter = for_copy();
+    // This is how ppce learns that the app is ready, without polling.
+    filter.set(SYS_listen, Action::Notify);
+    filter
+}
+
+/// The same for a copy, which listens already.
+pub(crate) fn for_copy() -> Filter {
     let mut filter = Filter::new(Action::Allow);
     for call in SET_UP {
         filter.set(call, Action::Fail(EPERM));
@@ -140,7 +152,5 @@ pub(crate) fn last() -> Filter {
         | CLONE_NEWCGROUP;
     filter.set(SYS_clone, Action::Fail(EPERM));
     filter.allow_if(SYS_clone, &[Test::Lacks(0, namespaces.cast_unsigned())]);
-    // This is how ppce learns that the app is ready, without polling.
-    filter.set(SYS_listen, Action::Notify);
     filter
 }

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 
 use super::HOME;
 use crate::Ids;
+use crate::clone::hooks;
 
 const COPIED: [&str; 21] = [
     "R",
@@ -55,10 +56,15 @@ pub(super) fn write(etc: &Path, ids: &Ids, hidden: &[PathBuf]) -> io::Result<()>
         ("hostname", "ppce\n".to_owned()),
         ("nsswitch.conf", "passwd: files\ngroup: files\nhosts: files\n".to_owned()),
     ] {
-        fs::write(etc.join(name), text)?;
-        fs::set_permissions(etc.join(name), Permissions::from_mode(0o644))?;
+        file(&etc.join(name), text.as_bytes())?;
     }
-    Ok(())
+    ["ppce", "ppce/python", "ppce/node"].iter().try_for_each(|name| folder(&etc.join(name)))?;
+    hooks::FILES.iter().try_for_each(|(name, bytes)| file(&etc.join(name), bytes))
+}
+
+fn file(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    fs::write(path, bytes)?;
+    fs::set_permissions(path, Permissions::from_mode(0o644))
 }
 
 /// Copies what anybody on the host may read.

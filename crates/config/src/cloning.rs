@@ -1,0 +1,36 @@
+use crate::app::paths;
+use crate::{AppSpec, Invalid};
+
+/// How an app's instances are copied from a template.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Cloning {
+    pub accepts_repeated_random: bool,
+    /// Paths that each copy is asked for before it serves.
+    pub after_copy: Vec<String>,
+    /// It is killed with no SIGTERM, as an orderly exit would cost more than the copy did.
+    pub ends_abruptly: bool,
+}
+
+impl Cloning {
+    /// None without `clone = true`. The keys that go with it may stay, so that it can be turned off.
+    pub(crate) fn new(spec: &AppSpec) -> Result<Option<Cloning>, Invalid> {
+        let after_copy = paths("after_copy", spec.after_copy.clone().unwrap_or_default())?;
+        if spec.clone != Some(true) {
+            return Ok(None);
+        }
+        if spec.home == Some(true) {
+            return Err(Invalid::new(
+                "clone",
+                "a template starts before it has a user or her home",
+            )
+            .help("remove `clone` or `home`"));
+        }
+        let per_request =
+            spec.per.as_deref().is_some_and(|per| per.eq_ignore_ascii_case("request"));
+        Ok(Some(Cloning {
+            accepts_repeated_random: spec.accept_repeated_random.unwrap_or(false),
+            after_copy,
+            ends_abruptly: per_request && spec.stop_timeout.is_none(),
+        }))
+    }
+}

@@ -1,0 +1,137 @@
+//! The part of a sandbox's first process that takes in a copy, where it would execute an app.
+
+use std::fs::{self, File};
+use std::io;
+use std::net::{Shutdown, SocketAddr};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::time::Duration;
+
+use rustix::net::SocketType;
+use rustix::process::{PidfdFlags, getpid, pidfd_open};
+use rustix::thread::{UnshareFlags, unshare_unsafe};
+use rustix::time::{ClockId, clock_gettime};
+
+use super::Likeness;
+use crate::{Cgroups, Context, Error, channel};
+
+/// What the template needs of a sandbox, in the order in which it is sent.
+pub(super) struct Mooring {
+    /// A pidfd of the first process, for its namespaces.
+    pub first: OwnedFd,
+    pub time: OwnedFd,
+    pub landlock: OwnedFd,
+    pub output: OwnedFd,
+    /// The template and each new process send one `Result<(), Error>` here. The app may run when it
+    /// has ended. It then becomes the hooks' gate.
+    pub line: OwnedFd,
+    /// The folder of a cgroup v2, or the `tasks` of each v1 hierarchy.
+    pub cgroup: Vec<OwnedFd>,
+    pub unified: bool,
+}
+
+/// What must be opened while the host's files are still in sight.
+pub(crate) struct Berth {
+    likeness: Likeness,
+    time: File,
+    cgroup: Vec<OwnedFd>,
+    unified: bool,
+}
+
+/// A copy whose processes are all confined, and have not yet run.
+pub(crate) struct Arrival {
+    line: UnixStream,
+    /// Hooks that have yet to say that they have reseeded.
+    hooks: usize,
+    address: SocketAddr,
+}
+
+impl Mooring {
+    pub fn new(unified: bool, fds: Vec<OwnedFd>) -> Option<Mooring> {
+        let mut fds = fds.into_iter();
+        let mut next = || fds.next();
+        let (first, time, landlock, output, line) = (next()?, next()?, next()?, next()?, next()?);
+        Some(Mooring { first, time, landlock, output, line, cgroup: fds.collect(), unified })
+    }
+}
+
+impl Berth {
+    pub fn new(likeness: Likeness, cgroup: &Cgroups) -> Result<Berth, Error> {
+        let time = resume_clock(likeness.clock).context("make a time namespace");
+        let time = time.map_err(|it| it.help("use a kernel with CONFIG_TIME_NS"))?;
+        let (unified, cgroup) =
+            (cgroup.version() == Some(2), cgroup.ways_in().context("open its cgroup")?);
+        Ok(Berth { likeness, time, cgroup, unified })
+    }
+
+    /// For a root that has been entered. It uses up the way to the template.
+    pub fn receive(self, template: OwnedFd, landlock: OwnedFd) -> Result<Arrival, Error> {
+        let ask = || {
+            let (ours, theirs) = channel::pair(SocketType::SEQPACKET)?;
+            let first = pidfd_open(getpid(), PidfdFlags::empty())?;
+            let output = rustix::stdio::stderr();
+            let fixed =
+                [first.as_fd(), self.time.as_fd(), landlock.as_fd(), output, theirs.as_fd()];
+            let fds: Vec<BorrowedFd<'_>> =
+                fixed.into_iter().chain(self.cgroup.iter().map(AsFd::as_fd)).collect();
+            channel::send(template, &(self.unified, fds.len()), &fds).map(|()| ours)
+        };
+        let line = ask().context("reach its template")?;
+        let mut buffer = [0; 8 << 10];
+        for _ in 0..=self.likeness.processes {
+            let word = channel::receive::<Result<(), Error>>(&line, &mut buffer)
+                .context("hear from it")?;
+            word.ok_or_else(|| Error::new("its template has died"))?.0?;
+        }
+        Ok(Arrival {
+            line: line.into(),
+            hooks: self.likeness.hooks,
+            address: self.likeness.address,
+        })
+    }
+}
+
+impl Arrival {
+    /// Lets the app run.
+    pub fn release(&self) -> Result<(), Error> {
+        self.line.shutdown(Shutdown::Write).context("release it")
+    }
+
+    /// Readable when there is news of a hook. None once all have run.
+    pub fn watched(&self) -> Option<BorrowedFd<'_>> {
+        (self.hooks > 0).then(|| self.line.as_fd())
+    }
+
+    /// Where it listens, once all hooks have run.
+    pub fn address(&self) -> Option<SocketAddr> {
+        (self.hooks == 0).then_some(self.address)
+    }
+
+    pub fn hear(&mut self) -> Result<(), Error> {
+        match rustix::io::read(&self.line, &mut [0]) {
+            Ok(1) => self.hooks -= 1,
+            _ => return Err(Error::new("a hook failed after the copy")),
+        }
+        Ok(())
+    }
+}
+
+/// A time namespace whose monotonic clock goes on from the freeze, so that no timer is overdue.
+fn resume_clock(frozen: Duration) -> io::Result<File> {
+    const OFFSETS: &str = "/proc/self/timens_offsets";
+    const SECOND: i128 = 1_000_000_000;
+    // SAFETY: the flag leaves the descriptor table alone.
+    unsafe { unshare_unsafe(UnshareFlags::NEWTIME) }?;
+    // Offsets count from the host's clock, and ppce may itself be in a time namespace.
+    let own = fs::read_to_string(OFFSETS)?;
+    let own: Vec<i128> = own.split_whitespace().skip(1).map_while(|it| it.parse().ok()).collect();
+    let [seconds, nanoseconds] = own[..] else { return Err(io::ErrorKind::InvalidData.into()) };
+    let now = Duration::try_from(clock_gettime(ClockId::Monotonic)).map_err(io::Error::other)?;
+    let offset =
+        seconds * SECOND + nanoseconds - now.saturating_sub(frozen).as_nanos().cast_signed();
+    fs::write(
+        OFFSETS,
+        format!("monotonic {} {}", offset.div_euclid(SECOND), offset.rem_euclid(SECOND)),
+    )?;
+    File::open("/proc/self/ns/time_for_children")
+}

@@ -1,0 +1,89 @@
+//! The gate, at which each process's hook waits while it is frozen.
+//!
+//! On SIGURG a hook opens the gate, which is a FIFO, and reads from it. In the original it gets a
+//! byte, and goes back to work. In a copy that descriptor is a socket that has ended: the hook
+//! reseeds, writes a byte to say so, and closes it.
+
+use std::fs::File;
+use std::io::Write;
+use std::os::unix::fs::MetadataExt;
+use std::time::{Duration, Instant};
+
+use rustix::fs::{CWD, FileType, Mode, mknodat};
+use rustix::process::{Pid, Signal, kill_process};
+
+use super::Original;
+use crate::clone::hooks::GATE;
+use crate::clone::procfs::{self, Fields};
+use crate::{Context, Error};
+
+/// A hook may first have a large heap to go through.
+const WAIT: Duration = Duration::from_secs(10);
+/// Some runtimes, such as Go's, catch the signal and have no hook.
+const WAIT_IF_OPTIONAL: Duration = Duration::from_millis(500);
+
+pub(super) struct Gate {
+    fifo: File,
+    /// Its device and inode.
+    pub file: (u64, u64),
+}
+
+impl Gate {
+    /// Calls the hooks, and waits for them. By default SIGURG does nothing.
+    pub fn gather(original: &Original) -> Result<Gate, Error> {
+        let make = || {
+            mknodat(CWD, GATE, FileType::Fifo, Mode::RUSR | Mode::WUSR, 0)?;
+            let fifo = File::options().read(true).write(true).open(GATE)?;
+            rustix::io::ioctl_fionbio(&fifo, true)?;
+            fifo.metadata().map(|it| Gate { fifo, file: (it.dev(), it.ino()) })
+        };
+        let gate = make().context(format_args!("make {GATE}"))?;
+        let catches = |pid: &i32| {
+            let caught = Fields::read(pid, "status").and_then(|it| it.number("SigCgt", 16));
+            caught.is_ok_and(|set| set >> (libc::SIGURG - 1) & 1 == 1)
+        };
+        let mut awaited: Vec<i32> = original.pids()?.into_iter().filter(catches).collect();
+        for pid in awaited.iter().filter_map(|pid| Pid::from_raw(*pid)) {
+            let _ = kill_process(pid, Signal::URG);
+        }
+        let deadline = Instant::now() + if original.needs_hooks { WAIT } else { WAIT_IF_OPTIONAL };
+        while !awaited.is_empty() && Instant::now() < deadline {
+            std::thread::sleep(Duration::from_millis(2));
+            awaited.retain(|pid| catches(pid) && !gate.holds(*pid));
+        }
+        let _ = std::fs::remove_file(GATE);
+        Ok(gate)
+    }
+
+    /// How many of these stopped processes wait at it.
+    pub fn count(&self, pids: &[i32], all_needed: bool) -> Result<usize, Error> {
+        let absent: Vec<i32> = pids.iter().copied().filter(|pid| !self.holds(*pid)).collect();
+        match absent.first().filter(|_| all_needed) {
+            None => Ok(pids.len() - absent.len()),
+            Some(pid) => Err(Error::new(format!(
+                "no hook answers in {}, so each copy would draw the same random numbers",
+                procfs::title(*pid)
+            ))
+            .help(
+                "ppce has hooks for Python, without -S, -E or -I, and for Node; a wrapping script \
+                 should `exec` the app; or set `accept_repeated_random = true`",
+            )),
+        }
+    }
+
+    fn holds(&self, pid: i32) -> bool {
+        let numbers = procfs::numbers(&format!("/proc/{pid}/fd")).unwrap_or_default();
+        let is_gate =
+            |path: std::ffi::OsString| path.as_encoded_bytes().starts_with(GATE.as_bytes());
+        numbers
+            .iter()
+            .any(|number| procfs::link(pid, format_args!("fd/{number}")).is_ok_and(is_gate))
+    }
+}
+
+impl Drop for Gate {
+    /// A byte for each process, and for any that comes late.
+    fn drop(&mut self) {
+        let _ = self.fifo.write(&[1; 4096]);
+    }
+}

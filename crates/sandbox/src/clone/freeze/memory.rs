@@ -1,0 +1,147 @@
+//! Goes through each mapping. It is private, or a read-only file of the host, or becomes a blob.
+
+use std::collections::HashMap;
+use std::ffi::{OsStr, OsString};
+use std::fs::File;
+use std::hash::Hasher;
+use std::io;
+use std::os::fd::OwnedFd;
+
+use rustix::fs::{CWD, FileType, Mode, OFlags, ResolveFlags, fstat, openat2};
+
+use super::Original;
+use super::scratch::{Scratch, is_hosts};
+use super::vault::{Taken, Vault};
+use crate::clone::image::{Memory, Region, Shape, Window};
+use crate::clone::procfs::{self, Mapping, Page};
+use crate::{Context, Error};
+
+const MAX_FILES: usize = 4096;
+/// A private mapping of a file that is not the host's is taken whole.
+const MAX_WHOLE: u64 = 1 << 30;
+
+pub(super) struct Mapped<'a> {
+    original: &'a Original,
+    /// Open for reading only, on read-only mounts.
+    pub files: Vec<OwnedFd>,
+    by_path: HashMap<OsString, Option<usize>>,
+    pub vault: Vault,
+}
+
+struct Source {
+    memory: File,
+    page_map: File,
+}
+
+impl<'a> Mapped<'a> {
+    pub fn new(original: &'a Original) -> Result<Mapped<'a>, Error> {
+        let vault = Vault::new().context("make room for its memory")?;
+        Ok(Mapped { original, files: Vec::new(), by_path: HashMap::new(), vault })
+    }
+
+    pub fn add(&mut self, pid: i32, scratch: &mut Scratch) -> Result<Memory, Error> {
+        let open = |name| File::open(format!("/proc/{pid}/{name}")).context("open its memory");
+        let (source, mut memory) =
+            (Source { memory: open("mem")?, page_map: open("pagemap")? }, Memory::default());
+        for mapping in procfs::mappings(pid).context("list its mappings")? {
+            let Mapping { range, name, .. } = &mapping;
+            let refuse = |why: &str| {
+                Error::new(format!("the mapping of {name:?} {why}")).help("map it after the copy")
+            };
+            if name == "[vsyscall]" {
+                continue;
+            } else if mapping.is_kernels() {
+                memory.kernel.push((name.clone(), range.clone()));
+                continue;
+            } else if ["io", "pf", "ht", "ss"].iter().any(|flag| mapping.has(flag)) {
+                return Err(refuse("is not ordinary memory"));
+            }
+            let anonymous = !mapping.shared && (mapping.file.1 == 0 || name == "/dev/zero");
+            let file = if anonymous { None } else { self.file(pid, &mapping)? };
+            if mapping.shared && file.is_none() {
+                let (blob, Mapping { access, offset, .. }) =
+                    (scratch.behind(&mapping, &source.memory)?, &mapping);
+                let (range, access, offset) = (range.clone(), *access, *offset);
+                memory.shared.push(Window { range, access, blob, offset });
+                continue;
+            }
+            let whole = !anonymous && file.is_none();
+            if whole && range.end - range.start > MAX_WHOLE {
+                return Err(refuse("is larger than 1 GiB"));
+            }
+            let region = self.region(&source, &mapping, file, whole);
+            memory.private.push(region.context(format_args!("read the mapping of {name:?}"))?);
+        }
+        Ok(memory)
+    }
+
+    fn region(
+        &mut self,
+        source: &Source,
+        mapping: &Mapping,
+        file: Option<usize>,
+        whole: bool,
+    ) -> io::Result<Region> {
+        let Mapping { range, access, offset, key, .. } = mapping;
+        // Libraries keep the state of their random numbers in such memory, to notice a copy.
+        let wiped_on_fork = mapping.has("wf");
+        let runs = if whole {
+            vec![range.clone()]
+        } else if mapping.has_own_pages && !wiped_on_fork {
+            procfs::runs(&source.page_map, range, Page::is_own)?
+        } else {
+            Vec::new()
+        };
+        let mut taken = Taken { keeps_zeros: file.is_some(), ..Taken::default() };
+        for run in runs {
+            let at = run.start - range.start;
+            self.vault.take(&source.memory, run, at, &mut taken)?;
+        }
+        let flags = [("gd", libc::MAP_GROWSDOWN), ("nr", libc::MAP_NORESERVE)];
+        let flags = flags.into_iter().filter(|(name, _)| mapping.has(name));
+        let shape = Shape {
+            range: range.clone(),
+            access: *access,
+            flags: flags.map(|(_, bit)| bit.cast_unsigned()).sum(),
+            wiped_on_fork,
+            key: *key,
+            file: file.map(|file| (file, *offset)),
+            digest: taken.digest.finish(),
+        };
+        Ok(Region { shape, extents: taken.extents })
+    }
+
+    /// Its place among `files`, if it maps a file of the host.
+    fn file(&mut self, pid: i32, Mapping { range, .. }: &Mapping) -> Result<Option<usize>, Error> {
+        let path = procfs::link(pid, format_args!("map_files/{:x}-{:x}", range.start, range.end));
+        let path = path.context("name a mapped file")?;
+        self.original.refuse_data(&path)?;
+        if let Some(known) = self.by_path.get(&path) {
+            return Ok(*known);
+        }
+        if self.files.len() == MAX_FILES {
+            return Err(Error::new(format!("more than {MAX_FILES} files are mapped"))
+                .help("map some after the copy"));
+        }
+        let file = open_hosts(&path).context(format_args!("open {path:?}"))?;
+        let place = file.is_some().then_some(self.files.len());
+        self.files.extend(file);
+        self.by_path.insert(path, place);
+        Ok(place)
+    }
+}
+
+/// The overlay remembers a file that is in use, so this is the mapped one even if the host has
+/// another by that name.
+fn open_hosts(path: &OsStr) -> io::Result<Option<OwnedFd>> {
+    let open = |flags| {
+        openat2(CWD, path, flags | OFlags::CLOEXEC, Mode::empty(), ResolveFlags::NO_SYMLINKS)
+    };
+    let Ok(found) = open(OFlags::PATH) else { return Ok(None) };
+    if !is_hosts(&found)?
+        || FileType::from_raw_mode(fstat(&found)?.st_mode) != FileType::RegularFile
+    {
+        return Ok(None);
+    }
+    Ok(Some(open(OFlags::RDONLY)?))
+}

@@ -1,0 +1,177 @@
+//! Stops the app's threads with ptrace, and makes system calls in them.
+
+use std::collections::BTreeMap;
+use std::ffi::c_void;
+use std::io;
+
+use rustix::process::{Pid, WaitOptions, WaitStatus, waitpid};
+
+use super::Original;
+use crate::clone::procfs;
+use crate::error::check;
+use crate::{Context, Error};
+
+const MAX_THREADS: usize = 4096;
+const NT_X86_XSTATE: usize = 0x202;
+/// More than any processor's XSAVE area.
+const MAX_EXTENDED: usize = 32 << 10;
+
+// Places in `struct user_regs_struct`.
+const RAX: usize = 10;
+const ORIG_RAX: usize = 15;
+const RIP: usize = 16;
+/// rdi, rsi, rdx, r10, r8 and r9.
+const ARGUMENTS: [usize; 6] = [14, 13, 12, 7, 9, 8];
+
+/// All of the app's threads, by id.
+pub(super) struct Stopped(pub BTreeMap<i32, Tracee>);
+
+/// A stopped thread. It runs again when this is dropped.
+pub(super) struct Tracee {
+    id: i32,
+    /// With any interrupted system call wound back.
+    pub registers: [u64; 27],
+    pub blocked: u64,
+}
+
+impl Stopped {
+    pub fn all(original: &Original) -> Result<Stopped, Error> {
+        let mut stopped = BTreeMap::new();
+        // A thread may start another until it is stopped itself.
+        loop {
+            let mut new = original.threads()?;
+            new.retain(|id| !stopped.contains_key(id));
+            if new.is_empty() {
+                return Ok(Stopped(stopped));
+            }
+            if stopped.len() + new.len() > MAX_THREADS {
+                return Err(Error::new(format!("it has more than {MAX_THREADS} threads"))
+                    .help("start fewer workers: each copy serves one user"));
+            }
+            for id in new {
+                let tracee = Tracee::stop(id).context(format_args!("stop {}", procfs::title(id)));
+                let help = "the app must reap its children that have ended, and not forbid tracing";
+                stopped.insert(id, tracee.map_err(|error| error.help(help))?);
+            }
+        }
+    }
+}
+
+impl Tracee {
+    fn stop(id: i32) -> io::Result<Tracee> {
+        tell(libc::PTRACE_SEIZE, id, libc::PTRACE_O_TRACESYSGOOD)?;
+        tell(libc::PTRACE_INTERRUPT, id, 0)?;
+        loop {
+            let status = wait(id)?;
+            match status.stopping_signal() {
+                _ if status.as_raw() >> 16 == libc::PTRACE_EVENT_STOP => break,
+                // A signal came first. It is passed on.
+                Some(signal) => {
+                    tell(libc::PTRACE_INTERRUPT, id, 0)?;
+                    tell(libc::PTRACE_CONT, id, signal)?;
+                }
+                None => return Err(io::Error::other("it has ended")),
+            }
+        }
+        let mut registers = [0; 27];
+        let mut blocked = [0];
+        exchange(libc::PTRACE_GETREGS, id, &mut registers)?;
+        exchange(libc::PTRACE_GETSIGMASK, id, &mut blocked)?;
+        let tracee = Tracee { id, registers: wound_back(registers), blocked: blocked[0] };
+        // No handler may run in the midst of a call that is made for ppce.
+        exchange(libc::PTRACE_SETSIGMASK, id, &mut [u64::MAX]).map(|()| tracee)
+    }
+
+    /// Has it make a system call, through the `syscall` instruction at `gadget`.
+    pub fn call(&self, gadget: u64, number: i64, arguments: &[u64]) -> io::Result<u64> {
+        let mut registers = self.registers;
+        (registers[RIP], registers[RAX]) = (gadget, number.cast_unsigned());
+        ARGUMENTS.iter().zip(arguments).for_each(|(place, value)| registers[*place] = *value);
+        exchange(libc::PTRACE_SETREGS, self.id, &mut registers)?;
+        for _entry_and_exit in 0..2 {
+            tell(libc::PTRACE_SYSCALL, self.id, 0)?;
+            if wait(self.id)?.stopping_signal() != Some(libc::SIGTRAP | 0x80) {
+                return Err(io::Error::other("it was disturbed"));
+            }
+        }
+        exchange(libc::PTRACE_GETREGS, self.id, &mut registers)?;
+        match registers[RAX].cast_signed() {
+            errno @ -4095..0 => Err(io::Error::from_raw_os_error(-errno as i32)),
+            _ => Ok(registers[RAX]),
+        }
+    }
+
+    pub fn extended(&self) -> io::Result<Vec<u8>> {
+        let mut area = vec![0u8; MAX_EXTENDED];
+        let mut vector = libc::iovec { iov_base: area.as_mut_ptr().cast(), iov_len: area.len() };
+        // SAFETY: the kernel writes at most `iov_len` bytes, and then says how many.
+        unsafe {
+            ptrace(libc::PTRACE_GETREGSET, self.id, NT_X86_XSTATE, (&raw mut vector).cast())
+        }?;
+        area.truncate(vector.iov_len);
+        Ok(area)
+    }
+
+    /// The address, length and signature of its restartable sequences.
+    pub fn rseq(&self) -> io::Result<[u64; 3]> {
+        let mut words = [0; 3];
+        match exchange(libc::PTRACE_GET_RSEQ_CONFIGURATION, self.id, &mut words) {
+            // This kernel has none.
+            Err(error) if error.raw_os_error() == Some(libc::EIO) => Ok([0; 3]),
+            result => result.map(|()| [words[0], words[1] & 0xffff_ffff, words[1] >> 32]),
+        }
+    }
+}
+
+impl Drop for Tracee {
+    fn drop(&mut self) {
+        let _ = exchange(libc::PTRACE_SETREGS, self.id, &mut self.registers);
+        let _ = exchange(libc::PTRACE_SETSIGMASK, self.id, &mut [self.blocked]);
+        let _ = tell(libc::PTRACE_DETACH, self.id, 0);
+    }
+}
+
+/// Does what the kernel would on the way back to a call that was interrupted with no handler to run.
+fn wound_back(mut registers: [u64; 27]) -> [u64; 27] {
+    let call = std::mem::replace(&mut registers[ORIG_RAX], u64::MAX).cast_signed();
+    // These are ERESTARTSYS, ERESTARTNOINTR, ERESTARTNOHAND and ERESTART_RESTARTBLOCK.
+    if call >= 0 && matches!(-registers[RAX].cast_signed().max(-4095), 512..=514 | 516) {
+        if call == libc::SYS_restart_syscall {
+            // Which call that would restart, only the kernel knows.
+            registers[RAX] = (-i64::from(libc::EINTR)).cast_unsigned();
+        } else {
+            (registers[RAX], registers[RIP]) =
+                (call.cast_unsigned(), registers[RIP].wrapping_sub(2));
+        }
+    }
+    registers
+}
+
+fn wait(id: i32) -> io::Result<WaitStatus> {
+    let any_thread = WaitOptions::from_bits_retain(libc::__WALL.cast_unsigned());
+    let found = rustix::io::retry_on_intr(|| waitpid(Pid::from_raw(id), any_thread))?;
+    found.map(|(_, status)| status).ok_or_else(|| io::ErrorKind::NotFound.into())
+}
+
+/// For a request whose data is a number.
+fn tell(request: u32, id: i32, data: i32) -> io::Result<()> {
+    // SAFETY: each caller's request reads and writes no memory of this process.
+    unsafe { ptrace(request, id, 0, std::ptr::without_provenance_mut(data as usize)) }
+}
+
+/// For a request that reads or fills these words.
+fn exchange<const N: usize>(request: u32, id: i32, words: &mut [u64; N]) -> io::Result<()> {
+    // SAFETY: the registers have 27 words, and the other requests are told the size.
+    unsafe { ptrace(request, id, 8 * N, words.as_mut_ptr().cast()) }
+}
+
+/// # Safety
+///
+/// `data` must be what the request takes.
+unsafe fn ptrace(request: u32, id: i32, address: usize, data: *mut c_void) -> io::Result<()> {
+    // SAFETY: the caller vouches for it.
+    check(unsafe {
+        libc::syscall(libc::SYS_ptrace, u64::from(request), i64::from(id), address, data)
+    })
+    .map(drop)
+}

@@ -1,0 +1,24 @@
+//! The hooks that reseed a copy's random numbers. They lie in each sandbox's /etc.
+
+use std::ffi::OsString;
+
+pub(super) const GATE: &str = "/dev/shm/.ppce-gate";
+
+/// By their paths under /etc.
+pub(crate) const FILES: [(&str, &[u8]); 3] = [
+    ("ppce/python/sitecustomize.py", include_bytes!("sitecustomize.py")),
+    ("ppce/node/hook.cjs", include_bytes!("node.cjs")),
+    ("ppce/node/openssl.node", include_bytes!(concat!(env!("OUT_DIR"), "/openssl.node"))),
+];
+
+/// The variables that load the hooks, each ahead of what `given` says the app sets it to.
+pub fn hook_variables(given: impl Fn(&str) -> Option<OsString>) -> [(&'static str, OsString); 2] {
+    [
+        ("PYTHONPATH", "/etc/ppce/python", ":"),
+        ("NODE_OPTIONS", "--require /etc/ppce/node/hook.cjs", " "),
+    ]
+    .map(|(name, ours, between)| {
+        let theirs = given(name).filter(|it| !it.is_empty()).map(|it| [between.into(), it]);
+        (name, [OsString::from(ours)].into_iter().chain(theirs.into_iter().flatten()).collect())
+    })
+}

@@ -1,0 +1,107 @@
+// Gives each copy of a Node process random numbers of its own. freeze/gate.rs has the protocol.
+'use strict';
+
+const crypto = require('node:crypto');
+const fs = require('node:fs');
+const vm = require('node:vm');
+const threads = require('node:worker_threads');
+
+const GATE = '/dev/shm/.ppce-gate';
+const KEY = 'ppce:copies';
+
+// Rises in a copy. Worker threads share it, as no signal reaches them.
+const inherited = /** @type {SharedArrayBuffer | undefined} */ (threads.getEnvironmentData(KEY));
+const copies = new Int32Array(inherited ?? new SharedArrayBuffer(4));
+threads.setEnvironmentData(KEY, copies.buffer);
+
+// The state of V8's generator and the stocks of `randomInt` and `randomUUID` are out of reach, so
+// those draw on this stock, which a copy throws away.
+const stock = new Uint32Array(512);
+const fill = crypto.randomFillSync;
+let [left, stocked] = [0, 0];
+
+/** @returns {number} 53 random bits. */
+function bits() {
+  if (left === 0 || stocked !== copies[0]) {
+    [left, stocked] = [stock.length, copies[0]];
+    fill(stock);
+  }
+  left -= 2;
+  return (stock[left] >>> 11) * 2 ** 32 + stock[left + 1];
+}
+
+/** @returns {number} */
+function random() {
+  return bits() / 2 ** 53;
+}
+
+/** @param {number} min @param {number} max @returns {number} */
+function between(min, max) {
+  const limit = 2 ** 53 - (2 ** 53 % (max - min));
+  for (;;) {
+    const drawn = bits();
+    if (drawn < limit) return min + (drawn % (max - min));
+  }
+}
+
+/**
+ * Puts a function in the place of another, which it gets along with the arguments.
+ * @param {any} owner @param {string} name
+ * @param {(call: (...args: any[]) => any, args: any[]) => unknown} replacement
+ */
+function wrap(owner, name, replacement) {
+  const original = owner[name];
+  if (typeof original !== 'function') return;
+  owner[name] = function (/** @type {any[]} */ ...args) {
+    return replacement(original.bind(this), args);
+  };
+}
+
+Math.random = random;
+wrap(crypto, 'randomInt', (call, args) => {
+  const callback = args.find((it) => typeof it === 'function');
+  const range = args.filter((it) => it !== undefined && it !== callback);
+  // Node's own checks the arguments.
+  call(...range);
+  const drawn = range.length === 1 ? between(0, range[0]) : between(range[0], range[1]);
+  return callback ? process.nextTick(callback, undefined, drawn) : drawn;
+});
+for (const name of ['randomUUID', 'randomUUIDv7']) {
+  wrap(crypto, name, (call, [options]) => call({ ...options, disableEntropyCache: true }));
+}
+wrap(Object.getPrototypeOf(crypto.webcrypto), 'randomUUID', () => crypto.randomUUID());
+
+// A context has a generator of its own. It gets a function of its own too, which leads nowhere.
+/** @param {object} context @returns {object} */
+function equip(context) {
+  vm.runInContext('(draw) => { Math.random = () => draw(); }', context)(random);
+  return context;
+}
+wrap(vm, 'createContext', (call, args) => equip(call(...args)));
+wrap(vm.Script.prototype, 'runInNewContext', (call, [sandbox, options]) => {
+  const { contextName: name, contextOrigin: origin, contextCodeGeneration: codeGeneration, microtaskMode } =
+    options ?? {};
+  const context = sandbox ?? {};
+  return call(vm.createContext(context, { name, origin, codeGeneration, microtaskMode }), options);
+});
+
+function waitAtGate() {
+  if (!fs.existsSync(GATE)) return;
+  try {
+    const openssl = require(`${__dirname}/openssl.node`);
+    const gate = fs.openSync(GATE, 'r+');
+    try {
+      if (fs.readSync(gate, Buffer.alloc(1)) > 0) return;
+      if (!openssl.reseed()) throw new Error('OpenSSL could not be reseeded');
+      Atomics.add(copies, 0, 1);
+      /** @type {NodeJS.EventEmitter} */ (process).emit('ppce:copy');
+      fs.writeSync(gate, '1');
+    } finally {
+      fs.closeSync(gate);
+    }
+  } catch (error) {
+    console.error(error);
+  }
+}
+
+if (threads.isMainThread) process.on('SIGURG', waitAtGate);

@@ -1,0 +1,99 @@
+"""Gives each copy of a Python process random numbers of its own. freeze/gate.rs has the protocol."""
+
+from __future__ import annotations
+
+import gc
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+GATE = "/dev/shm/.ppce-gate"
+# The app's own. It adds to this list as sys.ppce_after_copy.
+after_copy: list[Callable[[], object]] = []
+
+
+def generators() -> Iterator[Callable[[], object]]:
+    """Every generator that exists, and not only the global ones: tempfile has its own, for one."""
+    kinds: list[tuple[type, Callable[[Any], object]]] = []
+    if random := sys.modules.get("_random"):
+        kinds.append((random.Random, lambda it: it.seed()))
+    if numpy := sys.modules.get("numpy.random"):
+        kinds += [(numpy.BitGenerator, renew), (numpy.SeedSequence, renew), (numpy.RandomState, forget_normal)]
+    wanted = tuple(kind for kind, _ in kinds)
+    gc.unfreeze()
+    gc.collect()
+    # Unlike isinstance, this wakes no lazy object.
+    for found in [it for it in gc.get_objects() if issubclass(type(it), wanted)]:
+        yield from (partial(reseed, found) for kind, reseed in kinds if issubclass(type(found), kind))
+
+
+def renew(generator: Any) -> None:
+    generator.__init__()
+
+
+def forget_normal(legacy: Any) -> None:
+    """It makes normal values in pairs, and keeps the second."""
+    legacy.set_state({**legacy.get_state(legacy=False), "has_gauss": 0})
+
+
+def libraries() -> Iterator[Callable[[], object]]:
+    """Each OpenSSL and SQLite in the process. Wheels bring their own."""
+    if ssl := sys.modules.get("_ssl"):
+        yield lambda: ssl.RAND_add(os.urandom(48), 48.0)
+    if rust := sys.modules.get("cryptography.hazmat.bindings._rust"):
+        yield lambda: rust._openssl.lib.RAND_add(os.urandom(48), 48, 48.0)
+    with open("/proc/self/maps", errors="surrogateescape") as maps:
+        paths = {line.split(maxsplit=5)[-1].rstrip("\n") for line in maps}
+    named = {path for path in paths if os.path.basename(path).startswith(("libcrypto", "libsqlite3"))}
+    if sqlite := sys.modules.get("_sqlite3"):
+        named.add(getattr(sqlite, "__file__", ""))
+    for path in named:
+        import ctypes
+
+        library = ctypes.CDLL(path or None, os.RTLD_NOLOAD)
+        if hasattr(library, "RAND_poll"):
+            yield library.RAND_poll
+        if hasattr(library, "sqlite3_randomness"):
+            yield partial(library.sqlite3_randomness, 0, None)
+
+
+def wait_at_gate(*_: object) -> None:
+    if not os.path.exists(GATE):
+        return
+    # An exception would surface in whatever the app was doing.
+    try:
+        steps = [*libraries(), *generators(), *after_copy]
+        # Else a collection in a copy would write to every object's page.
+        gc.freeze()
+        gate = os.open(GATE, os.O_RDWR)
+        try:
+            if not os.read(gate, 1):
+                for step in steps:
+                    step()
+                os.write(gate, b"1")
+        finally:
+            os.close(gate)
+    except Exception:
+        traceback.print_exc()
+
+
+def step_aside() -> None:
+    """Runs the sitecustomize that this one hides, if there is one."""
+    sys.path[:] = [folder for folder in sys.path if folder != os.path.dirname(__file__)]
+    this = sys.modules.pop(__name__)
+    try:
+        __import__(__name__)
+    except ModuleNotFoundError as error:
+        if error.name != __name__:
+            raise
+    finally:
+        sys.modules.setdefault(__name__, this)
+
+
+vars(sys)["ppce_after_copy"] = after_copy
+signal.signal(signal.SIGURG, wait_at_gate)
+step_aside()

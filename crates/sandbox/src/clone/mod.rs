@@ -1,0 +1,24 @@
+//! Copies of a started server. docs/cloning.md has the method.
+//!
+//! 1. `freeze`, in the first process of the original's sandbox, describes the app as an [`image`].
+//! 2. `template`, a process of its own, holds the image's memory, and never runs the app's code.
+//! 3. `berth`, in the first process of an ordinary new sandbox, has the template fork into it.
+//! 4. `thaw`, in that fork, rebuilds all but memory, confines itself, and becomes the app.
+//!
+//! Nothing that is not in the image reaches a copy, and an image holds no kernel object.
+
+pub(crate) mod berth;
+pub(crate) mod freeze;
+pub(crate) mod hooks;
+mod image;
+mod procfs;
+pub(crate) mod study;
+mod task;
+mod template;
+mod thaw;
+
+pub use hooks::hook_variables;
+pub(crate) use image::Likeness;
+pub use template::{Frozen, Template, template_main};
+
+const PAGE: u64 = 4096;

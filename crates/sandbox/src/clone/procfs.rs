@@ -1,0 +1,177 @@
+//! Reads /proc. Names in it are the app's, so they may hold anything.
+
+use std::ffi::OsString;
+use std::fmt::Display;
+use std::fs::{self, File};
+use std::io;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+
+use super::PAGE;
+
+/// Entries of the page map that are read at once.
+const BATCH: u64 = 8192;
+
+/// A file of `name: value` lines.
+pub(super) struct Fields(pub String);
+
+#[derive(Default)]
+pub(super) struct Mapping {
+    pub range: Range<u64>,
+    pub access: u32,
+    pub shared: bool,
+    pub offset: u64,
+    /// Its file's device and inode.
+    pub file: (u64, u64),
+    pub name: String,
+    /// Whether any page of it is the process's own.
+    pub has_own_pages: bool,
+    pub key: i32,
+    flags: String,
+}
+
+/// An entry of /proc/PID/pagemap.
+#[derive(Clone, Copy)]
+pub(super) struct Page(u64);
+
+pub(super) fn text(process: impl Display, name: impl Display) -> io::Result<String> {
+    Ok(String::from_utf8_lossy(&fs::read(format!("/proc/{process}/{name}"))?).into_owned())
+}
+
+pub(super) fn link(process: impl Display, name: impl Display) -> io::Result<OsString> {
+    Ok(fs::read_link(format!("/proc/{process}/{name}"))?.into())
+}
+
+/// The entries of a folder that are numbers, in order.
+pub(super) fn numbers(folder: &str) -> io::Result<Vec<i32>> {
+    let names = fs::read_dir(folder)?.flatten().map(|entry| entry.file_name());
+    let mut numbers: Vec<i32> = names.filter_map(|name| name.to_str()?.parse().ok()).collect();
+    numbers.sort_unstable();
+    Ok(numbers)
+}
+
+/// The fields of `stat`, indexed as in proc(5). One that is no number is 0.
+pub(super) fn stat(process: i32) -> io::Result<[u64; 52]> {
+    let (text, mut fields) = (text(process, "stat")?, [0; 52]);
+    let rest = text.rsplit(')').next().unwrap_or_default().split_whitespace();
+    fields[3..].iter_mut().zip(rest).for_each(|(field, it)| *field = it.parse().unwrap_or(0));
+    Ok(fields)
+}
+
+/// Such as "gunicorn (pid 2)".
+pub(super) fn title(process: i32) -> String {
+    let name = text(process, "comm").unwrap_or_default();
+    format!("{} (pid {process})", name.trim_end().escape_debug())
+}
+
+impl Fields {
+    pub fn read(process: impl Display, name: impl Display) -> io::Result<Fields> {
+        text(process, name).map(Fields)
+    }
+
+    pub fn all<'a>(&'a self, name: &'a str) -> impl Iterator<Item = &'a str> {
+        self.0
+            .lines()
+            .filter_map(move |line| Some(line.strip_prefix(name)?.strip_prefix(':')?.trim()))
+    }
+
+    pub fn number(&self, name: &str, radix: u32) -> io::Result<u64> {
+        number(self.all(name).next(), radix)
+    }
+}
+
+pub(super) fn number(text: Option<&str>, radix: u32) -> io::Result<u64> {
+    text.and_then(|text| u64::from_str_radix(text, radix).ok())
+        .ok_or_else(|| io::Error::other("/proc is not as expected"))
+}
+
+pub(super) fn mappings(process: impl Display) -> io::Result<Vec<Mapping>> {
+    let mut all: Vec<Mapping> = Vec::new();
+    for line in text(process, "smaps")?.lines() {
+        let (first, rest) = line.split_once(' ').unwrap_or((line, ""));
+        let value = rest.split_whitespace().next();
+        match (first.strip_suffix(':'), all.last_mut()) {
+            (Some("Anonymous" | "Swap"), Some(last)) => last.has_own_pages |= value != Some("0"),
+            (Some("ProtectionKey"), Some(last)) => last.key = number(value, 10)? as i32,
+            (Some("VmFlags"), Some(last)) => rest.clone_into(&mut last.flags),
+            (Some(_), _) => {}
+            (None, _) => all.push(Mapping::parse(line)?),
+        }
+    }
+    Ok(all)
+}
+
+impl Mapping {
+    /// One of its `VmFlags`.
+    pub fn has(&self, flag: &str) -> bool {
+        self.flags.split_whitespace().any(|it| it == flag)
+    }
+
+    /// The vDSO or its data.
+    pub fn is_kernels(&self) -> bool {
+        self.name == "[vdso]" || self.name.starts_with("[vvar")
+    }
+
+    fn parse(line: &str) -> io::Result<Mapping> {
+        let mut words = line.splitn(6, ' ');
+        let mut next = || words.next().unwrap_or_default();
+        let pair = |word: &str, separator| {
+            let (first, second) = word.split_once(separator).unzip();
+            io::Result::Ok((number(first, 16)?, number(second, 16)?))
+        };
+        let ((start, end), letters) = (pair(next(), '-')?, next());
+        let (offset, (major, minor)) = (number(Some(next()), 16)?, pair(next(), ':')?);
+        let rights = [('r', libc::PROT_READ), ('w', libc::PROT_WRITE), ('x', libc::PROT_EXEC)];
+        let held = rights.into_iter().filter(|(letter, _)| letters.contains(*letter));
+        Ok(Mapping {
+            range: start..end,
+            access: held.map(|(_, bit)| bit.cast_unsigned()).sum(),
+            shared: letters.ends_with('s'),
+            offset,
+            file: (rustix::fs::makedev(major as u32, minor as u32), number(Some(next()), 10)?),
+            name: next().trim_start().to_owned(),
+            ..Mapping::default()
+        })
+    }
+}
+
+impl Page {
+    fn bit(self, bit: u8) -> bool {
+        self.0 >> bit & 1 == 1
+    }
+
+    /// It is in memory or in swap, and is neither a file's nor a guard.
+    pub fn is_own(self) -> bool {
+        (self.bit(63) || self.bit(62)) && !self.bit(61) && !self.bit(58)
+    }
+
+    /// No other process maps it, so in a copy it has been written.
+    pub fn is_written(self) -> bool {
+        self.is_own() && self.bit(56)
+    }
+
+    pub fn is_files(self) -> bool {
+        self.bit(63) && self.bit(61)
+    }
+}
+
+/// The runs of pages in `range` that are `wanted`.
+pub(super) fn runs(
+    page_map: &File,
+    range: &Range<u64>,
+    wanted: fn(Page) -> bool,
+) -> io::Result<Vec<Range<u64>>> {
+    let (mut runs, mut buffer) = (Vec::<Range<u64>>::new(), Vec::new());
+    for first in (range.start / PAGE..range.end / PAGE).step_by(BATCH as usize) {
+        buffer.resize(8 * BATCH.min(range.end / PAGE - first) as usize, 0);
+        page_map.read_exact_at(&mut buffer, 8 * first)?;
+        let pages = (first..).zip(buffer.as_chunks().0);
+        for (page, _) in pages.filter(|(_, entry)| wanted(Page(u64::from_ne_bytes(**entry)))) {
+            match runs.last_mut() {
+                Some(last) if last.end == page * PAGE => last.end += PAGE,
+                _ => runs.push(page * PAGE..(page + 1) * PAGE),
+            }
+        }
+    }
+    Ok(runs)
+}

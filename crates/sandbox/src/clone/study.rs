@@ -1,0 +1,62 @@
+//! Learns from a trial copy which pages a request touches, so that later copies take those faults
+//! before anybody waits.
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::os::fd::OwnedFd;
+
+use serde::{Deserialize, Serialize};
+
+use super::image::{self, Process};
+use super::procfs::{self, Page};
+
+#[derive(Default, Serialize, Deserialize)]
+pub(super) struct Touched {
+    /// Of files. A fork does not copy their page tables.
+    pub read: Vec<Range<u64>>,
+    pub written: Vec<Range<u64>>,
+}
+
+/// What each process has touched, by its pid.
+pub(super) type Lesson = Vec<(i32, Touched)>;
+
+/// Runs in the first process of the trial's sandbox. A process that cannot be read is left out.
+pub(crate) fn study() -> io::Result<OwnedFd> {
+    let others = procfs::numbers("/proc")?.into_iter().filter(|pid| *pid != 1);
+    let lesson: Lesson = others.filter_map(|pid| Some((pid, Touched::by(pid).ok()?))).collect();
+    image::pack(&lesson)
+}
+
+impl Touched {
+    fn by(pid: i32) -> io::Result<Touched> {
+        let (map, mut touched) = (File::open(format!("/proc/{pid}/pagemap"))?, Touched::default());
+        for mapping in procfs::mappings(pid)?.iter().filter(|it| !it.shared) {
+            if mapping.has_own_pages {
+                touched.written.extend(procfs::runs(&map, &mapping.range, Page::is_written)?);
+            } else if mapping.file.1 != 0 {
+                touched.read.extend(procfs::runs(&map, &mapping.range, Page::is_files)?);
+            }
+        }
+        Ok(touched)
+    }
+
+    /// The part that lies in the memory that `process` was frozen with.
+    pub fn within(&self, process: &Process) -> Touched {
+        let clip = |runs: &[Range<u64>], access: i32| {
+            let shapes = process.memory.private.iter().map(|region| &region.shape);
+            let open = shapes.filter(|shape| shape.access & access.cast_unsigned() != 0);
+            let parts = open.flat_map(|shape| {
+                let Range { start, end } = shape.range;
+                let later = runs[runs.partition_point(|run| run.end <= start)..].iter();
+                let meeting = later.take_while(move |run| run.start < end);
+                meeting.map(move |run| run.start.max(start)..run.end.min(end))
+            });
+            parts.collect()
+        };
+        Touched {
+            read: clip(&self.read, libc::PROT_READ),
+            written: clip(&self.written, libc::PROT_WRITE),
+        }
+    }
+}

@@ -1,0 +1,80 @@
+//! The server's side of a template.
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::process::Child;
+
+use rustix::net::{Shutdown, SocketType};
+
+use crate::channel::{self, Channel};
+use crate::clone::Likeness;
+use crate::{Context, Error, Ids, launcher};
+
+/// An image on its way from the original's sandbox to a template.
+pub struct Frozen {
+    pub(crate) likeness: Likeness,
+    pub(crate) parcel: OwnedFd,
+}
+
+/// Dropping it ends the template. Its copies live on.
+pub struct Template {
+    pub(crate) likeness: Likeness,
+    /// How much of the app's memory it holds.
+    pub bytes: u64,
+    channel: Channel,
+    /// Leads one way, from the first processes of sandboxes to the template.
+    moorings: OwnedFd,
+    process: Option<Child>,
+}
+
+impl Template {
+    /// This program must call [`template_main`](super::template_main) when `argument` is its only one.
+    pub async fn load(argument: &str, ids: &Ids, frozen: Frozen) -> Result<Template, Error> {
+        let start = || {
+            let (ours, theirs) = channel::pair(SocketType::SEQPACKET)?;
+            let (moorings, inbox) = channel::pair(SocketType::SEQPACKET)?;
+            rustix::net::shutdown(&inbox, Shutdown::Write)?;
+            let channel = Channel::new(ours)?;
+            channel.try_send(ids, &[frozen.parcel.as_fd(), inbox.as_fd()])?;
+            let process = Some(launcher::execute(argument, theirs)?);
+            std::io::Result::Ok(Template {
+                likeness: frozen.likeness,
+                bytes: 0,
+                channel,
+                moorings,
+                process,
+            })
+        };
+        let mut template = start().context("start its template")?;
+        let answer = template
+            .channel
+            .receive::<Result<u64, Error>>()
+            .await
+            .context("hear from its template")?;
+        template.bytes = answer.ok_or_else(|| Error::new("its template died as it started"))?.0?;
+        Ok(template)
+    }
+
+    /// Has later copies touch the pages of [`Sandbox::study`](crate::Sandbox::study) ahead of time.
+    pub async fn learn(&self, lesson: OwnedFd) -> Result<(), Error> {
+        self.channel.send(&true, &[lesson.as_fd()]).await.context("reach its template")
+    }
+
+    pub async fn died(&self) {
+        // It says nothing more for as long as it lives.
+        let _ = self.channel.receive::<bool>().await;
+    }
+
+    pub(crate) fn moorings(&self) -> BorrowedFd<'_> {
+        self.moorings.as_fd()
+    }
+}
+
+impl Drop for Template {
+    fn drop(&mut self) {
+        if let Some(mut process) = self.process.take() {
+            let _ = process.kill();
+            // Giving back a large heap takes a while.
+            let _ = std::thread::Builder::new().spawn(move || process.wait());
+        }
+    }
+}

@@ -1,0 +1,235 @@
+//! Where the template keeps the app's memory, and how each process of a copy comes by its own.
+//!
+//! The first process's regions are at their own addresses, beside ppce's. A child shares those that
+//! it has in common with its parent. The rest wait in the stash, from where it moves them.
+
+use std::collections::HashSet;
+use std::ffi::c_void;
+use std::fs::File;
+use std::io::{self, Write};
+use std::ops::Range;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::FileExt;
+
+use rustix::mm::{
+    Advice, MapFlags, MprotectFlags, MremapFlags, ProtFlags, madvise, mmap, mmap_anonymous,
+    mprotect, mremap_fixed, munmap,
+};
+
+use crate::clone::image::{Image, Process, Region, Shape, memory_file};
+use crate::clone::procfs::{self, Mapping};
+use crate::{Context, Error};
+
+/// Between the app's memory and ppce's, so that the heap and stack of each have room to grow.
+const MARGIN: u64 = 64 << 20;
+const WRITABLE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
+
+pub(in crate::clone) struct Layout {
+    /// How much of the app's memory it holds.
+    pub bytes: u64,
+    stash: Range<u64>,
+    /// By process.
+    differences: Vec<Difference>,
+    /// The template's own vDSO and its data.
+    kernel: Vec<Mapping>,
+}
+
+/// How a process's memory differs from its parent's.
+#[derive(Default)]
+struct Difference {
+    lacks: Vec<Range<u64>>,
+    /// Each with its place in the stash.
+    own: Vec<(Range<u64>, u64)>,
+}
+
+impl Layout {
+    pub fn load(image: &Image, pages: &File, files: &[OwnedFd]) -> Result<Layout, Error> {
+        let shapes = |process: &'_ Process| -> HashSet<Shape> {
+            process.memory.private.iter().map(|region| region.shape.clone()).collect()
+        };
+        let (mut differences, mut regions, mut size) = (Vec::new(), Vec::new(), 0);
+        for process in &image.processes {
+            let (mut difference, own) = (Difference::default(), &process.memory.private);
+            match image.processes.iter().find(|it| it.pid == process.parent) {
+                None => regions.extend(own.iter().map(|region| (region, None))),
+                Some(parent) => {
+                    let (inherited, kept) = (shapes(parent), shapes(process));
+                    let lost = parent.memory.private.iter().filter(|it| !kept.contains(&it.shape));
+                    difference.lacks = joined(lost.map(|region| region.shape.range.clone()));
+                    for region in own.iter().filter(|it| !inherited.contains(&it.shape)) {
+                        regions.push((region, Some(size)));
+                        difference.own.push((region.shape.range.clone(), size));
+                        size += len(&region.shape.range) as u64;
+                    }
+                }
+            }
+            differences.push(difference);
+        }
+
+        let stash = reserve(size).context("make room for its processes")?;
+        let own = procfs::mappings("self").context("read the template's own layout")?;
+        check_room(image, &own)?;
+        disown_program(&own).context("part the template from ppce's file")?;
+        for (region, stashed) in &regions {
+            // SAFETY: the stash is reserved for this, and `check_room` has found the rest free.
+            unsafe { place(region, stashed.map(|offset| stash.start + offset), pages, files) }
+                .context(format_args!("map its memory at {:#x}", region.shape.range.start))?;
+        }
+        let bytes = regions.iter().flat_map(|it| &it.0.extents).map(|extent| extent.len).sum();
+        let kernel = own.into_iter().filter(Mapping::is_kernels).collect();
+        Ok(Layout { bytes, stash, differences, kernel })
+    }
+
+    /// Says whether the next fork gets the regions that the process `child` lacks.
+    pub fn pass_on(&self, child: usize, passed: bool) -> io::Result<()> {
+        let advice = if passed { Advice::LinuxDoFork } else { Advice::LinuxDontFork };
+        // SAFETY: this advice changes no memory.
+        let advise = |range| unsafe { madvise(start(range), len(range), advice) };
+        Ok(self.differences[child].lacks.iter().try_for_each(advise)?)
+    }
+
+    /// Moves the regions of a process that has just been forked out of the stash.
+    pub fn unpack(&self, process: usize) -> io::Result<()> {
+        for (range, offset) in &self.differences[process].own {
+            // SAFETY: both places hold only the app's memory.
+            unsafe { shift(self.stash.start + offset, range) }?;
+        }
+        Ok(())
+    }
+
+    /// For a process that has forked its children. No clock may be read after this, as the vDSO
+    /// moves to where the app has it.
+    pub fn finish(&self, process: &Process) -> io::Result<()> {
+        if !self.stash.is_empty() {
+            // SAFETY: it holds only the app's memory.
+            unsafe { munmap(start(&self.stash), len(&self.stash)) }?;
+        }
+        for (name, range) in &process.memory.kernel {
+            let fits = |own: &&Mapping| own.name == *name && len(&own.range) == len(range);
+            let own = self.kernel.iter().find(fits).ok_or(io::ErrorKind::Unsupported)?;
+            // SAFETY: `check_room` has found the place free of ppce's memory.
+            unsafe { shift(own.range.start, range) }?;
+        }
+        Ok(())
+    }
+}
+
+pub(in crate::clone) fn start(range: &Range<u64>) -> *mut c_void {
+    std::ptr::with_exposed_provenance_mut(range.start as usize)
+}
+
+pub(in crate::clone) fn len(range: &Range<u64>) -> usize {
+    (range.end - range.start) as usize
+}
+
+fn joined(ranges: impl Iterator<Item = Range<u64>>) -> Vec<Range<u64>> {
+    let mut all: Vec<Range<u64>> = ranges.collect();
+    all.dedup_by(|next, before| {
+        let meets = before.end == next.start;
+        before.end = if meets { next.end } else { before.end };
+        meets
+    });
+    all
+}
+
+fn reserve(size: u64) -> io::Result<Range<u64>> {
+    if size == 0 {
+        return Ok(0..0);
+    }
+    let kind = MapFlags::PRIVATE | MapFlags::NORESERVE;
+    // SAFETY: the kernel picks a free place.
+    let at =
+        unsafe { mmap_anonymous(std::ptr::null_mut(), size as usize, ProtFlags::empty(), kind) }?;
+    Ok(at.addr() as u64..at.addr() as u64 + size)
+}
+
+/// Both layouts are random, so they rarely meet, and another template will do if they have.
+fn check_room(image: &Image, own: &[Mapping]) -> Result<(), Error> {
+    let mut apps = image.processes.iter().map(|process| &process.memory).flat_map(|memory| {
+        let private = memory.private.iter().map(|region| &region.shape.range);
+        private
+            .chain(memory.shared.iter().map(|it| &it.range))
+            .chain(memory.kernel.iter().map(|it| &it.1))
+    });
+    let near = |app: &Range<u64>, own: &Range<u64>| {
+        app.start < own.end.saturating_add(MARGIN) && own.start < app.end.saturating_add(MARGIN)
+    };
+    if apps.any(|app| own.iter().any(|own| near(app, &own.range))) {
+        return Err(Error::new("its memory lies where the template has its own")
+            .help("cloning needs random addresses: sysctl kernel.randomize_va_space=2"));
+    }
+    Ok(())
+}
+
+/// Maps ppce's code and data from a memory file, in place of its program. Only then can a copy's
+/// /proc/self/exe be changed, which would otherwise lead it to a file of the host.
+fn disown_program(own: &[Mapping]) -> io::Result<()> {
+    let here = (disown_program as fn(&[Mapping]) -> io::Result<()>) as usize as u64;
+    let program =
+        own.iter().find(|it| it.range.contains(&here)).ok_or(io::ErrorKind::NotFound)?.file;
+    for Mapping { range, access, .. } in own.iter().filter(|it| it.file == program) {
+        let (mut file, access) = (memory_file()?, ProtFlags::from_bits_retain(*access));
+        // SAFETY: each mapping is replaced, in one step, by the bytes that it holds. There is no
+        // other thread, and nothing between the two calls changes a static.
+        unsafe {
+            if access.contains(ProtFlags::READ) {
+                file.write_all(std::slice::from_raw_parts(start(range).cast(), len(range)))?;
+            }
+            mmap(start(range), len(range), access, MapFlags::PRIVATE | MapFlags::FIXED, &file, 0)?;
+        }
+    }
+    Ok(())
+}
+
+/// # Safety
+///
+/// Nothing of ppce's may be at `stashed`.
+unsafe fn place(
+    region: &Region,
+    stashed: Option<u64>,
+    pages: &File,
+    files: &[OwnedFd],
+) -> io::Result<()> {
+    let (Shape { range, access, flags, wiped_on_fork, file, .. }, extents) =
+        (&region.shape, &region.extents);
+    let (at, size) = (start(&stashed.map_or(range.clone(), |at| at..at)), len(range));
+    let fixed = if stashed.is_some() { MapFlags::FIXED } else { MapFlags::FIXED_NOREPLACE };
+    // Never shared, so no write reaches a file or another copy.
+    let kind = MapFlags::PRIVATE | fixed | MapFlags::from_bits_retain(*flags);
+    let first = if extents.is_empty() { ProtFlags::from_bits_retain(*access) } else { WRITABLE };
+    // SAFETY: the caller vouches for the place, and the slice is of the mapping just made.
+    unsafe {
+        match file {
+            None => mmap_anonymous(at, size, first, kind),
+            Some((file, offset)) => mmap(
+                at,
+                size,
+                first,
+                kind,
+                files.get(*file).ok_or(io::ErrorKind::NotFound)?,
+                *offset,
+            ),
+        }?;
+        for extent in extents {
+            let whole = std::slice::from_raw_parts_mut(at.cast::<u8>(), size);
+            let part = whole.get_mut(extent.at as usize..(extent.at + extent.len) as usize);
+            pages.read_exact_at(part.ok_or(io::ErrorKind::InvalidData)?, extent.from)?;
+        }
+        mprotect(at, size, MprotectFlags::from_bits_retain(*access))?;
+        if *wiped_on_fork {
+            madvise(at, size, Advice::LinuxWipeOnFork)?;
+        }
+    }
+    Ok(())
+}
+
+/// # Safety
+///
+/// Nothing of ppce's may be at either place.
+unsafe fn shift(from: u64, to: &Range<u64>) -> io::Result<()> {
+    // SAFETY: the caller vouches for both.
+    unsafe {
+        mremap_fixed(start(&(from..from)), len(to), len(to), MremapFlags::MAYMOVE, start(to))
+    }?;
+    Ok(())
+}

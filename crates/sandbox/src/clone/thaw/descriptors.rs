@@ -1,0 +1,60 @@
+//! Gives a process its descriptors under their numbers, and takes away all others.
+
+use std::io;
+use std::os::fd::AsRawFd;
+
+use super::files::Opened;
+use crate::clone::image::{Descriptor, Lock, Process};
+use crate::error::check;
+
+/// This closes the template's channels, and all that the process had from the mooring. Of `opened`,
+/// only the line may be used afterwards.
+pub(super) fn install(process: &Process, opened: &Opened) -> io::Result<()> {
+    let mut first = 0;
+    // The numbers rise, and the line and all objects are above them.
+    for Descriptor { number, object, closes_on_exec, .. } in &process.descriptors {
+        let flags = if *closes_on_exec { libc::O_CLOEXEC } else { 0 };
+        // SAFETY: the owners of what is replaced are in frames that this process never returns to.
+        check(unsafe { libc::dup3(opened.objects[*object].as_raw_fd(), *number, flags) })?;
+        close(first..*number)?;
+        first = number + 1;
+    }
+    close(first..opened.line.as_raw_fd())?;
+    close(opened.line.as_raw_fd() + 1..i32::MAX)?;
+
+    // Only now, as closing any descriptor of a file drops the process's locks on it.
+    for Descriptor { number, locks, watches, .. } in &process.descriptors {
+        locks.iter().try_for_each(|lock| take_lock(*number, lock))?;
+        for (target, events, data) in watches {
+            let mut event = libc::epoll_event { events: *events, u64: *data };
+            // SAFETY: the kernel only reads the event.
+            check(unsafe {
+                libc::epoll_ctl(*number, libc::EPOLL_CTL_ADD, *target, &raw mut event)
+            })?;
+        }
+    }
+    Ok(())
+}
+
+pub(super) fn close(numbers: std::ops::Range<i32>) -> io::Result<()> {
+    if !numbers.is_empty() {
+        // SAFETY: their owners are in frames that this process never returns to.
+        check(unsafe { libc::syscall(libc::SYS_close_range, numbers.start, numbers.end - 1, 0) })?;
+    }
+    Ok(())
+}
+
+fn take_lock(number: i32, Lock { command, exclusive, start, len }: &Lock) -> io::Result<()> {
+    let (whole, part) =
+        if *exclusive { (libc::LOCK_EX, libc::F_WRLCK) } else { (libc::LOCK_SH, libc::F_RDLCK) };
+    let lock =
+        libc::flock { l_type: part as i16, l_whence: 0, l_start: *start, l_len: *len, l_pid: 0 };
+    // SAFETY: the kernel only reads the lock.
+    check(unsafe {
+        match command {
+            Some(command) => libc::fcntl(number, *command, &raw const lock),
+            None => libc::flock(number, whole | libc::LOCK_NB),
+        }
+    })
+    .map(drop)
+}

@@ -1,0 +1,134 @@
+//! Gives a process what the frozen one had besides private memory, descriptors and threads.
+
+use std::io;
+use std::os::fd::{AsRawFd, OwnedFd};
+
+use rustix::fs::{Mode, OFlags};
+use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap};
+use rustix::process::{chdir, getpid, set_child_subreaper, setpgid, setsid, umask};
+
+use super::descriptors::close;
+use super::files::Opened;
+use crate::clone::image::{Inner, Leads, Process, Window};
+use crate::clone::study::Touched;
+use crate::clone::task::{ARCH_REQ_XCOMP_PERM, TILES};
+use crate::clone::template::layout::{len, start};
+use crate::error::check;
+
+/// `struct prctl_mm_map`.
+#[repr(C)]
+struct Map {
+    landmarks: [u64; 11],
+    auxiliary: *const u8,
+    auxiliary_len: u32,
+    program: i32,
+}
+
+pub(super) fn lead(process: &Process) -> rustix::io::Result<()> {
+    match process.leads {
+        Leads::Session => setsid().map(drop),
+        Leads::Group => setpgid(None, None),
+        Leads::Nothing => Ok(()),
+    }
+}
+
+/// Takes the page faults that a request would. If that fails, the request is only slower.
+pub(super) fn touch(Touched { read, written }: &Touched) {
+    for (runs, advice) in [(written, Advice::LinuxPopulateWrite), (read, Advice::LinuxPopulateRead)]
+    {
+        for run in runs {
+            // SAFETY: this advice changes no memory.
+            let _ = unsafe { madvise(start(run), len(run), advice) };
+        }
+    }
+}
+
+pub(super) fn map_shared(process: &Process, opened: &Opened) -> io::Result<()> {
+    for Window { range, access, blob, offset } in &process.memory.shared {
+        let file = opened.blobs[*blob].as_ref().ok_or(io::ErrorKind::NotFound)?;
+        let (access, kind) =
+            (ProtFlags::from_bits_retain(*access), MapFlags::SHARED | MapFlags::FIXED_NOREPLACE);
+        // SAFETY: it replaces nothing.
+        unsafe { mmap(start(range), len(range), access, kind, file, *offset) }?;
+    }
+    Ok(())
+}
+
+/// Sets its heap, its command line and /proc/self/exe. ppce's allocator then finds that `brk` fails,
+/// and maps what it needs.
+pub(super) fn take_identity(process: &Process) -> io::Result<()> {
+    let program = rustix::fs::open(&process.program, OFlags::RDONLY, Mode::empty())?;
+    let map = Map {
+        landmarks: process.landmarks,
+        auxiliary: process.auxiliary.as_ptr(),
+        auxiliary_len: process.auxiliary.len() as u32,
+        program: program.as_raw_fd(),
+    };
+    // SAFETY: the kernel only reads the map, and the vector that it points to.
+    check(unsafe {
+        libc::prctl(
+            libc::PR_SET_MM,
+            libc::PR_SET_MM_MAP as u64,
+            &raw const map,
+            size_of::<Map>(),
+            0u64,
+        )
+    })
+    .map(drop)
+}
+
+pub(super) fn take_settings(process: &Process) -> io::Result<()> {
+    let Inner { handlers, timers, subreaper, keys, may_use_tiles, .. } = &process.inner;
+    chdir(&process.folder)?;
+    umask(Mode::from_raw_mode(process.umask));
+    if *subreaper {
+        set_child_subreaper(Some(getpid()))?;
+    }
+    // SAFETY: the kernel only reads each value, which has the layout that it gave it. All signals
+    // are blocked, so no handler runs. Keys go on the app's regions only.
+    unsafe {
+        for (signal, action) in handlers {
+            check(libc::syscall(
+                libc::SYS_rt_sigaction,
+                i64::from(*signal),
+                action.as_ptr(),
+                0u64,
+                8u64,
+            ))?;
+        }
+        for (which, timer) in timers {
+            check(libc::syscall(libc::SYS_setitimer, i64::from(*which), timer.as_ptr(), 0u64))?;
+        }
+        for (resource, limit) in process.limits.iter().enumerate() {
+            check(libc::syscall(libc::SYS_setrlimit, resource, limit.as_ptr()))?;
+        }
+        if *may_use_tiles {
+            check(libc::syscall(libc::SYS_arch_prctl, ARCH_REQ_XCOMP_PERM, TILES))?;
+        }
+        // Keys are handed out from 1 upwards.
+        for _ in 0..keys.last().copied().unwrap_or(0) {
+            check(libc::syscall(libc::SYS_pkey_alloc, 0u64, 0u64))?;
+        }
+        let shapes = process.memory.private.iter().map(|region| &region.shape);
+        for shape in shapes.filter(|shape| keys.contains(&shape.key)) {
+            let (access, key) = (u64::from(shape.access), i64::from(shape.key));
+            check(libc::syscall(
+                libc::SYS_pkey_mprotect,
+                start(&shape.range),
+                len(&shape.range),
+                access,
+                key,
+            ))?;
+        }
+    }
+    Ok(())
+}
+
+/// What waits until the process has its lasting parent, and nothing more to say.
+pub(super) fn last_steps(process: &Process, line: &OwnedFd) {
+    if process.inner.death_signal != 0 {
+        // SAFETY: it takes a number, which the kernel gave.
+        unsafe { libc::prctl(libc::PR_SET_PDEATHSIG, process.inner.death_signal as u64) };
+    }
+    let _ = close(line.as_raw_fd()..line.as_raw_fd() + 1);
+}

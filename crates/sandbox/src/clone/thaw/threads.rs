@@ -1,0 +1,103 @@
+//! Starts a process's threads under their old ids, and holds them until all are confined.
+
+use std::io;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use rustix::thread::{CapabilitySet, futex};
+
+use crate::clone::image::{Process, Thread};
+use crate::clone::task::{self, Birth, Line};
+use crate::error::check;
+use crate::init::confine;
+
+/// For the few steps until a thread is on its own stack, and a signal handler during the last.
+const STACK: usize = 64 << 10;
+const THREAD: i32 = libc::CLONE_FS
+    | libc::CLONE_FILES
+    | libc::CLONE_SIGHAND
+    | libc::CLONE_THREAD
+    | libc::CLONE_SYSVSEM;
+
+/// Threads besides the first that still have a capability.
+static UNCONFINED: AtomicU32 = AtomicU32::new(0);
+static GO: AtomicU32 = AtomicU32::new(0);
+
+pub(super) struct Crew<'a> {
+    leader: &'a Thread,
+    extended: &'a [Line],
+}
+
+/// Only this can resume, so no thread runs the app with a capability.
+pub(super) struct Confined<'a>(Crew<'a>);
+
+impl<'a> Crew<'a> {
+    pub fn start(process: &'a Process, extended: &'a [Vec<Line>]) -> io::Result<Crew<'a>> {
+        let mut threads = process.threads.iter().zip(extended);
+        let (leader, leaders) = threads.next().ok_or(io::ErrorKind::NotFound)?;
+        UNCONFINED.store(threads.len() as u32, Ordering::Release);
+        let stacks = task::stack(STACK * threads.len()).chunks_mut(STACK / size_of::<u128>());
+        for ((thread, extended), stack) in threads.zip(stacks) {
+            let work = Box::leak(Box::new(move || follow(thread, extended)));
+            let birth = Birth { flags: THREAD as u64, id: Some(thread.id), ..Birth::default() };
+            // SAFETY: nothing that it uses is ever freed, and it does not allocate.
+            unsafe { birth.start(stack, work) }?;
+        }
+        Ok(Crew { leader, extended: leaders })
+    }
+
+    pub fn confine(self) -> io::Result<Confined<'a>> {
+        settle(self.leader)?;
+        while let left @ 1.. = UNCONFINED.load(Ordering::Acquire) {
+            let _ = futex::wait(&UNCONFINED, futex::Flags::PRIVATE, left, None);
+        }
+        Ok(Confined(self))
+    }
+}
+
+impl Confined<'_> {
+    pub fn resume(self) -> ! {
+        GO.store(1, Ordering::Release);
+        let _ = futex::wake(&GO, futex::Flags::PRIVATE, i32::MAX.cast_unsigned());
+        // SAFETY: every thread is confined, and the process holds only the app's descriptors.
+        unsafe { task::resume(self.0.leader, self.0.extended) }
+    }
+}
+
+/// If this returns, the process ends, and the copy fails.
+fn follow(thread: &Thread, extended: &[Line]) {
+    if settle(thread).is_err() {
+        return;
+    }
+    if UNCONFINED.fetch_sub(1, Ordering::AcqRel) == 1 {
+        let _ = futex::wake(&UNCONFINED, futex::Flags::PRIVATE, 1);
+    }
+    while GO.load(Ordering::Acquire) == 0 {
+        let _ = futex::wait(&GO, futex::Flags::PRIVATE, 0, None);
+    }
+    // SAFETY: as in `resume`, which has set `GO`.
+    unsafe { task::resume(thread, extended) }
+}
+
+/// Tells the kernel what it knew of the frozen thread, and drops the capability.
+fn settle(thread: &Thread) -> io::Result<()> {
+    let Thread { name, signal_stack, clear_on_exit, robust_list: [head, len], rseq, .. } = thread;
+    let [base, flags, size] = *signal_stack;
+    let flags = flags as i32 & !libc::SS_ONSTACK;
+    // SAFETY: the kernel reads the name and the stack's description. The addresses that it keeps
+    // are in the app's memory, and are for the app to get right.
+    unsafe {
+        check(libc::prctl(libc::PR_SET_NAME, name.as_ptr()))?;
+        libc::syscall(libc::SYS_set_tid_address, *clear_on_exit);
+        if flags & libc::SS_DISABLE == 0 {
+            let stack = [base, u64::from(flags.cast_unsigned()), size];
+            check(libc::syscall(libc::SYS_sigaltstack, stack.as_ptr(), 0u64))?;
+        }
+        if *head != 0 {
+            check(libc::syscall(libc::SYS_set_robust_list, *head, *len))?;
+        }
+        if let [address @ (1..), len, signature] = *rseq {
+            check(libc::syscall(libc::SYS_rseq, address, len, 0u64, signature))?;
+        }
+    }
+    Ok(confine::keep_only(CapabilitySet::empty())?)
+}
