@@ -49,7 +49,7 @@ def in_turn(count: int, *takers: Callable[[], float], pause: float = PAUSE) -> l
 
 
 def wrk(
-    port: int, headers: list[str], connections: int, seconds: int, tokens: list[str] | None = None
+    port: int, headers: list[str], connections: int, seconds: int, tokens: list[str] | None = None, path: str = "/"
 ) -> float:
     """Requests a second, all of which must succeed. With `tokens`, each connection has one of its own."""
     flags = [word for header in headers for word in ["-H", header]]
@@ -61,12 +61,18 @@ def wrk(
                 function init() wrk.headers["Authorization"] = "Bearer " .. token end""")
             script.flush()
         threads = [f"-t{connections}", "-s", script.name] if tokens else ["-t1"]
-        load = [*threads, f"-c{connections}", f"-d{seconds}s", *flags, f"http://127.0.0.1:{port}/"]
+        load = [*threads, f"-c{connections}", f"-d{seconds}s", "--timeout=30s", *flags, f"http://127.0.0.1:{port}{path}"]
         report = subprocess.check_output(["wrk", *load], text=True)
     rate = re.search(r"Requests/sec:\s+([\d.]+)", report)
     if rate is None or "Non-2xx" in report or "Socket errors" in report:
         raise RuntimeError(f"some requests failed:\n{report}")
     return float(rate[1])
+
+
+def toml(value: object) -> str:
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{key} = {toml(item)}" for key, item in value.items()) + "}"
+    return json.dumps(value, default=str)
 
 
 def wait_for(condition: Callable[[], object]) -> None:
@@ -104,9 +110,11 @@ class Ppce:
     def headers(self, user: int = 0, host: str = "app.localhost") -> list[str]:
         return [f"Host: {host}", f"Authorization: Bearer {self.tokens[user]}"]
 
+    def request(self, user: int, path: str, host: str = "app.localhost") -> bytes:
+        return "\r\n".join([f"GET {path} HTTP/1.1", *self.headers(user, host), "", ""]).encode()
+
     def first_byte(self, user: int = 0, path: str = "/", host: str = "app.localhost") -> float:
-        lines = [f"GET {path} HTTP/1.1", *self.headers(user, host), "", ""]
-        return time_request(self.port, "\r\n".join(lines).encode())
+        return time_request(self.port, self.request(user, path, host))
 
     def get(self, path: str) -> bytes:
         with closing(http.client.HTTPConnection("127.0.0.1", self.port)) as connection:
@@ -115,7 +123,7 @@ class Ppce:
 
     @contextmanager
     def serving(self, prepared: int = 0, **app: object) -> Iterator["Ppce"]:
-        settings = "".join(f"{key} = {json.dumps(value, default=str)}\n" for key, value in app.items())
+        settings = "".join(f"{key} = {toml(value)}\n" for key, value in app.items())
         self.file.write_text(
             f'listen = "127.0.0.1:0"\nprepared = {prepared}\n{self.policy}\n[apps.app]\n{settings}'
         )
@@ -129,7 +137,8 @@ class Ppce:
 
 
 class Bench:
-    def __init__(self, binary: Path, folder: Path, quick: bool) -> None:
+    def __init__(self, binary: Path, folder: Path, quick: bool, apps: str, chart: Path) -> None:
+        self.apps, self.chart = apps, chart
         self.binary, self.folder, self.made = binary, folder, 0
         self.samples, self.seconds, self.crowd = (150, 3, 500) if quick else (1000, 30, 5000)
         self.tiny = folder / "tiny"

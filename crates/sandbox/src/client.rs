@@ -12,8 +12,7 @@ use tokio::net::TcpStream;
 use tokio::sync::{SetOnce, oneshot, watch};
 
 use crate::channel::{self, Channel};
-use crate::clone::Likeness;
-use crate::protocol::{Order, Report, Request};
+use crate::protocol::{Finding, Order, Report, Request};
 use crate::{Base, Context, Door, Error, Exit, Frozen, Launcher, Process, Run, Template};
 
 /// An early connection that has lain for longer says nothing of whether the app is still there.
@@ -36,7 +35,7 @@ pub struct Sandbox {
     examiner: Mutex<Option<oneshot::Sender<Examined>>>,
 }
 
-type Examined = Result<(Option<Likeness>, OwnedFd), Error>;
+type Examined = Result<(Finding, OwnedFd), Error>;
 
 pub enum Heard {
     /// It is ready for any app, whose output will come through this pipe.
@@ -93,13 +92,18 @@ impl Sandbox {
 
     /// Takes an image of the app, which goes on running.
     pub async fn freeze(&self, needs_hooks: bool) -> Result<Frozen, Error> {
-        let (likeness, parcel) = self.examine(&Request::Freeze { needs_hooks }).await?;
-        Ok(Frozen { likeness: likeness.ok_or_else(|| Error::new("it gave no image"))?, parcel })
+        match self.examine(&Request::Freeze { needs_hooks }).await? {
+            (Finding::Image(likeness), parcel) => Ok(Frozen { likeness, parcel }),
+            (Finding::Lesson(_), _) => Err(Error::new("its sandbox spoke out of turn")),
+        }
     }
 
-    /// Which pages this copy has touched, for [`Template::learn`].
-    pub async fn study(&self) -> Result<OwnedFd, Error> {
-        self.examine(&Request::Study).await.map(|(_, lesson)| lesson)
+    /// The pages that this copy has touched, for [`Template::learn`], after roughly what that takes.
+    pub async fn study(&self) -> Result<(Duration, OwnedFd), Error> {
+        match self.examine(&Request::Study).await? {
+            (Finding::Lesson(cost), lesson) => Ok((cost, lesson)),
+            (Finding::Image(_), _) => Err(Error::new("its sandbox spoke out of turn")),
+        }
     }
 
     async fn examine(&self, request: &Request) -> Examined {

@@ -2,6 +2,7 @@
 
 use std::ffi::OsString;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
@@ -84,6 +85,13 @@ pub(crate) enum Report {
     Knock(Door),
     Sound,
     /// Answers a `Freeze` or a `Study`, and comes with what was asked for.
-    Examined(Result<Option<Likeness>, Error>),
+    Examined(Result<Finding, Error>),
     Exited(Exit),
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Finding {
+    Image(Likeness),
+    /// With roughly what touching those pages takes.
+    Lesson(Duration),
 }

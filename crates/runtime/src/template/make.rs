@@ -1,5 +1,6 @@
 //! Starts an app once, warms it, freezes it, and tries copies of it.
 
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -14,11 +15,12 @@ use crate::server::{self, Running};
 use crate::version::{Kind, Recipe};
 use crate::{Launch, Machine, log};
 
-/// A runtime compiles and specialises only the code that it has run often.
-const MAX_ROUNDS: usize = 200;
-const REHEARSAL: Duration = Duration::from_millis(400);
-const MAX_FREEZES: usize = 3;
-const TIMED_COPIES: usize = 3;
+/// A runtime compiles and specialises only the code that it has run often. Many more would grow
+/// its heap with garbage, whose page tables each copy takes.
+const MAX_ROUNDS: usize = 40;
+const REHEARSAL: Duration = Duration::from_millis(250);
+const FREEZES: RangeInclusive<usize> = 2..=5;
+const TIMED_COPIES: usize = 2;
 /// A freeze is slow if its best copy takes longer than this many times the original, and the slack.
 const SLOW: u32 = 4;
 const SLACK: Duration = Duration::from_millis(2);
@@ -30,6 +32,14 @@ struct Maker<'a> {
     server: &'a server::Recipe,
     limit: Duration,
     answer: &'a Answer,
+}
+
+struct Tried {
+    template: Template,
+    /// Roughly what a copy spends on its pages, ahead of time.
+    touching: Duration,
+    /// What the `warm` requests then take.
+    answers_in: Duration,
 }
 
 /// `limit` is the app's `start_timeout`.
@@ -45,9 +55,8 @@ pub(super) async fn template(
     let running = server.launch(&recipe.host, Launch::default()).await?;
     let (template, freezes) =
         maker.attend(running, "", async |it| maker.best_freeze(it).await).await?;
-    let again = if freezes > 1 { format!(", after {freezes} freezes") } else { String::new() };
     log(format_args!(
-        "app {:?} has a template of {} in {:.1?}{again}",
+        "app {:?} has a template of {} after {:.1?}, the best of {freezes} freezes",
         recipe.app,
         format_size(template.bytes.next_multiple_of(1 << 20)),
         began.elapsed()
@@ -55,57 +64,53 @@ pub(super) async fn template(
     Ok(template)
 }
 
+impl Tried {
+    fn cost(&self) -> Duration {
+        self.touching + self.answers_in
+    }
+}
+
 impl Maker<'_> {
-    /// A freeze just before a collection or a compilation repeats that in each copy.
+    /// A freeze just before a collection or a compilation repeats that in each copy. If another
+    /// thread does the work, only a second freeze shows it.
     async fn best_freeze(&self, original: &Machine) -> Result<(Template, usize), Error> {
-        let (mut best, mut freezes) =
-            (Err::<(Duration, Template), _>(Error::new("it was not frozen")), 0);
-        while freezes < MAX_FREEZES {
+        let (mut best, mut freezes) = (Err::<Tried, _>(Error::new("it was not frozen")), 0);
+        while freezes < *FREEZES.end() {
             freezes += 1;
             let usual = self.bounded(rehearse(original)).await?;
-            let frozen =
-                self.bounded(sandbox_of(original)?.freeze(self.server.needs_hooks())).await;
-            let frozen = frozen.map_err(|it| Error {
-                message: format!("it cannot be cloned: {}", it.message),
-                ..it
-            })?;
-            let template = match Template::load(TEMPLATE, &self.recipe.host.ids, frozen).await {
-                Ok(template) => template,
-                Err(error) => {
-                    best = best.or(Err(error));
-                    continue;
+            let frozen = self.bounded(sandbox_of(original)?.freeze(self.server.needs_hooks())).await;
+            let frozen = frozen.map_err(prefix("it cannot be cloned: "))?;
+            best = match Template::load(TEMPLATE, &self.recipe.host.ids, frozen).await {
+                Ok(template) => {
+                    let new = self.try_out(template).await?;
+                    Ok(best.ok().filter(|old| old.cost() < new.cost()).unwrap_or(new))
                 }
+                Err(error) => best.or(Err(error)),
             };
-            let took = self.try_out(&template).await?;
-            if !best.as_ref().is_ok_and(|(least, _)| *least < took) {
-                best = Ok((took, template));
-            }
-            if took <= SLOW * usual + SLACK {
+            let quick = best.as_ref().is_ok_and(|it| it.answers_in <= SLOW * usual + SLACK);
+            if quick && FREEZES.contains(&freezes) {
                 break;
             }
         }
-        best.map(|(_, template)| (template, freezes))
+        best.map(|best| (best.template, freezes))
     }
 
-    /// Teaches it which pages to touch, and says how long its quickest copy then takes.
-    async fn try_out(&self, template: &Template) -> Result<Duration, Error> {
+    /// Teaches it which pages to touch, and times its copies.
+    async fn try_out(&self, template: Template) -> Result<Tried, Error> {
         const WHO: &str = "a trial copy failed: ";
-        let copy = async || {
-            let made = self.server.copy(&self.recipe.host, template, false).await;
-            made.map_err(|it| Error { message: format!("{WHO}{}", it.message), ..it })
-        };
+        let copy = async || self.server.copy(&self.recipe.host, &template, false).await.map_err(prefix(WHO));
         let study = async |trial: &Machine| {
             self.bounded(round(trial)).await?;
             self.bounded(sandbox_of(trial)?.study()).await
         };
-        template.learn(self.attend(copy().await?, WHO, study).await?).await?;
-        let mut least = Duration::MAX;
+        let (touching, lesson) = self.attend(copy().await?, WHO, study).await?;
+        template.learn(lesson).await?;
+        let mut answers_in = Duration::MAX;
         for _ in 0..TIMED_COPIES {
-            least = least.min(
-                self.attend(copy().await?, WHO, async |it| self.bounded(round(it)).await).await?,
-            );
+            let timed = self.attend(copy().await?, WHO, async |it| self.bounded(round(it)).await);
+            answers_in = answers_in.min(timed.await?);
         }
-        Ok(least)
+        Ok(Tried { template, touching, answers_in })
     }
 
     /// Runs an instance that no request can find, for as long as `work` takes once it is ready.
@@ -152,6 +157,10 @@ async fn round(machine: &Machine) -> Result<Duration, Error> {
     let began = Instant::now();
     machine.warm().await.map_err(|why| Error::new(why + &machine.diagnosis()))?;
     Ok(began.elapsed())
+}
+
+fn prefix(words: &str) -> impl Fn(Error) -> Error {
+    move |error| Error { message: format!("{words}{}", error.message), ..error }
 }
 
 fn sandbox_of(machine: &Machine) -> Result<&sandbox::Sandbox, Error> {

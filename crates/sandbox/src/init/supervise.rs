@@ -13,12 +13,11 @@ use super::app::App;
 use super::files::Files;
 use super::network::{self, Call};
 use super::tell;
-use crate::clone::Likeness;
 use crate::clone::berth::Arrival;
 use crate::clone::freeze::{Original, freeze};
 use crate::clone::study::study;
 use crate::launcher::child_signals;
-use crate::protocol::{Report, Request};
+use crate::protocol::{Finding, Report, Request};
 use crate::{Child, Context, Door, Error, Exit};
 
 /// For an app that is slower to start, connecting early gains nothing worth having.
@@ -175,8 +174,8 @@ impl Supervisor {
         files: Option<&Files>,
         request: &Request,
     ) -> Result<(), Error> {
-        let answer = |result: Result<(Option<Likeness>, OwnedFd), Error>| match result {
-            Ok((likeness, fd)) => tell(child, &Report::Examined(Ok(likeness)), Some(fd)),
+        let answer = |result: Result<(Finding, OwnedFd), Error>| match result {
+            Ok((finding, fd)) => tell(child, &Report::Examined(Ok(finding)), Some(fd)),
             Err(error) => tell(child, &Report::Examined(Err(error.shortened())), None),
         };
         match request {
@@ -188,9 +187,9 @@ impl Supervisor {
                     file_server: files.and_then(Files::server).map(Pid::as_raw_pid),
                     needs_hooks: *needs_hooks,
                 };
-                answer(freeze(&original).map(|(likeness, parcel)| (Some(likeness), parcel)))
+                answer(freeze(&original).map(|(likeness, parcel)| (Finding::Image(likeness), parcel)))
             }
-            Request::Study => answer(study().context("read its page maps").map(|it| (None, it))),
+            Request::Study => answer(study().context("read its page maps").map(|(cost, lesson)| (Finding::Lesson(cost), lesson))),
             Request::Connect => match self.address.ok_or(Errno::NOTCONN).and_then(network::connect)
             {
                 Ok(socket) => tell(child, &Report::Connected(Ok(())), Some(socket)),

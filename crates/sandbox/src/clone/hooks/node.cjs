@@ -7,6 +7,7 @@ const vm = require('node:vm');
 const threads = require('node:worker_threads');
 
 const GATE = '/dev/shm/.ppce-gate';
+const [DONE, scrap] = [Buffer.from('1'), Buffer.alloc(1)];
 const KEY = 'ppce:copies';
 
 // Rises in a copy. Worker threads share it, as no signal reaches them.
@@ -89,13 +90,17 @@ function waitAtGate() {
   if (!fs.existsSync(GATE)) return;
   try {
     const openssl = require(`${__dirname}/openssl.node`);
+    // OpenSSL sets itself up at its first use, which no copy should have to pay for.
+    openssl.reseed();
     const gate = fs.openSync(GATE, 'r+');
     try {
-      if (fs.readSync(gate, Buffer.alloc(1)) > 0) return;
+      // So that this too is compiled once. An empty write says nothing.
+      fs.writeSync(gate, DONE, 0, 0);
+      if (fs.readSync(gate, scrap) > 0) return;
       if (!openssl.reseed()) throw new Error('OpenSSL could not be reseeded');
       Atomics.add(copies, 0, 1);
       /** @type {NodeJS.EventEmitter} */ (process).emit('ppce:copy');
-      fs.writeSync(gate, '1');
+      fs.writeSync(gate, DONE, 0, 1);
     } finally {
       fs.closeSync(gate);
     }

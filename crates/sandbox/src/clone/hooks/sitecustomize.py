@@ -66,7 +66,11 @@ def wait_at_gate(*_: object) -> None:
         return
     # An exception would surface in whatever the app was doing.
     try:
-        steps = [*libraries(), *generators(), *after_copy]
+        steps = [*libraries(), *generators()]
+        # A library sets itself up at its first use, which no copy should have to pay for.
+        for step in steps:
+            step()
+        steps += after_copy
         # Else a collection in a copy would write to every object's page.
         gc.freeze()
         gate = os.open(GATE, os.O_RDWR)
