@@ -9,6 +9,7 @@ use rustix::process::{chdir, getpid, set_child_subreaper, setpgid, setsid, umask
 
 use super::descriptors::close;
 use super::files::Opened;
+use crate::clone::PAGE;
 use crate::clone::image::{Inner, Leads, Process, Window};
 use crate::clone::study::Touched;
 use crate::clone::task::{ARCH_REQ_XCOMP_PERM, TILES};
@@ -32,14 +33,16 @@ pub(super) fn lead(process: &Process) -> rustix::io::Result<()> {
     }
 }
 
-/// Takes the page faults that a request would. If that fails, the request is only slower.
+/// Takes the page faults that a request would.
 pub(super) fn touch(Touched { read, written }: &Touched) {
-    for (runs, advice) in [(written, Advice::LinuxPopulateWrite), (read, Advice::LinuxPopulateRead)]
-    {
-        for run in runs {
-            // SAFETY: this advice changes no memory.
-            let _ = unsafe { madvise(start(run), len(run), advice) };
-        }
+    // These runs are many and short, so faults cost less than calls.
+    for page in written.iter().flat_map(|run| run.clone().step_by(PAGE as usize)) {
+        // SAFETY: the page is the app's and is writable, and this leaves it as it is.
+        unsafe { std::arch::asm!("or byte ptr [{}], 0", in(reg) page, options(nostack)) };
+    }
+    for run in read {
+        // SAFETY: this advice changes no memory. If it fails, the request is only slower.
+        let _ = unsafe { madvise(start(run), len(run), Advice::LinuxPopulateRead) };
     }
 }
 
