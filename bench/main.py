@@ -13,7 +13,9 @@ from report import Row, chart, table
 from rig import ROOT, Bench
 
 PARTS: dict[str, Callable[[Bench], Iterator[Row]]] = {
-    part.__name__: part for part in [starts, rate, datasette, warm, many, read, reads, files, scale] + [copies, copy_rate, copy_memory, copy_crowd, copy_load, copy_soak]
+    part.__name__: part
+    for part in [starts, rate, datasette, warm, many, read, reads, files, scale]
+    + [copies, copy_rate, copy_memory, copy_crowd, copy_load, copy_soak]
 }
 
 

@@ -49,7 +49,12 @@ def in_turn(count: int, *takers: Callable[[], float], pause: float = PAUSE) -> l
 
 
 def wrk(
-    port: int, headers: list[str], connections: int, seconds: int, tokens: list[str] | None = None, path: str = "/"
+    port: int,
+    headers: list[str],
+    connections: int,
+    seconds: int,
+    tokens: list[str] | None = None,
+    path: str = "/",
 ) -> float:
     """Requests a second, all of which must succeed. With `tokens`, each connection has one of its own."""
     flags = [word for header in headers for word in ["-H", header]]
@@ -61,7 +66,14 @@ def wrk(
                 function init() wrk.headers["Authorization"] = "Bearer " .. token end""")
             script.flush()
         threads = [f"-t{connections}", "-s", script.name] if tokens else ["-t1"]
-        load = [*threads, f"-c{connections}", f"-d{seconds}s", "--timeout=30s", *flags, f"http://127.0.0.1:{port}{path}"]
+        load = [
+            *threads,
+            f"-c{connections}",
+            f"-d{seconds}s",
+            "--timeout=30s",
+            *flags,
+            f"http://127.0.0.1:{port}{path}",
+        ]
         report = subprocess.check_output(["wrk", *load], text=True)
     rate = re.search(r"Requests/sec:\s+([\d.]+)", report)
     if rate is None or "Non-2xx" in report or "Socket errors" in report:

@@ -10,7 +10,7 @@ use bytes::Bytes;
 use config::Config;
 use http::header::{CONTENT_TYPE, HOST};
 use http::{Method, Request, Response, StatusCode};
-use http_body_util::{BodyExt, Full};
+use http_body_util::{BodyExt, Full, Limited};
 use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
 use portal::api::FaultBody;
@@ -87,7 +87,9 @@ impl Control {
             .header(portal::api::OPERATOR, account())
             .header(CONTENT_TYPE, "application/json");
         let (head, body) =
-            exchange(self.0, request.body(serde_json::to_vec(body)?.into())?).await?.into_parts();
+            exchange(self.0, request.body(serde_json::to_vec(body)?.into())?, usize::MAX)
+                .await?
+                .into_parts();
         if head.status.is_success() {
             return Ok(body);
         }
@@ -118,16 +120,18 @@ pub fn segment(text: &str) -> String {
     percent_encoding::utf8_percent_encode(text, percent_encoding::NON_ALPHANUMERIC).to_string()
 }
 
-/// Makes one request, and reads the whole answer.
+/// Makes one request, and reads the whole answer, of up to `limit` bytes.
 pub async fn exchange(
     stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
     request: Request<Full<Bytes>>,
+    limit: usize,
 ) -> Result<Response<Bytes>, Error> {
     let (mut sender, connection) =
         hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
     tokio::spawn(connection);
     let (head, body) = sender.send_request(request).await?.into_parts();
-    Ok(Response::from_parts(head, body.collect().await?.to_bytes()))
+    let body = Limited::new(body, limit).collect().await.map_err(Error::failed)?;
+    Ok(Response::from_parts(head, body.to_bytes()))
 }
 
 /// The folder must be open to its owner alone.

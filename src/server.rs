@@ -34,7 +34,6 @@ pub struct Server {
     gateway: JoinHandle<()>,
     schedule: JoinHandle<()>,
     stop: oneshot::Sender<()>,
-    /// To terminate, to interrupt and to reload.
     signals: [Signal; 3],
     _lock: File,
 }
@@ -77,11 +76,7 @@ impl Server {
         listener: TcpListener,
         hidden: &[PathBuf],
     ) -> Result<Server, Error> {
-        let signals = [
-            signal(SignalKind::terminate())?,
-            signal(SignalKind::interrupt())?,
-            signal(SignalKind::hangup())?,
-        ];
+        let signals = signals()?;
         let most = getrlimit(Resource::Nofile).maximum;
         let _ = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
         let store = Arc::new(Store::open(&config.state)?);
@@ -117,20 +112,28 @@ impl Server {
     }
 
     /// Says that it is ready, and serves until it is told to stop.
-    pub async fn run(self, on_hangup: Hangup) -> Result<(), Error> {
-        let Server { monitor, address, gateway, schedule, stop, signals, _lock, .. } = self;
-        let [mut terminate, mut interrupt, mut hangup] = signals;
-        say!("ppce: listening on http://{address}")?;
+    pub async fn run(mut self, on_hangup: Hangup) -> Result<(), Error> {
+        say!("ppce: listening on http://{}", self.address)?;
         loop {
+            let [terminate, interrupt, hangup] = &mut self.signals;
             tokio::select! {
                 _ = terminate.recv() => break,
                 _ = interrupt.recv() => break,
                 _ = hangup.recv() => match on_hangup {
-                    Hangup::Reload => drop(tokio::spawn(reload(monitor.clone()))),
+                    Hangup::Reload => drop(tokio::spawn(reload(self.monitor.clone()))),
                     Hangup::Stop => break,
                 },
             }
         }
+        self.close().await;
+        Ok(())
+    }
+
+    /// Finishes the requests that are under way, and ends all instances.
+    pub async fn close(self) {
+        let Server {
+            monitor, gateway, schedule, stop, signals: [_, mut interrupt, _], _lock, ..
+        } = self;
         let drain = async {
             schedule.abort();
             let _ = stop.send(());
@@ -143,8 +146,16 @@ impl Server {
             _ = interrupt.recv() => {}
         }
         let _ = fs::remove_dir_all(run_folder(&monitor.site().config));
-        Ok(())
     }
+}
+
+/// Those to terminate, to interrupt and to reload. From then on they do not end the process.
+pub fn signals() -> io::Result<[Signal; 3]> {
+    Ok([
+        signal(SignalKind::terminate())?,
+        signal(SignalKind::interrupt())?,
+        signal(SignalKind::hangup())?,
+    ])
 }
 
 async fn reload(monitor: Arc<Monitor>) {

@@ -1,13 +1,16 @@
 import os
 import shutil
+import socketserver
 import subprocess
+import sysconfig
 import tempfile
+import threading
 from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 from clinic import Clinic
-from harness import IS_ROOT, ORDINARY, ROOT, Ppce, probe
+from harness import IS_ROOT, ORDINARY, ROOT, Ppce, probe, program
 
 
 @pytest.fixture(scope="session")
@@ -66,6 +69,45 @@ def unprivileged(install):
 def either(request):
     """An installation under each kind of account that the tests can take."""
     return request.getfixturevalue("ppce" if request.param == "as root" else "unprivileged")
+
+
+@pytest.fixture
+def echo():
+    """A server on loopback that keeps all that it is sent."""
+
+    class Handler(socketserver.BaseRequestHandler):
+        def handle(self):
+            while data := self.request.recv(1 << 16):
+                server.heard += data
+                self.request.sendall(server.answer(data))
+
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Handler) as server:
+        server.heard, server.daemon_threads = b"", True
+        server.answer = lambda data: data[:100].upper()
+        server.handle_error = lambda *_: None
+        server.address = "{}:{}".format(*server.server_address)
+        threading.Thread(target=server.serve_forever, args=[0.02]).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture(scope="session")
+def packages():
+    """The folders of the Python and the Node packages, where any user can read them."""
+    folders = [Path(sysconfig.get_path("purelib")), ROOT / ".tools/node/node_modules"]
+    if all(above.stat().st_mode & 0o001 for folder in folders for above in folder.parents):
+        yield folders
+        return
+    with tempfile.TemporaryDirectory(prefix="ppce-test-", dir="/var/tmp") as copy:
+        os.chmod(copy, 0o755)
+        subprocess.run(["cp", "-a", *folders, copy], check=True)
+        yield [Path(copy, folder.name) for folder in folders]
+
+
+@pytest.fixture(scope="session")
+def node():
+    """A Node that any user can run."""
+    return os.path.realpath(shutil.which("node", path="/usr/bin:/usr/local/bin") or program("node"))
 
 
 @pytest.fixture(scope="session")

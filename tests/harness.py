@@ -23,6 +23,17 @@ PASSWORD = "correct horse"
 PROBE = ["/usr/bin/python3", "-S", "probe.py"]
 NAVIGATE = {"Accept": "text/html", "Sec-Fetch-Mode": "navigate", "Sec-Fetch-Dest": "document"}
 UPGRADE = {"Connection": "Upgrade", "Upgrade": "websocket"}
+# For code that runs in the probe.
+TALK = """
+def talk(stream, text):
+    try:
+        stream.sendall(text.encode())
+        return stream.recv(100).decode()
+    except ConnectionError:
+        return ""
+def dial(port):
+    return socket.create_connection(("127.0.0.1", port), timeout=10)
+"""
 
 
 def need(present, what):
@@ -86,6 +97,13 @@ def descendants(pid):
     return below(pid)
 
 
+def name_of(pid):
+    try:
+        return Path(f"/proc/{pid}/comm").read_text().strip()
+    except (FileNotFoundError, ProcessLookupError):
+        return None
+
+
 def toml(value):
     if isinstance(value, dict):
         return "{" + ", ".join(f"{json.dumps(key)} = {toml(item)}" for key, item in value.items()) + "}"
@@ -94,6 +112,17 @@ def toml(value):
 
 def probe(**settings):
     return {"command": PROBE, "dir": "apps", **settings}
+
+
+def copied(setup="", **settings):
+    """The probe as a template, with its hook, after it has run `setup`."""
+    setup = f"import ctypes, fcntl, mmap, os, signal, socket, subprocess, sys, threading, time\n{setup}"
+    command = [word for word in PROBE if word != "-S"]
+    return {
+        **probe(command=command, clone=True),
+        **settings,
+        "env": {"SETUP": setup, **settings.get("env", {})},
+    }
 
 
 def hello(**settings):
@@ -148,6 +177,9 @@ class Answer:
 class Ppce:
     """One installation, in a folder of its own."""
 
+    # Settings for each Linux server that keeps no home.
+    extra = {}
+
     def __init__(self, binary, folder, uid=None):
         self.binary, self.folder, self.uid = binary, folder, uid
         self.domain, self.tokens, self.process, self.port = "localhost", {}, None, None
@@ -181,6 +213,8 @@ class Ppce:
             f"{key} = {toml(value)}" for key, value in {"listen": "127.0.0.1:0", "prepared": 1, **top}.items()
         ]
         for name, settings in apps.items():
+            if "command" in settings and not settings.get("home"):
+                settings = self.extra | settings
             lines += [f"[apps.{name}]", *(f"{key} = {toml(value)}" for key, value in settings.items())]
         (self.folder / "ppce.new").write_text("\n".join(lines) + "\n")
         (self.folder / "ppce.new").rename(self.folder / "ppce.toml")

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 from clinic import ALL, EACCES, READS, Clinic
-from harness import IS_ROOT, ORDINARY, descendants, need, need_fuse, probe, program, until
+from harness import IS_ROOT, ORDINARY, descendants, name_of, need, need_fuse, probe, program, until
 
 HERS = "/data/sessions/alice"
 
@@ -32,13 +32,6 @@ def shell(clinic, script, user="alice"):
 def file_servers(clinic, user):
     [row] = clinic.ps(user=user)
     return [pid for pid in descendants(row["pid"]) if name_of(pid) == "ppce-files"]
-
-
-def name_of(pid):
-    try:
-        return Path(f"/proc/{pid}/comm").read_text().strip()
-    except (FileNotFoundError, ProcessLookupError):
-        return None
 
 
 def with_device(clinic, mode):

@@ -10,13 +10,20 @@ import sys
 from pathlib import Path
 
 import pytest
-from harness import IS_ROOT, PROBE, descendants, need, probe, program, until
+from harness import IS_ROOT, PROBE, Ppce, descendants, need, probe, program, until
 
 SYSCALL = """
 libc = ctypes.CDLL(None, use_errno=True)
 def call(*words):
     return 0 if libc.syscall(*map(ctypes.c_long, [*words, 0, 0, 0, 0, 0])) >= 0 else ctypes.get_errno()
 """
+
+
+@pytest.fixture(params=["cold", "copy"], autouse=True)
+def start(request, monkeypatch):
+    """A copy has every wall that a cold instance has."""
+    if request.param == "copy":
+        monkeypatch.setattr(Ppce, "extra", {"clone": True, "accept_repeated_random": True})
 
 
 def failing(code):
@@ -33,7 +40,7 @@ def test_it_has_namespaces_of_its_own_and_no_privilege(either):
     code = f"result = [os.readlink('/proc/self/ns/' + kind) for kind in {kinds}]"
     ours = [os.readlink(f"/proc/self/ns/{kind}") for kind in kinds]
     assert len({*ours, *ppce.inside(code), *ppce.inside(code, "bob")}) == 3 * len(kinds)
-    for pid in descendants(ppce.ps()[0]["pid"]):
+    for pid in descendants(ppce.ps(user="alice")[0]["pid"]):
         status = dict(line.split(":", 1) for line in Path(f"/proc/{pid}/status").read_text().splitlines())
         assert [int(status[f"Cap{name}"], 16) for name in ["Inh", "Prm", "Eff", "Bnd", "Amb"]] == [0] * 5
         assert int(status["NoNewPrivs"]) == 1 and "0" not in (status["Uid"] + status["Gid"]).split()
@@ -257,7 +264,7 @@ def test_an_instance_that_passes_its_memory_ends_alone(ppce):
     ppce.serve({"app": probe(memory="64M")})
     assert ppce.inside("result = len(b'x' * (20 << 20))", "bob") == 20 << 20
     assert ppce.ask("app", "/run", "alice", "POST", b"b'x' * (200 << 20)").status == 502
-    until(lambda: [row["user"] for row in ppce.ps()] == ["bob"])
+    until(lambda: [row["user"] for row in ppce.ps() if row["user"]] == ["bob"])
 
 
 def test_cpu_is_limited(ppce):

@@ -5,45 +5,13 @@ import os
 import shutil
 import signal
 import socket
-import socketserver
 import subprocess
 import sys
 import tempfile
-import threading
 
 import pytest
 from clinic import ABOUT, READS
-from harness import IS_ROOT, need, probe, until
-
-TALK = """
-def talk(stream, text):
-    try:
-        stream.sendall(text.encode())
-        return stream.recv(100).decode()
-    except ConnectionError:
-        return ""
-def dial(port):
-    return socket.create_connection(("127.0.0.1", port), timeout=10)
-"""
-
-
-@pytest.fixture
-def echo():
-    """A server on loopback that keeps all that it is sent."""
-
-    class Handler(socketserver.BaseRequestHandler):
-        def handle(self):
-            while data := self.request.recv(1 << 16):
-                server.heard += data
-                self.request.sendall(data[:100].upper())
-
-    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Handler) as server:
-        server.heard, server.daemon_threads = b"", True
-        server.handle_error = lambda *_: None
-        server.address = "{}:{}".format(*server.server_address)
-        threading.Thread(target=server.serve_forever, args=[0.02]).start()
-        yield server
-        server.shutdown()
+from harness import IS_ROOT, TALK, need, probe, until
 
 
 @pytest.fixture

@@ -110,6 +110,8 @@ pub enum Command {
     Stop { id: String },
     /// Print what an instance has written
     Logs { id: String },
+    /// Play two trial users through an app, and report whether one's data reaches the other
+    Leaktest(Leaktest),
     /// Run one Solo5 unikernel in the foreground, and exit with its status
     Boot(Boot),
 }
@@ -210,6 +212,19 @@ pub struct NewApp {
     /// The app's command, in which {port} is the port to listen on
     #[arg(last = true)]
     pub command: Vec<String>,
+}
+
+#[derive(Args)]
+pub struct Leaktest {
+    pub app: String,
+    /// A request, as "/path" or "POST /path BODY", where {marker} and {user} are filled in; may be repeated [default: /]
+    #[arg(long = "path", value_name = "REQUEST")]
+    pub paths: Vec<crate::commands::Step>,
+    /// A role for both users, besides those that open the app; may be repeated
+    #[arg(long = "role", value_name = "ROLE")]
+    pub roles: Vec<String>,
+    #[command(flatten)]
+    pub format: Format,
 }
 
 #[derive(Args)]

@@ -66,7 +66,7 @@ pub fn restore(config: &Config, path: &Path, replace: bool) -> Result<(), Error>
             config.state.display()
         )));
     }
-    let ids = Ids::of_instances()?;
+    let ids = Ids::of_instances(false)?;
     let restored =
         store::restore(file, &config.state, ids.switch.then_some((ids.uid, ids.gid)), &operator());
     let restored = restored

@@ -31,7 +31,7 @@ pub async fn boot(given: &cli::Boot) -> Result<u8, Error> {
     Boot::check(&image, memory, &given.args)
         .map_err(|error| Error::usage(format!("cannot boot {}: {error}", given.image.display())))?;
 
-    let launcher = Launcher::new(TENDER_LAUNCHER, Ids::of_instances()?, Cgroups::default());
+    let launcher = Launcher::new(TENDER_LAUNCHER, Ids::of_instances(false)?, Cgroups::default());
     let tender = Tender::spawn(&launcher, false)?;
     tender.boot(Boot {
         image: &image,

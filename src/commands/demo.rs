@@ -110,7 +110,7 @@ async fn visit(
         .header(AUTHORIZATION, format!("Bearer {}", user.token.expose()))
         .body(Full::default())?;
     let start = Instant::now();
-    let answer = control::exchange(TcpStream::connect(address).await?, request).await?;
+    let answer = control::exchange(TcpStream::connect(address).await?, request, usize::MAX).await?;
     let page = String::from_utf8_lossy(answer.body());
     match page.split_once("<h1>").and_then(|(_, rest)| rest.split_once("</h1>")) {
         _ if answer.status() == http::StatusCode::FORBIDDEN => Ok("REFUSED".to_owned()),

@@ -11,6 +11,7 @@ mod homes;
 mod imports;
 mod init;
 mod instances;
+mod leaktest;
 mod log;
 mod releases;
 mod rights;
@@ -27,6 +28,8 @@ use http::Method;
 use identity::Accounts;
 use portal::api::Reloaded;
 use store::Store;
+
+pub use leaktest::Step;
 
 use crate::Error;
 use crate::cli::{Cli, Command, ReleaseCommand};
@@ -72,6 +75,7 @@ pub async fn run(cli: Cli) -> Result<u8, Error> {
         Command::Start { app, user } => instances::start(&config()?, app, user).await?,
         Command::Stop { id } => instances::stop(&config()?, &id).await?,
         Command::Logs { id } => instances::logs(&config()?, &id).await?,
+        Command::Leaktest(asked) => return leaktest::leaktest(config()?, asked).await,
         Command::Boot(boot) => return boot::boot(&boot).await,
     }
     Ok(0)

@@ -156,6 +156,7 @@ if __name__ == "__main__":
     if "SAVE" in os.environ:
         signal.signal(signal.SIGTERM, save_and_exit)
     print("probe is starting", file=sys.stderr)
+    exec(os.environ.get("SETUP", ""), kept)
     if "TRIAL" in os.environ:
         time.sleep(2)
         socket.create_server(("127.0.0.1", int(os.environ["PORT"]))).close()

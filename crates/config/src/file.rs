@@ -22,6 +22,8 @@ pub struct Config {
     pub domain: String,
     pub state: PathBuf,
     pub prepared: u32,
+    /// Lets the operator read all memory of instances. No key sets it, and only a leak test does.
+    pub inspectable: bool,
     pub client_timeout: Duration,
     pub session: Duration,
     pub policy: Policy,
@@ -132,6 +134,7 @@ impl Config {
             domain: names::host("domain", spec.domain.as_deref().unwrap_or("localhost"))?,
             state: PathBuf::new(),
             prepared: app::number("prepared", spec.prepared, 8, 0..=1024)?,
+            inspectable: false,
             client_timeout: units::duration("client_timeout", spec.client_timeout.as_ref(), 30)?,
             session: units::duration("session", spec.session.as_ref(), 12 * 3600)?,
             policy: policy::policy(&spec)?,

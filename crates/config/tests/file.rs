@@ -41,6 +41,10 @@ fn a_fault_names_its_line_and_a_remedy() {
         ("path = \"/a/../b\"", "such as \"/reports\""),
         ("user_header = \"Host\"", "X-Remote-User"),
         ("spares = 1\nhome = true", "remove `spares` or `home`"),
+        ("clone = true\nhome = true", "remove `clone` or `home`"),
+        ("max_spares = 1\nhome = true", "remove `max_spares` or `home`"),
+        ("max_spares = 1\nspares = 2", "from 2 to 1000"),
+        ("after_copy = [\"reseed\"]", "start it with /"),
         ("home = true\nper = \"class\"", "one user"),
     ] {
         let error = parse(&format!("{APP}{line}")).unwrap_err();

@@ -25,7 +25,7 @@ pub struct Checked {
 }
 
 /// What to set on a user. The rest stays as it is.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Fields {
     pub level: Option<String>,
     pub roles: Option<BTreeSet<String>>,

@@ -81,6 +81,7 @@ impl scheduler::Machine for Running {
     }
 
     async fn terminate(&self) {
+        drop(self.guard.monitor.ending.read().await);
         self.machine.terminate().await;
     }
 

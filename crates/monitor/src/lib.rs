@@ -32,7 +32,7 @@ use tokio::sync::Semaphore;
 pub use admit::{Denied, Permit, Way};
 pub use guard::{Callee, Counts, Edit, Fault, Guard, Line, Place, Shelf, Traffic, Whom};
 pub use known::Cut;
-pub use manage::{Error, InstanceInfo};
+pub use manage::{Error, Hold, InstanceInfo};
 pub use runtime::{Knock, Stream, log};
 pub use scheduler::{FailureKind, Id, State};
 pub use site::Site;
@@ -55,6 +55,8 @@ pub struct Monitor {
     recorder: Recorder,
     outputs: outputs::Outputs,
     writing: Arc<Semaphore>,
+    /// Each instance passes it before it is asked to end.
+    ending: Arc<tokio::sync::RwLock<()>>,
     /// A request is admitted and claims its instance under one hold of this lock, so no change can
     /// come between the two.
     current: RwLock<Current>,
@@ -112,6 +114,7 @@ impl Monitor {
             recorder,
             outputs: outputs::Outputs::default(),
             writing: Arc::new(Semaphore::new(WRITERS as usize)),
+            ending: Arc::default(),
             current: RwLock::new(Current { site, known, people, unadopted }),
             changes: tokio::sync::Mutex::new(change::Applied::new(config)),
             revision: tokio::sync::Mutex::new(None),

@@ -41,6 +41,9 @@ pub struct InstanceInfo {
     pub calls: Vec<Traffic>,
 }
 
+/// While it is held, ppce ends no instance that has started.
+pub type Hold = tokio::sync::OwnedRwLockWriteGuard<()>;
+
 impl From<store::Error> for Error {
     fn from(error: store::Error) -> Error {
         match error {
@@ -119,11 +122,17 @@ impl Monitor {
 
     /// Those that have not been told to end.
     pub fn instances(&self) -> Vec<InstanceInfo> {
+        self.all_instances().into_iter().filter(|it| it.state != State::Ending).collect()
+    }
+
+    pub fn all_instances(&self) -> Vec<InstanceInfo> {
         let (all, current) = (self.scheduler.instances(), self.current.read());
-        all.iter()
-            .map(|instance| describe(instance, &current))
-            .filter(|it| it.state != State::Ending)
-            .collect()
+        all.iter().map(|instance| describe(instance, &current)).collect()
+    }
+
+    /// For a leak test, which searches instances that are out of service.
+    pub async fn hold_instances(&self) -> Hold {
+        self.ending.clone().write_owned().await
     }
 
     pub fn instance(&self, id: &str) -> Result<InstanceInfo, Error> {

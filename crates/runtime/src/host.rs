@@ -46,7 +46,8 @@ impl Host {
         hidden: &[PathBuf],
         builtins: Builtins,
     ) -> Result<Arc<Host>, Error> {
-        let (ids, cgroups) = (Ids::of_instances().context("pick a user id")?, Cgroups::claim());
+        let (ids, cgroups) =
+            (Ids::of_instances(config.inspectable).context("pick a user id")?, Cgroups::claim());
         let own = [&config.state, &config.file, scratch].into_iter();
         let hidden: Vec<&Path> = own.chain(hidden.iter().map(PathBuf::as_path)).collect();
         Ok(Arc::new(Host {

@@ -13,17 +13,20 @@ pub struct Ids {
     pub gid: u32,
     /// Whether these differ from the server's own on the host, which takes root.
     pub switch: bool,
+    /// Whether the operator may read the memory of tenders and first processes, as a leak test does.
+    pub inspectable: bool,
     uid_map: String,
     gid_map: String,
 }
 
 impl Ids {
-    pub fn of_instances() -> io::Result<Ids> {
+    pub fn of_instances(inspectable: bool) -> io::Result<Ids> {
         let (uid, gid) = (geteuid().as_raw(), getegid().as_raw());
         let own = |inside_uid, inside_gid| Ids {
             uid: inside_uid,
             gid: inside_gid,
             switch: false,
+            inspectable,
             uid_map: format!("{inside_uid} {uid} 1"),
             gid_map: format!("{inside_gid} {gid} 1"),
         };
@@ -43,6 +46,7 @@ impl Ids {
                 uid: id,
                 gid: id,
                 switch: true,
+                inspectable,
                 uid_map: same(&uids),
                 gid_map: same(&gids),
             }),

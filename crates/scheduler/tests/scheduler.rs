@@ -190,6 +190,23 @@ async fn a_start_that_takes_too_long_is_given_up() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn spares_follow_demand_up_to_their_cap_and_back() {
+    let settings = Settings { spares: 1, max_spares: 8, ..SETTINGS };
+    let rig = Rig::new(Fake { start: SECOND / 10, ..Fake::default() }, settings);
+    let mut spares = Vec::new();
+    for burst in [1, 4, 4, 30] {
+        sleep(SECOND).await;
+        let leases: Vec<_> = (0..burst).map(|_| rig.claim(Per::Request, 1).unwrap()).collect();
+        drop(leases);
+        sleep(SECOND).await;
+        spares.push(rig.count(State::Spare));
+    }
+    assert_eq!(spares, [1, 4, 4, 8]);
+    sleep(60 * SECOND).await;
+    assert_eq!(rig.count(State::Spare), 1);
+}
+
+#[tokio::test(start_paused = true)]
 async fn spares_are_warmed_refilled_and_trimmed() {
     let rig =
         Rig::new(Fake { start: SECOND, ..Fake::default() }, Settings { spares: 20, ..SETTINGS });

@@ -78,7 +78,8 @@ impl Maker<'_> {
         while freezes < *FREEZES.end() {
             freezes += 1;
             let usual = self.bounded(rehearse(original)).await?;
-            let frozen = self.bounded(sandbox_of(original)?.freeze(self.server.needs_hooks())).await;
+            let frozen =
+                self.bounded(sandbox_of(original)?.freeze(self.server.needs_hooks())).await;
             let frozen = frozen.map_err(prefix("it cannot be cloned: "))?;
             best = match Template::load(TEMPLATE, &self.recipe.host.ids, frozen).await {
                 Ok(template) => {
@@ -98,7 +99,9 @@ impl Maker<'_> {
     /// Teaches it which pages to touch, and times its copies.
     async fn try_out(&self, template: Template) -> Result<Tried, Error> {
         const WHO: &str = "a trial copy failed: ";
-        let copy = async || self.server.copy(&self.recipe.host, &template, false).await.map_err(prefix(WHO));
+        let copy = async || {
+            self.server.copy(&self.recipe.host, &template, false).await.map_err(prefix(WHO))
+        };
         let study = async |trial: &Machine| {
             self.bounded(round(trial)).await?;
             self.bounded(sandbox_of(trial)?.study()).await

@@ -22,9 +22,10 @@ pub(super) struct Mooring {
     pub time: OwnedFd,
     pub landlock: OwnedFd,
     pub output: OwnedFd,
-    /// The template and each new process send one `Result<(), Error>` here. The app may run when it
-    /// has ended. It then becomes the hooks' gate.
+    /// The template and each new process send one `Result<(), Error>` here, and close it.
     pub line: OwnedFd,
+    /// The app may run when this has ended. Its hooks then answer on it.
+    pub gate: OwnedFd,
     /// The folder of a cgroup v2, or the `tasks` of each v1 hierarchy.
     pub cgroup: Vec<OwnedFd>,
     pub unified: bool,
@@ -40,7 +41,7 @@ pub(crate) struct Berth {
 
 /// A copy whose processes are all confined, and have not yet run.
 pub(crate) struct Arrival {
-    line: UnixStream,
+    gate: UnixStream,
     /// Hooks that have yet to say that they have reseeded.
     hooks: usize,
     address: SocketAddr,
@@ -50,8 +51,9 @@ impl Mooring {
     pub fn new(unified: bool, fds: Vec<OwnedFd>) -> Option<Mooring> {
         let mut fds = fds.into_iter();
         let mut next = || fds.next();
-        let (first, time, landlock, output, line) = (next()?, next()?, next()?, next()?, next()?);
-        Some(Mooring { first, time, landlock, output, line, cgroup: fds.collect(), unified })
+        let (first, time, landlock, output) = (next()?, next()?, next()?, next()?);
+        let (line, gate) = (next()?, next()?);
+        Some(Mooring { first, time, landlock, output, line, gate, cgroup: fds.collect(), unified })
     }
 }
 
@@ -67,24 +69,32 @@ impl Berth {
     /// For a root that has been entered. It uses up the way to the template.
     pub fn receive(self, template: OwnedFd, landlock: OwnedFd) -> Result<Arrival, Error> {
         let ask = || {
-            let (ours, theirs) = channel::pair(SocketType::SEQPACKET)?;
+            let (line, theirs) = channel::pair(SocketType::SEQPACKET)?;
+            let (gate, hooks) = channel::pair(SocketType::SEQPACKET)?;
             let first = pidfd_open(getpid(), PidfdFlags::empty())?;
             let output = rustix::stdio::stderr();
-            let fixed =
-                [first.as_fd(), self.time.as_fd(), landlock.as_fd(), output, theirs.as_fd()];
+            let fixed = [
+                first.as_fd(),
+                self.time.as_fd(),
+                landlock.as_fd(),
+                output,
+                theirs.as_fd(),
+                hooks.as_fd(),
+            ];
             let fds: Vec<BorrowedFd<'_>> =
                 fixed.into_iter().chain(self.cgroup.iter().map(AsFd::as_fd)).collect();
-            channel::send(template, &(self.unified, fds.len()), &fds).map(|()| ours)
+            channel::send(template, &(self.unified, fds.len()), &fds).map(|()| (line, gate))
         };
-        let line = ask().context("reach its template")?;
+        let (line, gate) = ask().context("reach its template")?;
         let mut buffer = [0; 8 << 10];
         for _ in 0..=self.likeness.processes {
             let word = channel::receive::<Result<(), Error>>(&line, &mut buffer)
                 .context("hear from it")?;
-            word.ok_or_else(|| Error::new("its template has died"))?.0?;
+            word.ok_or_else(|| Error::new("it was killed as it was copied, or its template was"))?
+                .0?;
         }
         Ok(Arrival {
-            line: line.into(),
+            gate: gate.into(),
             hooks: self.likeness.hooks,
             address: self.likeness.address,
         })
@@ -94,12 +104,12 @@ impl Berth {
 impl Arrival {
     /// Lets the app run.
     pub fn release(&self) -> Result<(), Error> {
-        self.line.shutdown(Shutdown::Write).context("release it")
+        self.gate.shutdown(Shutdown::Write).context("release it")
     }
 
     /// Readable when there is news of a hook. None once all have run.
     pub fn watched(&self) -> Option<BorrowedFd<'_>> {
-        (self.hooks > 0).then(|| self.line.as_fd())
+        (self.hooks > 0).then(|| self.gate.as_fd())
     }
 
     /// Where it listens, once all hooks have run.
@@ -108,7 +118,7 @@ impl Arrival {
     }
 
     pub fn hear(&mut self) -> Result<(), Error> {
-        match rustix::io::read(&self.line, &mut [0]) {
+        match rustix::io::read(&self.gate, &mut [0]) {
             Ok(1) => self.hooks -= 1,
             _ => return Err(Error::new("a hook failed after the copy")),
         }

@@ -11,7 +11,6 @@ pub(crate) mod berth;
 pub(crate) mod freeze;
 pub(crate) mod hooks;
 mod image;
-mod procfs;
 pub(crate) mod study;
 mod task;
 mod template;
@@ -20,5 +19,3 @@ mod thaw;
 pub use hooks::hook_variables;
 pub(crate) use image::Likeness;
 pub use template::{Frozen, Template, template_main};
-
-const PAGE: u64 = 4096;

@@ -9,9 +9,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::PAGE;
 use super::image::{self, Process};
-use super::procfs::{self, Page};
+use crate::procfs::{self, PAGE, Page};
 
 // Roughly what a page costs a copy, its end included. Unlike a stopwatch, a count is not disturbed.
 const WRITE_NANOS: u64 = 3000;
@@ -32,8 +31,10 @@ pub(super) type Lesson = Vec<(i32, Touched)>;
 pub(crate) fn study() -> io::Result<(Duration, OwnedFd)> {
     let others = procfs::numbers("/proc")?.into_iter().filter(|pid| *pid != 1);
     let lesson: Lesson = others.filter_map(|pid| Some((pid, Touched::by(pid).ok()?))).collect();
-    let pages = |runs: &[Range<u64>]| runs.iter().map(|run| (run.end - run.start) / PAGE).sum::<u64>();
-    let cost = |(_, it): &(i32, Touched)| pages(&it.written) * WRITE_NANOS + pages(&it.read) * READ_NANOS;
+    let pages =
+        |runs: &[Range<u64>]| runs.iter().map(|run| (run.end - run.start) / PAGE).sum::<u64>();
+    let cost =
+        |(_, it): &(i32, Touched)| pages(&it.written) * WRITE_NANOS + pages(&it.read) * READ_NANOS;
     Ok((Duration::from_nanos(lesson.iter().map(cost).sum()), image::pack(&lesson)?))
 }
 

@@ -187,9 +187,15 @@ impl Supervisor {
                     file_server: files.and_then(Files::server).map(Pid::as_raw_pid),
                     needs_hooks: *needs_hooks,
                 };
-                answer(freeze(&original).map(|(likeness, parcel)| (Finding::Image(likeness), parcel)))
+                answer(
+                    freeze(&original).map(|(likeness, parcel)| (Finding::Image(likeness), parcel)),
+                )
             }
-            Request::Study => answer(study().context("read its page maps").map(|(cost, lesson)| (Finding::Lesson(cost), lesson))),
+            Request::Study => answer(
+                study()
+                    .context("read its page maps")
+                    .map(|(cost, lesson)| (Finding::Lesson(cost), lesson)),
+            ),
             Request::Connect => match self.address.ok_or(Errno::NOTCONN).and_then(network::connect)
             {
                 Ok(socket) => tell(child, &Report::Connected(Ok(())), Some(socket)),

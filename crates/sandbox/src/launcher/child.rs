@@ -88,7 +88,12 @@ impl<'a> Child<'a> {
     /// Takes the instances' user id, and shuts out other processes with that id.
     pub fn drop_root(&self) -> Result<(), Error> {
         self.ids.assume().context("give up root")?;
-        set_dumpable_behavior(DumpableBehavior::NotDumpable).context("forbid tracing")?;
+        let tracing = if self.ids.inspectable {
+            DumpableBehavior::Dumpable
+        } else {
+            DumpableBehavior::NotDumpable
+        };
+        set_dumpable_behavior(tracing).context("forbid tracing")?;
         // A change of user clears the death signal. If the launcher has died since, the server
         // has closed this channel or is about to, and it is too late for the signal.
         set_parent_process_death_signal(Some(Signal::KILL)).context("tie it to the launcher")?;

@@ -74,7 +74,7 @@ const APP: &[i64] = &[
 ];
 
 /// What the launcher and a sandbox's first process need besides, and an app loses.
-const SET_UP: [i64; 11] = [
+const SET_UP: [i64; 8] = [
     SYS_unshare,
     SYS_setns,
     SYS_mount,
@@ -83,11 +83,10 @@ const SET_UP: [i64; 11] = [
     SYS_sethostname,
     SYS_pidfd_getfd,
     SYS_clone3,
-    // For freezing an app.
-    SYS_ptrace,
-    SYS_kcmp,
-    SYS_get_robust_list,
 ];
+
+/// What a first process needs to freeze its app, which loses these too.
+const FREEZE: [i64; 3] = [SYS_ptrace, SYS_kcmp, SYS_get_robust_list];
 
 /// All that a file server may call. It can open nothing, so it has only what it is handed.
 #[rustfmt::skip]
@@ -109,7 +108,7 @@ pub(crate) fn file_server() -> Filter {
 /// The allow-list. The launcher takes it once and each sandbox inherits it, at no cost.
 pub(crate) fn inherited() -> Filter {
     let mut filter = Filter::new(Action::Fail(ENOSYS));
-    for call in APP.iter().chain(&SET_UP) {
+    for call in APP.iter().chain(&SET_UP).chain(&FREEZE) {
         filter.set(*call, Action::Allow);
     }
     // Other families are not all confined by a network namespace: vsock reaches the hypervisor.
@@ -140,6 +139,9 @@ pub(crate) fn for_copy() -> Filter {
     let mut filter = Filter::new(Action::Allow);
     for call in SET_UP {
         filter.set(call, Action::Fail(EPERM));
+    }
+    for call in FREEZE {
+        filter.set(call, Action::Fail(ENOSYS));
     }
     // Seccomp cannot read the flags of clone3. On ENOSYS, libc falls back to clone.
     filter.set(SYS_clone3, Action::Fail(ENOSYS));

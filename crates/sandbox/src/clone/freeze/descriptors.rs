@@ -19,8 +19,8 @@ use super::gate::Gate;
 use super::scratch::{Scratch, is_hosts, is_read_only};
 use super::{Original, sockets};
 use crate::clone::image::{Descriptor, Identity, Kind, Link, Lock, Object};
-use crate::clone::procfs::{self, Fields};
 use crate::error::check;
+use crate::procfs::{self, Fields};
 use crate::{Context, Error};
 
 const MAX_DESCRIPTORS: usize = 1000;

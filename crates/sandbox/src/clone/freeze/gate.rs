@@ -14,7 +14,7 @@ use rustix::process::{Pid, Signal, kill_process};
 
 use super::Original;
 use crate::clone::hooks::GATE;
-use crate::clone::procfs::{self, Fields};
+use crate::procfs::{self, Fields};
 use crate::{Context, Error};
 
 /// A hook may first have a large heap to go through.

@@ -13,7 +13,7 @@ use super::Original;
 use super::scratch::{Scratch, is_hosts};
 use super::vault::{Taken, Vault};
 use crate::clone::image::{Memory, Region, Shape, Window};
-use crate::clone::procfs::{self, Mapping, Page};
+use crate::procfs::{self, Mapping, Page};
 use crate::{Context, Error};
 
 const MAX_FILES: usize = 4096;

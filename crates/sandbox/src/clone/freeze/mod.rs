@@ -20,7 +20,7 @@ use rustix::net::SocketType;
 use rustix::time::{ClockId, clock_gettime};
 
 use super::image::{self, Image, Likeness};
-use super::procfs::{self, Fields};
+use crate::procfs::{self, Fields};
 use crate::{Context, Error, channel};
 use descriptors::Table;
 use gate::Gate;
@@ -120,18 +120,11 @@ impl Original {
     fn parents_first(&self) -> Result<Vec<i32>, Error> {
         let parent =
             |pid: i32| Ok((pid, procfs::stat(pid).context("find a process's parent")?[4] as i32));
-        let mut rest = self.pids()?.into_iter().map(parent).collect::<Result<Vec<_>, Error>>()?;
-        let mut order: Vec<i32> =
-            rest.extract_if(.., |it| it.0 == self.pid).map(|it| it.0).collect();
-        while let Some(next) = rest.iter().position(|(_, parent)| order.contains(parent)) {
-            order.push(rest.remove(next).0);
-        }
-        match rest.first() {
-            _ if order.is_empty() => Err(Error::new("it has ended")),
-            Some((pid, _)) => {
-                Err(Error::new(format!("{} has left its parent", procfs::title(*pid)))
-                    .help("keep each of the app's processes in the foreground"))
-            }
+        let all = self.pids()?.into_iter().map(parent).collect::<Result<_, Error>>()?;
+        let (order, others) = procfs::parents_first(self.pid, all);
+        match others.first() {
+            Some(pid) => Err(Error::new(format!("{} has left its parent", procfs::title(*pid)))
+                .help("keep each of the app's processes in the foreground")),
             None => Ok(order),
         }
     }

@@ -6,10 +6,9 @@ use std::os::unix::fs::FileExt;
 
 use super::Original;
 use super::trace::{Stopped, Tracee};
-use crate::clone::PAGE;
 use crate::clone::image::{Descriptor, Inner, Leads, Memory, Process, Thread};
-use crate::clone::procfs::{self, Fields};
 use crate::clone::task::{ARCH_GET_XCOMP_PERM, TILES};
+use crate::procfs::{self, Fields, PAGE};
 use crate::{Context, Error};
 
 const RESOURCES: u64 = 16;

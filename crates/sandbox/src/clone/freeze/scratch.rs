@@ -13,7 +13,7 @@ use rustix::fs::{
 
 use super::vault::{Taken, Vault};
 use crate::clone::image::{Blob, Entry, EntryKind, Place, Stamp};
-use crate::clone::procfs::Mapping;
+use crate::procfs::Mapping;
 use crate::{Context, Error, SCRATCH};
 
 /// All of it is written anew for each copy.

@@ -7,8 +7,8 @@ use std::io;
 use rustix::process::{Pid, WaitOptions, WaitStatus, waitpid};
 
 use super::Original;
-use crate::clone::procfs;
 use crate::error::check;
+use crate::procfs;
 use crate::{Context, Error};
 
 const MAX_THREADS: usize = 4096;

@@ -7,8 +7,8 @@ use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::FileExt;
 
-use crate::clone::PAGE;
 use crate::clone::image::{Extent, memory_file};
+use crate::procfs::PAGE;
 
 const CHUNK: u64 = 256 * PAGE;
 

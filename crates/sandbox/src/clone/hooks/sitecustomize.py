@@ -22,7 +22,11 @@ def generators() -> Iterator[Callable[[], object]]:
     if random := sys.modules.get("_random"):
         kinds.append((random.Random, lambda it: it.seed()))
     if numpy := sys.modules.get("numpy.random"):
-        kinds += [(numpy.BitGenerator, renew), (numpy.SeedSequence, renew), (numpy.RandomState, forget_normal)]
+        kinds += [
+            (numpy.BitGenerator, renew),
+            (numpy.SeedSequence, renew),
+            (numpy.RandomState, forget_normal),
+        ]
     wanted = tuple(kind for kind, _ in kinds)
     gc.unfreeze()
     gc.collect()

@@ -17,7 +17,7 @@ use rustix::mm::{
 };
 
 use crate::clone::image::{Image, Process, Region, Shape, memory_file};
-use crate::clone::procfs::{self, Mapping};
+use crate::procfs::{self, Mapping};
 use crate::{Context, Error};
 
 /// Between the app's memory and ppce's, so that the heap and stack of each have room to grow.

@@ -1,17 +1,17 @@
 //! Gives a process its descriptors under their numbers, and takes away all others.
 
 use std::io;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, OwnedFd};
 
 use super::files::Opened;
 use crate::clone::image::{Descriptor, Lock, Process};
 use crate::error::check;
 
 /// This closes the template's channels, and all that the process had from the mooring. Of `opened`,
-/// only the line may be used afterwards.
+/// only the line and the gate may be used afterwards.
 pub(super) fn install(process: &Process, opened: &Opened) -> io::Result<()> {
     let mut first = 0;
-    // The numbers rise, and the line and all objects are above them.
+    // The numbers rise, and all of `opened` is above them.
     for Descriptor { number, object, closes_on_exec, .. } in &process.descriptors {
         let flags = if *closes_on_exec { libc::O_CLOEXEC } else { 0 };
         // SAFETY: the owners of what is replaced are in frames that this process never returns to.
@@ -19,8 +19,8 @@ pub(super) fn install(process: &Process, opened: &Opened) -> io::Result<()> {
         close(first..*number)?;
         first = number + 1;
     }
-    close(first..opened.line.as_raw_fd())?;
-    close(opened.line.as_raw_fd() + 1..i32::MAX)?;
+    let [line, gate] = [&opened.line, &opened.gate].map(AsRawFd::as_raw_fd);
+    [first..line, line + 1..gate, gate + 1..i32::MAX].into_iter().try_for_each(close)?;
 
     // Only now, as closing any descriptor of a file drops the process's locks on it.
     for Descriptor { number, locks, watches, .. } in &process.descriptors {
@@ -36,7 +36,12 @@ pub(super) fn install(process: &Process, opened: &Opened) -> io::Result<()> {
     Ok(())
 }
 
-pub(super) fn close(numbers: std::ops::Range<i32>) -> io::Result<()> {
+/// For the line or the gate, which must not be used again.
+pub(super) fn give_up(fd: &OwnedFd) -> io::Result<()> {
+    close(fd.as_raw_fd()..fd.as_raw_fd() + 1)
+}
+
+fn close(numbers: std::ops::Range<i32>) -> io::Result<()> {
     if !numbers.is_empty() {
         // SAFETY: their owners are in frames that this process never returns to.
         check(unsafe { libc::syscall(libc::SYS_close_range, numbers.start, numbers.end - 1, 0) })?;

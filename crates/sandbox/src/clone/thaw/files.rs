@@ -33,6 +33,8 @@ pub(super) struct Opened {
     /// Those that are mapped, or have no name.
     pub blobs: Vec<Option<OwnedFd>>,
     pub line: OwnedFd,
+    /// Above the line.
+    pub gate: OwnedFd,
 }
 
 impl Opened {
@@ -79,7 +81,8 @@ impl Opened {
             }
         }
         let line = fcntl_dupfd_cloexec(&mooring.line, above).context("keep its line")?;
-        Ok(Opened { objects, blobs: held, line })
+        let gate = fcntl_dupfd_cloexec(&mooring.gate, line.as_raw_fd()).context("keep its gate")?;
+        Ok(Opened { objects, blobs: held, line, gate })
     }
 }
 
@@ -131,7 +134,7 @@ impl Maker<'_> {
             Kind::Timer { clock, setting } => keep(&make_timer(*clock, setting)?)?,
             Kind::Signals(set) => keep(&make_signals(*set)?)?,
             Kind::Output => keep(&self.mooring.output)?,
-            Kind::Gate => return Ok(keep(&self.mooring.line)?),
+            Kind::Gate => return Ok(keep(&self.mooring.gate)?),
         };
         match kind {
             Kind::Path(..) | Kind::Blob(_) if *position > 0 => {

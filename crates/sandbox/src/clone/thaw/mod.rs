@@ -80,8 +80,10 @@ fn become_process(mould: &Mould, opened: &Opened, index: usize) -> Result<Infall
     mould.filter.install_in_all_threads().context("install a seccomp filter")?;
     let crew = crew.confine().context("give up its last capability")?;
     channel::send(&opened.line, &Ok::<(), Error>(()), &[]).context("report")?;
-    // The first process ends the line when it has heard the same from all.
-    rustix::io::read(&opened.line, &mut [0]).context("wait for the others")?;
-    process::last_steps(frozen, &opened.line);
+    descriptors::give_up(&opened.line).context("close its line")?;
+    // The first process ends the gate when it has heard the same from all.
+    rustix::io::read(&opened.gate, &mut [0]).context("wait for the others")?;
+    descriptors::give_up(&opened.gate).context("close its gate")?;
+    process::tie_to_parent(frozen);
     crew.resume()
 }

@@ -1,20 +1,19 @@
 //! Gives a process what the frozen one had besides private memory, descriptors and threads.
 
 use std::io;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::AsRawFd;
 
 use rustix::fs::{Mode, OFlags};
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap};
 use rustix::process::{chdir, getpid, set_child_subreaper, setpgid, setsid, umask};
 
-use super::descriptors::close;
 use super::files::Opened;
-use crate::clone::PAGE;
 use crate::clone::image::{Inner, Leads, Process, Window};
 use crate::clone::study::Touched;
 use crate::clone::task::{ARCH_REQ_XCOMP_PERM, TILES};
 use crate::clone::template::layout::{len, start};
 use crate::error::check;
+use crate::procfs::PAGE;
 
 /// `struct prctl_mm_map`.
 #[repr(C)]
@@ -127,11 +126,10 @@ pub(super) fn take_settings(process: &Process) -> io::Result<()> {
     Ok(())
 }
 
-/// What waits until the process has its lasting parent, and nothing more to say.
-pub(super) fn last_steps(process: &Process, line: &OwnedFd) {
+/// For a process that has its lasting parent.
+pub(super) fn tie_to_parent(process: &Process) {
     if process.inner.death_signal != 0 {
         // SAFETY: it takes a number, which the kernel gave.
         unsafe { libc::prctl(libc::PR_SET_PDEATHSIG, process.inner.death_signal as u64) };
     }
-    let _ = close(line.as_raw_fd()..line.as_raw_fd() + 1);
 }

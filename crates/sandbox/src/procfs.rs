@@ -7,16 +7,15 @@ use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
-use super::PAGE;
-
+pub(crate) const PAGE: u64 = 4096;
 /// Entries of the page map that are read at once.
 const BATCH: u64 = 8192;
 
 /// A file of `name: value` lines.
-pub(super) struct Fields(pub String);
+pub(crate) struct Fields(pub String);
 
 #[derive(Default)]
-pub(super) struct Mapping {
+pub(crate) struct Mapping {
     pub range: Range<u64>,
     pub access: u32,
     pub shared: bool,
@@ -32,18 +31,18 @@ pub(super) struct Mapping {
 
 /// An entry of /proc/PID/pagemap.
 #[derive(Clone, Copy)]
-pub(super) struct Page(u64);
+pub(crate) struct Page(u64);
 
-pub(super) fn text(process: impl Display, name: impl Display) -> io::Result<String> {
+pub(crate) fn text(process: impl Display, name: impl Display) -> io::Result<String> {
     Ok(String::from_utf8_lossy(&fs::read(format!("/proc/{process}/{name}"))?).into_owned())
 }
 
-pub(super) fn link(process: impl Display, name: impl Display) -> io::Result<OsString> {
+pub(crate) fn link(process: impl Display, name: impl Display) -> io::Result<OsString> {
     Ok(fs::read_link(format!("/proc/{process}/{name}"))?.into())
 }
 
 /// The entries of a folder that are numbers, in order.
-pub(super) fn numbers(folder: &str) -> io::Result<Vec<i32>> {
+pub(crate) fn numbers(folder: &str) -> io::Result<Vec<i32>> {
     let names = fs::read_dir(folder)?.flatten().map(|entry| entry.file_name());
     let mut numbers: Vec<i32> = names.filter_map(|name| name.to_str()?.parse().ok()).collect();
     numbers.sort_unstable();
@@ -51,15 +50,25 @@ pub(super) fn numbers(folder: &str) -> io::Result<Vec<i32>> {
 }
 
 /// The fields of `stat`, indexed as in proc(5). One that is no number is 0.
-pub(super) fn stat(process: i32) -> io::Result<[u64; 52]> {
+pub(crate) fn stat(process: i32) -> io::Result<[u64; 52]> {
     let (text, mut fields) = (text(process, "stat")?, [0; 52]);
     let rest = text.rsplit(')').next().unwrap_or_default().split_whitespace();
     fields[3..].iter_mut().zip(rest).for_each(|(field, it)| *field = it.parse().unwrap_or(0));
     Ok(fields)
 }
 
+/// Of processes that are given with their parents: `first` and those below it, and all the others.
+pub(crate) fn parents_first(first: i32, mut rest: Vec<(i32, i32)>) -> (Vec<i32>, Vec<i32>) {
+    rest.retain(|(pid, _)| *pid != first);
+    let mut order = vec![first];
+    while let Some(next) = rest.iter().position(|(_, parent)| order.contains(parent)) {
+        order.push(rest.remove(next).0);
+    }
+    (order, rest.into_iter().map(|(pid, _)| pid).collect())
+}
+
 /// Such as "gunicorn (pid 2)".
-pub(super) fn title(process: i32) -> String {
+pub(crate) fn title(process: i32) -> String {
     let name = text(process, "comm").unwrap_or_default();
     format!("{} (pid {process})", name.trim_end().escape_debug())
 }
@@ -80,12 +89,12 @@ impl Fields {
     }
 }
 
-pub(super) fn number(text: Option<&str>, radix: u32) -> io::Result<u64> {
+pub(crate) fn number(text: Option<&str>, radix: u32) -> io::Result<u64> {
     text.and_then(|text| u64::from_str_radix(text, radix).ok())
         .ok_or_else(|| io::Error::other("/proc is not as expected"))
 }
 
-pub(super) fn mappings(process: impl Display) -> io::Result<Vec<Mapping>> {
+pub(crate) fn mappings(process: impl Display) -> io::Result<Vec<Mapping>> {
     let mut all: Vec<Mapping> = Vec::new();
     for line in text(process, "smaps")?.lines() {
         let (first, rest) = line.split_once(' ').unwrap_or((line, ""));
@@ -156,7 +165,7 @@ impl Page {
 }
 
 /// The runs of pages in `range` that are `wanted`.
-pub(super) fn runs(
+pub(crate) fn runs(
     page_map: &File,
     range: &Range<u64>,
     wanted: fn(Page) -> bool,

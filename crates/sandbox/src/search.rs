@@ -1,0 +1,170 @@
+//! Looks for words in a running instance, from outside it.
+
+use std::collections::BTreeSet;
+use std::fs::{self, File};
+use std::io;
+use std::ops::Range;
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+use memchr::memmem::Finder;
+
+use crate::SCRATCH;
+use crate::procfs::{self, Page};
+
+const CHUNK: u64 = 1 << 20;
+/// Of one file or shared mapping, which may be sparse.
+const MAX_BYTES: u64 = 4 << 30;
+const MAX_FILES: usize = 1_000_000;
+
+/// What a search went through, and found.
+#[derive(Debug, Default)]
+pub struct Findings {
+    /// Which of the words are in its memory.
+    pub in_memory: BTreeSet<usize>,
+    /// Which word, and in which file.
+    pub in_files: BTreeSet<(usize, String)>,
+    pub memory_bytes: u64,
+    pub files: usize,
+}
+
+struct Search {
+    /// Each word with a character of one, two and four bytes, as runtimes keep text.
+    finders: Vec<(usize, Finder<'static>)>,
+    longest: u64,
+    findings: Findings,
+}
+
+/// Searches all that the process `first` and those below it have written, for words of ASCII. A
+/// process that ends meanwhile is passed over, and anything else that cannot be read is an error.
+pub fn search(first: u32, is_sandbox: bool, words: &[&str]) -> io::Result<Findings> {
+    let spell = |word: &str, width: usize| -> Vec<u8> {
+        word.bytes().flat_map(|byte| [byte, 0, 0, 0].into_iter().take(width)).collect()
+    };
+    let finders = words.iter().enumerate().flat_map(|(index, word)| {
+        [1, 2, 4].map(|width| (index, Finder::new(&spell(word, width)).into_owned()))
+    });
+    let longest = 4 * words.iter().map(|word| word.len() as u64).max().unwrap_or(0);
+    let mut search = Search { finders: finders.collect(), longest, findings: Findings::default() };
+    let first = first.cast_signed();
+    for pid in family(first)? {
+        match search.memory(pid).and_then(|()| search.nameless_files(pid)) {
+            Err(error) if pid == first || !has_gone(&error) => return Err(error),
+            _ => {}
+        }
+    }
+    for folder in SCRATCH.into_iter().filter(|_| is_sandbox) {
+        search.folder(Path::new(&format!("/proc/{first}/root")), folder)?;
+    }
+    Ok(search.findings)
+}
+
+impl Search {
+    fn memory(&mut self, pid: i32) -> io::Result<()> {
+        let open = |name| File::open(format!("/proc/{pid}/{name}"));
+        let (memory, page_map) = (open("mem")?, open("pagemap")?);
+        for mapping in procfs::mappings(pid)? {
+            let runs = if mapping.shared && mapping.has("mw") {
+                vec![mapping.range]
+            } else if mapping.has_own_pages {
+                procfs::runs(&page_map, &mapping.range, Page::is_own)?
+            } else {
+                continue;
+            };
+            for run in runs {
+                let (found, bytes) = self.scan(&memory, run)?;
+                self.findings.in_memory.extend(found);
+                self.findings.memory_bytes += bytes;
+            }
+        }
+        Ok(())
+    }
+
+    fn nameless_files(&mut self, pid: i32) -> io::Result<()> {
+        for number in procfs::numbers(&format!("/proc/{pid}/fd"))? {
+            let name = procfs::link(pid, format_args!("fd/{number}")).unwrap_or_default();
+            if let Some(name) = name.to_string_lossy().strip_suffix(" (deleted)") {
+                self.file(Path::new(&format!("/proc/{pid}/fd/{number}")), name)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn folder(&mut self, root: &Path, top: &str) -> io::Result<()> {
+        let outside = |path: &Path| root.join(path.strip_prefix("/").unwrap_or(path));
+        let (device, mut paths) =
+            (fs::metadata(outside(top.as_ref()))?.dev(), vec![PathBuf::from(top)]);
+        while let Some(path) = paths.pop() {
+            let (name, at) = (path.to_string_lossy(), outside(&path));
+            // What is shown of the host's files is on other devices.
+            let Some(found) = at.symlink_metadata().ok().filter(|it| it.dev() == device) else {
+                continue;
+            };
+            let own_name = path.file_name().unwrap_or_default().as_encoded_bytes();
+            let named: Vec<usize> = self.within(own_name).collect();
+            self.findings.in_files.extend(named.into_iter().map(|word| (word, name.to_string())));
+            if found.is_dir() {
+                paths.extend(fs::read_dir(at)?.flatten().map(|entry| path.join(entry.file_name())));
+            } else if found.is_file() {
+                self.file(&at, &name)?;
+            }
+            if self.findings.files + paths.len() > MAX_FILES {
+                return Err(io::Error::other("it has more than a million files"));
+            }
+        }
+        Ok(())
+    }
+
+    fn file(&mut self, at: &Path, name: &str) -> io::Result<()> {
+        let file = match File::options().read(true).custom_flags(libc::O_NONBLOCK).open(at) {
+            Err(error) if has_gone(&error) => return Ok(()),
+            result => result.map_err(|error| io::Error::other(format!("{name:?}: {error}")))?,
+        };
+        let (found, _) = self.scan(&file, 0..file.metadata()?.len())?;
+        self.findings.in_files.extend(found.into_iter().map(|word| (word, name.to_owned())));
+        self.findings.files += 1;
+        Ok(())
+    }
+
+    /// The words in a range, and how many bytes of it there are.
+    fn scan(
+        &self,
+        source: &File,
+        Range { start, end }: Range<u64>,
+    ) -> io::Result<(BTreeSet<usize>, u64)> {
+        if end - start > MAX_BYTES {
+            return Err(io::Error::other("it has a file or a mapping of more than 4 GiB"));
+        }
+        let (mut found, mut bytes, mut buffer) = (BTreeSet::new(), 0, Vec::new());
+        for at in (start..end).step_by(CHUNK as usize) {
+            // A word may lie across two chunks.
+            buffer.resize((CHUNK + self.longest).min(end - at) as usize, 0);
+            let len = match source.read_at(&mut buffer, at) {
+                // It has been unmapped meanwhile, or lies past the end of its file.
+                Err(error) if error.raw_os_error() == Some(libc::EIO) => 0,
+                result => result?,
+            };
+            found.extend(self.within(&buffer[..len]));
+            bytes += CHUNK.min(len as u64);
+        }
+        Ok((found, bytes))
+    }
+
+    fn within<'a>(&'a self, bytes: &'a [u8]) -> impl Iterator<Item = usize> {
+        self.finders
+            .iter()
+            .filter(|(_, finder)| finder.find(bytes).is_some())
+            .map(|(word, _)| *word)
+    }
+}
+
+fn family(first: i32) -> io::Result<Vec<i32>> {
+    let parent = |pid| Some((pid, procfs::stat(pid).ok()?[4] as i32));
+    let all = procfs::numbers("/proc")?.into_iter().filter_map(parent).collect();
+    Ok(procfs::parents_first(first, all).0)
+}
+
+fn has_gone(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::UnexpectedEof)
+        || error.raw_os_error() == Some(libc::ESRCH)
+}

@@ -1,0 +1,182 @@
+//! A server with a throwaway state that runs one app, and ends no instance until it is closed.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+use std::time::Duration;
+
+use config::{App, AppSpec, Config};
+use http::header::{AUTHORIZATION, CONTENT_TYPE, COOKIE, DATE, HOST, SET_COOKIE};
+use http::{Request, Response};
+use identity::{Fields, Secret};
+use monitor::Hold;
+use sandbox::Findings;
+use tokio::net::TcpStream;
+
+use super::{Cast, Player, Step};
+use crate::Error;
+use crate::commands::trial::Trial;
+use crate::control::exchange;
+use crate::server::Server;
+
+const INSTANCE: &str = "x-ppce-instance";
+/// For one answer, on top of the app's `start_timeout`.
+const PATIENCE: Duration = Duration::from_secs(60);
+const MAX_ANSWER: usize = 64 << 20;
+
+pub(super) struct Stage {
+    server: Server,
+    hold: Hold,
+    app: App,
+    tokens: Vec<Secret>,
+    trial: Trial,
+}
+
+/// One user's answers to the steps, twice over.
+#[derive(Default)]
+pub(super) struct Visit {
+    pub answers: Vec<Answer>,
+    instances: BTreeSet<String>,
+    cookies: BTreeMap<String, String>,
+}
+
+pub(super) struct Answer {
+    pub status: u16,
+    /// Its headers and its body.
+    pub text: String,
+}
+
+impl Stage {
+    /// It has the policy and the services of `real`, and none of its users or records.
+    pub async fn new(
+        real: &Config,
+        name: &str,
+        spec: AppSpec,
+        cast: &Cast,
+        rights: &Fields,
+    ) -> Result<Stage, Error> {
+        let (mut trial, mut config) = (Trial::new("")?, real.clone());
+        let mut needed = vec![name];
+        for next in 0.. {
+            let Some(app) = needed.get(next).and_then(|name| real.apps.get(*name)) else { break };
+            let new: Vec<&str> = app
+                .policy
+                .calls
+                .iter()
+                .map(String::as_str)
+                .filter(|it| !needed.contains(it))
+                .collect();
+            needed.extend(new);
+        }
+        config.apps.retain(|other, _| other != name && needed.contains(&&**other));
+        config.register(name, spec)?;
+        config.releases.clear();
+        (config.state, config.prepared, config.inspectable) = (trial.config.state.clone(), 0, true);
+        trial.config = config;
+
+        let server = trial
+            .start(Some(([127, 0, 0, 1], 0).into()), std::slice::from_ref(&real.state))
+            .await?;
+        if let Some((app, _)) = server.monitor.site().apps().find(|(_, failure)| failure.is_some())
+        {
+            return Err(Error::usage(format!("app {:?} cannot be started", app.name)));
+        }
+        let accounts = server.monitor.accounts(crate::commands::operator());
+        let enrol = |Player { name, .. }: &Player| {
+            accounts.add(name, rights.clone(), &real.policy)?;
+            accounts.create_token(name)
+        };
+        let tokens = cast.0.iter().map(enrol).collect::<Result<_, _>>()?;
+        server.monitor.sync().await?;
+        let (hold, app) = (server.monitor.hold_instances().await, trial.config.apps[name].clone());
+        Ok(Stage { server, hold, app, tokens, trial })
+    }
+
+    pub async fn visit(&self, steps: &[Step], cast: &Cast, user: usize) -> Result<Visit, Error> {
+        let (player, mut visit) = (&cast.0[user], Visit::default());
+        visit.cookies.insert("leaktest".to_owned(), player.marker.clone());
+        for step in steps.iter().chain(steps) {
+            let filled = step.of(player);
+            let answer = self.ask(&filled, player, &self.tokens[user], &visit.cookies);
+            let answer =
+                tokio::time::timeout(self.app.lifetimes.start_timeout + PATIENCE, answer).await;
+            let answer = answer.unwrap_or_else(|_| Err(Error::failed("it did not end")));
+            visit.add(&answer.map_err(|it| {
+                Error::failed(format!("{step} got no whole answer: {}", it.message))
+            })?);
+        }
+        Ok(visit)
+    }
+
+    /// Searches each instance that has served a visit, and all that those have called.
+    pub fn search(&self, visit: &Visit, words: &[&str]) -> io::Result<Vec<Findings>> {
+        let (mut all, mut wanted) =
+            (self.server.monitor.all_instances(), Vec::from_iter(visit.instances.clone()));
+        let mut findings = Vec::new();
+        while let Some(id) = wanted.pop() {
+            let found =
+                all.iter().position(|it| it.id.to_string() == id).map(|at| all.swap_remove(at));
+            let gone = || io::Error::other("it has ended by itself");
+            let (instance, pid) =
+                found.and_then(|it| it.pid.map(|pid| (it, pid))).ok_or_else(gone)?;
+            wanted.extend(
+                all.iter().filter(|it| it.caller == Some(instance.id)).map(|it| it.id.to_string()),
+            );
+            let is_sandbox = self
+                .trial
+                .config
+                .apps
+                .get(&instance.app)
+                .is_some_and(|it| it.spec.command.is_some());
+            findings.push(sandbox::search(pid, is_sandbox, words)?);
+        }
+        Ok(findings)
+    }
+
+    pub async fn close(self) {
+        drop(self.hold);
+        self.server.close().await;
+    }
+
+    async fn ask(
+        &self,
+        step: &Step,
+        player: &Player,
+        token: &Secret,
+        cookies: &BTreeMap<String, String>,
+    ) -> Result<Response<bytes::Bytes>, Error> {
+        let cookies: Vec<String> =
+            cookies.iter().map(|(name, value)| format!("{name}={value}")).collect();
+        let mut request = Request::builder()
+            .method(&step.method)
+            .uri(format!("{}{}", self.app.route.path, step.path))
+            .header(HOST, &self.app.route.host)
+            .header(AUTHORIZATION, format!("Bearer {}", token.expose()))
+            .header(COOKIE, cookies.join("; "))
+            .header("x-leaktest", &player.marker);
+        if let Some(kind) = step.content_type() {
+            request = request.header(CONTENT_TYPE, kind);
+        }
+        let stream = TcpStream::connect(self.server.address).await?;
+        exchange(stream, request.body(step.body.clone().into())?, MAX_ANSWER).await
+    }
+}
+
+impl Visit {
+    fn add(&mut self, response: &Response<bytes::Bytes>) {
+        let mut text = String::new();
+        for (name, value) in response.headers() {
+            let value = String::from_utf8_lossy(value.as_bytes());
+            if name == INSTANCE {
+                self.instances.insert(value.into_owned());
+            } else if name != DATE {
+                let cookie = value.split(';').next().and_then(|pair| pair.split_once('='));
+                let cookie = cookie.filter(|_| name == SET_COOKIE);
+                self.cookies
+                    .extend(cookie.map(|(name, value)| (name.to_owned(), value.to_owned())));
+                text += &format!("{name}: {value}\n");
+            }
+        }
+        text += &String::from_utf8_lossy(response.body());
+        self.answers.push(Answer { status: response.status().as_u16(), text });
+    }
+}

@@ -1,0 +1,41 @@
+"""Keeps each request in the places that KEEP names, and shows whatever it finds in those of SHOW."""
+
+import mmap
+import os
+import random
+import time
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
+
+kept = []
+shared = mmap.mmap(-1, 1 << 20)
+key = os.urandom(12).hex()
+Path("/tmp/kept").touch()
+PLACES = {
+    "global": (kept.append, lambda: b"".join(kept)),
+    "tmp": (Path("/tmp/kept").open("ab", 0).write, Path("/tmp/kept").read_bytes),
+    "shared": (shared.write, lambda: shared[: shared.find(b"\0", 0)]),
+    "random": (None, lambda: b" %d " % random.getrandbits(64)),
+    "clock": (None, lambda: b" %d %d " % (time.time(), time.time_ns())),
+    "key": (None, lambda: b" %s " % key.encode()),
+}
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        answer = b"".join(PLACES[place][1]() for place in os.environ.get("SHOW", "").split())
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        if user := self.headers["X-Ppce-User"]:
+            for place in os.environ.get("KEEP", "").split():
+                PLACES[place][0](body or user.encode())
+        self.send_response(404 if self.path == "/missing" else 200)
+        self.end_headers()
+        self.wfile.write(answer)
+
+    do_POST = do_GET
+
+    def log_message(self, *_):
+        pass
+
+
+HTTPServer(("127.0.0.1", int(os.environ["PORT"])), Handler).serve_forever()

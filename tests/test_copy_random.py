@@ -1,0 +1,174 @@
+"""No two copies draw the same random numbers."""
+
+import pytest
+from harness import copied, probe
+
+COPIES = 5
+
+PYTHON_SETUP = """
+import ctypes, gc, os, random, secrets, sqlite3, ssl, tempfile, uuid
+import numpy
+from cryptography.hazmat.primitives.asymmetric import ec
+from random import random as bound
+own, legacy = random.Random(), numpy.random.RandomState()
+modern = [numpy.random.Generator(kind()) for kind in [numpy.random.PCG64, numpy.random.Philox, numpy.random.SFC64]]
+seeds, db = numpy.random.SeedSequence(), sqlite3.connect(":memory:", check_same_thread=False)
+openssl = ctypes.CDLL("libcrypto.so.3")
+def private():
+    openssl.RAND_priv_bytes(buffer := ctypes.create_string_buffer(16), 16)
+    return buffer.raw
+sources = {
+    "random": random.random,
+    "imported by name": bound,
+    "gauss": random.gauss,
+    "Random": own.random,
+    "tempfile": tempfile.mktemp,
+    "numpy": numpy.random.random,
+    "numpy normal": numpy.random.normal,
+    "RandomState": legacy.standard_normal,
+    **{str(it)[:17]: it.random for it in modern},
+    "spawn": lambda: modern[0].spawn(1)[0].random(),
+    "SeedSequence": lambda: seeds.spawn(1)[0].generate_state(4),
+    "ssl": lambda: ssl.RAND_bytes(16),
+    "OpenSSL, private": private,
+    "cryptography": lambda: ec.generate_private_key(ec.SECP256R1()).private_numbers().private_value,
+    "sqlite": lambda: db.execute("SELECT random()").fetchone(),
+}
+safe = {"urandom": lambda: os.urandom(16), "secrets": secrets.token_hex, "uuid4": uuid.uuid4}
+# In a thread that outlives the freeze, as OpenSSL has a generator for each.
+from concurrent.futures import ThreadPoolExecutor
+pool = ThreadPoolExecutor(1)
+draw = lambda: pool.submit(lambda: {name: str(it()) for name, it in (sources | safe).items()}).result()
+draw()
+gc.freeze()
+"""
+
+NODE_SETUP = """
+const crypto = require('crypto'), vm = require('vm'), { promisify } = require('util');
+const { randomUUID, randomInt } = await import('node:crypto'), { random } = Math;
+const context = vm.createContext({});
+const draws = '[Math.random(), require("crypto").randomUUID(), require("crypto").randomInt(2 ** 47), require("crypto").randomBytes(9).join()]';
+const parent = 'require("worker_threads").parentPort';
+const start = () => new (require('worker_threads').Worker)(`${parent}.on("message", (n) => ${parent}.postMessage(${draws}[n]))`, { eval: true });
+const ask = async (worker, n) => (worker.postMessage(n), (await require('events').once(worker, 'message'))[0]);
+const worker = start();
+const sources = {
+  'Math.random': () => Math.random(),
+  'imported by name': () => random(),
+  'old context': () => vm.runInContext('Math.random()', context),
+  'new context': () => vm.runInNewContext('Math.random()'),
+  'script': () => new vm.Script('Math.random()').runInNewContext(),
+  'randomUUID': () => crypto.randomUUID(),
+  'randomUUID by name': () => randomUUID(),
+  'randomInt': () => crypto.randomInt(2 ** 47),
+  'randomInt by name': () => randomInt(5, 2 ** 47),
+  'randomInt, later': () => promisify(crypto.randomInt)(2 ** 47),
+  'randomBytes': () => crypto.randomBytes(16).join(),
+  'randomBytes, later': async () => (await promisify(crypto.randomBytes)(16)).join(),
+  'randomFillSync': () => crypto.randomFillSync(Buffer.alloc(16)).join(),
+  'getRandomValues': () => crypto.getRandomValues(new Uint8Array(16)).join(),
+  'web randomUUID': () => crypto.webcrypto.randomUUID(),
+  'generateKeySync': () => crypto.generateKeySync('aes', { length: 128 }).export().join(),
+  'generateKeyPairSync': () => crypto.generateKeyPairSync('ed25519').privateKey.export({ format: 'jwk' }).d,
+  'generatePrimeSync': () => String(crypto.generatePrimeSync(64, { bigint: true })),
+  'createECDH': () => crypto.createECDH('prime256v1').generateKeys('hex'),
+  'subtle': async () => Buffer.from(await crypto.subtle.exportKey('raw', await crypto.subtle.generateKey({ name: 'AES-GCM', length: 128 }, true, ['encrypt']))).join(),
+  ...Object.fromEntries([0, 1, 2, 3].map((n) => [`old worker ${n}`, () => ask(worker, n)])),
+  'new worker': async () => { const it = start(), drawn = await ask(it, 0); await it.terminate(); return drawn; },
+};
+kept.draw = async () => {
+  const drawn = {};
+  for (const [name, source] of Object.entries(sources)) drawn[name] = await source();
+  return drawn;
+};
+await kept.draw();
+"""
+
+
+def repeated(draws):
+    return {name for name in draws[0] if len({drawn[name] for drawn in draws}) < len(draws)}
+
+
+def test_every_source_in_python_differs_and_would_not_without_the_hook(unprivileged, packages):
+    settings = {"per": "request", "mounts": packages, "env": {"PYTHONPATH": packages[0]}}
+    bare = {"command": probe()["command"], "accept_repeated_random": True}
+    ppce = unprivileged.serve(
+        {"app": copied(PYTHON_SETUP, **settings), "bare": copied(PYTHON_SETUP, **settings, **bare)}
+    )
+    hooked, unhooked = (
+        [ppce.inside("result = draw()", app=app) for _ in range(COPIES)] for app in ["app", "bare"]
+    )
+    assert repeated(hooked) == set()
+    assert repeated(unhooked) == set(ppce.inside("result = list(sources)"))
+
+
+def node_app(node, setup, **more):
+    return {
+        "command": [node, "probe.cjs"],
+        "dir": "apps",
+        "clone": True,
+        "per": "request",
+        "env": {"SETUP": setup},
+        **more,
+    }
+
+
+def test_every_source_in_node_differs_and_would_not_without_the_hook(unprivileged, node):
+    bare = {"command": ["env", "-u", "NODE_OPTIONS", node, "probe.cjs"], "accept_repeated_random": True}
+    ppce = unprivileged.serve({"app": node_app(node, NODE_SETUP), "bare": node_app(node, NODE_SETUP, **bare)})
+    hooked, unhooked = (
+        [ppce.ask(app, method="POST", body="return kept.draw()").json for _ in range(COPIES)]
+        for app in ["app", "bare"]
+    )
+    assert repeated(hooked) == set()
+    # What runs on one of several threads, or in a new one, need not repeat.
+    assert repeated(unhooked) >= set(hooked[0]) - {"randomBytes, later", "subtle", "new worker"}
+
+
+def test_nodes_functions_keep_their_ranges_and_their_errors(ppce, node):
+    code = """
+const { randomInt, randomUUID } = require('crypto');
+const all = (draw) => [...new Set(Array.from({ length: 500 }, draw))].sort();
+const error = (call) => { try { call(); } catch (error) { return error.code; } };
+return [all(() => randomInt(3)), all(() => randomInt(-1, 2)), all(() => Math.floor(Math.random() * 4)),
+  error(() => randomInt(0)), error(() => randomInt('1')), randomUUID().length,
+  require('vm').runInNewContext('a + 1', { a: 1 }), error(() => require('vm').runInNewContext('for (;;);', {}, { timeout: 9 }))];
+"""
+    ppce.serve({"app": node_app(node, ""), "cold": node_app(node, "", clone=False)})
+    copy, cold = (ppce.ask(app, method="POST", body=code).json for app in ["app", "cold"])
+    assert copy == cold and copy[:3] == [[0, 1, 2], [-1, 0, 1], [0, 1, 2, 3]]
+
+
+def test_an_app_runs_its_own_hook_in_each_copy_before_any_user(unprivileged, node):
+    python = "keys = []; sys.ppce_after_copy.append(lambda: keys.append(os.urandom(9).hex()))"
+    script = "kept.keys = []; process.on('ppce:copy', () => kept.keys.push(Math.random()))"
+    apps = {"app": copied(python, per="request", after_copy=["/reseed"]), "node": node_app(node, script)}
+    ppce = unprivileged.serve(apps)
+    keys = [ppce.inside("result = keys") for _ in range(3)]
+    keys += [ppce.ask("node", method="POST", body="return kept.keys").json for _ in range(3)]
+    assert len({key for [key] in keys}) == 6
+    seen = ppce.ask("app", "/seen").json
+    assert [seen[-1]["path"], seen[-1]["user"]] == ["/reseed", None]
+    assert {it["path"] for it in seen[:-1]} == {"/"}
+
+
+@pytest.mark.parametrize(
+    "app, said",
+    [
+        (copied("sys.ppce_after_copy.append(lambda: 1 / 0)"), "a hook failed"),
+        (
+            copied(after_copy=["/reseed?status=500"]),
+            "`after_copy` request for /reseed?status=500 failed: 500",
+        ),
+        (probe(clone=True), "no hook answers in python3"),
+    ],
+    ids=["hook", "request", "none"],
+)
+def test_a_copy_that_was_not_reseeded_never_serves(ppce, app, said):
+    assert ppce.serve({"app": app}).ask("app").status == 502 and said in ppce.log()
+
+
+def test_the_hook_leaves_an_apps_own_start_up_alone(ppce):
+    (ppce.folder / "apps/sitecustomize.py").write_text("import sys; sys.own = True")
+    ppce.serve({"app": copied(env={"PYTHONPATH": ppce.folder / "apps"})})
+    assert ppce.inside("result = [sys.own, [it for it in sys.path if it.startswith('/etc')]]") == [True, []]

@@ -1,0 +1,96 @@
+"""`ppce leaktest`."""
+
+import json
+import os
+
+import pytest
+from clinic import ABOUT, READS
+from harness import descendants, probe
+
+
+def keeper(keep="", show="", **settings):
+    return {
+        "command": ["/usr/bin/python3", "keeper.py"],
+        "dir": "apps",
+        "env": {"KEEP": keep, "SHOW": show},
+        **settings,
+    }
+
+
+def report(ppce, app, *flags, status=0):
+    ppce.configure({"app": app})
+    [result] = json.loads(ppce.run("leaktest", "app", "--json", *flags, status=status).stdout)
+    return result
+
+
+def found(run):
+    return [run["in_answers"], run["in_memory"], run["in_files"]]
+
+
+def test_it_catches_the_leaky_example_when_shared_and_passes_it_as_configured(either):
+    result = report(either, {"unikernel": "builtin:leaky", "per": "request"})
+    assert result["result"] == "pass" and result["configured"]["memory_bytes"] > 0
+    assert [found(result["shared"]), found(result["configured"])] == [[["GET /"], True, []], [[], False, []]]
+    text = either.run("leaktest", "app").stdout
+    assert "**Passed.**" in text and "| **found**: `GET /` | not found in 2 answers |" in text
+    assert not (either.folder / "state").exists()
+
+
+def test_it_fails_an_app_that_is_configured_to_be_shared(unprivileged):
+    result = report(unprivileged, {"unikernel": "builtin:leaky", "per": "class"}, status=1)
+    assert result["result"] == "leak" and result["configured"]["in_answers"] == ["GET /"]
+    assert "**Failed.**" in unprivileged.run("leaktest", "app", status=1).stdout
+
+
+@pytest.mark.parametrize(
+    "settings", [{"clone": True, "per": "request"}, {"clone": True}, {"home": True}], ids=str
+)
+def test_it_finds_what_is_kept_though_never_shown(unprivileged, settings):
+    steps = ["--path", "post /notes text={marker}", "--path", "/{user}"]
+    result = report(unprivileged, keeper("global tmp shared", **settings), *steps)
+    assert [found(result["shared"]), found(result["configured"])] == [
+        [[], True, ["/tmp/kept"]],
+        [[], False, []],
+    ]
+    assert result["steps"] == ["POST /notes", "GET /{user}"]
+    assert result["configured"]["instances"] == (4 if "per" in settings else 1)
+
+
+def test_it_finds_a_leak_through_a_service(clinic, echo):
+    code = "import socket; it = socket.create_connection(('127.0.0.1', 7000)); it.send(b'{marker}'); result = it.recv(999).decode()"
+    echo.answer = lambda _: echo.heard
+    services = {"echo": {"address": echo.address, "port": 7000, "label": ["internal"]}}
+    clinic.write({"app": probe(uses=["echo"])}, services=services)
+    text = clinic.run("leaktest", "app", "--path", f"POST /run {code}", status=1).stdout
+    assert "**Failed.**" in text and "The app uses `echo`" in text
+
+
+def test_it_finds_repeated_random_values_and_tells_them_from_clocks_and_keys(unprivileged):
+    app = keeper(show="random clock key", clone=True, per="request")
+    random = report(unprivileged, app)["random"]
+    assert random["compared"] >= 2 and [random["repeated"], random["from_the_start"]] == [[], ["GET /"]]
+    app |= {"command": ["/usr/bin/python3", "-S", "keeper.py"], "accept_repeated_random": True}
+    result = report(unprivileged, app, status=1)
+    assert [result["result"], result["random"]["repeated"]] == ["leak", ["GET /"]]
+
+
+def test_it_works_under_the_policy_beside_a_running_server_and_touches_no_real_data(clinic):
+    app = probe(allow=["role:medic"], label=["tactics"], about=ABOUT, per="person", calls=["chart"], **READS)
+    clinic.open({"app": app | {"per": "user"}, "chart": probe(), "other": probe(command=["no-such-program"])})
+    before, others = clinic.listing("audit", "list"), descendants(os.getpid())
+    steps = ["/players/{user}", "/relay/data/injuries/", "/relay/call/chart/"]
+    [result] = clinic.listing("leaktest", "app", *(f"--path={step}" for step in steps))
+    # As a medic he may list her name, which is no leak.
+    assert result["result"] == "pass" and result["configured"]["instances"] == 2
+    assert clinic.listing("audit", "list") == before and set(descendants(os.getpid())) <= set(others)
+
+
+def test_a_test_that_could_not_run_is_no_pass(ppce):
+    result = report(ppce, keeper(), "--path", "/missing", status=1)
+    assert result["result"] == "incomplete"
+    assert result["configured"]["problems"] == ["GET /missing was answered with status 404"]
+    assert report(ppce, {"command": ["false"]}, status=1)["result"] == "incomplete"
+    assert 'did you mean "app"' in ppce.run("leaktest", "apq", status=2).stderr
+    assert '"POST /path BODY"' in ppce.run("leaktest", "app", "--path", "notes", status=2).stderr
+    ppce.configure({"app": {"command": ["no-such-program"]}})
+    assert "no-such-program" in ppce.run("leaktest", "app", status=2).stderr
