@@ -116,10 +116,10 @@ def copy_memory(bench: Bench) -> Iterator[Row]:
     for app in apps(bench):
         sizes = []
         for kind in [app.cloned(per="user"), app.cold(per="user")]:
-            with bench.ppce(2).serving(**kind) as ppce:
+            with bench.ppce(2).serving(0, **kind) as ppce:
                 for user in range(2):
                     ppce.first_byte(user, app.path)
-                wait_for(lambda ppce=ppce: len(ppce.ps("idle")) == 2)
+                time.sleep(0.5)
                 first = ppce.ps("idle")[0]["pid"]
                 sizes.append(sum(map(private_memory, [first, *below(first)])) / 1e6)
         ours, peer = sizes
@@ -134,7 +134,7 @@ def copy_crowd(bench: Bench) -> Iterator[Row]:
         ppce = bench.ppce(users)
         time.sleep(2)
         before = memory_in_use()
-        with ppce.serving(**kind, idle="1h", max_instances=2 * users, stop_timeout="1s"):
+        with ppce.serving(0, **kind, idle="1h", max_instances=2 * users, stop_timeout="1s"):
             for user in range(users):
                 ppce.first_byte(user, app.path)
             time.sleep(2)

@@ -53,7 +53,7 @@ pub async fn doctor(json: bool) -> Result<u8, Error> {
     Ok(status)
 }
 
-fn others(host: &Host) -> [Row; 7] {
+fn others(host: &Host) -> [Row; 8] {
     let landlock = match sandbox::landlock_version() {
         Some(version) => ok("landlock", format!("version {version}")),
         None => missing("landlock", "sandboxes need it", "add landlock to the boot parameter lsm="),
@@ -88,9 +88,14 @@ fn others(host: &Host) -> [Row; 7] {
             &error.help.unwrap_or_default(),
         ),
     };
+    let cloning = match sandbox::check_cloning() {
+        Ok(()) => ok("cloning", "the kernel has what `clone = true` needs"),
+        Err(error) => missing("cloning", error.message, &error.help.unwrap_or_default()),
+    };
     [
         landlock,
         files,
+        cloning,
         limit(
             "memory",
             "memory",

@@ -77,9 +77,12 @@ impl Host {
         let version = resolved.map_err(|error| blame(Error::new(error.to_string())))??;
         if let Program::Server(server) = &app.workload.program {
             self.prove_sandbox().await.map_err(blame)?;
+            let at = |key| move |error| invalid(key, error).within("apps", &app.name);
             if server.files {
-                sandbox::check_fuse()
-                    .map_err(|error| invalid("files", error).within("apps", &app.name))?;
+                sandbox::check_fuse().map_err(at("files"))?;
+            }
+            if server.cloning.is_some() {
+                sandbox::check_cloning().map_err(at("clone"))?;
             }
         }
         Ok(version)

@@ -22,7 +22,7 @@ mod view;
 
 pub use cgroup::{Cgroups, Limits};
 pub use client::{Heard, Sandbox};
-pub use clone::{Frozen, Template, hook_variables, template_main};
+pub use clone::{Frozen, Template, check_cloning, hook_variables, template_main};
 pub use error::{Context, Error};
 pub use ids::Ids;
 pub use init::{DATA, FileServer, check_fuse, landlock_version, launcher_main};

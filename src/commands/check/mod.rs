@@ -114,7 +114,14 @@ fn describe(
     say!("{} at {}{}/", app.name, app.route.host, app.route.path)?;
     say!("  open to    {who}")?;
     say!("  users      {today}")?;
-    say!("  instances  one per {per}, {memory} each, ended after {idle} idle{home}")?;
+    let copied = match app.workload.cloning() {
+        Some(cloning) if cloning.accepts_repeated_random => {
+            ", copied from a template, random numbers may repeat"
+        }
+        Some(_) => ", copied from a template",
+        None => "",
+    };
+    say!("  instances  one per {per}, {memory} each, ended after {idle} idle{home}{copied}")?;
     say!("  it sees    {}", reach(version))?;
     data::describe_app(config, app)
 }

@@ -59,8 +59,7 @@ impl Mooring {
 
 impl Berth {
     pub fn new(likeness: Likeness, cgroup: &Cgroups) -> Result<Berth, Error> {
-        let time = resume_clock(likeness.clock).context("make a time namespace");
-        let time = time.map_err(|it| it.help("use a kernel with CONFIG_TIME_NS"))?;
+        let time = resume_clock(likeness.clock).context("make a time namespace")?;
         let (unified, cgroup) =
             (cgroup.version() == Some(2), cgroup.ways_in().context("open its cgroup")?);
         Ok(Berth { likeness, time, cgroup, unified })

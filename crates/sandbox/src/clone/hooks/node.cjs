@@ -101,6 +101,9 @@ function waitAtGate() {
       Atomics.add(copies, 0, 1);
       /** @type {NodeJS.EventEmitter} */ (process).emit('ppce:copy');
       fs.writeSync(gate, DONE, 0, 1);
+    } catch (error) {
+      // Before the gate closes, which ends the copy.
+      console.error(error);
     } finally {
       fs.closeSync(gate);
     }

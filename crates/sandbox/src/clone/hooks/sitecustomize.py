@@ -8,6 +8,7 @@ import signal
 import sys
 import traceback
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -65,28 +66,33 @@ def libraries() -> Iterator[Callable[[], object]]:
             yield partial(library.sqlite3_randomness, 0, None)
 
 
+def prepare() -> list[Callable[[], object]]:
+    steps = [*libraries(), *generators()]
+    # A library sets itself up at its first use, which no copy should have to pay for.
+    for step in steps:
+        step()
+    # Else a collection in a copy would write to every object's page.
+    gc.freeze()
+    return steps + after_copy
+
+
 def wait_at_gate(*_: object) -> None:
+    """It raises nothing, as that would surface in whatever the app was doing."""
     if not os.path.exists(GATE):
         return
-    # An exception would surface in whatever the app was doing.
     try:
-        steps = [*libraries(), *generators()]
-        # A library sets itself up at its first use, which no copy should have to pay for.
-        for step in steps:
-            step()
-        steps += after_copy
-        # Else a collection in a copy would write to every object's page.
-        gc.freeze()
-        gate = os.open(GATE, os.O_RDWR)
+        steps = prepare()
+    except Exception:
+        # Each copy then tries again, and ppce reports its failure.
+        steps = [prepare, *after_copy]
+    with suppress(OSError), open(GATE, "r+b", buffering=0) as gate:
         try:
-            if not os.read(gate, 1):
+            if not gate.read(1):
                 for step in steps:
                     step()
-                os.write(gate, b"1")
-        finally:
-            os.close(gate)
-    except Exception:
-        traceback.print_exc()
+                gate.write(b"1")
+        except Exception:
+            traceback.print_exc()
 
 
 def step_aside() -> None:

@@ -18,7 +18,7 @@ use crate::clone::thaw;
 use crate::launcher::CLONE_INTO_CGROUP;
 use crate::{Context, Error, channel};
 
-const REMEDY: &str = "cloning needs clone3, and a kernel with CONFIG_CHECKPOINT_RESTORE";
+const REMEDY: &str = "a container must allow clone3";
 
 /// A step and its error. A helper can be killed at any moment, so it must not allocate.
 type Failure = (&'static str, io::Error);
