@@ -130,3 +130,11 @@ def test_a_terminal_gets_a_progress_bar(clinic):
     ours, theirs = pty.openpty()
     subprocess.run([clinic.binary, "user", "import", "file"], stderr=theirs, check=True, **clinic.options())
     assert b"%, " in os.read(ours, 1 << 16)
+
+
+def test_more_large_records_than_descriptors(clinic):
+    rows = (json.dumps({"key": f"{n}.json", "text": "x" * 70_000}) for n in range(100))
+    (clinic.fill().folder / "file").write_text("\n".join(rows))
+    command = ["prlimit", "--nofile=64", clinic.binary, "data", "import", "file", "--collection", "reports"]
+    subprocess.run(command, check=True, **clinic.options())
+    assert len(json.loads(clinic.run("data", "get", "reports/99.json").stdout)["text"]) == 70_000

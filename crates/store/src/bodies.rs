@@ -1,7 +1,7 @@
 //! The bodies of records. A short one is in its row, and a long one is a file that never changes.
 //!
-//! A file is locked from its birth until its row is committed, and the folder is locked while a
-//! backup reads it. Neither is removed meanwhile; a sweep removes what no row names.
+//! A file is locked from its birth until a change takes it, and the folder is locked while a backup
+//! reads it. Neither is removed meanwhile; a sweep removes what no row names.
 
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, ErrorKind, Read, Write};
@@ -60,17 +60,15 @@ impl Store {
         for entry in fs::read_dir(&self.bodies.0)? {
             let entry = entry?;
             let name = entry.file_name().to_string_lossy().into_owned();
-            let named = || {
-                self.db.read(|db| {
-                    db.prepare_cached("SELECT 1 FROM records WHERE file = ?")?.exists([&name])
-                })
+            let named = |db: &rusqlite::Connection| {
+                db.prepare_cached("SELECT 1 FROM records WHERE file = ?")?.exists([&name])
             };
-            if named()? {
+            if self.db.read(named)? {
                 continue;
             }
-            // Its writer may commit up to the moment that the lock is had.
+            // A change may have taken it up to the moment that the lock is had. A write waits for that.
             let unlocked = File::open(entry.path()).ok().filter(|file| file.try_lock().is_ok());
-            if unlocked.is_some() && !named()? {
+            if unlocked.is_some() && !self.db.write(named)? {
                 fs::remove_file(entry.path()).or_else(|it| {
                     if it.kind() == ErrorKind::NotFound { Ok(()) } else { Err(it) }
                 })?;

@@ -1,5 +1,3 @@
-use std::fs::File;
-
 use audit::Entry;
 use labels::UserId;
 use rusqlite::{Connection, Params};
@@ -10,8 +8,8 @@ use crate::{Error, Store};
 pub struct Change<'a> {
     pub(crate) db: &'a Connection,
     entries: Vec<Entry>,
-    /// The files of new bodies. They stay locked, and so safe from a sweep, until the commit.
-    pub(crate) added: Vec<(String, File)>,
+    /// The files of new bodies.
+    pub(crate) added: Vec<String>,
     /// The files of bodies that are no longer needed after the commit.
     pub(crate) obsolete: Vec<String>,
 }
@@ -37,9 +35,7 @@ impl Store {
         });
         match &result {
             Ok(_) => self.bodies.remove(obsolete),
-            Err(_) if !committing => {
-                self.bodies.remove(added.into_iter().map(|(name, _)| name).collect())
-            }
+            Err(_) if !committing => self.bodies.remove(added),
             // A commit that reports failure may yet have reached the disk. A sweep will tell.
             Err(_) => {}
         }

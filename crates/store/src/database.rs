@@ -18,7 +18,7 @@ const KEPT_READERS: usize = 32;
 
 pub(crate) struct Database {
     path: PathBuf,
-    pub writer: Mutex<Connection>,
+    writer: Mutex<Connection>,
     /// Apart from the writer, so that a look-up never waits for the disk to be written.
     readers: Mutex<Vec<Connection>>,
 }
@@ -78,6 +78,13 @@ impl Database {
         work: impl FnOnce(&Connection) -> rusqlite::Result<T>,
     ) -> Result<T, Error> {
         self.transact(|db| Ok(work(db)?))
+    }
+
+    /// For what cannot be done within a transaction.
+    pub fn writer(&self) -> Result<MutexGuard<'_, Connection>, Error> {
+        let writer = self.writer.lock();
+        writer.busy_timeout(PATIENCE)?;
+        Ok(writer)
     }
 
     /// Commits unless `work` fails.

@@ -70,9 +70,9 @@ impl Change<'_> {
             author: new.author,
             modified: now_ms(),
         };
-        let file = new.content.file.take().map(|(path, file)| {
+        let file = new.content.file.take().map(|(path, _)| {
             let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
-            self.added.push((name.clone(), file));
+            self.added.push(name.clone());
             name
         });
         self.insert(folder, &key.0, &meta, file.as_deref(), &new.content.bytes)?;

@@ -214,7 +214,7 @@ impl Store {
     /// not do: it leaves the copies that it makes when it moves rows between pages.
     pub fn scrub(&self) -> Result<(), Error> {
         {
-            let db = self.db.writer.lock();
+            let db = self.db.writer()?;
             // Otherwise the working copy would go to /var/tmp.
             db.pragma_update(None, "temp_store_directory", self.state.to_string_lossy())?;
             db.execute_batch("VACUUM")?;
