@@ -110,3 +110,10 @@ def test_a_home_that_she_is_no_longer_cleared_for_is_set_aside_and_can_be_restor
     clinic.run("home", "restore", old["id"])
     assert clinic.inside(files, "tom") == ["copy"] and clinic.label("tom") == ["internal", "training:alice"]
     assert (Path(new["path"]) / "later").exists() and clinic.entries(action="home set aside")
+
+
+def test_a_call_that_raises_the_label_is_on_record_though_the_callee_is_full(clinic):
+    clinic.open({"app": probe(calls=["chart"], purpose="care"), "chart": hello(about=ABOUT, max_instances=1)})
+    assert [clinic.api("/call/chart/players/alice", user).status for user in ["alice", "tom"]] == [200, 503]
+    assert "training:alice" in clinic.label("tom")
+    assert sorted(row["user"] for row in clinic.trail("alice", event="read")) == ["alice", "tom"]

@@ -18,7 +18,7 @@ use crate::{Cut, Fault, Monitor, log};
 
 /// How long a request at a cap waits for instances that are ending to make room.
 const ROOM_WAIT: Duration = Duration::from_secs(1);
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
+pub(crate) const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 /// Instances that one request may find dead before it is refused.
 const MAX_DEAD: usize = 64;
 

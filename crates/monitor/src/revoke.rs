@@ -11,7 +11,7 @@ use crate::{Error, Monitor, log};
 /// How often the store is asked whether another process has changed it.
 const POLL: Duration = Duration::from_millis(200);
 /// An instance that has lost its right to run gets this long between SIGTERM and SIGKILL.
-pub(crate) const REVOKED_GRACE: Duration = Duration::from_millis(500);
+const REVOKED_GRACE: Duration = Duration::from_millis(500);
 
 impl Monitor {
     /// Takes up what has changed in the store. When this returns, the change is in force.

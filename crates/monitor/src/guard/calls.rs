@@ -12,15 +12,15 @@ use scheduler::{Id, Lease};
 
 use super::step::Act;
 use super::{Claim, Fault, Guard, Now, State, Step, Whom};
+use crate::admit::CONNECT_TIMEOUT;
 use crate::guarded::Guarded;
-use crate::revoke::REVOKED_GRACE;
+use crate::revoke::take_back;
 use crate::site::Served;
 
 /// Calls in a row, from the first instance on.
 const MAX_DEPTH: usize = 8;
 /// Instances that one may have called, directly or not, at a time.
 const MAX_CALLEES: usize = 64;
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// What a caller keeps of one app that it has called.
 #[derive(Default)]
@@ -75,8 +75,7 @@ impl Callee {
 impl Called {
     pub fn end(self) {
         if let Some((lease, _)) = self.instance {
-            lease.guard().end();
-            lease.stop(Duration::ZERO, Some(REVOKED_GRACE));
+            take_back(&lease);
         }
     }
 }
@@ -113,13 +112,14 @@ impl Guard {
             match step {
                 Ok(mut step) => {
                     step.entries.extend(person.map(|_| now.entry(act)));
-                    self.summon(now, state, served, step).map(Ok)
+                    // The label has risen, so that goes on record even if there is no callee.
+                    Ok(Ok((self.summon(now, state, served, &mut step), step)))
                 }
                 Err(refused) => Ok(Err(refused)),
             }
         };
         let (callee, step) = self.decide(decide).await?;
-        self.settle(step).await.map(|()| callee)
+        self.settle(step).await.and(callee)
     }
 
     pub(crate) fn traffic(&self) -> Vec<Traffic> {
@@ -148,8 +148,8 @@ impl Guard {
         now: &Now<'_>,
         state: &mut State,
         served: &Served,
-        mut step: Step,
-    ) -> Result<(Callee, Step), Fault> {
+        step: &mut Step,
+    ) -> Result<Callee, Fault> {
         let name = &served.app.name;
         let (version, pool) = served
             .loaded
@@ -189,14 +189,11 @@ impl Guard {
         called.instance = (served.app.policy.per != Per::Request)
             .then(|| (lease.clone(), Arc::downgrade(version)));
         called.counts.calls.fetch_add(1, Relaxed);
-        Ok((
-            Callee {
-                lease,
-                app: served.app.clone(),
-                whom: now.whom(),
-                counts: called.counts.clone(),
-            },
-            step,
-        ))
+        Ok(Callee {
+            lease,
+            app: served.app.clone(),
+            whom: now.whom(),
+            counts: called.counts.clone(),
+        })
     }
 }
