@@ -1,7 +1,7 @@
 """No two copies draw the same random numbers."""
 
 import pytest
-from harness import copied, probe
+from harness import copied, probe, program
 
 COPIES = 5
 
@@ -125,6 +125,16 @@ def test_every_source_in_node_differs_and_would_not_without_the_hook(unprivilege
     assert repeated(unhooked) >= set(hooked[0]) - {"randomBytes, later", "subtle", "new worker"}
 
 
+def test_npm_start_is_copied_with_its_shell(ppce, node):
+    (ppce.folder / "apps/package.json").write_text('{"scripts": {"start": "node probe.cjs && true"}}')
+    ppce.serve({"app": node_app(node, "", command=[program("npm"), "--no-update-notifier", "start"])})
+    code = "return [Math.random(), require('crypto').randomBytes(9).join()]"
+    assert (
+        len({it for _ in range(COPIES) for it in ppce.ask("app", method="POST", body=code).json})
+        == 2 * COPIES
+    )
+
+
 def test_nodes_functions_keep_their_ranges_and_their_errors(ppce, node):
     code = """
 const { randomInt, randomUUID } = require('crypto');
@@ -161,8 +171,9 @@ def test_an_app_runs_its_own_hook_in_each_copy_before_any_user(unprivileged, nod
             "`after_copy` request for /reseed?status=500 failed: 500",
         ),
         (probe(clone=True), "no hook answers in python3"),
+        (copied("signal.signal(signal.SIGURG, print)", accept_repeated_random=True), "no hook answers"),
     ],
-    ids=["hook", "request", "none"],
+    ids=["hook", "request", "none", "displaced"],
 )
 def test_a_copy_that_was_not_reseeded_never_serves(ppce, app, said):
     assert ppce.serve({"app": app}).ask("app").status == 502 and said in ppce.log()

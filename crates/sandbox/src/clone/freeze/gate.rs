@@ -7,6 +7,7 @@
 use std::fs::File;
 use std::io::Write;
 use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use rustix::fs::{CWD, FileType, Mode, mknodat};
@@ -38,18 +39,18 @@ impl Gate {
             fifo.metadata().map(|it| Gate { fifo, file: (it.dev(), it.ino()) })
         };
         let gate = make().context(format_args!("make {GATE}"))?;
-        let catches = |pid: &i32| {
-            let caught = Fields::read(pid, "status").and_then(|it| it.number("SigCgt", 16));
-            caught.is_ok_and(|set| set >> (libc::SIGURG - 1) & 1 == 1)
-        };
-        let mut awaited: Vec<i32> = original.pids()?.into_iter().filter(catches).collect();
+        let mut awaited: Vec<i32> =
+            original.pids()?.into_iter().filter(|pid| catches(*pid)).collect();
         for pid in awaited.iter().filter_map(|pid| Pid::from_raw(*pid)) {
             let _ = kill_process(pid, Signal::URG);
         }
-        let deadline = Instant::now() + if original.needs_hooks { WAIT } else { WAIT_IF_OPTIONAL };
-        while !awaited.is_empty() && Instant::now() < deadline {
+        let began = Instant::now();
+        while !awaited.is_empty() {
             std::thread::sleep(Duration::from_millis(2));
-            awaited.retain(|pid| catches(pid) && !gate.holds(*pid));
+            let wait =
+                |pid| if must_answer(pid, original.needs_hooks) { WAIT } else { WAIT_IF_OPTIONAL };
+            awaited
+                .retain(|pid| catches(*pid) && !gate.holds(*pid) && began.elapsed() < wait(*pid));
         }
         let _ = std::fs::remove_file(GATE);
         Ok(gate)
@@ -58,15 +59,15 @@ impl Gate {
     /// How many of these stopped processes wait at it.
     pub fn count(&self, pids: &[i32], all_needed: bool) -> Result<usize, Error> {
         let absent: Vec<i32> = pids.iter().copied().filter(|pid| !self.holds(*pid)).collect();
-        match absent.first().filter(|_| all_needed) {
+        match absent.iter().find(|pid| must_answer(**pid, all_needed)) {
             None => Ok(pids.len() - absent.len()),
             Some(pid) => Err(Error::new(format!(
                 "no hook answers in {}, so each copy would draw the same random numbers",
                 procfs::title(*pid)
             ))
             .help(
-                "ppce has hooks for Python, without -S, -E or -I, and for Node; a wrapping script \
-                 should `exec` the app; or set `accept_repeated_random = true`",
+                "ppce has hooks for Python, without -S, -E or -I, and for Node, which need SIGURG \
+                 and a main thread that is not stuck; for others, set `accept_repeated_random = true`",
             )),
         }
     }
@@ -78,6 +79,27 @@ impl Gate {
         numbers
             .iter()
             .any(|number| procfs::link(pid, format_args!("fd/{number}")).is_ok_and(is_gate))
+    }
+}
+
+fn catches(pid: i32) -> bool {
+    let caught = Fields::read(pid, "status").and_then(|it| it.number("SigCgt", 16));
+    caught.is_ok_and(|set| set >> (libc::SIGURG - 1) & 1 == 1)
+}
+
+/// A shell that has started the server draws no numbers for it. A runtime that has its hook must
+/// use it, whatever is accepted of the app's other processes.
+fn must_answer(pid: i32, all_needed: bool) -> bool {
+    let program = PathBuf::from(procfs::link(pid, "exe").unwrap_or_default());
+    match program.file_name().and_then(|name| name.to_str()).unwrap_or_default() {
+        "sh" | "dash" | "bash" => {
+            let children = procfs::text(pid, format_args!("task/{pid}/children"));
+            all_needed && children.unwrap_or_default().is_empty()
+        }
+        name if name.starts_with("python") || name.starts_with("node") => {
+            all_needed || catches(pid)
+        }
+        _ => all_needed,
     }
 }
 

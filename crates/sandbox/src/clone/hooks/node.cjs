@@ -2,7 +2,8 @@
 'use strict';
 
 const crypto = require('node:crypto');
-const fs = require('node:fs');
+// Taken now, as some packages put functions of their own there.
+const { closeSync, existsSync, openSync, readSync, writeSync } = require('node:fs');
 const vm = require('node:vm');
 const threads = require('node:worker_threads');
 
@@ -87,25 +88,25 @@ wrap(vm.Script.prototype, 'runInNewContext', (call, [sandbox, options]) => {
 });
 
 function waitAtGate() {
-  if (!fs.existsSync(GATE)) return;
+  if (!existsSync(GATE)) return;
   try {
     const openssl = require(`${__dirname}/openssl.node`);
     // OpenSSL sets itself up at its first use, which no copy should have to pay for.
     openssl.reseed();
-    const gate = fs.openSync(GATE, 'r+');
+    const gate = openSync(GATE, 'r+');
     try {
       // So that this too is compiled once. An empty write says nothing.
-      fs.writeSync(gate, DONE, 0, 0);
-      if (fs.readSync(gate, scrap) > 0) return;
+      writeSync(gate, DONE, 0, 0);
+      if (readSync(gate, scrap, 0, 1, null) > 0) return;
       if (!openssl.reseed()) throw new Error('OpenSSL could not be reseeded');
       Atomics.add(copies, 0, 1);
       /** @type {NodeJS.EventEmitter} */ (process).emit('ppce:copy');
-      fs.writeSync(gate, DONE, 0, 1);
+      writeSync(gate, DONE, 0, 1);
     } catch (error) {
       // Before the gate closes, which ends the copy.
       console.error(error);
     } finally {
-      fs.closeSync(gate);
+      closeSync(gate);
     }
   } catch (error) {
     console.error(error);
