@@ -73,6 +73,23 @@ def test_a_reload_brings_new_code_with_no_request_lost(unprivileged):
     until(lambda: not templates(ppce))
 
 
+@pytest.mark.parametrize("by", ["reload", "age"])
+def test_the_old_template_serves_while_the_new_code_is_broken(unprivileged, by):
+    code = unprivileged.folder / "apps/module.py"
+    code.write_text("word = 'old'")
+    ages = {"max_age": "3s", "max_spares": 0} if by == "age" else {}
+    ppce = unprivileged.serve({"app": copied("from module import word", per="request", **ages)})
+    assert ppce.inside("result = word") == "old"
+    with requests_going(ppce):
+        code.write_text("word = broken")
+        if by == "reload":
+            assert "NameError" in ppce.run("reload").stderr
+        until(lambda: "keeps its old template" in ppce.log())
+        assert ppce.inside("result = word") == "old"
+        code.write_text("word = 'mended'")
+        until(lambda: ppce.inside("result = word") == "mended")
+
+
 def test_a_template_whose_open_file_is_replaced_is_too(unprivileged):
     data = unprivileged.folder / "apps/data"
     data.write_text("old")

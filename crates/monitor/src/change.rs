@@ -53,7 +53,8 @@ impl Monitor {
         Ok(())
     }
 
-    /// Reads the file again. If it is wrong, nothing changes. It returns any warnings.
+    /// Reads the file again. If it is wrong, nothing changes. It returns any warnings, once the
+    /// cloned apps have their new templates.
     pub async fn reload(self: &Arc<Self>, by: &Actor) -> Result<Vec<String>, Error> {
         let mut applied = self.changes.lock().await;
         let path = applied.file.file.clone();
@@ -68,10 +69,16 @@ impl Monitor {
         self.install(&file, registered, Occasion::Reload, applied.closing).await?;
         self.recorder.note(by.manages("reload", file.file.to_string_lossy()));
         applied.file = file;
-        Ok(moved
-            .then(|| "`listen` has changed, which takes a restart".to_owned())
-            .into_iter()
-            .collect())
+        drop(applied);
+
+        let moved = moved.then(|| "`listen` has changed, which takes a restart".to_owned());
+        let (site, mut warnings) = (self.site(), Vec::from_iter(moved));
+        for (guarded, _) in
+            site.config.apps.keys().filter_map(|app| site.served(app)?.loaded.as_ref().ok())
+        {
+            warnings.extend(guarded.version.template_made().await.err());
+        }
+        Ok(warnings)
     }
 
     async fn install(
@@ -113,12 +120,8 @@ impl Monitor {
             let served = config.apps.values().zip(versions).map(|(app, version)| {
                 let serve = |it: Arc<Guarded>| {
                     // Whatever the app reads as it starts may have changed, so a reload starts it anew.
-                    let renewed = it.keep_template(occasion == Occasion::Reload, app.lifetimes);
-                    let pool = self.scheduler.serve(&app.name, it.clone(), settings(app));
-                    if renewed && occasion == Occasion::Reload {
-                        pool.replace_spares();
-                    }
-                    (it, pool)
+                    it.keep_template(occasion == Occasion::Reload, app.lifetimes);
+                    (it.clone(), self.scheduler.serve(&app.name, it, settings(app)))
                 };
                 Served { app: Arc::new(app.clone()), loaded: version.map(serve) }
             });

@@ -6,6 +6,7 @@ use config::Lifetimes;
 use runtime::{Launch, Machine, Version};
 use scheduler::{Ending, FailureKind, Id, Runtime};
 
+use crate::site::Served;
 use crate::{Guard, Monitor, log};
 
 pub(crate) struct Guarded {
@@ -22,9 +23,16 @@ pub(crate) struct Running {
 
 impl Guarded {
     /// As [`Version::keep_template`]. A template is never claimed, so its guard refuses it all data.
-    pub fn keep_template(&self, anew: bool, lifetimes: Lifetimes) -> bool {
+    pub fn keep_template(&self, anew: bool, lifetimes: Lifetimes) {
         let (guard, doorman) = (self.guard(Id::random()), self.monitor.doorman);
-        self.version.keep_template(anew, lifetimes, move |knock| doorman(guard.clone(), knock))
+        let (monitor, app) = (self.monitor.clone(), self.app.clone());
+        let replace_spares = move || {
+            if let Some(Served { loaded: Ok((_, pool)), .. }) = monitor.site().served(&app) {
+                pool.replace_spares();
+            }
+        };
+        let answer = move |knock| doorman(guard.clone(), knock);
+        self.version.keep_template(anew, lifetimes, answer, replace_spares);
     }
 }
 

@@ -86,23 +86,31 @@ impl Version {
         Ok(Version { recipe, keeper: Mutex::default() })
     }
 
-    /// If the app is cloned, starts it for a template, unless it has one and `anew` is false. That
-    /// says whether it did. `answer` serves what the app asks of ppce until it is frozen.
+    /// If the app is cloned, starts it for a template, unless it has one and `anew` is false.
+    /// `answer` serves what the app asks of ppce until it is frozen. `succeeded` is called each time
+    /// that a template has taken another's place.
     pub fn keep_template(
         &self,
         anew: bool,
         lifetimes: Lifetimes,
         answer: impl Fn(Knock) + Send + Sync + 'static,
-    ) -> bool {
+        succeeded: impl Fn() + Send + Sync + 'static,
+    ) {
         let mut keeper = self.keeper.lock();
-        if self.recipe.workload.cloning().is_none() || (keeper.is_some() && !anew) {
-            return false;
+        if self.recipe.workload.cloning().is_some() && (anew || keeper.is_none()) {
+            keeper.take().inspect(|task| task.abort());
+            self.recipe.templates.expect_new();
+            let keep = template::keep(self.recipe.clone(), lifetimes, Box::new(answer), succeeded);
+            *keeper = Some(tokio::spawn(keep).abort_handle());
         }
-        keeper.take().inspect(|task| task.abort());
-        self.recipe.templates.discard();
-        let keep = template::keep(self.recipe.clone(), lifetimes, Box::new(answer));
-        *keeper = Some(tokio::spawn(keep).abort_handle());
-        true
+    }
+
+    /// Waits for the template that is being made, if one is, and says why there is none.
+    pub async fn template_made(&self) -> Result<(), String> {
+        if self.keeper.lock().is_none() {
+            return Ok(());
+        }
+        self.recipe.templates.outcome().await
     }
 
     /// Whether instances of the other could stand in for this one's.
@@ -123,7 +131,9 @@ impl Version {
         let Recipe { host, kind, workload, templates, .. } = &*self.recipe;
         let body = match kind {
             Kind::Server(recipe) if workload.cloning().is_some() => {
-                Box::pin(templates.copy(recipe, host, launch.awaited)).await.map(Body::Server)
+                Box::pin(templates.copy(&self.recipe, recipe, launch.awaited))
+                    .await
+                    .map(Body::Server)
             }
             Kind::Server(recipe) => recipe.launch(host, launch).await.map(Body::Server),
             Kind::Unikernel(recipe) => recipe.launch(host).await.map(Body::Unikernel),
