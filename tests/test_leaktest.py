@@ -5,7 +5,7 @@ import os
 
 import pytest
 from clinic import ABOUT, READS
-from harness import descendants, probe
+from harness import TALK, descendants, probe
 
 
 def keeper(keep="", show="", **settings):
@@ -32,7 +32,7 @@ def test_it_catches_the_leaky_example_when_shared_and_passes_it_as_configured(ei
     assert result["result"] == "pass" and result["configured"]["memory_bytes"] > 0
     assert [found(result["shared"]), found(result["configured"])] == [[["GET /"], True, []], [[], False, []]]
     text = either.run("leaktest", "app").stdout
-    assert "**Passed.**" in text and "| **found**: `GET /` | not found in 2 answers |" in text
+    assert "**Passed.**" in text and "| **found**: `GET /` | not found in 4 answers |" in text
     assert not (either.folder / "state").exists()
 
 
@@ -52,26 +52,36 @@ def test_it_finds_what_is_kept_though_never_shown(unprivileged, settings):
         [[], True, ["/tmp/kept"]],
         [[], False, []],
     ]
-    assert result["steps"] == ["POST /notes", "GET /{user}"]
-    assert result["configured"]["instances"] == (4 if "per" in settings else 1)
+    assert result["steps"] == ["POST /notes text={marker}", "GET /{user}"]
+    assert result["configured"]["instances"] == (7 if "per" in settings else 1)
 
 
-def test_it_finds_a_leak_through_a_service(clinic, echo):
-    code = "import socket; it = socket.create_connection(('127.0.0.1', 7000)); it.send(b'{marker}'); result = it.recv(999).decode()"
-    echo.answer = lambda _: echo.heard
+@pytest.mark.parametrize("order", [1, -1])
+def test_it_finds_a_leak_through_a_service_that_keeps_only_the_last_word(clinic, echo, order):
+    setup = f"""{TALK}
+import __main__
+__main__.Handler.on_draft = lambda it: it.answer(talk(dial(7000), b"".join(it.pieces()).decode() or "?").encode())
+"""
+    echo.answer = lambda _: echo.heard.replace(b"?", b"")[-18:] or b"none"
     services = {"echo": {"address": echo.address, "port": 7000, "label": ["internal"]}}
-    clinic.write({"app": probe(uses=["echo"])}, services=services)
-    text = clinic.run("leaktest", "app", "--path", f"POST /run {code}", status=1).stdout
-    assert "**Failed.**" in text and "The app uses `echo`" in text
+    clinic.write({"app": probe(uses=["echo"], env={"SETUP": f"import socket{setup}"})}, services=services)
+    steps = ["--path=POST /draft {marker}", "--path=/draft"][::order]
+    text = clinic.run("leaktest", "app", *steps, status=1).stdout
+    assert "**Failed.**" in text and "**found**: `GET /draft` |\n" in text and "The app uses `echo`" in text
 
 
-def test_it_finds_repeated_random_values_and_tells_them_from_clocks_and_keys(unprivileged):
-    app = keeper(show="random clock key", clone=True, per="request")
+@pytest.mark.parametrize("per", ["request", "user"])
+def test_clocks_keys_counts_and_growing_pages_are_no_repeated_random_values(unprivileged, per):
+    app = keeper("global", "global random letters clock key count", clone=True, per=per)
     random = report(unprivileged, app)["random"]
-    assert random["compared"] >= 2 and [random["repeated"], random["from_the_start"]] == [[], ["GET /"]]
-    app |= {"command": ["/usr/bin/python3", "-S", "keeper.py"], "accept_repeated_random": True}
-    result = report(unprivileged, app, status=1)
-    assert [result["result"], result["random"]["repeated"]] == ["leak", ["GET /"]]
+    assert random["compared"] >= 3 and [random["repeated"], random["from_the_start"]] == [[], ["GET /"]]
+
+
+@pytest.mark.parametrize("show, per", [("random key", "request"), ("letters", "user"), ("seeded", "user")])
+def test_it_finds_repeated_random_values(unprivileged, show, per):
+    app = keeper(show=show, per=per, clone=show != "seeded", accept_repeated_random=True)
+    result = report(unprivileged, app | {"command": ["/usr/bin/python3", "-S", "keeper.py"]}, status=1)
+    assert result["result"] == "leak" and result["random"]["repeated"][0].startswith("GET /: ")
 
 
 def test_it_works_under_the_policy_beside_a_running_server_and_touches_no_real_data(clinic):
@@ -89,6 +99,7 @@ def test_a_test_that_could_not_run_is_no_pass(ppce):
     result = report(ppce, keeper(), "--path", "/missing", status=1)
     assert result["result"] == "incomplete"
     assert result["configured"]["problems"] == ["GET /missing was answered with status 404"]
+    assert report(ppce, keeper(), "--path", "/moved", status=1)["result"] == "incomplete"
     assert report(ppce, {"command": ["false"]}, status=1)["result"] == "incomplete"
     assert 'did you mean "app"' in ppce.run("leaktest", "apq", status=2).stderr
     assert '"POST /path BODY"' in ppce.run("leaktest", "app", "--path", "notes", status=2).stderr

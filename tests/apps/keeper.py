@@ -9,6 +9,7 @@ from pathlib import Path
 
 kept = []
 shared = mmap.mmap(-1, 1 << 20)
+seeded = random.Random(1)
 key = os.urandom(12).hex()
 Path("/tmp/kept").touch()
 PLACES = {
@@ -17,6 +18,9 @@ PLACES = {
     "shared": (shared.write, lambda: shared[: shared.find(b"\0", 0)]),
     "random": (None, lambda: b" %d " % random.getrandbits(64)),
     "clock": (None, lambda: b" %d %d " % (time.time(), time.time_ns())),
+    "letters": (None, lambda: b" id-%s " % bytes(random.choices(b"bcdfghjklm", k=12))),
+    "seeded": (None, lambda: b" %d " % seeded.getrandbits(64)),
+    "count": (None, lambda: b" INV%d INV-%08d " % (5000000 + len(kept), len(kept))),
     "key": (None, lambda: b" %s " % key.encode()),
 }
 
@@ -28,7 +32,7 @@ class Handler(BaseHTTPRequestHandler):
         if user := self.headers["X-Ppce-User"]:
             for place in os.environ.get("KEEP", "").split():
                 PLACES[place][0](body or user.encode())
-        self.send_response(404 if self.path == "/missing" else 200)
+        self.send_response({"/missing": 404, "/moved": 302}.get(self.path, 200))
         self.end_headers()
         self.wfile.write(answer)
 

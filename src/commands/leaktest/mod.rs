@@ -7,6 +7,7 @@ mod stage;
 mod step;
 
 use std::collections::BTreeSet;
+use std::io;
 
 use config::{App, AppSpec, Config};
 use identity::{Fields, Secret};
@@ -18,7 +19,7 @@ use super::apps::add_registered;
 use crate::Error;
 use crate::cli::Leaktest;
 use report::{Report, Run};
-use stage::{Stage, Visit};
+use stage::{Answer, Round, Stage, Visit};
 pub use step::Step;
 
 /// A trial user. Her name is a marker too.
@@ -30,6 +31,9 @@ struct Player {
 /// The first plants, the second looks, and the third does nothing. If the third's name turns up,
 /// names come from a list of people that the second may see, and show no leak.
 struct Cast([Player; 3]);
+
+const HER: usize = 0;
+const HIM: usize = 1;
 
 // The places of the words that are looked for.
 const MARKER: usize = 0;
@@ -91,62 +95,82 @@ async fn play(
     own: &Stage,
     shared: &Stage,
 ) -> Result<Report, Error> {
-    // The shared run comes between, so that a clock that is the same for both users is so there too.
-    let hers = own.visit(steps, cast, 0).await?;
-    let (hers_shared, his_shared) =
-        (shared.visit(steps, cast, 0).await?, shared.visit(steps, cast, 1).await?);
-    let his = own.visit(steps, cast, 1).await?;
-    let random = random::compare(steps, &hers, &his, &hers_shared);
-    let run = |stage: &Stage, first: &Visit, second: &Visit| {
-        let search = |visit: &Visit| stage.search(visit, &cast.words());
-        judge(steps, cast, [first, second], search(first).and_then(|it| Ok([it, search(second)?])))
+    let [mut in_own, mut in_shared]: [[Visit; 2]; 2] = Default::default();
+    let twice = async |stage: &Stage, visits: &mut [Visit; 2], user: usize| {
+        stage.visit(steps, cast, user, Round::All, &mut visits[user]).await?;
+        stage.visit(steps, cast, user, Round::All, &mut visits[user]).await
     };
-    Ok(Report::new(
-        app,
-        steps,
-        run(shared, &hers_shared, &his_shared),
-        run(own, &hers, &his),
-        random,
-    ))
+    // The shared instance comes between, so that a clock that is the same for both is so there too.
+    twice(own, &mut in_own, HER).await?;
+    twice(shared, &mut in_shared, HER).await?;
+    twice(shared, &mut in_shared, HIM).await?;
+    twice(own, &mut in_own, HIM).await?;
+    let answers = [&in_own, &in_shared].map(|pair| pair.each_ref().map(|it| &it.answers[..]));
+    let random = random::compare(steps, answers[0], answers[1]);
+
+    let hunt = async |stage: &Stage, mut visits: [Visit; 2]| {
+        stage.visit(steps, cast, HER, Round::All, &mut visits[HER]).await?;
+        // Each is searched right after her turn, before any request of his can overwrite her.
+        let search = |visit: &Visit| stage.search(visit, &cast.words());
+        let searched = search(&visits[HER]).and_then(|hers| Ok([hers, search(&visits[HIM])?]));
+        stage.visit(steps, cast, HIM, Round::Looking, &mut visits[HIM]).await?;
+        stage.visit(steps, cast, HIM, Round::All, &mut visits[HIM]).await?;
+        let later = search(&visits[HIM]);
+        let searched = searched.and_then(|[hers, before]| Ok([hers, before, later?]));
+        Ok::<_, Error>(judge(steps, cast, &visits, searched))
+    };
+    let configured = hunt(own, in_own).await?;
+    Ok(Report::new(app, steps, hunt(shared, in_shared).await?, configured, random))
 }
 
+/// `searched` is her instances, and his before and after his last turn.
 fn judge(
     steps: &[Step],
     cast: &Cast,
-    visits: [&Visit; 2],
-    searched: std::io::Result<[Vec<Findings>; 2]>,
+    visits: &[Visit; 2],
+    searched: io::Result<[Vec<Findings>; 3]>,
 ) -> Run {
-    let ([first, second], words, mut run) = (visits, cast.words(), Run::default());
-    for (step, answer) in
-        steps.iter().cycle().zip(&first.answers).chain(steps.iter().cycle().zip(&second.answers))
-    {
-        if answer.status >= 400 {
-            run.problems.insert(format!("{step} was answered with status {}", answer.status));
-        }
+    let (answers, words, mut run) = (&visits[HIM].answers, cast.words(), Run::default());
+    // While he only looks, he may lack what an earlier step would have made.
+    let complete = || visits.iter().flat_map(|it| &it.answers).filter(|it| it.round == Round::All);
+    for Answer { step, status, .. } in complete() {
+        let said = format!("{} was answered with status {status}", steps[*step]);
+        match status {
+            502 | 504 => {
+                run.problems.insert(format!("{said}, as the app failed; ppce has printed why"))
+            }
+            400.. => run.problems.insert(said),
+            300.. => run.redirects.insert(steps[*step].to_string()),
+            _ => false,
+        };
     }
-    let shown = |word: usize| second.answers.iter().map(move |it| it.text.contains(words[word]));
-    let searched = searched.inspect_err(|error| {
-        _ = run.problems.insert(format!("an instance could not be searched: {error}"))
-    });
-    let [hers, his] = searched.unwrap_or_default();
-    let holds = |found: &Findings, word| {
-        found.in_memory.contains(&word) || found.in_files.iter().any(|it| it.0 == word)
-    };
-    run.names_are_listed =
-        shown(BYSTANDER).any(|it| it) || his.iter().any(|it| holds(it, BYSTANDER));
-    let telling: &[usize] = if run.names_are_listed { &[MARKER] } else { &[MARKER, NAME] };
+    if run.problems.is_empty() && complete().all(|answer| answer.status >= 300) {
+        run.problems
+            .insert("each answer was a redirect, as to a sign-in of the app's own".to_owned());
+    }
+    let unsearched = |error: &io::Error| format!("an instance could not be searched: {error}");
+    run.problems.extend(searched.as_ref().err().map(unsearched));
+    let [hers, before, his] = searched.unwrap_or_default();
 
-    let leaking = telling.iter().flat_map(|word| steps.iter().cycle().zip(shown(*word)));
-    run.in_answers =
-        leaking.filter(|(_, shown)| *shown).map(|(step, _)| step.to_string()).collect();
-    run.in_memory = his.iter().any(|it| telling.iter().any(|word| it.in_memory.contains(word)));
-    let files = his.iter().flat_map(|it| &it.in_files).filter(|(word, _)| telling.contains(word));
+    let shows = |answer: &Answer, word: &usize| answer.text.contains(words[*word]);
+    let holds = |found: &Findings, word: &usize| {
+        found.in_memory.contains(word) || found.in_files.iter().any(|it| it.0 == *word)
+    };
+    let both = || before.iter().chain(&his);
+    run.names_are_listed =
+        answers.iter().any(|it| shows(it, &BYSTANDER)) || both().any(|it| holds(it, &BYSTANDER));
+    let telling: &[usize] = if run.names_are_listed { &[MARKER] } else { &[MARKER, NAME] };
+    let leaking = answers.iter().filter(|answer| telling.iter().any(|word| shows(answer, word)));
+    run.in_answers = leaking.map(|answer| steps[answer.step].to_string()).collect();
+    run.in_memory = both().any(|it| telling.iter().any(|word| it.in_memory.contains(word)));
+    let files = both().flat_map(|it| &it.in_files).filter(|(word, _)| telling.contains(word));
     run.in_files = files.map(|(_, file)| file.clone()).collect();
-    (run.answers, run.instances) = (second.answers.len(), his.len());
+    (run.answers, run.instances) = (answers.len(), his.len());
     run.memory_bytes = his.iter().map(|it| it.memory_bytes).sum();
     run.files = his.iter().map(|it| it.files).sum();
     // A search that cannot find her in her own instance shows nothing by not finding her in his.
-    if !hers.is_empty() && !hers.iter().any(|it| telling.iter().any(|word| holds(it, *word))) {
+    if !hers.is_empty() && !hers.iter().any(|it| [MARKER, NAME].iter().any(|word| holds(it, word)))
+    {
         run.problems
             .insert("the marker was not found even in the first user's own instance".to_owned());
     }
@@ -179,6 +203,6 @@ impl Cast {
     }
 
     fn words(&self) -> [&str; 3] {
-        [&self.0[0].marker, &self.0[0].name, &self.0[2].name]
+        [&self.0[HER].marker, &self.0[HER].name, &self.0[2].name]
     }
 }

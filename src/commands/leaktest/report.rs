@@ -53,6 +53,8 @@ pub(super) struct Run {
     pub problems: BTreeSet<String>,
     #[serde(skip)]
     pub names_are_listed: bool,
+    #[serde(skip)]
+    pub redirects: BTreeSet<String>,
 }
 
 impl Run {
@@ -65,6 +67,9 @@ impl Run {
             true => format!("not found in {searched}"),
             false => format!("**found**: {}", list(places)),
         };
+        if self.instances == 0 && !self.leaks() {
+            return ["not found", "not searched", "not searched"].map(str::to_owned);
+        }
         let memory = format!("{:.1} MB", self.memory_bytes as f64 / 1e6);
         [
             cell(&self.in_answers, count(self.answers, "answer")),
@@ -91,9 +96,9 @@ impl Report {
         };
         let (cloning, services) = (app.workload.cloning(), list(&app.policy.uses));
         let mut notes = Vec::from_iter(
-            configured.problems.iter().map(|it| format!("As configured, {}.", code_safe(it))),
+            configured.problems.iter().map(|it| format!("As configured, {}.", plain(it))),
         );
-        notes.extend(shared.problems.iter().map(|it| format!("When shared, {}.", code_safe(it))));
+        notes.extend(shared.problems.iter().map(|it| format!("When shared, {}.", plain(it))));
         let mut note = |holds: bool, text: &str| notes.extend(holds.then(|| text.to_owned()));
         note(
             app.policy.per == Per::Class,
@@ -109,6 +114,13 @@ impl Report {
         note(
             cloning.is_some_and(|it| it.accepts_repeated_random),
             "The app's settings accept that its instances may draw the same random numbers.",
+        );
+        note(
+            !configured.redirects.is_empty(),
+            &format!(
+                "These were answered with a redirect, which was not followed: {}.",
+                list(&configured.redirects)
+            ),
         );
         note(
             configured.names_are_listed,
@@ -133,6 +145,16 @@ impl Report {
         }
     }
 
+    fn advice(&self) -> &'static str {
+        if !self.configured.leaks() {
+            "Next: have the app reseed what makes those values after each copy, or turn `clone` off."
+        } else if self.per == Per::Class.as_str() {
+            "Next: give each user an instance of her own, with `per = \"user\"`."
+        } else {
+            "Next: see what the app keeps in its services and collections, through which alone data can pass between instances."
+        }
+    }
+
     pub fn passed(&self) -> bool {
         self.result == Verdict::Pass
     }
@@ -151,7 +173,7 @@ impl fmt::Display for Report {
             }
             Verdict::Leak => "Failed.** As configured, two users get the same random values.",
             Verdict::Incomplete => {
-                "Incomplete.** No leak was found, but the test did not run in full. See the notes."
+                "Incomplete.** The test did not run in full, so it shows nothing. See the notes."
             }
         };
         writeln!(f, "**{verdict}")?;
@@ -161,11 +183,14 @@ impl fmt::Display for Report {
                 "When users share one instance of this app, it shows one user's data to another."
             )?;
         }
+        if self.result == Verdict::Leak {
+            writeln!(f, "{}", self.advice())?;
+        }
         let copied = if self.clone { ", copied from a template" } else { "" };
         writeln!(
             f,
             "\n## What was done\n\n\
-             Two made-up users with the same rights each made these requests twice: {}.\n\
+             Two made-up users with the same rights each made these requests several times: {}.\n\
              The first carried a random marker in her name, a cookie and a header, and wherever a request asks for it.\n\
              It was then looked for in all that the second user got, and in the running app that served him.\n\
              This was done with one instance for both, as on an ordinary server, and as configured, with\n\
@@ -180,6 +205,11 @@ impl fmt::Display for Report {
         {
             writeln!(f, "| {place} | {shared} | {configured} |")?;
         }
+        writeln!(
+            f,
+            "\nOnly the last column decides the result. The other shows what the isolation prevents: in a shared\n\
+             instance her data is in memory as a rule, where any bug can bring it out."
+        )?;
         let compared = count(random.compared, "changing value");
         match random.compared {
             0 => writeln!(f, "\nThe answers showed no random values to compare between instances."),
@@ -212,7 +242,11 @@ fn code(text: &str) -> String {
     format!("`{}`", code_safe(text))
 }
 
+fn plain(text: &str) -> String {
+    code_safe(text).replace('<', "\\<").replace('[', "\\[")
+}
+
 /// A file's name is the app's choice, and must not steer a terminal or the report.
 fn code_safe(text: &str) -> String {
-    text.replace(|c: char| c.is_control() || "`|<[".contains(c), "\u{fffd}")
+    text.replace(|c: char| c.is_control() || "`|".contains(c), "\u{fffd}")
 }

@@ -31,7 +31,14 @@ pub(super) struct Stage {
     trial: Trial,
 }
 
-/// One user's answers to the steps, twice over.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Round {
+    All,
+    /// Only the steps that write nothing.
+    Looking,
+}
+
+/// All that one user has got.
 #[derive(Default)]
 pub(super) struct Visit {
     pub answers: Vec<Answer>,
@@ -40,9 +47,13 @@ pub(super) struct Visit {
 }
 
 pub(super) struct Answer {
+    pub step: usize,
+    pub round: Round,
     pub status: u16,
     /// Its headers and its body.
     pub text: String,
+    /// The same without names and markers.
+    pub impersonal: String,
 }
 
 impl Stage {
@@ -91,20 +102,36 @@ impl Stage {
         Ok(Stage { server, hold, app, tokens, trial })
     }
 
-    pub async fn visit(&self, steps: &[Step], cast: &Cast, user: usize) -> Result<Visit, Error> {
-        let (player, mut visit) = (&cast.0[user], Visit::default());
+    /// Adds one round of requests to a user's visit.
+    pub async fn visit(
+        &self,
+        steps: &[Step],
+        cast: &Cast,
+        user: usize,
+        round: Round,
+        visit: &mut Visit,
+    ) -> Result<(), Error> {
+        let player = &cast.0[user];
         visit.cookies.insert("leaktest".to_owned(), player.marker.clone());
-        for step in steps.iter().chain(steps) {
+        for (index, step) in
+            steps.iter().enumerate().filter(|(_, it)| round == Round::All || it.only_looks())
+        {
             let filled = step.of(player);
             let answer = self.ask(&filled, player, &self.tokens[user], &visit.cookies);
             let answer =
                 tokio::time::timeout(self.app.lifetimes.start_timeout + PATIENCE, answer).await;
             let answer = answer.unwrap_or_else(|_| Err(Error::failed("it did not end")));
-            visit.add(&answer.map_err(|it| {
+            let answer = answer.map_err(|it| {
                 Error::failed(format!("{step} got no whole answer: {}", it.message))
-            })?);
+            })?;
+            let text = visit.take_in(&answer);
+            let strike =
+                |text: String, it: &Player| text.replace(&it.name, "").replace(&it.marker, "");
+            let (status, impersonal) =
+                (answer.status().as_u16(), cast.0.iter().fold(text.clone(), strike));
+            visit.answers.push(Answer { step: index, round, status, text, impersonal });
         }
-        Ok(visit)
+        Ok(())
     }
 
     /// Searches each instance that has served a visit, and all that those have called.
@@ -162,7 +189,8 @@ impl Stage {
 }
 
 impl Visit {
-    fn add(&mut self, response: &Response<bytes::Bytes>) {
+    /// Notes its instance and its cookies, and returns its text.
+    fn take_in(&mut self, response: &Response<bytes::Bytes>) -> String {
         let mut text = String::new();
         for (name, value) in response.headers() {
             let value = String::from_utf8_lossy(value.as_bytes());
@@ -176,7 +204,6 @@ impl Visit {
                 text += &format!("{name}: {value}\n");
             }
         }
-        text += &String::from_utf8_lossy(response.body());
-        self.answers.push(Answer { status: response.status().as_u16(), text });
+        text + &String::from_utf8_lossy(response.body())
     }
 }

@@ -21,6 +21,10 @@ impl Step {
         Step { method: self.method.clone(), path: fill(&self.path), body: fill(&self.body) }
     }
 
+    pub fn only_looks(&self) -> bool {
+        self.method.is_safe() && !self.path.contains("{marker}")
+    }
+
     pub fn content_type(&self) -> Option<&'static str> {
         match self.body.chars().next()? {
             '{' | '[' => Some("application/json"),
@@ -59,6 +63,7 @@ impl FromStr for Step {
 
 impl fmt::Display for Step {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} {}", self.method, self.path)
+        let Step { method, path, body } = self;
+        write!(f, "{method} {path}{}{body}", if body.is_empty() { "" } else { " " })
     }
 }
