@@ -1,7 +1,7 @@
 //! Builds the unikernels that ship in the binary.
 
 use std::env;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 const PROJECT: &str = "examples/unikernels";
@@ -9,32 +9,15 @@ const BUILT_IN: [&str; 6] =
     ["hello", "leaky", "clinic-training", "clinic-chart", "clinic-injuries", "clinic-squad"];
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
-    let out = env::var("OUT_DIR")?;
-    let target = Path::new(&out).join("target");
-    let mut cargo = Command::new(env::var("CARGO")?);
-    cargo
-        .current_dir(PROJECT)
-        .args(["build", "--release", "--locked", "--target-dir"])
-        .arg(&target);
-    cargo.args(BUILT_IN.iter().flat_map(|name| ["--example", name]));
-    // What was meant for the outer build would replace the flags that make a unikernel.
-    for (name, _) in env::vars_os() {
-        let outer = |name: &str| {
-            name.contains("RUSTFLAGS")
-                || ["RUSTC_WORKSPACE_WRAPPER", "CARGO_BUILD_TARGET", "CARGO_BUILD_BUILD_DIR"]
-                    .contains(&name)
-                || name.starts_with("CARGO_PROFILE_")
-        };
-        if name.to_str().is_some_and(outer) {
-            cargo.env_remove(name);
+    let out = PathBuf::from(env::var("OUT_DIR")?);
+    for (target, features) in [("spt", ""), ("hvt", "ppce-guest/hvt")] {
+        if !cargo(&out.join("target"))?.args(["--features", features]).status()?.success() {
+            return Err("the built-in unikernels failed to build".into());
         }
-    }
-    if !cargo.status()?.success() {
-        return Err("the built-in unikernels failed to build".into());
-    }
-    for name in BUILT_IN {
-        let image = target.join("x86_64-unknown-linux-gnu/release/examples").join(name);
-        std::fs::copy(image, Path::new(&out).join(format!("{name}.spt")))?;
+        for name in BUILT_IN {
+            let image = out.join("target/x86_64-unknown-linux-gnu/release/examples").join(name);
+            std::fs::copy(image, out.join(format!("{name}.{target}")))?;
+        }
     }
     for path in [
         "hello.rs",
@@ -48,4 +31,23 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         println!("cargo::rerun-if-changed={PROJECT}/{path}");
     }
     Ok(())
+}
+
+fn cargo(folder: &Path) -> Result<Command, env::VarError> {
+    let mut cargo = Command::new(env::var("CARGO")?);
+    cargo.current_dir(PROJECT).args(["build", "--release", "--locked", "--target-dir"]).arg(folder);
+    cargo.args(BUILT_IN.iter().flat_map(|name| ["--example", name]));
+    // What was meant for the outer build would replace the flags that make a unikernel.
+    for (name, _) in env::vars_os() {
+        let outer = |name: &str| {
+            name.contains("RUSTFLAGS")
+                || ["RUSTC_WORKSPACE_WRAPPER", "CARGO_BUILD_TARGET", "CARGO_BUILD_BUILD_DIR"]
+                    .contains(&name)
+                || name.starts_with("CARGO_PROFILE_")
+        };
+        if name.to_str().is_some_and(outer) {
+            cargo.env_remove(name);
+        }
+    }
+    Ok(cargo)
 }

@@ -18,7 +18,7 @@ mod server;
 use std::process::ExitCode;
 
 use clap::Parser;
-use runtime::{Builtins, SANDBOX_LAUNCHER, TEMPLATE, TENDER_LAUNCHER};
+use runtime::{Builtin, Builtins, SANDBOX_LAUNCHER, TEMPLATE, TENDER_LAUNCHER};
 
 use error::Error;
 
@@ -26,7 +26,13 @@ use error::Error;
 static ALLOCATOR: sandbox::Allocator = sandbox::Allocator;
 
 macro_rules! built_in {
-    ($($name:literal),*) => { &[$(($name, include_bytes!(concat!(env!("OUT_DIR"), "/", $name, ".spt")))),*] };
+    ($($name:literal),*) => {
+        &[$(Builtin {
+            name: $name,
+            spt: include_bytes!(concat!(env!("OUT_DIR"), "/", $name, ".spt")),
+            hvt: include_bytes!(concat!(env!("OUT_DIR"), "/", $name, ".hvt")),
+        }),*]
+    };
 }
 
 static BUILTINS: Builtins = built_in![

@@ -6,25 +6,21 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
 
 use config::Config;
-use gateway::{BoxError, Gateway};
+use gateway::{BoxError, Gateway, NameServer};
 use http_body_util::BodyExt;
 use monitor::{Monitor, log};
 use runtime::Host;
-use rustix::net::sockopt;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use store::Store;
-use tokio::net::{TcpListener, TcpSocket};
+use tokio::net::TcpListener;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 use tower_service::Service;
 
 use crate::{BUILTINS, Error, control, schedule};
-
-const BACKLOG: u32 = 4096;
 
 pub struct Server {
     pub monitor: Arc<Monitor>,
@@ -34,6 +30,8 @@ pub struct Server {
     gateway: JoinHandle<()>,
     schedule: JoinHandle<()>,
     stop: oneshot::Sender<()>,
+    /// Dropping it stops the name server.
+    dns: Option<oneshot::Sender<()>>,
     signals: [Signal; 3],
     _lock: File,
 }
@@ -50,23 +48,20 @@ pub fn run_folder(config: &Config) -> PathBuf {
 }
 
 pub fn listen(address: SocketAddr) -> Result<TcpListener, Error> {
-    let bind = || {
-        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-        socket.set_reuseaddr(true)?;
-        // Accepted connections inherit these. A client that has vanished is noticed in two minutes.
-        socket.set_nodelay(true)?;
-        socket.set_keepalive(true)?;
-        sockopt::set_tcp_keepidle(&socket, Duration::from_secs(60))?;
-        sockopt::set_tcp_keepintvl(&socket, Duration::from_secs(10))?;
-        sockopt::set_tcp_keepcnt(&socket, 6)?;
-        socket.bind(address)?;
-        socket.listen(BACKLOG)
-    };
-    bind().map_err(|error| {
+    monitor::listen(address).map_err(|error| {
         Error::failed(format!(
             "cannot listen on {address}: {error}\n  help: choose another address with --listen"
         ))
     })
+}
+
+fn listen_for_dns(address: SocketAddr) -> Result<NameServer, Error> {
+    let server = NameServer::bind(address).map_err(|error| {
+        let help = monitor::remedy(&error);
+        Error::failed(format!("cannot listen on {address} for DNS: {error}\n  help: {help}"))
+    })?;
+    log(format_args!("DNS is at {}", server.address()?));
+    Ok(server)
 }
 
 impl Server {
@@ -81,6 +76,7 @@ impl Server {
         let _ = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
         let store = Arc::new(Store::open(&config.state)?);
         let (lock, run) = (lock(&config)?, run_folder(&config));
+        let dns = config.dns.as_ref().map(|dns| listen_for_dns(dns.listen)).transpose()?;
         let renew = || {
             fs::remove_dir_all(&run)
                 .or_else(|it| if it.kind() == ErrorKind::NotFound { Ok(()) } else { Err(it) })?;
@@ -105,10 +101,11 @@ impl Server {
         if address.ip().is_unspecified() {
             address.set_ip(Ipv4Addr::LOCALHOST.into());
         }
+        let dns = dns.map(|dns| dns.start(monitor.clone())).transpose()?;
         let (stop, stopped) = oneshot::channel();
         let gateway = Gateway::new(monitor.clone(), portal(&monitor))?;
         let gateway = tokio::spawn(gateway.serve(listener, async { stopped.await.unwrap_or(()) }));
-        Ok(Server { monitor, host, address, gateway, schedule, stop, signals, _lock: lock })
+        Ok(Server { monitor, host, address, gateway, schedule, stop, dns, signals, _lock: lock })
     }
 
     /// Says that it is ready, and serves until it is told to stop.
@@ -132,9 +129,17 @@ impl Server {
     /// Finishes the requests that are under way, and ends all instances.
     pub async fn close(self) {
         let Server {
-            monitor, gateway, schedule, stop, signals: [_, mut interrupt, _], _lock, ..
+            monitor,
+            gateway,
+            schedule,
+            stop,
+            dns,
+            signals: [_, mut interrupt, _],
+            _lock,
+            ..
         } = self;
         let drain = async {
+            drop(dns);
             schedule.abort();
             let _ = stop.send(());
             let _ = gateway.await;

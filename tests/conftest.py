@@ -10,7 +10,11 @@ from pathlib import Path
 
 import pytest
 from clinic import Clinic
-from harness import IS_ROOT, ORDINARY, ROOT, Ppce, probe, program
+from harness import IN_VM, IS_ROOT, ORDINARY, ROOT, Ppce, probe, program
+
+# A virtual machine runs all its tests under one account, and there is a machine for each.
+HAS_TWO_ACCOUNTS = IS_ROOT and not IN_VM
+collect_ignore = ["test_vm.py" if IN_VM else "vm"]
 
 
 @pytest.fixture(scope="session")
@@ -62,10 +66,10 @@ def relay(request, guest):
 
 @pytest.fixture
 def unprivileged(install):
-    return install(ORDINARY if IS_ROOT else None)
+    return install(ORDINARY if HAS_TWO_ACCOUNTS else None)
 
 
-@pytest.fixture(params=["as root", "as a user"] if IS_ROOT else ["as a user"])
+@pytest.fixture(params=["as root", "as a user"] if HAS_TWO_ACCOUNTS else ["as oneself"])
 def either(request):
     """An installation under each kind of account that the tests can take."""
     return request.getfixturevalue("ppce" if request.param == "as root" else "unprivileged")
@@ -110,14 +114,21 @@ def node():
     return os.path.realpath(shutil.which("node", path="/usr/bin:/usr/local/bin") or program("node"))
 
 
+def build_guests(folder, *flags):
+    """Gives the path of a unikernel, by its name. A virtual machine finds them built."""
+    target = ROOT / "target" / folder
+    command = ["cargo", "build", "-q", "--release", "--locked", "--examples", "--target-dir", target, *flags]
+    environment = {name: value for name, value in os.environ.items() if "RUSTFLAGS" not in name}
+    for project in [] if IN_VM else ["tests/guests", "examples/unikernels"]:
+        subprocess.run(command, cwd=ROOT / project, env=environment, check=True)
+    return {path.name: path for path in target.glob("*/release/examples/*")}.__getitem__
+
+
 @pytest.fixture(scope="session")
 def guest():
-    """Gives the path of a unikernel, by its name."""
-    images = {}
-    for project in [ROOT / "tests/guests", ROOT / "examples/unikernels"]:
-        target = ROOT / "target/guests"
-        command = ["cargo", "build", "-q", "--release", "--locked", "--examples", "--target-dir", target]
-        environment = {name: value for name, value in os.environ.items() if "RUSTFLAGS" not in name}
-        subprocess.run(command, cwd=project, env=environment, check=True)
-        images |= {path.name: path for path in target.glob("*/release/examples/*")}
-    return images.__getitem__
+    return build_guests("guests")
+
+
+@pytest.fixture(scope="session")
+def hvt():
+    return build_guests("guests-hvt", "--features", "hvt")

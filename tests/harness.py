@@ -8,6 +8,7 @@ import shutil
 import signal
 import socket
 import subprocess
+import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +20,10 @@ ROOT = Path(__file__).resolve().parent.parent
 IS_ROOT = os.geteuid() == 0
 # Stands in for an ordinary user when the tests run as root.
 ORDINARY = 54321
+# In the virtual machine of qemu.py, the cgroup that the account has been given.
+IN_VM = os.environ.get("PPCE_TEST_VM")
+# How many times longer everything may take.
+SLOWNESS = 8 if IN_VM else 1
 PASSWORD = "correct horse"
 PROBE = ["/usr/bin/python3", "-S", "probe.py"]
 NAVIGATE = {"Accept": "text/html", "Sec-Fetch-Mode": "navigate", "Sec-Fetch-Dest": "document"}
@@ -61,7 +66,7 @@ def without_namespaces():
 
 def until(condition, seconds=15):
     """Waits for `condition` to give something true, and returns that."""
-    deadline = time.monotonic() + seconds
+    deadline = time.monotonic() + seconds * SLOWNESS
     while not (result := condition()):
         assert time.monotonic() < deadline, f"it did not happen within {seconds} s"
         time.sleep(0.02)
@@ -83,6 +88,11 @@ def alive(pid):
 def cgroups_named(*names):
     # Unlike a glob, this passes over groups that vanish meanwhile.
     return [name for _, folders, _ in os.walk("/sys/fs/cgroup") for name in folders if name in names]
+
+
+def enter_scope():
+    """Moves this process to a new cgroup, as `systemd-run --scope -p Delegate=yes` would."""
+    Path(tempfile.mkdtemp(dir=IN_VM), "cgroup.procs").write_text("0")
 
 
 def descendants(pid):
@@ -184,6 +194,7 @@ class Ppce:
         self.binary, self.folder, self.uid = binary, folder, uid
         self.domain, self.tokens, self.process, self.port = "localhost", {}, None, None
         self.environment = {"PATH": os.environ["PATH"], "SERVER_SECRET": "hunter2-of-the-server"}
+        self.delegated = bool(IN_VM) and uid is None
         shutil.copytree(ROOT / "tests/apps", folder / "apps")
         folder.chmod(0o755)
         if uid is not None:
@@ -192,7 +203,8 @@ class Ppce:
 
     def options(self):
         ids = {} if self.uid is None else {"user": self.uid, "group": self.uid, "extra_groups": []}
-        return {"cwd": self.folder, "env": self.environment, "text": True, **ids}
+        scope = {"preexec_fn": enter_scope} if self.delegated else {}
+        return {"cwd": self.folder, "env": self.environment, "text": True, **ids, **scope}
 
     def run(self, *words, status=0, stdin=""):
         """With bytes as `stdin`, the output is bytes too."""
@@ -220,7 +232,9 @@ class Ppce:
         (self.folder / "ppce.new").rename(self.folder / "ppce.toml")
 
     def add_user(self, name, *flags):
-        self.run("user", "add", name, "--password-stdin", *flags, stdin=PASSWORD + "\n")
+        # Hashing it is slow in an emulator, and no test there signs in.
+        password = ["--password-stdin"] * (not IN_VM)
+        self.run("user", "add", name, *password, *flags, stdin=PASSWORD + "\n")
         self.tokens[name] = self.run("token", "create", name).stdout.strip()
 
     def serve(self, apps, **top):
@@ -238,7 +252,7 @@ class Ppce:
         for line in self.process.stdout:
             self.printed += line
             if line.startswith("ppce: listening on "):
-                self.port = urlsplit(line.split()[-1]).port
+                self.ip, self.port = (url := urlsplit(line.split()[-1])).hostname, url.port
                 self.tokens.update(re.findall(r"  (\w+) +http\S+\n.* token (\S+)", self.printed))
                 return self
         raise AssertionError(f"the server did not start: {self.log()}")
@@ -254,6 +268,15 @@ class Ppce:
     def log(self):
         return (self.folder / "server.log").read_text()
 
+    def address_of(self, app):
+        """Of an app with `tcp`."""
+        [row] = [row for row in self.listing("app", "list") if row["name"] == app]
+        host, port = row["tcp"].rsplit(":", 1)
+        return host, int(port)
+
+    def finding(self, name):
+        return next(row for row in self.listing("doctor") if row["name"] == name)
+
     def host(self, app):
         name = self.domain if app is None else app if "." in app else f"{app}.{self.domain}"
         return f"{name}:{self.port}"
@@ -266,7 +289,7 @@ class Ppce:
         return {"Host": self.host(app), **bearer, **(more or {})}
 
     def connect(self):
-        return http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)
+        return http.client.HTTPConnection(self.ip, self.port, timeout=60 * SLOWNESS)
 
     def ask(self, app, path="/", user="alice", method="GET", body=None, headers=None, over=None):
         """Makes a request to an app, or to the portal if `app` is None."""
@@ -281,7 +304,7 @@ class Ppce:
 
     def send(self, app, path, user="alice", method="GET", headers=None):
         """Sends the head of a request, and returns the socket."""
-        stream = socket.create_connection(("127.0.0.1", self.port), timeout=30)
+        stream = socket.create_connection((self.ip, self.port), timeout=30)
         lines = "".join(f"{name}: {value}\r\n" for name, value in self.headers(app, user, headers).items())
         stream.sendall(f"{method} {path} HTTP/1.1\r\n{lines}\r\n".encode())
         return stream

@@ -30,10 +30,6 @@ def failing(code):
     return {"errno": code}
 
 
-def finding(ppce, name):
-    return next(row for row in ppce.listing("doctor") if row["name"] == name)
-
-
 def test_it_has_namespaces_of_its_own_and_no_privilege(either):
     ppce = either.serve({"app": probe()})
     kinds = ["user", "pid", "mnt", "net", "ipc", "uts"]
@@ -134,7 +130,7 @@ def test_seccomp_allows_only_what_is_listed(either):
 def test_landlock_stands_behind_the_mounts(either):
     ppce = either.serve({"app": probe()})
     # The mounts and ids would allow either of these. Only Landlock refuses.
-    if int(finding(ppce, "landlock")["detail"].split()[-1]) >= 6:
+    if int(ppce.finding("landlock")["detail"].split()[-1]) >= 6:
         assert ppce.inside("os.kill(1, 0)") == failing(errno.EPERM)
     else:
         assert ppce.inside("os.mknod('/tmp/whiteout', 0o20600, 0)") == failing(errno.EACCES)
@@ -260,7 +256,7 @@ def test_a_fork_bomb_stops_at_the_process_limit(either):
 
 
 def test_an_instance_that_passes_its_memory_ends_alone(ppce):
-    need(finding(ppce, "memory")["ok"], "a memory cgroup")
+    need(ppce.finding("memory")["ok"], "a memory cgroup")
     ppce.serve({"app": probe(memory="64M")})
     assert ppce.inside("result = len(b'x' * (20 << 20))", "bob") == 20 << 20
     assert ppce.ask("app", "/run", "alice", "POST", b"b'x' * (200 << 20)").status == 502
@@ -268,14 +264,15 @@ def test_an_instance_that_passes_its_memory_ends_alone(ppce):
 
 
 def test_cpu_is_limited(ppce):
-    need(finding(ppce, "cpu")["ok"], "a cpu cgroup")
+    need(ppce.finding("cpu")["ok"], "a cpu cgroup")
     ppce.serve({"app": probe(cpu=0.2)})
     spin = "import time\nend, start = time.monotonic() + 2, time.process_time()\nwhile time.monotonic() < end: pass\nresult = time.process_time() - start"
     assert ppce.inside(spin) < 0.6
 
 
 def test_without_cgroups_a_written_limit_is_refused_and_a_default_falls_back(unprivileged):
-    need(not finding(unprivileged, "memory")["ok"], "a user without a memory cgroup")
+    unprivileged.delegated = False
+    need(not unprivileged.finding("memory")["ok"], "a user without a memory cgroup")
     ppce = unprivileged.serve({"app": probe(), "strict": probe(memory="64M")})
     assert ppce.ask("strict").status == 502 and "Delegate=yes" in ppce.log()
     assert ppce.inside("import mmap; mmap.mmap(-1, 5 << 30, mmap.MAP_PRIVATE)") == failing(errno.ENOMEM)

@@ -89,6 +89,27 @@ def test_boot_names_what_is_wrong(ppce, guest):
         assert expected in ppce.run("boot", *words, status=status).stderr
 
 
+def test_isolation_vm_refuses_anything_weaker(ppce, guest, hvt):
+    for app, expected in [
+        ({"unikernel": guest("hello"), "isolation": "vm"}, "is an spt image"),
+        (probe(isolation="vm"), "a sandbox, which is weaker"),
+        (hello(isolation="kvm"), 'unknown value "kvm"'),
+        (hello(isolation="vm", memory="5G"), "at most 4 GiB"),
+    ]:
+        ppce.configure({"app": app})
+        assert expected in ppce.run("check", status=2).stderr
+    assert "is an spt image" in ppce.run("boot", guest("fork"), "--isolation", "vm", status=1).stderr
+
+    # Whatever this host has, the server finds no KVM.
+    ppce.configure({"built-in": hello(isolation="vm"), "file": {"unikernel": hvt("hello")}, "plain": hello()})
+    ppce.add_user("alice")
+    private = [program("unshare"), "--mount", *["--map-root-user"] * (not IS_ROOT)]
+    script = 'mount --bind /dev/null /proc/cpuinfo && exec "$@"'
+    ppce.start("serve", wrapper=[*private, "sh", "-c", script, "sh"])
+    assert [ppce.ask(app).status for app in ["built-in", "file", "plain"]] == [502, 502, 200]
+    assert ppce.log().count("KVM is not usable") == 2
+
+
 def test_a_guest_that_spins_floods_or_panics_ends_alone(ppce, guest):
     ppce.serve(
         {

@@ -229,8 +229,11 @@ pub struct Leaktest {
 
 #[derive(Args)]
 pub struct Boot {
-    /// A Solo5 spt image, or builtin:NAME
+    /// A Solo5 spt or hvt image, or builtin:NAME
     pub image: PathBuf,
+    /// With vm, refuse an spt image, and take the hvt build of a built-in
+    #[arg(long, default_value = "process", value_parser = ["process", "vm"])]
+    pub isolation: String,
     /// Its memory
     #[arg(long, value_name = "MiB", default_value_t = 512, value_parser = clap::value_parser!(u64).range(1..=1 << 20))]
     pub mem: u64,

@@ -83,7 +83,7 @@ fn list(rows: &[AppRow], json: bool) -> Result<(), Error> {
     print::list(rows, json, ["NAME", "KIND", "PER", "ADDRESS", "FROM", "ERROR"], |row| {
         let from = if row.registered { "registered" } else { "file" };
         let error = row.error.as_deref().and_then(|error| error.lines().next()).unwrap_or_default();
-        let address = format!("{}{}", row.host, row.path);
+        let address = row.tcp.clone().unwrap_or_else(|| format!("{}{}", row.host, row.path));
         [&*row.name, &row.kind, &row.per, &address, from, error].map(str::to_owned)
     })
 }

@@ -10,7 +10,7 @@ use crate::{BUILTINS, Error, cli};
 
 /// Returns the guest's status.
 pub async fn boot(given: &cli::Boot) -> Result<u8, Error> {
-    let image = runtime::open_image(&given.image, BUILTINS)?;
+    let image = runtime::open_image(&given.image, given.isolation == "vm", BUILTINS)?;
     let named = |name: &String, kind| Device { name: name.clone(), kind };
     let blocks = given.block.iter().map(|it| &it.0).chain(given.block_size.iter().map(|it| &it.0));
     let mut named = (blocks.map(|it| named(it, DeviceKind::Block)))

@@ -40,8 +40,16 @@ pub async fn doctor(json: bool) -> Result<u8, Error> {
         ),
         Err(error) => missing("sandboxes", error.message, &namespace_remedy(error.help)),
     };
+    let kvm = match host.prove_vm().await {
+        Ok(()) => ok("kvm", "an hvt unikernel boots in a virtual machine"),
+        Err(error) => missing(
+            "kvm",
+            format!("hvt images are refused: {}", error.message),
+            error.help.as_deref().unwrap_or("see what `dmesg` says of kvm"),
+        ),
+    };
     let status = u8::from(!unikernels.ok || !sandboxes.ok);
-    let rows: Vec<Row> = [unikernels, sandboxes].into_iter().chain(others(host)).collect();
+    let rows: Vec<Row> = [unikernels, sandboxes, kvm].into_iter().chain(others(host)).collect();
     if json {
         say!("{}", serde_json::to_string_pretty(&rows)?)?;
         return Ok(status);

@@ -46,7 +46,15 @@ pub(crate) fn access(spec: &AppSpec, policy: &Policy) -> Result<labels::App, Inv
 /// It is apart from the rest because an app may call one that comes later in the file.
 pub(crate) fn check_calls(app: &App, apps: &BTreeMap<String, App>) -> Result<(), Invalid> {
     let check = |name: &String| {
-        if names::declared("calls", "app", name, apps)?.keeps_home() {
+        let callee = names::declared("calls", "app", name, apps)?;
+        if callee.route.tcp.is_some() {
+            return Err(Invalid::new(
+                "calls",
+                format!("app {name:?} has `tcp`, and a call is HTTP"),
+            )
+            .help("declare its address as a service, and name that in `uses`"));
+        }
+        if callee.keeps_home() {
             return Err(Invalid::new(
                 "calls",
                 format!("app {name:?} keeps homes, and each is held by one instance at a time"),

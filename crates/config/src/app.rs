@@ -6,7 +6,7 @@ use std::time::Duration;
 use labels::Per;
 
 use crate::spec::Text;
-use crate::{About, AppSpec, Cloning, Config, Invalid, Route, access, names, service, units};
+use crate::{About, AppSpec, Cloning, Config, Invalid, Route, access, names, service, tcp, units};
 
 const MIB: u64 = 1 << 20;
 /// The default `max_spares` of an app that is cloned.
@@ -68,6 +68,8 @@ pub struct Unikernel {
     pub args: Vec<String>,
     pub blocks: BTreeMap<String, PathBuf>,
     pub port: u16,
+    /// Nothing weaker than a virtual machine will do.
+    pub needs_vm: bool,
 }
 
 /// A limit that is written down must be enforced. A default one may fall back to a weaker means.
@@ -107,6 +109,7 @@ impl App {
                 .transpose()?,
             spec,
         };
+        tcp::check(&app, config)?;
         if app.keeps_home() && app.policy.per != Per::User {
             return Err(Invalid::new("home", "a home belongs to one user")
                 .help("set `per = \"user\"`, or remove `home`"));
@@ -166,7 +169,8 @@ fn workload(spec: &AppSpec, config: &Config) -> Result<Workload, Invalid> {
         return Err(Invalid::new("cpu", "it is out of range").help("give cores, from 0.01 to 1024"));
     }
     // What a template has not done once, each copy does again.
-    let usual = || (spec.clone == Some(true)).then(|| "/".to_owned()).into_iter().collect();
+    let is_warmed = spec.clone == Some(true) && spec.tcp.is_none();
+    let usual = || is_warmed.then(|| "/".to_owned()).into_iter().collect();
     let warm = paths("warm", spec.warm.clone().unwrap_or_else(usual))?;
     let memory = Limit { value: memory.unwrap_or(512 * MIB), written: memory.is_some() };
     let services = service::by_port(spec.uses.as_deref().unwrap_or_default(), &program, config)?;
@@ -175,6 +179,10 @@ fn workload(spec: &AppSpec, config: &Config) -> Result<Workload, Invalid> {
 
 fn server(command: &[String], spec: &AppSpec, config: &Config) -> Result<Server, Invalid> {
     refuse(&[("args", spec.args.is_some()), ("blocks", spec.blocks.is_some())], "unikernel")?;
+    if needs_vm(spec)? {
+        return Err(Invalid::new("isolation", "a `command` runs in a sandbox, which is weaker")
+            .help("only a `unikernel` runs in a virtual machine; use one, or remove `isolation`"));
+    }
     if command.first().is_none_or(String::is_empty) || command.concat().contains('\0') {
         return Err(Invalid::new("command", "it is empty or holds a NUL character")
             .help("write a list of words: command = [\"program\", \"argument\"]"));
@@ -221,7 +229,14 @@ fn unikernel(image: &str, spec: &AppSpec, config: &Config) -> Result<Unikernel, 
         args: spec.args.clone().unwrap_or_default(),
         blocks: blocks.collect(),
         port: spec.port.unwrap_or(80),
+        needs_vm: needs_vm(spec)?,
     })
+}
+
+fn needs_vm(spec: &AppSpec) -> Result<bool, Invalid> {
+    let (text, known) = (spec.isolation.as_deref().unwrap_or("process"), ["process", "vm"]);
+    let found = known.into_iter().find(|it| it.eq_ignore_ascii_case(text));
+    found.map(|it| it == "vm").ok_or_else(|| Invalid::unknown("isolation", "value", text, &known))
 }
 
 fn refuse(keys: &[(&str, bool)], owner: &str) -> Result<(), Invalid> {
@@ -238,6 +253,8 @@ fn lifetimes(spec: &AppSpec) -> Result<Lifetimes, Invalid> {
     let max_instances = number("max_instances", spec.max_instances, 1000, 1..=1_000_000)?;
     let spares = number("spares", spec.spares, 0, 0..=max_instances)?;
     let room = if spec.clone == Some(true) { SPARE_COPIES.min(max_instances / 2) } else { 0 };
+    // All clients over `tcp` are visitors, who count as one user.
+    let per_user = if spec.tcp.is_some() { max_instances } else { 128 };
     Ok(Lifetimes {
         spares,
         max_spares: number(
@@ -251,7 +268,7 @@ fn lifetimes(spec: &AppSpec) -> Result<Lifetimes, Invalid> {
         start_timeout: units::duration("start_timeout", spec.start_timeout.as_ref(), 60)?,
         stop_timeout: units::duration("stop_timeout", spec.stop_timeout.as_ref(), 10)?,
         max_instances,
-        max_per_user: number("max_per_user", spec.max_per_user, 128, 1..=1_000_000)?,
+        max_per_user: number("max_per_user", spec.max_per_user, per_user, 1..=1_000_000)?,
     })
 }
 

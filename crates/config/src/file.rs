@@ -7,7 +7,9 @@ use std::time::Duration;
 use labels::Policy;
 
 use crate::spec::{self, FileSpec, Text};
-use crate::{App, AppSpec, Error, Invalid, Release, Service, access, app, names, policy, units};
+use crate::{
+    App, AppSpec, Dns, Error, Invalid, Release, Service, access, app, names, policy, units,
+};
 
 const MAX_FILE: u64 = 16 << 20;
 const MAX_APPS: usize = 10_000;
@@ -26,6 +28,7 @@ pub struct Config {
     pub inspectable: bool,
     pub client_timeout: Duration,
     pub session: Duration,
+    pub dns: Option<Dns>,
     pub policy: Policy,
     /// How long an emergency access lasts.
     pub emergency: Duration,
@@ -137,6 +140,7 @@ impl Config {
             inspectable: false,
             client_timeout: units::duration("client_timeout", spec.client_timeout.as_ref(), 30)?,
             session: units::duration("session", spec.session.as_ref(), 12 * 3600)?,
+            dns: None,
             policy: policy::policy(&spec)?,
             emergency: units::duration("duration", spec.emergency.duration.as_ref(), 3600)
                 .map_err(policy::in_emergency)?,
@@ -149,6 +153,11 @@ impl Config {
             return Err(Invalid::new("state", "the state needs a folder of its own")
                 .help("name a folder that does not hold this file, such as \"state\""));
         }
+        config.dns =
+            spec.dns.map(|spec| Dns::new(spec, &config)).transpose().map_err(|mut it| {
+                it.key.insert(0, "dns".to_owned());
+                it
+            })?;
         for (name, spec) in spec.services {
             let service = Service::new(&name, &spec, &config.policy)
                 .map_err(|it| it.within("services", &name))?;
@@ -173,6 +182,10 @@ impl Config {
                 return Err(Invalid::new("command", format!("there are {MAX_APPS} apps already")));
             }
             self.apps.values().try_for_each(|other| app.route.check_beside(other))?;
+            if self.dns.as_ref().is_some_and(|dns| dns.nameservers.contains_key(&app.route.host)) {
+                return Err(Invalid::new("host", format!("{:?} is a name server", app.route.host))
+                    .help("give one of them another name"));
+            }
             Ok(App { registered, ..app })
         });
         self.apps.insert(name.to_owned(), app.map_err(|invalid| invalid.within("apps", name))?);

@@ -1,4 +1,6 @@
-use crate::{App, AppSpec, Invalid, names};
+use std::net::SocketAddr;
+
+use crate::{App, AppSpec, Invalid, names, tcp};
 
 /// Where an app is found.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -8,6 +10,8 @@ pub struct Route {
     pub path: String,
     pub strip_path: bool,
     pub share_origin: bool,
+    /// Where it is served if it does not speak HTTP. Its host is then only a name in DNS.
+    pub tcp: Option<SocketAddr>,
 }
 
 impl Route {
@@ -36,13 +40,14 @@ impl Route {
             path: path.to_owned(),
             strip_path: spec.strip_path.unwrap_or(true),
             share_origin: spec.share_origin.unwrap_or(false),
+            tcp: tcp::address(spec)?,
         })
     }
 
     /// Refuses a route that would clash with that of `other`.
     pub(crate) fn check_beside(&self, other: &App) -> Result<(), Invalid> {
         let (name, host) = (&other.name, &self.host);
-        if *host != other.route.host {
+        if *host != other.route.host || self.tcp.or(other.route.tcp).is_some() {
             Ok(())
         } else if self.path == other.route.path {
             Err(Invalid::new("host", format!("app {name:?} is already at {host}{}/", self.path))

@@ -18,6 +18,7 @@ pub(crate) struct FileSpec {
     pub prepared: Option<u32>,
     pub client_timeout: Option<Text>,
     pub session: Option<Text>,
+    pub dns: Option<DnsSpec>,
     pub levels: Option<Vec<String>>,
     pub compartments: BTreeMap<String, CompartmentSpec>,
     pub categories: BTreeMap<String, CategorySpec>,
@@ -26,6 +27,16 @@ pub(crate) struct FileSpec {
     pub emergency: EmergencySpec,
     pub apps: BTreeMap<String, AppSpec>,
     pub releases: BTreeMap<String, ReleaseSpec>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "a table")]
+pub(crate) struct DnsSpec {
+    pub listen: Option<Text>,
+    pub addresses: Option<Vec<String>>,
+    pub nameservers: Option<BTreeMap<String, Vec<String>>>,
+    pub ttl: Option<Text>,
+    pub rate: Option<u32>,
 }
 
 #[derive(Debug, Default, Deserialize)]
@@ -100,6 +111,7 @@ pub struct AboutSpec {
 pub struct AppSpec {
     pub command: Option<Vec<String>>,
     pub unikernel: Option<String>,
+    pub isolation: Option<String>,
     pub args: Option<Vec<String>>,
     pub blocks: Option<BTreeMap<String, String>>,
     pub dir: Option<String>,
@@ -133,6 +145,7 @@ pub struct AppSpec {
     pub processes: Option<u32>,
     pub max_instances: Option<u32>,
     pub max_per_user: Option<u32>,
+    pub tcp: Option<Text>,
     pub host: Option<String>,
     pub path: Option<String>,
     pub strip_path: Option<bool>,

@@ -1,20 +1,24 @@
-//! HTTP/1.1 and WebSockets between clients and instances. The gateway has no authority of its own:
-//! it shows each request's credential to the monitor, and relays on the stream that it is given.
+//! HTTP/1.1, WebSockets and plain TCP between clients and instances, and the DNS that leads to them.
+//! The gateway has no authority of its own: it shows each request's credential to the monitor, and
+//! relays on the stream that it is given.
 
 #![forbid(unsafe_code)]
 
 mod body;
 mod client;
 mod connection;
+mod dns;
 mod enter;
 mod inbound;
 mod outbound;
 mod path;
 mod relay;
 mod route;
+mod tcp;
 mod threads;
 mod tunnel;
 
+use std::net::SocketAddr;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::time::Duration;
@@ -24,10 +28,11 @@ use http::{Request, Response};
 use http_body_util::combinators::UnsyncBoxBody;
 use monitor::{Monitor, log};
 use rustix::process::{Resource, getrlimit};
-use tokio::net::TcpListener;
-use tokio::sync::{Semaphore, watch};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 
 pub use body::Upload;
+pub use dns::NameServer;
 use threads::Threads;
 
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
@@ -61,30 +66,43 @@ impl Gateway {
         let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
         let most = (descriptors / 3).clamp(16, 1 << 20) as u32;
         let room = Arc::new(Semaphore::new(most as usize));
+        let ports = tokio::spawn(self.clone().serve_ports(room.clone()));
         let (gateway, places) = (self.clone(), room.clone());
-        let accepting = tokio::spawn(async move {
-            let mut failing = false;
-            while let Ok(place) = places.clone().acquire_owned().await {
-                match listener.accept().await {
-                    Ok((socket, peer)) => {
-                        failing = false;
-                        let shared = gateway.clone();
-                        gateway
-                            .threads
-                            .serve(socket, move |it| connection::serve(shared, it, peer, place));
-                    }
-                    Err(error) => {
-                        if !std::mem::replace(&mut failing, true) {
-                            log(format_args!("error: cannot accept a connection: {error}"));
-                        }
-                        tokio::time::sleep(Duration::from_millis(20)).await;
-                    }
-                }
-            }
-        });
+        let accepting = tokio::spawn(accept(listener, places, move |socket, peer, place| {
+            let shared = gateway.clone();
+            gateway.threads.serve(socket, move |it| connection::serve(shared, it, peer, place));
+        }));
         stop.await;
         accepting.abort();
+        ports.abort();
         self.stopping.send_replace(true);
         let _ = tokio::time::timeout(DRAIN, room.acquire_many(most)).await;
+    }
+}
+
+/// Hands on each connection with a place in `room`, and waits while there is none.
+async fn accept(
+    listener: TcpListener,
+    room: Arc<Semaphore>,
+    serve: impl Fn(TcpStream, SocketAddr, OwnedSemaphorePermit),
+) {
+    let mut failing = false;
+    loop {
+        match listener.accept().await {
+            // The place is taken afterwards, so that a quiet listener keeps none from a busy one.
+            Ok((socket, peer)) => {
+                failing = false;
+                let Ok(place) = room.clone().acquire_owned().await else { return };
+                serve(socket, peer, place);
+            }
+            // Its app is gone.
+            Err(error) if error.kind() == std::io::ErrorKind::InvalidInput => return,
+            Err(error) => {
+                if !std::mem::replace(&mut failing, true) {
+                    log(format_args!("error: cannot accept a connection: {error}"));
+                }
+                tokio::time::sleep(Duration::from_millis(20)).await;
+            }
+        }
     }
 }

@@ -10,7 +10,7 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::Value;
 
 use crate::network::Global;
-use crate::{Request, Response, Service, parse, spt};
+use crate::{Request, Response, Service, parse, solo5};
 
 const PORT: u16 = 80;
 const ENCODED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
@@ -66,7 +66,7 @@ pub(crate) fn succeed(request: &Request) -> Result<Response, Error> {
 fn send(target: &str, request: &Request) -> Result<Response, Error> {
     let wrong = || Error::wrong("the request has a character where HTTP allows none");
     let head = request.encode_head(target).ok_or_else(wrong)?;
-    spt::assert_guest();
+    solo5::assert_guest();
     let mut connection =
         KEPT.0.take().filter(Service::is_open).map_or_else(|| Service::connect(PORT), Ok)?;
     connection.write(head.as_bytes())?;

@@ -10,8 +10,8 @@ const RESERVED: u32 = 1 << 30;
 /// The note that says which tender an image is for.
 pub const fn abi_note() -> [u32; 9] {
     let [a, b, c, d, e] = header(16, *b"ABI1");
-    let (spt, version) = (2, 2);
-    [a, b, c, d, e, spt, version, 0, 0]
+    let version = 2;
+    [a, b, c, d, e, crate::solo5::TARGET, version, 0, 0]
 }
 
 /// The note that lists an image's `N` devices.

@@ -1,7 +1,8 @@
 //! Write a web app as a Solo5 unikernel, in stable Rust.
 //!
 //! An app is a `#![no_std]`, `#![no_main]` program that gives [`serve!`] a function from
-//! [`Request`] to [`Response`]. ppce's `docs/unikernels.md` has a whole project to copy.
+//! [`Request`] to [`Response`]. ppce's `docs/unikernels.md` has a whole project to copy. The
+//! result is an spt image or, with the feature `hvt`, an hvt image.
 //!
 //! ```
 //! use ppce_guest::{Request, Response, format};
@@ -32,7 +33,7 @@ mod request;
 mod response;
 mod server;
 mod service;
-mod spt;
+mod solo5;
 mod x86_64;
 
 pub use alloc::string::{String, ToString};
@@ -54,22 +55,23 @@ pub mod __private {
     pub use crate::heap::Heap;
     pub use crate::image::{BLOCK, Manifest, NET, abi_note};
     pub use crate::server::serve;
-    pub use crate::spt::{boot, device, exit, print, syscall};
+    pub use crate::solo5::{boot, device, exit, print};
+    pub use crate::x86_64::{hypercall, syscall};
 }
 
 /// The time since 1970 began, in UTC.
 pub fn now() -> Duration {
-    spt::clock(spt::REALTIME)
+    solo5::now()
 }
 
 /// The time since some fixed moment. It never goes back, so it suits measuring.
 pub fn monotonic() -> Duration {
-    spt::clock(spt::MONOTONIC)
+    solo5::monotonic()
 }
 
 /// The app's `args`, joined by spaces.
 pub fn command_line() -> &'static str {
-    spt::command_line()
+    solo5::command_line()
 }
 
 /// Writes a line to the instance's log, which `ppce logs` shows. It takes what `format!` takes.

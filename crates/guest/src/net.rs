@@ -6,10 +6,9 @@ use smoltcp::phy::{self, DeviceCapabilities};
 use smoltcp::time::Instant;
 use smoltcp::wire::EthernetAddress;
 
-use crate::{heap, spt};
+use crate::{heap, solo5};
 
 const ETHERNET_HEADER: usize = 14;
-const TRY_AGAIN: isize = -11;
 
 pub(crate) struct Net {
     pub mac: EthernetAddress,
@@ -18,7 +17,6 @@ pub(crate) struct Net {
 }
 
 pub(crate) struct Sender {
-    fd: i32,
     frame: Vec<u8>,
     /// The link had no room for `frame`, which waits to be sent again.
     stuck: bool,
@@ -28,13 +26,13 @@ pub(crate) struct Frame<'a>(&'a [u8]);
 
 impl Net {
     pub fn new() -> Net {
-        let (fd, properties) = spt::device(1);
+        let (_, properties) = solo5::device(solo5::SERVICE);
         let mtu = usize::from(u16::from_le_bytes([properties[6], properties[7]]));
         Net {
             mac: EthernetAddress::from_bytes(&properties[..6]),
             arrived: heap::take_untouched(ETHERNET_HEADER + mtu)
                 .expect("there is too little memory"),
-            sender: Sender { fd, frame: Vec::new(), stuck: false },
+            sender: Sender { frame: Vec::new(), stuck: false },
         }
     }
 
@@ -49,7 +47,7 @@ impl Net {
 
 impl Sender {
     fn send(&mut self) {
-        self.stuck = spt::write(self.fd, &self.frame) == TRY_AGAIN;
+        self.stuck = !solo5::send(&self.frame);
     }
 }
 
@@ -61,11 +59,7 @@ impl phy::Device for Net {
         if self.is_stuck() {
             return None;
         }
-        let len = usize::try_from(spt::read(self.sender.fd, self.arrived)).ok()?;
-        if len == 0 {
-            // The other end of the link is gone, and nobody can ever ask anything again.
-            spt::exit(0);
-        }
+        let len = solo5::receive(self.arrived)?;
         Some((Frame(&self.arrived[..len]), &mut self.sender))
     }
 

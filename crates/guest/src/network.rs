@@ -16,7 +16,7 @@ use smoltcp::wire::IpCidr;
 use crate::connection::Connection;
 use crate::net::Net;
 use crate::parse::Parsed;
-use crate::{Response, heap, monotonic, spt};
+use crate::{Response, heap, monotonic, solo5};
 
 const ADDRESS: Ipv4Addr = Ipv4Addr::new(10, 0, 0, 2);
 const HOST: Ipv4Addr = Ipv4Addr::new(10, 0, 0, 1);
@@ -45,13 +45,13 @@ pub(crate) struct Network {
 /// State of the whole guest.
 pub(crate) struct Global<T>(pub RefCell<Option<T>>);
 
-// SAFETY: it is only used after `spt::assert_guest`. A guest has one thread and gets no signals.
+// SAFETY: it is only used after `solo5::assert_guest`. A guest has one thread and gets no signals.
 unsafe impl<T> Sync for Global<T> {}
 
 static NETWORK: Global<Network> = Global(RefCell::new(None));
 
 pub(crate) fn with<T>(work: impl FnOnce(&mut Network) -> T) -> T {
-    spt::assert_guest();
+    solo5::assert_guest();
     work(NETWORK.0.borrow_mut().get_or_insert_with(Network::new))
 }
 
@@ -165,11 +165,11 @@ impl Network {
         if stale || deadline.is_some_and(|deadline| self.timer.is_none_or(|timer| deadline < timer))
         {
             self.timer = deadline;
-            spt::set_timer(
+            solo5::set_timer(
                 deadline.map(|it| Duration::from_micros(it.total_micros().cast_unsigned())),
             );
         }
-        spt::wait();
+        solo5::wait();
     }
 
     /// Keeps one socket listening: a finished one, a new one, or else an idle one.

@@ -1,12 +1,5 @@
 //! All that is particular to x86-64.
 
-pub(crate) const READ: usize = 0;
-pub(crate) const WRITE: usize = 1;
-pub(crate) const CLOCK_GETTIME: usize = 228;
-pub(crate) const EXIT_GROUP: usize = 231;
-pub(crate) const EPOLL_PWAIT: usize = 281;
-pub(crate) const TIMERFD_SETTIME: usize = 286;
-
 /// Makes a Linux system call. A negative result is an error number.
 ///
 /// # Safety
@@ -25,6 +18,18 @@ pub unsafe fn syscall(number: usize, [a, b, c, d]: [usize; 4]) -> isize {
         );
     }
     result
+}
+
+/// Makes a hypercall from a virtual machine, with the address of its arguments and results.
+///
+/// # Safety
+///
+/// What is there must be right for the call.
+pub unsafe fn hypercall(number: u16, block: usize) {
+    // SAFETY: the caller vouches for the call, and the tender changes no register.
+    unsafe {
+        core::arch::asm!("out dx, eax", in("dx") 0x500 + number, in("eax") block as u32, options(nostack));
+    }
 }
 
 /// None if the processor had no random number ready.

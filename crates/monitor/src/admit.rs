@@ -281,6 +281,11 @@ impl Permit {
         }
     }
 
+    /// Waits until nothing is left of the instance.
+    pub async fn gone(&self) {
+        self.lease.gone().await;
+    }
+
     /// Notes that the instance has answered, so that a crash from now on is its user's doing.
     pub fn answered(&self) {
         self.lease.mark_reached();

@@ -1,6 +1,7 @@
 //! Applies changes to the file and to the registered apps.
 
 use std::collections::BTreeSet;
+use std::net::SocketAddr;
 use std::sync::Arc;
 
 use audit::Actor;
@@ -10,15 +11,20 @@ use serde_json::Value;
 
 use crate::guarded::Guarded;
 use crate::site::Served;
-use crate::{Error, Monitor, Site, WRITERS, log};
+use crate::{Error, Monitor, Port, Site, WRITERS, log};
 
 /// What the site in force was made from.
 pub(crate) struct Applied {
     file: Config,
+    /// As it was when the server started.
+    dns_listen: Option<SocketAddr>,
     /// None before the first time.
     registered: Option<Vec<(String, Value)>>,
     pub closing: bool,
 }
+
+/// A version of an app, and its socket if it has `tcp`.
+type Loaded = (Arc<Guarded>, Option<Arc<Port>>);
 
 #[derive(Clone, Copy, PartialEq)]
 enum Occasion {
@@ -30,7 +36,12 @@ enum Occasion {
 
 impl Applied {
     pub fn new(file: Config) -> Applied {
-        Applied { file, registered: None, closing: false }
+        Applied {
+            dns_listen: file.dns.as_ref().map(|dns| dns.listen),
+            file,
+            registered: None,
+            closing: false,
+        }
     }
 }
 
@@ -64,15 +75,20 @@ impl Monitor {
             let invalid = config::Invalid::new("state", "it cannot change while ppce runs");
             return Err(file.blame(invalid.help("restart ppce")).into());
         }
-        let moved = std::mem::replace(&mut file.listen, old.listen) != old.listen;
+        let mut warnings = Vec::new();
+        if std::mem::replace(&mut file.listen, old.listen) != old.listen {
+            warnings.push("`listen` has changed, which takes a restart".to_owned());
+        }
+        if file.dns.as_ref().is_some_and(|dns| Some(dns.listen) != applied.dns_listen) {
+            warnings.push("`dns.listen` has changed, which takes a restart".to_owned());
+        }
         let registered = applied.registered.as_deref().unwrap_or_default();
         self.install(&file, registered, Occasion::Reload, applied.closing).await?;
         self.recorder.note(by.manages("reload", file.file.to_string_lossy()));
         applied.file = file;
         drop(applied);
 
-        let moved = moved.then(|| "`listen` has changed, which takes a restart".to_owned());
-        let (site, mut warnings) = (self.site(), Vec::from_iter(moved));
+        let site = self.site();
         for (guarded, _) in
             site.config.apps.keys().filter_map(|app| site.served(app)?.loaded.as_ref().ok())
         {
@@ -117,13 +133,15 @@ impl Monitor {
             if writers.is_some() {
                 current.unadopted.clear();
             }
-            let served = config.apps.values().zip(versions).map(|(app, version)| {
+            let served = config.apps.values().zip(versions).map(|(app, loaded)| {
+                let port = loaded.as_ref().ok().and_then(|(_, port)| port.clone());
+                let version = loaded.map(|(version, _)| version);
                 let serve = |it: Arc<Guarded>| {
                     // Whatever the app reads as it starts may have changed, so a reload starts it anew.
                     it.keep_template(occasion == Occasion::Reload, app.lifetimes);
                     (it.clone(), self.scheduler.serve(&app.name, it, settings(app)))
                 };
-                Served { app: Arc::new(app.clone()), loaded: version.map(serve) }
+                Served { app: Arc::new(app.clone()), loaded: version.map(serve), port }
             });
             let served: Vec<Served> = served.collect();
             let usable = || served.iter().filter(|it| it.loaded.is_ok()).map(|it| &*it.app);
@@ -132,7 +150,13 @@ impl Monitor {
             self.scheduler.retain(|app| names.contains(app));
             current.site = Arc::new(Site::new(config, served));
             current.known.recheck(&current);
+            for (_, port) in old.ports() {
+                if !current.site.ports().any(|(_, kept)| Arc::ptr_eq(port, kept)) {
+                    port.close();
+                }
+            }
         }
+        self.installed.send_replace(());
         self.recheck_instances().await
     }
 
@@ -143,9 +167,10 @@ impl Monitor {
         config: &Config,
         old: &Site,
         occasion: Occasion,
-    ) -> Result<Result<Arc<Guarded>, String>, Error> {
+    ) -> Result<Result<Loaded, String>, Error> {
         let before = old.served(&app.name);
-        let running = before.map(|it| it.loaded.clone().map(|(version, _)| version));
+        let running =
+            before.map(|it| it.loaded.clone().map(|(version, _)| (version, it.port.clone())));
         let unchanged = before.is_some_and(|before| *before.app == *app);
         if let Some(running) =
             running.clone().filter(|_| unchanged && occasion == Occasion::Registration)
@@ -153,19 +178,21 @@ impl Monitor {
             return Ok(running);
         }
         let was_broken = unchanged && matches!(running, Some(Err(_)));
-        match self.host.load(app).await.map_err(|invalid| config.blame(invalid)) {
-            Ok(new) => {
-                let same =
-                    running.and_then(Result::ok).filter(|running| running.version.same_as(&new));
+        let loaded = self.host.load(app).await.and_then(|new| Ok((new, port(app, old)?)));
+        match loaded.map_err(|invalid| config.blame(invalid)) {
+            Ok((new, port)) => {
+                let running = running.and_then(Result::ok).map(|(version, _)| version);
+                let same = running.filter(|running| running.version.same_as(&new));
                 let (monitor, keeps_home) = (self.clone(), app.keeps_home());
-                Ok(Ok(same.unwrap_or_else(|| {
+                let version = same.unwrap_or_else(|| {
                     Arc::new(Guarded {
                         monitor,
                         app: app.name.as_str().into(),
                         version: new,
                         keeps_home,
                     })
-                })))
+                });
+                Ok(Ok((version, port)))
             }
             // What is not in the file must not hold back a change to it.
             Err(error) if occasion == Occasion::Reload && !was_broken && !app.registered => {
@@ -176,6 +203,18 @@ impl Monitor {
                 Ok(Err(error.to_string()))
             }
         }
+    }
+}
+
+/// The socket that `old` has at the app's address, or else a new one.
+pub(crate) fn port(app: &App, old: &Site) -> Result<Option<Arc<Port>>, config::Invalid> {
+    let Some(address) = app.route.tcp else { return Ok(None) };
+    let kept = old.ports().find(|(holder, _)| {
+        holder.route.tcp == Some(address) && (address.port() != 0 || holder.name == app.name)
+    });
+    match kept {
+        Some((_, port)) => Ok(Some(port.clone())),
+        None => Port::open(&app.name, address).map(|port| Some(Arc::new(port))),
     }
 }
 

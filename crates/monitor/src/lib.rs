@@ -11,6 +11,7 @@ mod guarded;
 mod known;
 mod manage;
 mod outputs;
+mod port;
 mod recorder;
 mod revoke;
 mod rights;
@@ -27,12 +28,13 @@ use parking_lot::RwLock;
 use runtime::Host;
 use scheduler::Scheduler;
 use store::Store;
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, watch};
 
 pub use admit::{Denied, Permit, Way};
 pub use guard::{Callee, Counts, Edit, Fault, Guard, Line, Place, Shelf, Traffic, Whom};
 pub use known::Cut;
 pub use manage::{Error, Hold, InstanceInfo};
+pub use port::{Port, listen, remedy};
 pub use runtime::{Knock, Stream, log};
 pub use scheduler::{FailureKind, Id, State};
 pub use site::Site;
@@ -60,6 +62,8 @@ pub struct Monitor {
     /// A request is admitted and claims its instance under one hold of this lock, so no change can
     /// come between the two.
     current: RwLock<Current>,
+    /// Tells of each new site.
+    installed: watch::Sender<()>,
     /// Lets one change be applied at a time.
     changes: tokio::sync::Mutex<change::Applied>,
     /// The store's revision that open streams and instances were last checked against.
@@ -116,6 +120,7 @@ impl Monitor {
             writing: Arc::new(Semaphore::new(WRITERS as usize)),
             ending: Arc::default(),
             current: RwLock::new(Current { site, known, people, unadopted }),
+            installed: watch::Sender::default(),
             changes: tokio::sync::Mutex::new(change::Applied::new(config)),
             revision: tokio::sync::Mutex::new(None),
         });
@@ -127,6 +132,11 @@ impl Monitor {
     /// The configuration in force.
     pub fn site(&self) -> Arc<Site> {
         self.current.read().site.clone()
+    }
+
+    /// Changes whenever [`Monitor::site`] does.
+    pub fn watch_site(&self) -> watch::Receiver<()> {
+        self.installed.subscribe()
     }
 
     pub fn sessions(&self) -> &Sessions {

@@ -104,6 +104,7 @@ impl Monitor {
         }
         config.register(name, spec)?;
         self.host.load(&config.apps[name]).await?;
+        crate::change::port(&config.apps[name], &self.site())?;
         let (copy, by) = (name.to_owned(), by.clone());
         if !self.ask(move |store| store.add_app(&copy, &settings, &by)).await? {
             return Err(Error::taken(name));

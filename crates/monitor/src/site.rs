@@ -1,41 +1,63 @@
 use std::collections::{BTreeMap, HashMap};
+use std::net::SocketAddr;
 use std::sync::Arc;
 
 use config::{App, Config};
 use scheduler::Pool;
 
+use crate::Port;
 use crate::guarded::Guarded;
 
 /// A configuration with its apps loaded. It never changes: a reload makes a new one.
 pub struct Site {
     pub config: Config,
     apps: BTreeMap<String, Served>,
-    /// Longest path first.
-    by_host: HashMap<String, Vec<Arc<App>>>,
+    /// The hosts of apps, and with `[dns]` those of name servers and each name above any of them.
+    hosts: HashMap<String, Host>,
+}
+
+/// The apps that have one name.
+#[derive(Default)]
+pub struct Host {
+    /// Those that speak HTTP, longest path first.
+    web: Vec<Arc<App>>,
+    /// Each has a pool, unless it could not be loaded.
+    all: Vec<(Arc<App>, Option<Arc<Pool<Guarded>>>)>,
 }
 
 pub(crate) struct Served {
     pub app: Arc<App>,
     /// Or why it could not be loaded.
     pub loaded: Result<(Arc<Guarded>, Arc<Pool<Guarded>>), String>,
+    pub port: Option<Arc<Port>>,
 }
 
 impl Site {
     pub(crate) fn new(config: Config, served: Vec<Served>) -> Site {
-        let mut by_host: HashMap<String, Vec<Arc<App>>> = HashMap::new();
-        for Served { app, .. } in &served {
-            by_host.entry(app.route.host.clone()).or_default().push(app.clone());
+        let mut hosts: HashMap<String, Host> = HashMap::new();
+        for Served { app, loaded, .. } in &served {
+            let host = hosts.entry(app.route.host.clone()).or_default();
+            host.web.extend(app.route.tcp.is_none().then(|| app.clone()));
+            host.web.sort_by_key(|app| std::cmp::Reverse(app.route.path.len()));
+            host.all.push((app.clone(), loaded.as_ref().ok().map(|(_, pool)| pool.clone())));
         }
-        for apps in by_host.values_mut() {
-            apps.sort_by_key(|app| std::cmp::Reverse(app.route.path.len()));
+        if let Some(dns) = &config.dns {
+            for name in served.iter().map(|it| &it.app.route.host).chain(dns.nameservers.keys()) {
+                let above = std::iter::successors(Some(&**name), |it| Some(it.split_once('.')?.1));
+                above.for_each(|name| _ = hosts.entry(name.to_owned()).or_default());
+            }
         }
         let apps = served.into_iter().map(|served| (served.app.name.clone(), served)).collect();
-        Site { config, apps, by_host }
+        Site { config, apps, hosts }
     }
 
-    /// The apps on a host, longest path first.
+    /// The apps that speak HTTP on a host, longest path first.
     pub fn on_host(&self, host: &str) -> &[Arc<App>] {
-        self.by_host.get(host).map_or(&[], Vec::as_slice)
+        self.host(host).map_or(&[], |host| &host.web)
+    }
+
+    pub fn host(&self, name: &str) -> Option<&Host> {
+        self.hosts.get(name)
     }
 
     /// Each app, and why it cannot be started if that is so.
@@ -43,7 +65,37 @@ impl Site {
         self.apps.values().map(|it| (&*it.app, it.loaded.as_ref().err().map(String::as_str)))
     }
 
+    /// Each app that is served over `tcp`, with its socket.
+    pub fn ports(&self) -> impl Iterator<Item = (&Arc<App>, &Arc<Port>)> {
+        self.apps.values().filter_map(|it| Some((&it.app, it.port.as_ref()?)))
+    }
+
+    /// Where an app with `tcp` is served.
+    pub fn address_of(&self, app: &str) -> Option<SocketAddr> {
+        self.served(app)?.port.as_ref().map(|port| port.address)
+    }
+
     pub(crate) fn served(&self, app: &str) -> Option<&Served> {
         self.apps.get(app)
+    }
+}
+
+impl Host {
+    pub fn has_apps(&self) -> bool {
+        !self.all.is_empty()
+    }
+
+    /// Whether it has apps, and none of them could serve somebody new.
+    pub fn is_full(&self) -> bool {
+        let has_room = |(app, pool): &(Arc<App>, Option<Arc<Pool<Guarded>>>)| {
+            pool.as_ref().is_some_and(|pool| pool.has_room(app.route.tcp.is_some()))
+        };
+        self.has_apps() && !self.all.iter().any(has_room)
+    }
+
+    /// Starts a spare for each of its apps that has scaled to zero. A home needs a user.
+    pub fn wake(&self) {
+        let homeless = self.all.iter().filter(|(app, _)| !app.keeps_home());
+        homeless.filter_map(|(_, pool)| pool.as_ref()).for_each(Pool::wake);
     }
 }

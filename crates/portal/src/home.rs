@@ -40,7 +40,8 @@ pub(crate) async fn home(
 ) -> Answer {
     signed_in(&monitor, &head, &place, |Identity { user, .. }| {
         let site = monitor.site();
-        let apps = site.apps().filter(|(app, _)| monitor.admits(app, user)).map(|(app, _)| Link {
+        let opens = |app: &config::App| app.route.tcp.is_none() && monitor.admits(app, user);
+        let apps = site.apps().filter(|(app, _)| opens(app)).map(|(app, _)| Link {
             name: &app.name,
             url: place.url(&app.route.host, &format!("{}/", app.route.path)),
             isolation: match app.policy.per {

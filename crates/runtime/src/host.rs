@@ -10,8 +10,8 @@ use sandbox::{Base, Cgroups, Context, Error, Heard, Ids, Launcher, Sandbox};
 use tender::Tender;
 use tokio::sync::{OnceCell, SetOnce};
 
-use crate::Version;
 use crate::prepared::Prepared;
+use crate::{Builtins, Version};
 
 /// The program's one argument when it is to run [`sandbox::launcher_main`].
 pub const SANDBOX_LAUNCHER: &str = "__sandboxes";
@@ -19,9 +19,6 @@ pub const SANDBOX_LAUNCHER: &str = "__sandboxes";
 pub const TENDER_LAUNCHER: &str = "__tenders";
 /// The program's one argument when it is to run [`sandbox::template_main`].
 pub const TEMPLATE: &str = "__template";
-
-/// The images that ship in the binary, by name.
-pub type Builtins = &'static [(&'static str, &'static [u8])];
 
 pub struct Host {
     pub(crate) builtins: Builtins,
@@ -34,6 +31,8 @@ pub struct Host {
     tenders: Prepared<Tender>,
     /// Set once a sandbox has been seen to work.
     proven: OnceCell<()>,
+    /// The same for a virtual machine.
+    proven_vm: OnceCell<()>,
     pub(crate) closing: SetOnce<()>,
 }
 
@@ -58,6 +57,7 @@ impl Host {
             sandboxes: Prepared::default(),
             tenders: Prepared::default(),
             proven: OnceCell::new(),
+            proven_vm: OnceCell::new(),
             closing: SetOnce::new(),
             cgroups,
             ids,
@@ -85,6 +85,10 @@ impl Host {
                 sandbox::check_cloning().map_err(at("clone"))?;
             }
         }
+        if version.is_vm() {
+            let key = if app.spec.isolation.is_some() { "isolation" } else { "unikernel" };
+            self.prove_vm().await.map_err(|it| invalid(key, it).within("apps", &app.name))?;
+        }
         Ok(version)
     }
 
@@ -105,7 +109,12 @@ impl Host {
 
     /// Boots a built-in unikernel, to see that this host allows it.
     pub async fn prove_tender(&self) -> Result<(), Error> {
-        crate::unikernel::prove(self).await
+        crate::unikernel::prove(self, false).await
+    }
+
+    /// The same in a virtual machine.
+    pub async fn prove_vm(&self) -> Result<(), Error> {
+        self.proven_vm.get_or_try_init(|| crate::unikernel::prove(self, true)).await.copied()
     }
 
     /// Keeps `count` empty sandboxes and as many tenders, of each kind that one of `apps` uses.

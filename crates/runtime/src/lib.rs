@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 mod host;
+mod image;
 mod machine;
 mod output;
 mod prepared;
@@ -16,11 +17,11 @@ mod warm;
 use std::fmt::Display;
 use std::io::Write;
 
-pub use host::{Builtins, Host, SANDBOX_LAUNCHER, TEMPLATE, TENDER_LAUNCHER};
+pub use host::{Host, SANDBOX_LAUNCHER, TEMPLATE, TENDER_LAUNCHER};
+pub use image::{Builtin, Builtins, open_image};
 pub use machine::{Knock, Machine};
 pub use output::printable;
 pub use stream::Stream;
-pub use unikernel::open_image;
 pub use version::{Launch, Version};
 
 /// Writes to the server's log, which holds nothing that an instance has had from a user.

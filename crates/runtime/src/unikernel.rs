@@ -10,12 +10,12 @@ use config::{Invalid, Unikernel, Workload};
 use parking_lot::Mutex;
 use rustix::fs::{MemfdFlags, memfd_create};
 use sandbox::{Context, Error, Exit, Limits, Process};
-use tender::{Attachment, Boot, DeviceKind, Image, Link, Tender};
+use tender::{Attachment, Boot, DeviceKind, Image, Link, Target, Tender};
 use tokio::time::{sleep, timeout};
 
 use crate::host::invalid;
 use crate::output::Output;
-use crate::{Builtins, Host, Stream};
+use crate::{Host, Stream, open_image};
 
 const API_PORT: u16 = 80;
 const BLOCK_SIZE: u16 = 512;
@@ -39,27 +39,6 @@ pub(crate) struct Running {
     first: Mutex<Option<(tender::Stream, bool)>>,
 }
 
-/// Opens a file, or `builtin:NAME`.
-pub fn open_image(path: &Path, builtins: Builtins) -> Result<Image, Error> {
-    let image = match path.to_str().and_then(|path| path.strip_prefix("builtin:")) {
-        None => Image::open(path),
-        Some(name) => {
-            let names: Vec<String> =
-                builtins.iter().map(|it| format!("builtin:{}", it.0)).collect();
-            let unknown = Error::new(format!("there is no builtin:{name}"));
-            let found = builtins.iter().find(|it| it.0 == name);
-            Image::parse(
-                found.ok_or_else(|| unknown.help(format!("choose from: {}", names.join(", "))))?.1,
-            )
-        }
-    };
-    image.map_err(|error| {
-        Error::new(format!("cannot load {}: {error}", path.display())).help(
-            "name an image built for Solo5's spt target, by MirageOS or with the ppce-guest crate",
-        )
-    })
-}
-
 impl Recipe {
     pub fn new(
         host: &Host,
@@ -67,8 +46,8 @@ impl Recipe {
         workload: &Workload,
         limits: Limits,
     ) -> Result<Recipe, Invalid> {
-        let image =
-            open_image(&settings.image, host.builtins).map_err(|it| invalid("unikernel", it))?;
+        let image = open_image(&settings.image, settings.needs_vm, host.builtins)
+            .map_err(|it| invalid("unikernel", it))?;
         let memory = workload.memory.value;
         Boot::check(&image, memory, &[]).map_err(|error| invalid("memory", error))?;
         Boot::check(&image, memory, &settings.args).map_err(|error| invalid("args", error))?;
@@ -147,6 +126,10 @@ impl Recipe {
         })
     }
 
+    pub fn is_vm(&self) -> bool {
+        self.image.target() == Target::Hvt
+    }
+
     pub fn help(&self) -> String {
         format!(
             "it must listen on 10.0.0.2, port {}; `args` and `port` can change either side",
@@ -211,10 +194,10 @@ impl Running {
 }
 
 /// Boots `builtin:hello`, and connects to it.
-pub(crate) async fn prove(host: &Host) -> Result<(), Error> {
-    let settings =
-        Unikernel { image: "builtin:hello".into(), args: Vec::new(), blocks: [].into(), port: 80 };
-    let image = open_image(&settings.image, host.builtins)?;
+pub(crate) async fn prove(host: &Host, needs_vm: bool) -> Result<(), Error> {
+    let (args, blocks) = Default::default();
+    let settings = Unikernel { image: "builtin:hello".into(), args, blocks, port: 80, needs_vm };
+    let image = open_image(&settings.image, needs_vm, host.builtins)?;
     let running = Recipe { image, memory: 16 << 20, millicores: None, doors: Vec::new(), settings }
         .launch(host)
         .await?;

@@ -39,8 +39,9 @@ pub(crate) struct Recipe {
     pub authority: String,
     pub workload: Workload,
     pub kind: Kind,
-    /// An instance keeps the key and label that it was born with, so these make a version too.
-    birth: (Per, Label),
+    /// An instance keeps the key and label that it was born with, and whether its clients can forge
+    /// headers, so these make a version too.
+    birth: (Per, Label, bool),
 }
 
 #[derive(PartialEq)]
@@ -81,7 +82,7 @@ impl Version {
             authority: app.route.host.clone(),
             workload,
             kind,
-            birth: (app.policy.per, app.policy.label.clone()),
+            birth: (app.policy.per, app.policy.label.clone(), app.route.tcp.is_some()),
         });
         Ok(Version { recipe, keeper: Mutex::default() })
     }
@@ -125,6 +126,11 @@ impl Version {
             Kind::Server(recipe) => Some(recipe.visible()),
             Kind::Unikernel(_) => None,
         }
+    }
+
+    /// Whether each instance is a virtual machine.
+    pub fn is_vm(&self) -> bool {
+        matches!(&self.recipe.kind, Kind::Unikernel(recipe) if recipe.is_vm())
     }
 
     pub async fn launch(&self, launch: Launch<'_>) -> Result<Machine, Ending> {

@@ -15,7 +15,7 @@ use tokio::io::unix::AsyncFd;
 
 /// The largest message, which is a sandbox's command, environment and mounts.
 pub const MAX_MESSAGE: usize = 192 << 10;
-/// An image, a console and the 63 devices that a manifest can hold.
+/// An image, KVM and the 63 devices that a manifest can hold.
 const MAX_DESCRIPTORS: usize = 65;
 
 /// A message and the descriptors that came with it.

@@ -129,6 +129,7 @@ impl<R: Runtime> Instance<R> {
         pool.retire(self);
         if !self.clock.lock().ending {
             pool.fail(self);
+            pool.spares.exhausted = kind == FailureKind::Exhausted;
             drop(pool);
             runtime.report(&message);
         }

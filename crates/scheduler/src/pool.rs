@@ -153,11 +153,29 @@ impl<R: Runtime> Pool<R> {
     /// If instances are about to make room, waits for one to go. False if none is ending.
     pub async fn room(&self) -> bool {
         let freed = self.freed.notified();
-        let ending = self.state.lock().all.values().any(|it| it.state() == crate::State::Ending);
+        let ending = self.state.lock().is_freeing();
         if ending {
             freed.await;
         }
         ending
+    }
+
+    /// Whether somebody new, of whom nothing else is known, could have an instance.
+    pub fn has_room(&self, is_visitor: bool) -> bool {
+        let state = self.state.lock();
+        let Members { settings, all, spares, by_key, per_user, .. } = &*state;
+        if state.runtime.is_none() {
+            return false;
+        }
+        // An app has one `per`, so any one key tells whether instances are shared.
+        if matches!(by_key.keys().next(), Some(Key::Class(_))) {
+            return true;
+        }
+        let starved = spares.exhausted && spares.backoff.wait(Instant::now()).is_some();
+        let visitors = per_user.get(&None).filter(|_| is_visitor);
+        let within_caps = visitors.is_none_or(|held| *held < settings.max_per_user)
+            && (all.len() < settings.max_instances || !spares.is_empty());
+        !starved && (within_caps || state.is_freeing())
     }
 
     pub(crate) fn instances(&self) -> Vec<Arc<Instance<R>>> {
@@ -221,6 +239,15 @@ impl<R: Runtime> Members<R> {
         let instance = Instance::new(pool.clone(), runtime);
         self.all.insert(instance.id, instance.clone());
         Ok(instance)
+    }
+
+    /// Whether any instance takes requests, or will once it has started.
+    pub fn is_awake(&self) -> bool {
+        !self.spares.is_empty() || !self.by_key.is_empty()
+    }
+
+    fn is_freeing(&self) -> bool {
+        self.all.values().any(|it| it.state() == crate::State::Ending)
     }
 
     /// Sends no further request to an instance.

@@ -22,6 +22,8 @@ pub(crate) struct Spares<R: Runtime> {
     /// Oldest first.
     queue: VecDeque<Arc<Instance<R>>>,
     pub backoff: Backoff,
+    /// Whether the last failure was for want of processes, descriptors or memory.
+    pub exhausted: bool,
     refill_planned: bool,
     /// How many demand has added to the app's `spares`. While there are any, a task lowers it.
     added: usize,
@@ -32,7 +34,7 @@ pub(crate) struct Spares<R: Runtime> {
 impl<R: Runtime> Spares<R> {
     pub fn new() -> Self {
         let (queue, backoff) = Default::default();
-        Spares { queue, backoff, refill_planned: false, added: 0, missed: false }
+        Spares { queue, backoff, exhausted: false, refill_planned: false, added: 0, missed: false }
     }
 
     fn wanted(&self, settings: &Settings) -> usize {
@@ -43,6 +45,10 @@ impl<R: Runtime> Spares<R> {
     pub fn take(&mut self) -> Option<Arc<Instance<R>>> {
         let ready = self.queue.iter().position(|spare| spare.started.initialized());
         self.queue.remove(ready.unwrap_or(0))
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.queue.is_empty()
     }
 
     pub fn remove(&mut self, id: Id) {
@@ -58,6 +64,14 @@ impl<R: Runtime> Pool<R> {
     /// Starts one spare more than the app keeps. If nobody claims it, it ends when idle.
     pub fn start_spare(self: &Arc<Self>) -> Result<Arc<Instance<R>>, Refused> {
         self.launch_spare(&mut self.state.lock(), true)
+    }
+
+    /// Starts such a spare if the app has no instance that could take a request, and is not failing.
+    pub fn wake(self: &Arc<Self>) {
+        let mut state = self.state.lock();
+        if !state.is_awake() && state.spares.backoff.wait(Instant::now()).is_none() {
+            let _ = self.launch_spare(&mut state, true);
+        }
     }
 
     /// Ends the spares. New ones take their place.

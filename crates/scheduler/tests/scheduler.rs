@@ -30,6 +30,7 @@ struct Fake {
     start: Duration,
     ignores_sigterm: bool,
     broken: AtomicBool,
+    exhausted: bool,
     launched: AtomicUsize,
 }
 
@@ -50,6 +51,9 @@ impl Runtime for Fake {
 
     async fn launch(&self, (): &(), _: bool) -> Result<FakeMachine, Ending> {
         self.launched.fetch_add(1, SeqCst);
+        if self.exhausted {
+            return Err(Ending { text: String::new(), failure: Some(FailureKind::Exhausted) });
+        }
         let exit = SetOnce::new_with(self.broken.load(SeqCst).then_some(Some(FailureKind::Failed)));
         let (warmed, terminated) = Default::default();
         Ok(FakeMachine {
@@ -187,6 +191,38 @@ async fn a_start_that_takes_too_long_is_given_up() {
     let lease = rig.claim(Per::User, 1).unwrap();
     assert_eq!(lease.ready().await.err().unwrap().kind, FailureKind::TimedOut);
     assert_eq!(time_to_end(lease).await, 0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn waking_starts_one_spare_which_ends_when_idle_however_often_it_is_woken() {
+    let settings = Settings { max_instances: 2, ..SETTINGS };
+    let rig = Rig::new(Fake { start: SECOND, ..Fake::default() }, settings);
+    for _ in 0..60 {
+        rig.pool.wake();
+        sleep(SECOND).await;
+    }
+    assert_eq!((rig.fake.launched.load(SeqCst), rig.count(State::Spare)), (1, 1));
+    sleep(2 * SECOND).await;
+    assert!(rig.scheduler.instances().is_empty());
+
+    // An instance for one request is of no use to the next client.
+    let _first = rig.get(Per::Request, 1).await;
+    rig.pool.wake();
+    assert!(rig.pool.has_room(false) && rig.count(State::Starting) == 1);
+    let _second = rig.get(Per::Request, 1).await;
+    assert!(!rig.pool.has_room(false));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_machine_that_is_exhausted_has_no_room_until_it_is_tried_again() {
+    let rig = Rig::new(Fake { exhausted: true, ..Fake::default() }, SETTINGS);
+    for _ in 0..100 {
+        rig.pool.wake();
+        sleep(SECOND / 1000).await;
+    }
+    assert!(!rig.pool.has_room(false) && rig.fake.launched.load(SeqCst) == 3);
+    sleep(SECOND).await;
+    assert!(rig.pool.has_room(false));
 }
 
 #[tokio::test(start_paused = true)]

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::image::{Layout, PAGE};
 use crate::manifest::Properties;
-use crate::{DeviceKind, Image};
+use crate::{DeviceKind, Image, ImageError, Target, hvt};
 
 /// The longest command line that Solo5 guests take.
 const MAX_COMMAND_LINE: usize = 8191;
@@ -39,7 +39,7 @@ pub struct Attachment {
     pub(crate) properties: Properties,
 }
 
-/// Comes with the image's memory, and then a descriptor for each device.
+/// Comes with the image's memory, KVM for an hvt image, and then a descriptor for each device.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Order {
     pub layout: Layout,
@@ -72,7 +72,9 @@ impl Tender {
                 .map(|(it, attached)| (it.name.clone(), attached.properties))
                 .collect(),
         };
+        let kvm = (boot.image.target() == Target::Hvt).then(hvt::open_kvm).transpose()?;
         let mut fds = vec![boot.image.memory.as_fd()];
+        fds.extend(kvm.as_ref().map(AsFd::as_fd));
         fds.extend(boot.attachments.iter().map(|it| it.fd.as_fd()));
         match channel::send(&self.console, &order, &fds) {
             // The tender has died, and its exit says why.
@@ -85,7 +87,10 @@ impl Tender {
 impl Boot<'_> {
     /// Refuses what no tender could boot.
     pub fn check(image: &Image, memory: u64, arguments: &[String]) -> Result<(), Error> {
-        image.fits(memory).map_err(|error| Error::new(error.to_string()).help("give it more"))?;
+        image.fits(memory).map_err(|error| {
+            let excess = matches!(error, ImageError::TooMuchMemory);
+            Error::new(error.to_string()).help(if excess { "give it less" } else { "give it more" })
+        })?;
         let length = arguments.iter().map(|argument| argument.len() + 1).sum::<usize>();
         if length > MAX_COMMAND_LINE + 1 || arguments.iter().any(|it| it.contains('\0')) {
             return Err(Error::new(

@@ -11,11 +11,11 @@ use object::read::elf::{FileHeader, ProgramHeader};
 use rustix::fs::{MemfdFlags, OFlags, SealFlags, fcntl_add_seals, memfd_create};
 use serde::{Deserialize, Serialize};
 
-use crate::Device;
 use crate::manifest::{self, word};
+use crate::{Device, hvt};
 
 pub(crate) const PAGE: u64 = 4096;
-const LOWEST: u64 = 0x10_0000;
+pub(crate) const LOWEST: u64 = 0x10_0000;
 const HIGHEST: u64 = 1 << 40;
 const MAX_FILE: u64 = 1 << 30;
 const MAX_SEGMENTS: usize = 32;
@@ -38,8 +38,18 @@ pub struct Image {
     fingerprint: u64,
 }
 
+/// What an image is built to run in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Target {
+    /// A process under seccomp.
+    Spt,
+    /// A virtual machine.
+    Hvt,
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Layout {
+    pub target: Target,
     pub entry: u64,
     pub end: u64,
     pub segments: Vec<Segment>,
@@ -68,8 +78,8 @@ pub enum ImageError {
     NotExecutable,
     #[error("it is not a Solo5 unikernel: it has no {0} note")]
     NoNote(&'static str),
-    #[error("it is built for Solo5's {0} target, and ppce runs spt images")]
-    Target(&'static str),
+    #[error("it is built for Solo5's virtio, Xen or Muen target, and ppce runs spt and hvt images")]
+    Target,
     #[error("it is built for version {0} of the Solo5 ABI, and ppce runs version 2")]
     Version(u32),
     #[error("its manifest is wrong: {0}")]
@@ -80,6 +90,8 @@ pub enum ImageError {
     Entry,
     #[error("it needs at least {0} MiB of memory")]
     Memory(u64),
+    #[error("an hvt image can have at most 4 GiB of memory")]
+    TooMuchMemory,
 }
 
 impl Image {
@@ -106,19 +118,20 @@ impl Image {
         if header.e_type(Le) != ET_EXEC || header.e_machine(Le) != EM_X86_64 {
             return Err(ImageError::NotExecutable);
         }
-        match word(abi, 0).zip(word(abi, 4)).ok_or(ImageError::NoNote("ABI"))? {
-            (SPT, ABI_VERSION) => {}
-            (SPT, version) => return Err(ImageError::Version(version)),
-            (HVT, _) => return Err(ImageError::Target("hvt")),
-            _ => return Err(ImageError::Target("virtio, Xen or Muen")),
-        }
+        let target = match word(abi, 0).zip(word(abi, 4)).ok_or(ImageError::NoNote("ABI"))? {
+            (SPT, ABI_VERSION) => Target::Spt,
+            (HVT, ABI_VERSION) => Target::Hvt,
+            (SPT | HVT, version) => return Err(ImageError::Version(version)),
+            _ => return Err(ImageError::Target),
+        };
         let manifest =
             note(programs, bytes, MANIFEST_NOTE).ok_or(ImageError::NoNote("manifest"))?;
         let devices = manifest::parse(manifest)?;
 
         let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
         let memory = File::from(memfd_create("unikernel", flags).map_err(io::Error::from)?);
-        let mut layout = Layout { entry: header.e_entry(Le), end: LOWEST, segments: Vec::new() };
+        let mut layout =
+            Layout { target, entry: header.e_entry(Le), end: LOWEST, segments: Vec::new() };
         for program in programs.iter().filter(|it| it.p_type(Le) == PT_LOAD) {
             layout.add(program, bytes, &memory)?;
         }
@@ -134,6 +147,10 @@ impl Image {
         Ok(Image { memory, layout, devices, fingerprint: std::hash::Hasher::finish(&hasher) })
     }
 
+    pub fn target(&self) -> Target {
+        self.layout.target
+    }
+
     pub fn devices(&self) -> &[Device] {
         &self.devices
     }
@@ -143,9 +160,12 @@ impl Image {
         self.fingerprint
     }
 
-    /// Refuses an amount of memory that is too small for the image.
+    /// Refuses an amount of memory that is too small for the image, or too large for its target.
     pub fn fits(&self, memory: u64) -> Result<(), ImageError> {
         let needed = self.layout.end + FREE + PAGE;
+        if self.target() == Target::Hvt && memory > hvt::MAX_MEMORY {
+            return Err(ImageError::TooMuchMemory);
+        }
         if memory < needed { Err(ImageError::Memory(needed.div_ceil(1 << 20))) } else { Ok(()) }
     }
 }

@@ -1,18 +1,23 @@
 //! Runs one Solo5 unikernel.
 //!
 //! The server checks an [`Image`] once. For each instance it has the launcher fork a [`Tender`],
-//! which maps the image, confines itself and jumps into it. A [`Link`] is the guest's network.
+//! which maps the image and confines itself. It then jumps into an spt image, or runs an hvt image
+//! in a virtual machine. A [`Link`] is the guest's network.
 
 #![allow(unsafe_code)]
 
 mod boot;
+mod filter;
+mod hvt;
 mod image;
 mod link;
 mod manifest;
+mod memory;
+mod process;
 mod spt;
 
 pub use boot::{Attachment, Boot, Tender};
-pub use image::{Image, ImageError};
+pub use image::{Image, ImageError, Target};
 pub use link::{Link, Stream};
 pub use manifest::{Device, DeviceKind};
-pub use spt::launcher_main;
+pub use process::launcher_main;

@@ -63,7 +63,7 @@ fn each_fault_is_named() {
         (DATA + SIZE, &[1, 0], "smaller in memory"),
         (DATA + STORED, &[0, 0x20], "past the end of the file"),
         (ABI + 12, b"Linux", "no ABI note"),
-        (ABI + 20, &[1], "hvt"),
+        (ABI + 20, &[3], "virtio"),
         (ABI + 24, &[9], "version 9"),
         (MANIFEST + 28, &[65], "1 to 64 entries"),
         (MANIFEST + 32 + 104, &[b'x'; 68], "no proper name"),

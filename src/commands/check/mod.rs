@@ -3,9 +3,9 @@ mod data;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use config::{App, Config, Method, format_duration, format_size};
+use config::{App, Config, Dns, Method, format_duration, format_size};
 use identity::Directory;
-use labels::{Allow, Rule, World};
+use labels::{Allow, Per, Rule, World};
 use runtime::{Host, Version};
 use store::Store;
 use tempfile::TempDir;
@@ -45,6 +45,14 @@ pub async fn check(mut config: Config) -> Result<(), Error> {
                 note!("error: {}", config.blame(invalid));
                 sound = false;
             }
+        }
+    }
+    if let Some(dns) = &config.dns {
+        let addresses: Vec<String> = dns.addresses.iter().map(ToString::to_string).collect();
+        say!("DNS at {} answers for {} with {}", dns.listen, config.domain, addresses.join(", "))?;
+        let outside = |app: &&App| !Dns::is_within(&app.route.host, &config.domain);
+        for app in config.apps.values().filter(outside) {
+            say!("  but not for {}, which is outside it", app.route.host)?;
         }
     }
     data::describe_policy(&config)?;
@@ -108,10 +116,17 @@ fn describe(
         1..=NAMED => names.join(", "),
         count => format!("{} and {} more", names[..NAMED].join(", "), count - NAMED),
     };
-    let (per, home) = (app.policy.per.as_str(), if app.keeps_home() { ", $HOME kept" } else { "" });
+    let per = match app.route.tcp {
+        Some(_) if app.policy.per != Per::Class => "connection",
+        _ => app.policy.per.as_str(),
+    };
+    let home = if app.keeps_home() { ", $HOME kept" } else { "" };
     let (memory, idle) =
         (format_size(app.workload.memory.value), format_duration(app.lifetimes.idle));
-    say!("{} at {}{}/", app.name, app.route.host, app.route.path)?;
+    match app.route.tcp {
+        Some(address) => say!("{} at {address}, over TCP", app.name)?,
+        None => say!("{} at {}{}/", app.name, app.route.host, app.route.path)?,
+    }
     say!("  open to    {who}")?;
     say!("  users      {today}")?;
     let copied = match app.workload.cloning() {
@@ -119,6 +134,7 @@ fn describe(
             ", copied from a template, random numbers may repeat"
         }
         Some(_) => ", copied from a template",
+        None if version.is_vm() => ", each a virtual machine",
         None => "",
     };
     say!("  instances  one per {per}, {memory} each, ended after {idle} idle{home}{copied}")?;

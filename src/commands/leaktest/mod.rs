@@ -48,6 +48,12 @@ pub async fn leaktest(mut config: Config, asked: Leaktest) -> Result<u8, Error> 
     }
     let unknown = || Error::usage(monitor::Error::not_registered(&asked.app, &config));
     let app = config.apps.get(&asked.app).ok_or_else(unknown)?;
+    if app.route.tcp.is_some() {
+        return Err(Error::usage(format!(
+            "app {:?} has `tcp`, and a leak test plays users over HTTP",
+            app.name
+        )));
+    }
     let steps = if asked.paths.is_empty() { vec![Step::default()] } else { asked.paths };
     let (cast, fields) = (Cast::new()?, rights(&config, app, asked.roles));
 

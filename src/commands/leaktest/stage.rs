@@ -81,6 +81,7 @@ impl Stage {
         config.apps.retain(|other, _| other != name && needed.contains(&&**other));
         config.register(name, spec)?;
         config.releases.clear();
+        config.dns = None;
         (config.state, config.prepared, config.inspectable) = (trial.config.state.clone(), 0, true);
         trial.config = config;
 

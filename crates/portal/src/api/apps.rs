@@ -4,7 +4,7 @@ use axum::extract::{Path, State};
 use axum::{Extension, Json};
 use config::{App, AppSpec, Program};
 use http::StatusCode;
-use monitor::{Error, Monitor};
+use monitor::{Error, Monitor, Site};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
@@ -20,6 +20,8 @@ pub struct AppRow {
     pub per: String,
     pub host: String,
     pub path: String,
+    /// The address and port of an app that does not speak HTTP.
+    pub tcp: Option<String>,
     /// True if it was added at run time, and false if it is in the configuration file.
     pub registered: bool,
     /// Why it cannot be started, if that is so.
@@ -53,16 +55,24 @@ impl AppRow {
             per: app.policy.per.as_str().to_owned(),
             host: app.route.host.clone(),
             path: format!("{}/", app.route.path),
+            tcp: app.route.tcp.map(|address| address.to_string()),
             registered: app.registered,
             error: error.map(str::to_owned),
         }
+    }
+
+    /// With the port that it has got.
+    fn served(site: &Site, app: &App, error: Option<&str>) -> AppRow {
+        let row = AppRow::new(app, error);
+        AppRow { tcp: site.address_of(&app.name).map(|it| it.to_string()).or(row.tcp), ..row }
     }
 }
 
 /// List the apps
 #[utoipa::path(get, path = "/api/v1/apps", operation_id = "list_apps", responses((status = OK, description = "All apps, by name", body = [AppRow])))]
 pub(super) async fn list(State(monitor): Shared) -> Json<Vec<AppRow>> {
-    Json(monitor.site().apps().map(|(app, error)| AppRow::new(app, error)).collect())
+    let site = monitor.site();
+    Json(site.apps().map(|(app, error)| AppRow::served(&site, app, error)).collect())
 }
 
 /// Show one app
@@ -139,5 +149,5 @@ fn row(monitor: &Monitor, name: &str) -> Result<Json<AppRow>, Fault> {
     let site = monitor.site();
     let found = site.apps().find(|(app, _)| app.name == name);
     let (app, error) = found.ok_or_else(|| Error::not_registered(name, &site.config))?;
-    Ok(Json(AppRow::new(app, error)))
+    Ok(Json(AppRow::served(&site, app, error)))
 }

@@ -118,8 +118,16 @@ impl Stack {
                 Ok(len) => self.take_in(fd, now, &frame[..len]),
             }
         }
+        self.keep_unread();
         self.flush(fd);
         Some(drained)
+    }
+
+    /// smoltcp empties a socket when its TIME-WAIT is over, but not one that has been aborted.
+    fn keep_unread(&mut self) {
+        let sockets = self.sockets.iter_mut().filter_map(|(_, it)| tcp::Socket::downcast_mut(it));
+        let finished = sockets.filter(|it| it.state() == tcp::State::TimeWait && it.can_recv());
+        finished.for_each(tcp::Socket::abort);
     }
 
     /// Sends what is due. True if the driver must now wake sooner than it planned.

@@ -1,0 +1,109 @@
+//! The `[dns]` table.
+
+use std::collections::BTreeMap;
+use std::net::{IpAddr, SocketAddr};
+
+use crate::spec::{DnsSpec, Text};
+use crate::{Config, Invalid, app, names, units};
+
+const PORT: u16 = 53;
+/// Of addresses for one name, and of name servers.
+const MAX_RECORDS: usize = 64;
+const MAX_TTL: u64 = 7 * 86_400;
+
+/// How ppce answers for its domain.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Dns {
+    pub listen: SocketAddr,
+    /// Those of the portal and of each app.
+    pub addresses: Vec<IpAddr>,
+    /// Never empty. Each that is in the domain has addresses.
+    pub nameservers: BTreeMap<String, Vec<IpAddr>>,
+    /// In seconds.
+    pub ttl: u32,
+    /// Answers a second over UDP for one network.
+    pub rate: u32,
+}
+
+impl Dns {
+    pub(crate) fn new(spec: DnsSpec, config: &Config) -> Result<Dns, Invalid> {
+        let listen = match &spec.listen {
+            None => SocketAddr::new(config.listen.ip(), PORT),
+            Some(Text(text)) => (text.parse().map(|address| SocketAddr::new(address, PORT)))
+                .or_else(|_| Config::parse_listen(text))
+                .map_err(|message| {
+                    Invalid::new("listen", message).help("\"0.0.0.0:53\" is every IPv4 address")
+                })?,
+        };
+        let addresses = match &spec.addresses {
+            Some(written) => addresses("addresses", written)?,
+            None => {
+                let own = [config.listen.ip(), listen.ip()];
+                own.into_iter().filter(|it| !it.is_unspecified()).take(1).collect()
+            }
+        };
+        if addresses.is_empty() {
+            return Err(Invalid::new("addresses", "ppce has no address to answer with")
+                .help("name those at which clients reach it: addresses = [\"192.0.2.1\"]"));
+        }
+        let nameservers = match spec.nameservers {
+            Some(written) => nameservers(written, &config.domain)?,
+            None => [(config.domain.clone(), addresses.clone())].into(),
+        };
+        // A resolver's cache counts in seconds, and DNS is written without the unit elsewhere.
+        let ttl = match spec.ttl {
+            Some(Text(text)) if let Ok(seconds) = text.trim_end_matches('s').parse() => seconds,
+            text => units::duration("ttl", text.as_ref(), 5)?.as_secs(),
+        };
+        if ttl > MAX_TTL {
+            return Err(Invalid::new("ttl", "it is out of range").help("give at most \"7d\""));
+        }
+        let rate = app::number("rate", spec.rate, 1000, 1..=10_000_000)?;
+        Ok(Dns { listen, addresses, nameservers, ttl: ttl as u32, rate })
+    }
+
+    /// Whether `name` is `domain` or is below it. Both are in small letters.
+    pub fn is_within(name: &str, domain: &str) -> bool {
+        name.strip_suffix(domain).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
+    }
+}
+
+fn addresses(key: &str, written: &[String]) -> Result<Vec<IpAddr>, Invalid> {
+    if written.len() > MAX_RECORDS {
+        return Err(Invalid::new(key, "a name has at most 64 addresses").help("remove some"));
+    }
+    let mut addresses = Vec::new();
+    for text in written {
+        let address = text.parse::<IpAddr>().ok().filter(|it| !it.is_unspecified());
+        let address = address.ok_or_else(|| {
+            Invalid::new(key, format!("{text:?} is not an address that a client could use"))
+                .help("write one such as \"192.0.2.1\" or \"2001:db8::1\", with no port")
+        })?;
+        if !addresses.contains(&address.to_canonical()) {
+            addresses.push(address.to_canonical());
+        }
+    }
+    Ok(addresses)
+}
+
+fn nameservers(
+    written: BTreeMap<String, Vec<String>>,
+    domain: &str,
+) -> Result<BTreeMap<String, Vec<IpAddr>>, Invalid> {
+    const KEY: &str = "nameservers";
+    if !(1..=MAX_RECORDS).contains(&written.len()) {
+        return Err(Invalid::new(KEY, "a domain has 1 to 64 name servers")
+            .help("leave the key out, and the domain is its own"));
+    }
+    let check = |(name, list): (String, Vec<String>)| {
+        let (name, addresses) = (names::host(KEY, &name)?, addresses(KEY, &list)?);
+        match (Dns::is_within(&name, domain), addresses.is_empty()) {
+            (true, true) => Err(Invalid::new(KEY, format!("{name:?} has no address"))
+                .help(format!("write \"{name}\" = [\"192.0.2.1\"]"))),
+            (false, false) => Err(Invalid::new(KEY, format!("{name:?} is not in {domain:?}"))
+                .help(format!("its own domain gives its addresses; write \"{name}\" = []"))),
+            _ => Ok((name, addresses)),
+        }
+    };
+    written.into_iter().map(check).collect()
+}

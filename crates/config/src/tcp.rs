@@ -1,0 +1,58 @@
+//! Apps that do not speak HTTP.
+
+use std::net::SocketAddr;
+
+use labels::Allow;
+
+use crate::spec::Text;
+use crate::{App, AppSpec, Config, Invalid};
+
+pub(crate) fn address(spec: &AppSpec) -> Result<Option<SocketAddr>, Invalid> {
+    let Some(Text(text)) = &spec.tcp else { return Ok(None) };
+    let has_any = |list: &Option<Vec<String>>| list.as_ref().is_some_and(|it| !it.is_empty());
+    let for_http = [
+        ("path", spec.path.is_some()),
+        ("strip_path", spec.strip_path.is_some()),
+        ("share_origin", spec.share_origin.is_some()),
+        ("user_header", spec.user_header.is_some()),
+        ("about", spec.about.is_some()),
+        ("warm", has_any(&spec.warm)),
+        ("after_copy", has_any(&spec.after_copy)),
+    ];
+    if let Some((key, _)) = for_http.into_iter().find(|(_, set)| *set) {
+        return Err(Invalid::new(key, "it needs HTTP, and the app has `tcp`").help("remove it"));
+    }
+    let wrong = |why| Invalid::new("tcp", why).help("\"0.0.0.0:6379\" is every IPv4 address");
+    Config::parse_listen(text).map(Some).map_err(wrong)
+}
+
+/// Refuses what a visitor cannot have, and an address that something else in `config` has.
+pub(crate) fn check(app: &App, config: &Config) -> Result<(), Invalid> {
+    let Some(address) = app.route.tcp else { return Ok(()) };
+    let visitors = |key, help| {
+        Err(Invalid::new(key, "a client over `tcp` cannot sign in, so each is a visitor")
+            .help(help))
+    };
+    if !app.policy.label.is_empty() {
+        return visitors("label", "remove the label: visitors are cleared for none");
+    } else if app.keeps_home() {
+        return visitors("home", "remove it: a home belongs to a user");
+    } else if app.policy.allow != Allow::Anyone {
+        return visitors(
+            "allow",
+            "if all who reach that address may use it, set allow = [\"anyone\"]",
+        );
+    }
+    let clashes = |other: SocketAddr| {
+        let (ours, theirs) = (address.ip(), other.ip());
+        let overlap = ours == theirs || ours.is_unspecified() || theirs.is_unspecified();
+        address.port() != 0 && address.port() == other.port() && overlap
+    };
+    let holder = match config.apps.values().find(|it| it.route.tcp.is_some_and(clashes)) {
+        Some(other) => format!("app {:?}", other.name),
+        None if clashes(config.listen) => "`listen`".to_owned(),
+        None if config.dns.as_ref().is_some_and(|it| clashes(it.listen)) => "`[dns]`".to_owned(),
+        None => return Ok(()),
+    };
+    Err(Invalid::new("tcp", format!("{holder} has that port already")).help("choose another"))
+}

@@ -1,0 +1,164 @@
+//! Answers a guest's hypercalls. Each names a block of 64-bit words in the guest's memory, which
+//! holds its arguments and takes its results. Nothing here allocates.
+
+use std::os::fd::OwnedFd;
+use std::time::Duration;
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::{Errno, pread, pwrite, read, write};
+use rustix::time::{ClockId, clock_gettime};
+
+use super::End;
+use crate::manifest::Properties;
+use crate::memory::Memory;
+use crate::process::Guest;
+
+const WALL_TIME: u16 = 0x501;
+const CONSOLE: u16 = 0x502;
+const POLL: u16 = 0x503;
+const BLOCK_WRITE: u16 = 0x504;
+const BLOCK_READ: u16 = 0x505;
+const NET_WRITE: u16 = 0x506;
+const NET_READ: u16 = 0x507;
+const HALT: u16 = 0x508;
+
+// What a guest is told of a transfer.
+const DONE: u64 = 0;
+const AGAIN: u64 = 1;
+const INVALID: u64 = 2;
+const FAILED: u64 = 3;
+
+pub(super) const UNKNOWN: End = End::Forbidden("used a port that is no hypercall");
+const BAD_ADDRESS: End = End::Forbidden("gave a hypercall an address that it may not use");
+
+pub(super) struct Hypercalls<'a> {
+    guest: &'a Guest,
+    memory: Memory<'a>,
+    nets: Vec<PollFd<'a>>,
+}
+
+impl<'a> Hypercalls<'a> {
+    pub fn new(guest: &'a Guest, memory: Memory<'a>) -> Hypercalls<'a> {
+        let nets = guest.nets().map(|(fd, _)| PollFd::new(fd, PollFlags::IN)).collect();
+        Hypercalls { guest, memory, nets }
+    }
+
+    pub fn answer(&mut self, port: u16, block: u64) -> Result<(), End> {
+        match port {
+            WALL_TIME => {
+                let now = Duration::try_from(clock_gettime(ClockId::Realtime)).unwrap_or_default();
+                self.put(block, 0, [now.as_nanos() as u64])
+            }
+            CONSOLE => {
+                let [data, len] = self.get(block)?;
+                self.memory.readable(data, len).map(print).ok_or(BAD_ADDRESS)
+            }
+            POLL => {
+                let [nanoseconds] = self.get(block)?;
+                let ready = self.wait(Duration::from_nanos(nanoseconds));
+                self.put(block, 1, [ready, ready.count_ones().into()])
+            }
+            BLOCK_WRITE | BLOCK_READ => {
+                let result = self.transfer_blocks(port == BLOCK_WRITE, self.get(block)?)?;
+                self.put(block, 4, [result])
+            }
+            NET_WRITE => {
+                let [handle, data, len] = self.get(block)?;
+                let frame = self.memory.readable(data, len).ok_or(BAD_ADDRESS)?;
+                let result = self.net(handle).map_or(INVALID, |fd| send(fd, frame));
+                self.put(block, 3, [result])
+            }
+            NET_READ => {
+                let [handle, data, len] = self.get(block)?;
+                let net = self.net(handle).filter(|_| len > 0);
+                let buffer = self.memory.writable(data, len).ok_or(BAD_ADDRESS)?;
+                let results = match net.map(|fd| read(fd, buffer)) {
+                    None => [len, INVALID],
+                    // The other end of the link is gone, and nobody can ever ask anything again.
+                    Some(Ok(0)) => return Err(End::Halt(0)),
+                    Some(Ok(read)) => [read as u64, DONE],
+                    Some(Err(Errno::AGAIN | Errno::INTR)) => [len, AGAIN],
+                    Some(Err(_)) => [len, FAILED],
+                };
+                self.put(block, 2, results)
+            }
+            // The first word is a hint for debuggers, and is never followed.
+            HALT => self.get(block).and_then(|[_, status]| Err(End::Halt(status as i32))),
+            _ => Err(UNKNOWN),
+        }
+    }
+
+    fn get<const N: usize>(&self, block: u64) -> Result<[u64; N], End> {
+        let words = self.memory.readable(block, 8 * N as u64).ok_or(BAD_ADDRESS)?.as_chunks().0;
+        Ok(std::array::from_fn(|index| u64::from_le_bytes(words[index])))
+    }
+
+    /// A result is an `int` at the end of its block, and the padding after it makes up a word.
+    fn put<const N: usize>(&mut self, block: u64, first: u64, words: [u64; N]) -> Result<(), End> {
+        let place = self.memory.writable(block + 8 * first, 8 * N as u64).ok_or(BAD_ADDRESS)?;
+        place.copy_from_slice(words.map(u64::to_le_bytes).as_flattened());
+        Ok(())
+    }
+
+    fn device(&self, handle: u64) -> Option<&'a (Properties, OwnedFd)> {
+        self.guest.devices.get(usize::try_from(handle.checked_sub(1)?).ok()?)
+    }
+
+    fn net(&self, handle: u64) -> Option<&'a OwnedFd> {
+        self.device(handle).and_then(|(it, fd)| matches!(it, Properties::Net { .. }).then_some(fd))
+    }
+
+    /// A bit for the handle of each net device that has a frame.
+    fn wait(&mut self, most: Duration) -> u64 {
+        let most = Timespec::try_from(most).ok();
+        if poll(&mut self.nets, most.as_ref()).is_err() {
+            return 0;
+        }
+        let ready = self.nets.iter().zip(self.guest.nets()).filter(|it| !it.0.revents().is_empty());
+        ready.map(|(_, (_, handle))| 1 << handle).sum()
+    }
+
+    /// Block by block, as the filter allows no more at a time.
+    fn transfer_blocks(&mut self, writes: bool, arguments: [u64; 4]) -> Result<u64, End> {
+        let [handle, offset, data, len] = arguments;
+        let Some(&(Properties::Block { capacity, block_size }, ref fd)) = self.device(handle)
+        else {
+            return Ok(INVALID);
+        };
+        let size = usize::from(block_size);
+        let whole = (offset | len).is_multiple_of(block_size.into());
+        if !whole || offset.checked_add(len).is_none_or(|end| end > capacity) {
+            return Ok(INVALID);
+        }
+        let offsets = (offset..).step_by(size);
+        let done = if writes {
+            let blocks = self.memory.readable(data, len).ok_or(BAD_ADDRESS)?.chunks(size);
+            blocks.zip(offsets).all(|(block, offset)| pwrite(fd, block, offset) == Ok(size))
+        } else {
+            let blocks = self.memory.writable(data, len).ok_or(BAD_ADDRESS)?.chunks_mut(size);
+            blocks.zip(offsets).all(|(block, offset)| pread(fd, block, offset) == Ok(size))
+        };
+        Ok(if done { DONE } else { FAILED })
+    }
+}
+
+/// Writes to the console.
+pub(super) fn print(mut bytes: &[u8]) {
+    while !bytes.is_empty()
+        && let Ok(len @ 1..) = write(rustix::stdio::stdout(), bytes)
+    {
+        bytes = &bytes[len..];
+    }
+}
+
+/// Waits for room, as Solo5's guests do not expect a write to fail.
+fn send(net: &OwnedFd, frame: &[u8]) -> u64 {
+    loop {
+        match write(net, frame) {
+            Ok(_) => return DONE,
+            Err(Errno::AGAIN) => _ = poll(&mut [PollFd::new(net, PollFlags::OUT)], None),
+            Err(Errno::MSGSIZE | Errno::INVAL) => return INVALID,
+            Err(_) => return FAILED,
+        }
+    }
+}

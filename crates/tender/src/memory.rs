@@ -1,0 +1,113 @@
+//! A guest's memory. An spt guest's addresses are this process's own, below anything else that is
+//! mapped. An hvt guest's are offsets in a mapping, and each one that it names is checked here.
+
+use std::ffi::c_void;
+use std::ops::Range;
+use std::os::fd::OwnedFd;
+
+use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous};
+
+use crate::Target;
+use crate::boot::Order;
+use crate::image::{LOWEST, Layout};
+use crate::process::Guest;
+
+/// A guest has nothing below this, so a null pointer faults. What is written here is at most 15 KiB.
+pub(crate) const BOOT_INFO: Range<u64> = 0x1_0000..0x1_8000;
+/// Five fields, and room for those that later guests look for, which are zero.
+const BOOT_FIELDS: usize = 16;
+
+/// It stays mapped until the process ends.
+pub(crate) struct Memory<'a> {
+    /// Where the guest's address 0 is in this process.
+    pub base: u64,
+    pub size: u64,
+    pub layout: &'a Layout,
+}
+
+impl Memory<'_> {
+    /// Maps the memory with the image in it. Guests share the image's pages until they write.
+    pub fn load(order: &Order, image: OwnedFd) -> rustix::io::Result<Memory<'_>> {
+        let (layout, size) = (&order.layout, order.memory);
+        let data = ProtFlags::READ | ProtFlags::WRITE;
+        let flags = MapFlags::PRIVATE | MapFlags::NORESERVE;
+        let (start, placing) = match layout.target {
+            Target::Spt => (BOOT_INFO.start, MapFlags::FIXED_NOREPLACE),
+            Target::Hvt => (0, MapFlags::empty()),
+        };
+        // SAFETY: the call takes no range in which anything is mapped already.
+        let mapped =
+            unsafe { mmap_anonymous(at(start), (size - start) as usize, data, flags | placing) }?;
+        let base = mapped.expose_provenance() as u64 - start;
+        for segment in &layout.segments {
+            // A virtual machine's code is only data to this process.
+            let is_spt = layout.target == Target::Spt;
+            let mut access = ProtFlags::empty();
+            access.set(ProtFlags::READ, segment.read || !is_spt);
+            access.set(ProtFlags::WRITE, segment.write);
+            access.set(ProtFlags::EXEC, segment.execute && is_spt);
+            let (filled, zero) = (segment.filled - segment.start, segment.end - segment.filled);
+            let flags = flags | MapFlags::FIXED;
+            // SAFETY: the server has checked that each segment lies within the range just mapped.
+            unsafe {
+                let start = segment.start;
+                mmap(at(base + start), filled as usize, access, flags, &image, start)?;
+                if zero > 0 && access != data {
+                    mmap_anonymous(at(base + segment.filled), zero as usize, access, flags)?;
+                }
+            }
+        }
+        Ok(Memory { base, size, layout })
+    }
+
+    /// Writes what a guest learns at boot: its size, the end of its image, and three fields that
+    /// `rest` makes from the addresses of the command line and the manifest.
+    pub fn write_boot_info(&mut self, guest: &Guest, rest: impl Fn(u64, u64) -> [u64; 3]) {
+        let (manifest, mut fields) = (guest.manifest(), [0; BOOT_FIELDS]);
+        let manifest_at = BOOT_INFO.start + size_of_val(&fields) as u64;
+        let [a, b, c] = rest(manifest_at + manifest.len() as u64, manifest_at);
+        fields[..5].copy_from_slice(&[self.size, self.layout.end, a, b, c]);
+        let fields = fields.map(u64::to_le_bytes);
+        let parts = [fields.as_flattened(), &manifest, guest.order.command_line.as_bytes()];
+        let bytes = parts.concat();
+        self.low(BOOT_INFO)[..bytes.len()].copy_from_slice(&bytes);
+    }
+
+    /// A part of what lies between the boot information and the image, for the tender's own use.
+    pub fn low(&mut self, range: Range<u64>) -> &mut [u8] {
+        assert!(BOOT_INFO.start <= range.start && range.start <= range.end && range.end <= LOWEST);
+        let (start, len) = (at(self.base + range.start), (range.end - range.start) as usize);
+        // SAFETY: that much is always mapped writable, and the guest is not running.
+        unsafe { std::slice::from_raw_parts_mut(start.cast(), len) }
+    }
+
+    /// None unless the guest itself could read all of it.
+    pub fn readable(&self, address: u64, len: u64) -> Option<&[u8]> {
+        if len == 0 {
+            return Some(&[]);
+        }
+        let end = address.checked_add(len)?;
+        let within = |range: Range<u64>| range.start <= address && end <= range.end;
+        // SAFETY: the range is mapped. The guest runs on this thread, so not while it is borrowed.
+        (within(BOOT_INFO) || within(LOWEST..self.size)).then(|| unsafe {
+            std::slice::from_raw_parts(at(self.base + address).cast(), len as usize)
+        })
+    }
+
+    /// None unless the guest itself could write all of it.
+    pub fn writable(&mut self, address: u64, len: u64) -> Option<&mut [u8]> {
+        if len == 0 {
+            return Some(&mut []);
+        }
+        let end = address.checked_add(len).filter(|end| LOWEST <= address && *end <= self.size)?;
+        let mut fixed = self.layout.segments.iter().filter(|it| !it.write);
+        // SAFETY: as in `readable`, and none of the range is mapped read-only.
+        fixed.all(|it| end <= it.start || it.end <= address).then(|| unsafe {
+            std::slice::from_raw_parts_mut(at(self.base + address).cast(), len as usize)
+        })
+    }
+}
+
+fn at(address: u64) -> *mut c_void {
+    std::ptr::with_exposed_provenance_mut(address as usize)
+}

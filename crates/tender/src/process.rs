@@ -1,0 +1,68 @@
+//! What each tender does before it knows which kind of guest it runs.
+
+use std::convert::Infallible;
+use std::os::fd::{AsRawFd, OwnedFd};
+
+use sandbox::{Child, Context, Error, Kind};
+
+use crate::boot::Order;
+use crate::manifest::{self, Properties};
+use crate::{Target, hvt, spt};
+
+/// An order to boot, with its descriptors.
+pub(crate) struct Guest {
+    pub order: Order,
+    pub devices: Vec<(Properties, OwnedFd)>,
+}
+
+/// Runs the launcher of tenders.
+pub fn launcher_main() -> Result<(), Error> {
+    // A huge page would cost each guest 2 MiB for the first byte that it touches.
+    rustix::thread::disable_transparent_huge_pages(true).context("turn huge pages off")?;
+    sandbox::serve(&Kind { namespaces: false, main })
+}
+
+fn main(mut child: Child<'_>) -> i32 {
+    let Err(error) = run(&mut child);
+    let _ = rustix::io::write(&child.channel, format!("tender: {error}\n").as_bytes());
+    1
+}
+
+fn run(child: &mut Child<'_>) -> Result<Infallible, Error> {
+    child.join_cgroup()?;
+    rustix::stdio::dup2_stdout(&child.channel).context("attach the console")?;
+    let events = spt::Events::new()?;
+
+    // A prepared tender waits here.
+    let (order, mut fds) = child.receive::<Order>()?;
+    let is_hvt = order.layout.target == Target::Hvt;
+    if fds.len() != 1 + usize::from(is_hvt) + order.devices.len() {
+        return Err(Error::new("it ran out of descriptors"));
+    }
+    child.limit(order.limits)?;
+    child.drop_root()?;
+    let (image, kvm) = (fds.remove(0), is_hvt.then(|| fds.remove(0)));
+    let devices = order.devices.iter().map(|(_, properties)| *properties).zip(fds).collect();
+    let guest = Guest { order, devices };
+    match kvm {
+        None => spt::run(&guest, image, &events),
+        Some(kvm) => {
+            drop(events);
+            hvt::run(&guest, image, kvm)
+        }
+    }
+}
+
+impl Guest {
+    pub fn manifest(&self) -> Vec<u8> {
+        let named = self.order.devices.iter().zip(&self.devices);
+        manifest::render(named.map(|((name, _), (it, fd))| (&**name, *it, fd.as_raw_fd())))
+    }
+
+    /// Each net device, with its handle.
+    pub fn nets(&self) -> impl Iterator<Item = (&OwnedFd, u64)> {
+        let all = self.devices.iter().zip(1..);
+        all.filter(|((it, _), _)| matches!(it, Properties::Net { .. }))
+            .map(|((_, fd), handle)| (fd, handle))
+    }
+}
