@@ -11,11 +11,13 @@ from data import files, read, reads, scale
 from instances import datasette, many, rate, starts, warm
 from report import Row, chart, table
 from rig import ROOT, Bench
+from summoning import connections, dns, summons
 
 PARTS: dict[str, Callable[[Bench], Iterator[Row]]] = {
     part.__name__: part
     for part in [starts, rate, datasette, warm, many, read, reads, files, scale]
     + [copies, copy_rate, copy_memory, copy_crowd, copy_load, copy_soak]
+    + [dns, summons, connections]
 }
 
 

@@ -74,3 +74,25 @@ def nginx(tiny: Path, folder: Path, workers: int) -> Iterator[int]:
             stack.callback(process.terminate)
         wait_for(lambda: listens(front) and listens(back))
         yield front
+
+
+@contextmanager
+def unbound(folder: Path, name: str) -> Iterator[int]:
+    """The port of unbound, which answers for `name` from local data and refuses all else."""
+    port, file = free_port(), folder / "unbound.conf"
+    file.write_text(f"""server:
+        interface: 127.0.0.1@{port}
+        local-zone: . refuse
+        local-data: "{name}. A 127.0.0.1"
+        module-config: iterator
+        username: ""
+        chroot: ""
+        pidfile: ""
+        verbosity: 0
+    """)
+    with subprocess.Popen([shutil.which("unbound") or "/usr/sbin/unbound", "-d", "-c", file]) as process:
+        try:
+            wait_for(lambda: listens(port))
+            yield port
+        finally:
+            process.terminate()

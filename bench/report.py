@@ -24,6 +24,8 @@ class Row:
         """Above 1 where the target is beaten."""
         if self.target is None:
             return math.inf
+        if self.target == 0:
+            return float(self.value == 0)
         return self.value / self.target if self.higher_is_better else self.target / self.value
 
     def cells(self) -> list[str]:
@@ -32,7 +34,7 @@ class Row:
             target = f"{'≥' if self.higher_is_better else '≤'} {self.target:,g} {self.unit}"
             met = "yes" if self.margin >= 1 else "**no**"
         value = f"{self.value:,.0f}" if self.value >= 1000 else f"{self.value:.3g}"
-        return [self.path, self.ours, self.peer, f"{value} {self.unit}", target, met]
+        return [self.path, self.ours, self.peer, f"{value} {self.unit}".strip(), target.strip(), met]
 
 
 def table(rows: list[Row]) -> str:

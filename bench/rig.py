@@ -37,6 +37,9 @@ class Times:
     def __str__(self) -> str:
         return f"{self.median:.2f} ms (p99 {self.p99:.2f})"
 
+    def fine(self) -> str:
+        return f"{1000 * self.median:.0f} µs (p99 {1000 * self.p99:.0f})"
+
 
 def in_turn(count: int, *takers: Callable[[], float], pause: float = PAUSE) -> list[Times]:
     """Samples each taker in turn, so that a change in the machine's speed falls on all alike."""

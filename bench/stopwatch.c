@@ -18,13 +18,17 @@ static double now(void) {
     return (double)time.tv_sec + (double)time.tv_nsec / 1e9;
 }
 
-/* From connecting to a port on loopback until the answer to `request` begins. */
-double time_request(int port, const char *request) {
-    struct sockaddr_in address = {
+static struct sockaddr_in on_loopback(int port) {
+    return (struct sockaddr_in){
         .sin_family = AF_INET,
         .sin_port = htons((unsigned short)port),
         .sin_addr.s_addr = htonl(INADDR_LOOPBACK),
     };
+}
+
+/* From connecting to a port on loopback until the answer to `request` begins. */
+double time_request(int port, const char *request) {
+    struct sockaddr_in address = on_loopback(port);
     char answer[65536] = {0};
     size_t length = strlen(request);
     int client = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
@@ -35,6 +39,29 @@ double time_request(int port, const char *request) {
     double took = now() - start;
     close(client);
     return answered && memcmp(answer, SUCCESS, strlen(SUCCESS)) == 0 ? took : -1;
+}
+
+/* From sending a DNS query over UDP until its answer, which must be a success with one record. */
+double time_query(int port, const char *query, size_t length) {
+    struct sockaddr_in address = on_loopback(port);
+    struct timeval patience = {.tv_sec = 5};
+    unsigned char answer[512] = {0};
+    int client = socket(AF_INET, SOCK_DGRAM | SOCK_CLOEXEC, 0);
+    setsockopt(client, SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof patience);
+    double start = now();
+    int answered = connect(client, (struct sockaddr *)&address, sizeof address) == 0 &&
+                   send(client, query, length, 0) == (ssize_t)length &&
+                   recv(client, answer, sizeof answer, 0) > 0;
+    double took = now() - start;
+    close(client);
+    return answered && (answer[3] & 15) == 0 && answer[7] == 1 ? took : -1;
+}
+
+/* A query, and then at once a request. */
+double time_summons(int dns_port, const char *query, size_t length, int port, const char *request) {
+    double start = now(), looked_up = time_query(dns_port, query, length), between = now() - start;
+    double answered = looked_up < 0 ? -1 : time_request(port, request);
+    return answered < 0 ? -1 : between + answered;
 }
 
 /* An fsync of a file, after as much has been appended to it as an entry of the audit log holds. */

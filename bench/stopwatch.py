@@ -13,7 +13,8 @@ def library() -> ctypes.CDLL:
         source, built = Path(__file__).with_suffix(".c"), f"{folder}/stopwatch.so"
         subprocess.run(["cc", "-O2", "-shared", "-fPIC", "-o", built, source], check=True)
         loaded = ctypes.CDLL(built)
-    loaded.time_request.restype = loaded.time_command.restype = loaded.time_fsync.restype = ctypes.c_double
+    for name in ["request", "query", "summons", "command", "fsync"]:
+        getattr(loaded, f"time_{name}").restype = ctypes.c_double
     return loaded
 
 
@@ -25,6 +26,15 @@ def checked(seconds: float, what: str) -> float:
 
 def time_request(port: int, request: bytes) -> float:
     return checked(library().time_request(port, request), "a request")
+
+
+def time_query(port: int, query: bytes) -> float:
+    return checked(library().time_query(port, query, ctypes.c_size_t(len(query))), "a query")
+
+
+def time_summons(dns_port: int, query: bytes, port: int, request: bytes) -> float:
+    took = library().time_summons(dns_port, query, ctypes.c_size_t(len(query)), port, request)
+    return checked(took, "a query or the request after it")
 
 
 def time_fsync(descriptor: int) -> float:
