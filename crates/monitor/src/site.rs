@@ -21,9 +21,11 @@ pub struct Site {
 pub struct Host {
     /// Those that speak HTTP, longest path first.
     web: Vec<Arc<App>>,
-    /// Each has a pool, unless it could not be loaded.
-    all: Vec<(Arc<App>, Option<Arc<Pool<Guarded>>>)>,
+    all: Vec<Pooled>,
 }
+
+/// An app and its pool, unless it could not be loaded.
+type Pooled = (Arc<App>, Option<Arc<Pool<Guarded>>>);
 
 pub(crate) struct Served {
     pub app: Arc<App>,
@@ -87,7 +89,7 @@ impl Host {
 
     /// Whether it has apps, and none of them could serve somebody new.
     pub fn is_full(&self) -> bool {
-        let has_room = |(app, pool): &(Arc<App>, Option<Arc<Pool<Guarded>>>)| {
+        let has_room = |(app, pool): &Pooled| {
             pool.as_ref().is_some_and(|pool| pool.has_room(app.route.tcp.is_some()))
         };
         self.has_apps() && !self.all.iter().any(has_room)

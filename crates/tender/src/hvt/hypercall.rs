@@ -2,11 +2,10 @@
 //! holds its arguments and takes its results. Nothing here allocates.
 
 use std::os::fd::OwnedFd;
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::{Errno, pread, pwrite, read, write};
-use rustix::time::{ClockId, clock_gettime};
 
 use super::End;
 use crate::manifest::Properties;
@@ -46,7 +45,8 @@ impl<'a> Hypercalls<'a> {
     pub fn answer(&mut self, port: u16, block: u64) -> Result<(), End> {
         match port {
             WALL_TIME => {
-                let now = Duration::try_from(clock_gettime(ClockId::Realtime)).unwrap_or_default();
+                // The first use of rustix's clock would look for the vDSO, by forbidden system calls.
+                let now = UNIX_EPOCH.elapsed().unwrap_or_default();
                 self.put(block, 0, [now.as_nanos() as u64])
             }
             CONSOLE => {
