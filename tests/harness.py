@@ -209,9 +209,6 @@ class Ppce:
     def run(self, *words, status=0, stdin=""):
         """With bytes as `stdin`, the output is bytes too."""
         command, options = [self.binary, *map(str, words)], {**self.options(), "text": isinstance(stdin, str)}
-        if IN_VM and words[0] not in ("doctor", "check", "leaktest", "serve"):
-            # At a new address, the emulator has to translate the whole program again.
-            command[:0] = ["setarch", "--addr-no-randomize"]
         done = subprocess.run(command, input=stdin, capture_output=True, timeout=120, check=False, **options)
         assert done.returncode == status, done.stdout + done.stderr
         return done
