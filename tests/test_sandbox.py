@@ -129,11 +129,10 @@ def test_seccomp_allows_only_what_is_listed(either):
 
 def test_landlock_stands_behind_the_mounts(either):
     ppce = either.serve({"app": probe()})
-    # The mounts and ids would allow either of these. Only Landlock refuses.
+    # Landlock is asked first. Without it, the lack of a capability would give EPERM.
+    assert ppce.inside("os.mknod('/tmp/device', 0o20600, os.makedev(1, 3))") == failing(errno.EACCES)
     if int(ppce.finding("landlock")["detail"].split()[-1]) >= 6:
         assert ppce.inside("os.kill(1, 0)") == failing(errno.EPERM)
-    else:
-        assert ppce.inside("os.mknod('/tmp/whiteout', 0o20600, 0)") == failing(errno.EACCES)
 
 
 def test_it_reaches_no_host_and_no_sibling(either):

@@ -88,9 +88,12 @@ def test_a_guest_in_ring_zero_gets_no_further_than_its_memory_and_devices(ppce, 
     report = subprocess.check_output(command, text=True)
     ends = re.findall(r"(trying\n.*\n?)^(\w+) ended with (\d+)", report, re.MULTILINE)
     ends = {deed: (int(status), said) for said, deed, status in ends}
-    for (status, why), deeds in DEEDS.items():
-        for deed in deeds.split():
-            assert ends[deed][0] == status and why in ends[deed][1], (deed, ends[deed])
+    assert not [
+        (deed, ends[deed])
+        for (status, why), deeds in DEEDS.items()
+        for deed in deeds.split()
+        if ends[deed][0] != status or why not in ends[deed][1]
+    ]
     assert disk.read_bytes() == bytes(4096)
 
 
