@@ -21,11 +21,11 @@ def configure(ppce, apps, listen="127.0.0.1", **dns):
     ppce.configure(apps, listen=f"{listen}:0", domain=DOMAIN, dns={"listen": f"{listen}:0", **dns})
 
 
-def serve(ppce, apps, **more):
+def serve(ppce, apps, wrapper=(), **more):
     configure(ppce, apps, **more)
     ppce.add_user("alice")
     ppce.add_user("bob")
-    host, port = re.search(r"DNS is at (\S+):(\d+)", ppce.start("serve").log()).groups()
+    host, port = re.search(r"DNS is at (\S+):(\d+)", ppce.start("serve", wrapper=wrapper).log()).groups()
     ppce.dns = host, int(port)
     return ppce
 
@@ -264,11 +264,36 @@ def test_unbound_passes_over_a_node_that_is_full(install):
         held = full.ask("app").instance
         assert full.ask("shared").status == 200 and code(full.dns, query(f"shared.{DOMAIN}")) == NOERROR
         assert [code(node.dns, query()) for node in [full, free]] == [SERVFAIL, NOERROR]
+        assert dig(full.dns, f"app.{DOMAIN}", "TXT")["status"] == "NOERROR"
         with unbound(full.folder, full.dns, free.dns) as resolver:
             answers = {dig(resolver, f"app.{DOMAIN}")["ANSWER"][0].split()[-1] for _ in range(10)}
             assert answers == {free.ip} and curl(free, resolver) == "hello 1"
         full.run("stop", held)
         assert code(full.dns, query()) == NOERROR
+
+
+def test_a_node_that_is_out_of_descriptors_is_full_for_every_app(ppce):
+    serve(ppce, {"app": hello(), "other": hello()}, [program("prlimit"), "--nofile=150"])
+    assert ppce.ask("app").status == 200
+    start = [ppce.binary, "start", "other"]
+    until(lambda: subprocess.run(start, capture_output=True, check=False, **ppce.options()).returncode, 60)
+    assert code(ppce.dns, query()) == SERVFAIL
+    for row in ppce.ps(app="other")[:20]:
+        ppce.run("stop", row["id"])
+    until(lambda: code(ppce.dns, query()) == NOERROR)
+
+
+def test_silent_tcp_clients_leave_room_for_http(ppce):
+    raw = hello(tcp="127.0.0.1:0", allow=["anyone"], per="class")
+    serve(ppce, {"app": hello(), "raw": raw}, [program("prlimit"), "--nofile=150"])
+    with ExitStack() as stack:
+        address = ppce.address_of("raw")
+        for _ in range(60):
+            with suppress(ConnectionResetError):
+                stack.enter_context(socket.create_connection(address))
+        until(lambda: code(ppce.dns, query(f"raw.{DOMAIN}")) == SERVFAIL)
+        assert code(ppce.dns, query()) == NOERROR and ppce.ask("app").status == 200
+    until(lambda: code(ppce.dns, query(f"raw.{DOMAIN}")) == NOERROR)
 
 
 def test_names_follow_reloads_and_registrations(ppce):
@@ -287,7 +312,7 @@ def test_names_follow_reloads_and_registrations(ppce):
     ppce.configure({}, domain=DOMAIN, dns={"listen": "127.0.0.2:0"})
     assert "`dns.listen` has changed" in ppce.run("reload").stderr
     ppce.configure({}, domain=DOMAIN)
-    ppce.run("reload")
+    assert "`[dns]` is gone" in ppce.run("reload").stderr
     assert dig(ppce.dns, f"new.{DOMAIN}", "+tcp")["status"] == "REFUSED"
 
 
@@ -301,9 +326,14 @@ def test_wrong_settings_are_named(ppce):
         ({"listen": 5353, "nameservers": {"ns.example": ["192.0.2.1"]}}, "is not in"),
         ({"listen": 5353, "nameservers": {"app.localhost": ["192.0.2.1"]}}, "is a name server"),
         ({"listen": 5353, "rate": 0}, "out of range"),
+        ({"listen": 5353, "ttl": "5sss"}, "dns.ttl"),
+        ({"listen": 5353, "nameservers": {"localhost": ["192.0.2.1"]}}, "own addresses"),
+        ({"listen": 8080}, "has that port already"),
     ]:
-        ppce.configure({"app": hello()}, listen="0.0.0.0:0", dns=dns)
+        ppce.configure({"app": hello()}, listen="0.0.0.0:8080", dns=dns)
         assert expected in ppce.run("check", status=2).stderr, dns
+    ppce.configure({}, dns={"listen": "192.0.2.1"})
+    assert "no address to answer with" in ppce.run("check", status=2).stderr
     with socket.create_server(("127.0.0.1", 0)) as holder:
         ppce.configure({}, dns={"listen": holder.getsockname()[1]})
         assert "for DNS: Address already in use" in ppce.run("serve", status=1).stderr

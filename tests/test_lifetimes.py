@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from harness import UPGRADE, alive, cgroups_named, closes, descendants, hello, probe, until
+from harness import SLOWNESS, UPGRADE, alive, cgroups_named, closes, descendants, hello, probe, until
 
 KINDS = pytest.mark.parametrize("kind", [probe, hello])
 
@@ -68,8 +68,8 @@ def test_first_requests_at_once_share_an_instance_and_arrive_once(ppce):
 def test_a_slow_start_is_awaited_and_a_stuck_one_is_given_up(ppce):
     ppce.serve(
         {
-            "slow": probe(env={"DELAY": "20"}),
-            "stuck": probe(env={"DELAY": "999"}, start_timeout="3s"),
+            "slow": probe(env={"DELAY": str(17 + 3 * SLOWNESS)}),
+            "stuck": probe(env={"DELAY": "999"}, start_timeout=f"{3 * SLOWNESS}s"),
             "quick": probe(),
         }
     )
@@ -196,10 +196,10 @@ def test_a_busy_instance_is_not_idle(ppce):
 
 
 def test_nothing_outlives_max_age(ppce):
-    ppce.serve({"app": probe(max_age="3s")})
+    ppce.serve({"app": probe(max_age=f"{3 * SLOWNESS}s")})
     ppce.inside("subprocess.Popen(['sh', '-c', 'trap \"\" TERM; sleep 999'])")
     stream, [row] = ppce.stream("app", "/socket", "alice", UPGRADE), ppce.ps()
-    assert closes(stream, 4)
+    assert closes(stream, 4 * SLOWNESS)
     until(lambda: not alive(row["pid"]), 1.5)
     assert ppce.ask("app").instance != row["id"]
 

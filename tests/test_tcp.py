@@ -149,6 +149,8 @@ def test_an_address_that_is_taken_refuses_the_change_and_spares_other_apps(ppce)
         assert "already in use" in ppce.run(*add, f"tcp={other}", status=2).stderr
         ppce.configure({"app": lines(tcp=other)})
         assert "already in use" in ppce.run("reload", status=2).stderr
+    ppce.configure({"app": lines(tcp=taken.replace("127.0.0.1", "[::ffff:127.0.0.1]"))})
+    assert "restart ppce to move it" in ppce.run("reload", status=2).stderr
     assert echoes(begin(ppce.address_of("app"), b"echo"))
     ppce.run(*add, f"tcp={other}")
     client = socket.create_connection(ppce.address_of("more"), timeout=30)

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 
 use crate::spec::{DnsSpec, Text};
-use crate::{Config, Invalid, app, names, units};
+use crate::{Config, Invalid, app, names, tcp, units};
 
 const PORT: u16 = 53;
 /// Of addresses for one name, and of name servers.
@@ -35,11 +35,19 @@ impl Dns {
                     Invalid::new("listen", message).help("\"0.0.0.0:53\" is every IPv4 address")
                 })?,
         };
+        if tcp::clash(listen, config.listen) {
+            return Err(Invalid::new("listen", "the file's `listen` has that port already")
+                .help("choose another"));
+        }
         let addresses = match &spec.addresses {
             Some(written) => addresses("addresses", written)?,
             None => {
-                let own = [config.listen.ip(), listen.ip()];
-                own.into_iter().filter(|it| !it.is_unspecified()).take(1).collect()
+                let own =
+                    [config.listen.ip(), listen.ip()].into_iter().find(|it| !it.is_unspecified());
+                // A client that asks from elsewhere would be sent to itself.
+                own.filter(|it| !it.is_loopback() || listen.ip().is_loopback())
+                    .into_iter()
+                    .collect()
             }
         };
         if addresses.is_empty() {
@@ -50,9 +58,20 @@ impl Dns {
             Some(written) => nameservers(written, &config.domain)?,
             None => [(config.domain.clone(), addresses.clone())].into(),
         };
+        if nameservers.get(&config.domain).is_some_and(|own| *own != addresses) {
+            return Err(Invalid::new(
+                "nameservers",
+                "the domain's own addresses are in `addresses`",
+            )
+            .help("give the same here, or give the server a name below the domain"));
+        }
         // A resolver's cache counts in seconds, and DNS is written without the unit elsewhere.
         let ttl = match spec.ttl {
-            Some(Text(text)) if let Ok(seconds) = text.trim_end_matches('s').parse() => seconds,
+            Some(Text(text))
+                if let Ok(seconds) = text.strip_suffix('s').unwrap_or(&text).parse() =>
+            {
+                seconds
+            }
             text => units::duration("ttl", text.as_ref(), 5)?.as_secs(),
         };
         if ttl > MAX_TTL {

@@ -43,11 +43,7 @@ pub(crate) fn check(app: &App, config: &Config) -> Result<(), Invalid> {
             "if all who reach that address may use it, set allow = [\"anyone\"]",
         );
     }
-    let clashes = |other: SocketAddr| {
-        let (ours, theirs) = (address.ip(), other.ip());
-        let overlap = ours == theirs || ours.is_unspecified() || theirs.is_unspecified();
-        address.port() != 0 && address.port() == other.port() && overlap
-    };
+    let clashes = |other| clash(address, other);
     let holder = match config.apps.values().find(|it| it.route.tcp.is_some_and(clashes)) {
         Some(other) => format!("app {:?}", other.name),
         None if clashes(config.listen) => "`listen`".to_owned(),
@@ -55,4 +51,11 @@ pub(crate) fn check(app: &App, config: &Config) -> Result<(), Invalid> {
         None => return Ok(()),
     };
     Err(Invalid::new("tcp", format!("{holder} has that port already")).help("choose another"))
+}
+
+/// Whether only one of the two can be listened on.
+pub(crate) fn clash(one: SocketAddr, other: SocketAddr) -> bool {
+    let (ours, theirs) = (one.ip().to_canonical(), other.ip().to_canonical());
+    let overlap = ours == theirs || ours.is_unspecified() || theirs.is_unspecified();
+    one.port() != 0 && one.port() == other.port() && overlap
 }

@@ -27,7 +27,7 @@ use bytes::Bytes;
 use http::{Request, Response};
 use http_body_util::combinators::UnsyncBoxBody;
 use monitor::{Monitor, log};
-use rustix::process::{Resource, getrlimit};
+use rustix::io::Errno;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 
@@ -62,16 +62,15 @@ impl Gateway {
 
     /// Serves until `stop`, and then lets the requests in flight finish.
     pub async fn serve(self: Arc<Self>, listener: TcpListener, stop: impl Future<Output = ()>) {
-        // Each may hold a second descriptor to an instance, and instances need theirs.
-        let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-        let most = (descriptors / 3).clamp(16, 1 << 20) as u32;
+        let most = monitor::max_connections();
         let room = Arc::new(Semaphore::new(most as usize));
         let ports = tokio::spawn(self.clone().serve_ports(room.clone()));
-        let (gateway, places) = (self.clone(), room.clone());
-        let accepting = tokio::spawn(accept(listener, places, move |socket, peer, place| {
-            let shared = gateway.clone();
-            gateway.threads.serve(socket, move |it| connection::serve(shared, it, peer, place));
-        }));
+        let (gateway, monitor, places) = (self.clone(), self.monitor.clone(), room.clone());
+        let accepting =
+            tokio::spawn(accept(monitor, listener, places, move |socket, peer, place| {
+                let shared = gateway.clone();
+                gateway.threads.serve(socket, move |it| connection::serve(shared, it, peer, place));
+            }));
         stop.await;
         accepting.abort();
         ports.abort();
@@ -82,6 +81,7 @@ impl Gateway {
 
 /// Hands on each connection with a place in `room`, and waits while there is none.
 async fn accept(
+    monitor: Arc<Monitor>,
     listener: TcpListener,
     room: Arc<Semaphore>,
     serve: impl Fn(TcpStream, SocketAddr, OwnedSemaphorePermit),
@@ -98,6 +98,11 @@ async fn accept(
             // Its app is gone.
             Err(error) if error.kind() == std::io::ErrorKind::InvalidInput => return,
             Err(error) => {
+                if let Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM) =
+                    Errno::from_io_error(&error)
+                {
+                    monitor.note_shortage();
+                }
                 if !std::mem::replace(&mut failing, true) {
                     log(format_args!("error: cannot accept a connection: {error}"));
                 }

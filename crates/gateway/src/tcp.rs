@@ -70,7 +70,7 @@ impl Gateway {
         app: Arc<App>,
         room: Arc<Semaphore>,
     ) {
-        crate::accept(listener, room, |socket, _, place| {
+        crate::accept(self.monitor.clone(), listener, room, |socket, _, place| {
             let (monitor, app) = (self.monitor.clone(), app.clone());
             self.threads.serve(socket, async move |socket| {
                 serve(&monitor, &app.name, socket).await;
@@ -86,6 +86,7 @@ impl Gateway {
 async fn serve(monitor: &Monitor, app: &str, mut client: TcpStream) {
     let revoked = Arc::new(Revoked::default());
     let talk = async {
+        let _place = monitor.place_over_tcp().ok_or(io::ErrorKind::ConnectionRefused)?;
         let opened = monitor.open(None, (app, "/"), revoked.clone(), true, |_| false).await;
         // If the app has just become one that speaks HTTP, it trusts headers that nobody would check.
         let Some((permit, Way::New(stream) | Way::Waiting(stream))) =

@@ -82,6 +82,9 @@ impl Monitor {
         if file.dns.as_ref().is_some_and(|dns| Some(dns.listen) != applied.dns_listen) {
             warnings.push("`dns.listen` has changed, which takes a restart".to_owned());
         }
+        if file.dns.is_none() && applied.dns_listen.is_some() {
+            warnings.push("`[dns]` is gone: each query is refused until a restart".to_owned());
+        }
         let registered = applied.registered.as_deref().unwrap_or_default();
         self.install(&file, registered, Occasion::Reload, applied.closing).await?;
         self.recorder.note(by.manages("reload", file.file.to_string_lossy()));
@@ -214,7 +217,15 @@ pub(crate) fn port(app: &App, old: &Site) -> Result<Option<Arc<Port>>, config::I
     });
     match kept {
         Some((_, port)) => Ok(Some(port.clone())),
-        None => Port::open(&app.name, address).map(|port| Some(Arc::new(port))),
+        None => Port::open(&app.name, address).map(|port| Some(Arc::new(port))).map_err(|error| {
+            match old.ports().find(|(_, port)| port.address.port() == address.port()) {
+                Some((holder, _)) => error.help(format!(
+                    "app {:?} has that port at another address; restart ppce to move it",
+                    holder.name
+                )),
+                None => error,
+            }
+        }),
     }
 }
 

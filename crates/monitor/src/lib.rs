@@ -15,6 +15,7 @@ mod port;
 mod recorder;
 mod revoke;
 mod rights;
+mod room;
 mod site;
 
 use std::collections::BTreeSet;
@@ -35,6 +36,7 @@ pub use guard::{Callee, Counts, Edit, Fault, Guard, Line, Place, Shelf, Traffic,
 pub use known::Cut;
 pub use manage::{Error, Hold, InstanceInfo};
 pub use port::{Port, listen, remedy};
+pub use room::max_connections;
 pub use runtime::{Knock, Stream, log};
 pub use scheduler::{FailureKind, Id, State};
 pub use site::Site;
@@ -57,6 +59,8 @@ pub struct Monitor {
     recorder: Recorder,
     outputs: outputs::Outputs,
     writing: Arc<Semaphore>,
+    /// A place for each connection to an app with `tcp`.
+    over_tcp: Arc<Semaphore>,
     /// Each instance passes it before it is asked to end.
     ending: Arc<tokio::sync::RwLock<()>>,
     /// A request is admitted and claims its instance under one hold of this lock, so no change can
@@ -114,6 +118,7 @@ impl Monitor {
             store,
             host,
             scheduler: Scheduler::default(),
+            over_tcp: Arc::new(Semaphore::new(room::max_over_tcp())),
             doorman,
             recorder,
             outputs: outputs::Outputs::default(),

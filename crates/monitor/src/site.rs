@@ -87,17 +87,13 @@ impl Host {
         !self.all.is_empty()
     }
 
-    /// Whether it has apps, and none of them could serve somebody new.
-    pub fn is_full(&self) -> bool {
-        let has_room = |(app, pool): &Pooled| {
-            pool.as_ref().is_some_and(|pool| pool.has_room(app.route.tcp.is_some()))
-        };
-        self.has_apps() && !self.all.iter().any(has_room)
+    /// Those of its apps that could be loaded.
+    pub(crate) fn pools(&self) -> impl Iterator<Item = (&App, &Arc<Pool<Guarded>>)> {
+        self.all.iter().filter_map(|(app, pool)| Some((&**app, pool.as_ref()?)))
     }
 
     /// Starts a spare for each of its apps that has scaled to zero. A home needs a user.
     pub fn wake(&self) {
-        let homeless = self.all.iter().filter(|(app, _)| !app.keeps_home());
-        homeless.filter_map(|(_, pool)| pool.as_ref()).for_each(Pool::wake);
+        self.pools().filter(|(app, _)| !app.keeps_home()).for_each(|(_, pool)| pool.wake());
     }
 }

@@ -9,6 +9,7 @@ mod instance;
 mod life;
 mod pool;
 mod runtime;
+mod shortage;
 mod spares;
 
 use std::collections::BTreeMap;
@@ -19,15 +20,17 @@ use parking_lot::Mutex;
 pub use instance::{Id, Instance, Lease, State};
 pub use pool::{Pool, Refused, Settings};
 pub use runtime::{Ending, Failure, FailureKind, Machine, Runtime};
+pub use shortage::Shortage;
 
 /// A pool for each app.
 pub struct Scheduler<R: Runtime> {
     pools: Mutex<BTreeMap<String, Arc<Pool<R>>>>,
+    pub shortage: Arc<Shortage>,
 }
 
 impl<R: Runtime> Default for Scheduler<R> {
     fn default() -> Self {
-        Scheduler { pools: Mutex::default() }
+        Scheduler { pools: Mutex::default(), shortage: Arc::default() }
     }
 }
 
@@ -36,7 +39,9 @@ impl<R: Runtime> Scheduler<R> {
     /// their requests and end, and new requests get new ones.
     pub fn serve(&self, app: &str, runtime: Arc<R>, settings: Settings) -> Arc<Pool<R>> {
         let mut pools = self.pools.lock();
-        let pool = pools.entry(app.to_owned()).or_insert_with(|| Pool::new(app, settings));
+        let pool = pools
+            .entry(app.to_owned())
+            .or_insert_with(|| Pool::new(app, settings, self.shortage.clone()));
         pool.configure(Some(runtime), settings);
         pool.clone()
     }

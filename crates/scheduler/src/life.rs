@@ -68,6 +68,7 @@ impl<R: Runtime> Instance<R> {
     async fn serve(&self, machine: &R::Machine) {
         self.clock.lock().last_used = Instant::now();
         let _ = self.started.set(Ok(()));
+        self.pool.shortage.clear();
         if self.owner().is_none() {
             self.pool.refill(&mut self.pool.state.lock());
         }
@@ -129,8 +130,10 @@ impl<R: Runtime> Instance<R> {
         pool.retire(self);
         if !self.clock.lock().ending {
             pool.fail(self);
-            pool.spares.exhausted = kind == FailureKind::Exhausted;
             drop(pool);
+            if kind == FailureKind::Exhausted {
+                self.pool.shortage.note();
+            }
             runtime.report(&message);
         }
         let _ = self.started.set(Err(Failure { kind, message }));

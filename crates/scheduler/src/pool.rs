@@ -11,7 +11,7 @@ use tokio::time::Instant;
 
 use crate::backoff::Backoff;
 use crate::spares::Spares;
-use crate::{Id, Instance, Lease, Runtime, life};
+use crate::{Id, Instance, Lease, Runtime, Shortage, life};
 
 /// Keys that are remembered as failing. One for each user of the app is the most that can arise.
 const MAX_BACKOFFS: usize = 100_000;
@@ -45,6 +45,7 @@ pub enum Refused {
 pub struct Pool<R: Runtime> {
     pub(crate) app: String,
     pub(crate) state: Mutex<Members<R>>,
+    pub(crate) shortage: Arc<Shortage>,
     freed: Notify,
 }
 
@@ -61,7 +62,7 @@ pub(crate) struct Members<R: Runtime> {
 }
 
 impl<R: Runtime> Pool<R> {
-    pub(crate) fn new(app: &str, settings: Settings) -> Arc<Pool<R>> {
+    pub(crate) fn new(app: &str, settings: Settings, shortage: Arc<Shortage>) -> Arc<Pool<R>> {
         let (all, by_key, per_user, backoffs) = Default::default();
         let members = Members {
             runtime: None,
@@ -72,7 +73,12 @@ impl<R: Runtime> Pool<R> {
             per_user,
             backoffs,
         };
-        Arc::new(Pool { app: app.to_owned(), state: Mutex::new(members), freed: Notify::new() })
+        Arc::new(Pool {
+            app: app.to_owned(),
+            state: Mutex::new(members),
+            shortage,
+            freed: Notify::new(),
+        })
     }
 
     /// The instance with the admitted key: the one that there is, or a spare, or a new one. It may
@@ -153,7 +159,7 @@ impl<R: Runtime> Pool<R> {
     /// If instances are about to make room, waits for one to go. False if none is ending.
     pub async fn room(&self) -> bool {
         let freed = self.freed.notified();
-        let ending = self.state.lock().is_freeing();
+        let ending = self.state.lock().all.values().any(|it| it.state() == crate::State::Ending);
         if ending {
             freed.await;
         }
@@ -171,11 +177,10 @@ impl<R: Runtime> Pool<R> {
         if matches!(by_key.keys().next(), Some(Key::Class(_))) {
             return true;
         }
-        let starved = spares.exhausted && spares.backoff.wait(Instant::now()).is_some();
         let visitors = per_user.get(&None).filter(|_| is_visitor);
         let within_caps = visitors.is_none_or(|held| *held < settings.max_per_user)
             && (all.len() < settings.max_instances || !spares.is_empty());
-        !starved && (within_caps || state.is_freeing())
+        within_caps && !self.shortage.lasts()
     }
 
     pub(crate) fn instances(&self) -> Vec<Arc<Instance<R>>> {
@@ -241,13 +246,9 @@ impl<R: Runtime> Members<R> {
         Ok(instance)
     }
 
-    /// Whether any instance takes requests, or will once it has started.
-    pub fn is_awake(&self) -> bool {
-        !self.spares.is_empty() || !self.by_key.is_empty()
-    }
-
-    fn is_freeing(&self) -> bool {
-        self.all.values().any(|it| it.state() == crate::State::Ending)
+    /// Whether any instance takes its owner's requests, or will once it has started.
+    pub fn has_owned(&self) -> bool {
+        !self.by_key.is_empty()
     }
 
     /// Sends no further request to an instance.

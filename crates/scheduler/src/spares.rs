@@ -22,8 +22,6 @@ pub(crate) struct Spares<R: Runtime> {
     /// Oldest first.
     queue: VecDeque<Arc<Instance<R>>>,
     pub backoff: Backoff,
-    /// Whether the last failure was for want of processes, descriptors or memory.
-    pub exhausted: bool,
     refill_planned: bool,
     /// How many demand has added to the app's `spares`. While there are any, a task lowers it.
     added: usize,
@@ -34,7 +32,7 @@ pub(crate) struct Spares<R: Runtime> {
 impl<R: Runtime> Spares<R> {
     pub fn new() -> Self {
         let (queue, backoff) = Default::default();
-        Spares { queue, backoff, exhausted: false, refill_planned: false, added: 0, missed: false }
+        Spares { queue, backoff, refill_planned: false, added: 0, missed: false }
     }
 
     fn wanted(&self, settings: &Settings) -> usize {
@@ -67,9 +65,12 @@ impl<R: Runtime> Pool<R> {
     }
 
     /// Starts such a spare if the app has no instance that could take a request, and is not failing.
+    /// One that is there already gets its whole idle time again.
     pub fn wake(self: &Arc<Self>) {
         let mut state = self.state.lock();
-        if !state.is_awake() && state.spares.backoff.wait(Instant::now()).is_none() {
+        if let Some(spare) = state.spares.queue.front() {
+            spare.clock.lock().last_used = Instant::now();
+        } else if !state.has_owned() && state.spares.backoff.wait(Instant::now()).is_none() {
             let _ = self.launch_spare(&mut state, true);
         }
     }

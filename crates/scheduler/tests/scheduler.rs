@@ -221,8 +221,20 @@ async fn a_machine_that_is_exhausted_has_no_room_until_it_is_tried_again() {
         sleep(SECOND / 1000).await;
     }
     assert!(!rig.pool.has_room(false) && rig.fake.launched.load(SeqCst) == 3);
-    sleep(SECOND).await;
-    assert!(rig.pool.has_room(false));
+    let other = rig.scheduler.serve("other", Arc::new(Fake::default()), SETTINGS);
+    assert!(!other.has_room(false));
+    sleep(5 * SECOND).await;
+    assert!(rig.pool.has_room(false) && other.has_room(false));
+}
+
+#[tokio::test(start_paused = true)]
+async fn each_look_up_renews_the_spare() {
+    let rig = Rig::new(Fake::default(), SETTINGS);
+    for _ in 0..3 {
+        rig.pool.wake();
+        sleep(SETTINGS.idle - SECOND).await;
+    }
+    assert_eq!((rig.count(State::Spare), rig.fake.launched.load(SeqCst)), (1, 1));
 }
 
 #[tokio::test(start_paused = true)]

@@ -93,7 +93,7 @@ impl Shared {
         let query = Query::parse(bytes)?;
         let (answer, wakes) = match &query.question {
             _ if carrier == Carrier::Slip => (zone::Answer::default(), None),
-            Ok(question) => zone::look_up(&self.monitor.site(), question),
+            Ok(question) => zone::look_up(&self.monitor, question),
             Err(Unfit(code)) => (zone::Answer::failure(*code), None),
         };
         Some(Reply { bytes: query.respond(&answer, carrier)?, wakes })

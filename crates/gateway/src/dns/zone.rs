@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use config::Dns;
 use domain::base::iana::{Class, OptRcode, Rtype};
-use monitor::Site;
+use monitor::Monitor;
 
 use super::message::Question;
 
@@ -36,7 +36,8 @@ impl Answer {
 }
 
 /// The answer, and the name if its apps are to be woken.
-pub(super) fn look_up(site: &Site, question: &Question) -> (Answer, Option<String>) {
+pub(super) fn look_up(monitor: &Monitor, question: &Question) -> (Answer, Option<String>) {
+    let site = monitor.site();
     let (Question { name, kind, class }, domain) = (question, &site.config.domain);
     let is_ours = Dns::is_within(name, domain)
         && matches!(*class, Class::IN | Class::ANY)
@@ -45,7 +46,8 @@ pub(super) fn look_up(site: &Site, question: &Question) -> (Answer, Option<Strin
         return (Answer::failure(OptRcode::REFUSED), None);
     };
     let (host, is_apex) = (site.host(name), name == domain);
-    if host.is_some_and(|host| host.is_full()) {
+    let wants_address = matches!(*kind, Rtype::A | Rtype::AAAA | Rtype::ANY);
+    if wants_address && host.is_some_and(|host| monitor.is_full(host)) {
         return (Answer::failure(OptRcode::SERVFAIL), None);
     }
     let has_apps = host.is_some_and(|host| host.has_apps());
@@ -62,7 +64,6 @@ pub(super) fn look_up(site: &Site, question: &Question) -> (Answer, Option<Strin
         Rtype::SOA if is_apex => vec![soa()],
         Rtype::NS if is_apex => {
             for (server, addresses) in &dns.nameservers {
-                let addresses = if server == domain { &dns.addresses } else { addresses };
                 answer.glue.extend(addresses.iter().map(|it| (server.clone(), Data::Address(*it))));
             }
             dns.nameservers.keys().cloned().map(Data::NameServer).collect()
