@@ -188,7 +188,7 @@ class Ppce:
     """One installation, in a folder of its own."""
 
     # Settings for each Linux server that keeps no home.
-    extra = {}
+    extra = {"start_timeout": "10m"} if IN_VM else {}
 
     def __init__(self, binary, folder, uid=None):
         self.binary, self.folder, self.uid = binary, folder, uid
@@ -209,7 +209,9 @@ class Ppce:
     def run(self, *words, status=0, stdin=""):
         """With bytes as `stdin`, the output is bytes too."""
         command, options = [self.binary, *map(str, words)], {**self.options(), "text": isinstance(stdin, str)}
-        done = subprocess.run(command, input=stdin, capture_output=True, timeout=120, check=False, **options)
+        done = subprocess.run(
+            command, input=stdin, capture_output=True, timeout=120 * SLOWNESS, check=False, **options
+        )
         assert done.returncode == status, done.stdout + done.stderr
         return done
 
@@ -304,7 +306,7 @@ class Ppce:
 
     def send(self, app, path, user="alice", method="GET", headers=None):
         """Sends the head of a request, and returns the socket."""
-        stream = socket.create_connection((self.ip, self.port), timeout=30)
+        stream = socket.create_connection((self.ip, self.port), timeout=30 * SLOWNESS)
         lines = "".join(f"{name}: {value}\r\n" for name, value in self.headers(app, user, headers).items())
         stream.sendall(f"{method} {path} HTTP/1.1\r\n{lines}\r\n".encode())
         return stream

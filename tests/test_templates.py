@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
-from harness import copied, descendants, name_of, stat, until
+from harness import SLOWNESS, copied, descendants, name_of, stat, until
 
 
 def templates(ppce):
@@ -77,7 +77,7 @@ def test_a_reload_brings_new_code_with_no_request_lost(unprivileged):
 def test_the_old_template_serves_while_the_new_code_is_broken(unprivileged, by):
     code = unprivileged.folder / "apps/module.py"
     code.write_text("word = 'old'")
-    ages = {"max_age": "3s", "max_spares": 0} if by == "age" else {}
+    ages = {"max_age": f"{3 * SLOWNESS}s", "max_spares": 0} if by == "age" else {}
     ppce = unprivileged.serve({"app": copied("from module import word", per="request", **ages)})
     assert ppce.inside("result = word") == "old"
     with requests_going(ppce):
@@ -106,7 +106,7 @@ def test_a_template_whose_open_file_is_replaced_is_too(unprivileged):
 
 def test_a_template_is_renewed_at_max_age(unprivileged):
     ppce = unprivileged.serve(
-        {"app": copied("born = time.time()", per="request", max_age="3s", max_spares=0)}
+        {"app": copied("born = time.time()", per="request", max_age=f"{3 * SLOWNESS}s", max_spares=0)}
     )
     first = ppce.inside("result = born")
     with requests_going(ppce):
