@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
-from harness import SLOWNESS, copied, descendants, name_of, stat, until
+from harness import IN_VM, SLOWNESS, copied, descendants, name_of, stat, until
 
 
 def templates(ppce):
@@ -29,7 +29,8 @@ def requests_going(ppce):
 
     def ask(_):
         answers = []
-        while not over.is_set():
+        # In an emulator, clients that never rest leave no time for making a template.
+        while not over.wait(5 if IN_VM else 0):
             answers.append(ppce.ask("app", "/echo", method="POST", body="x"))
         return answers
 
