@@ -8,7 +8,7 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from harness import closes, hello, probe, program, until
+from harness import hello, probe, program, until
 
 OPEN = {"tcp": "127.0.0.1:0", "allow": ["anyone"]}
 
@@ -131,7 +131,9 @@ def test_a_reload_loses_no_connection_and_a_change_of_rights_cuts_it(ppce):
         assert all(talks.result()) and echoes(held)
     ppce.configure({"app": probe()})
     ppce.run("reload")
-    assert closes(held, 10) and ppce.ask("app").status == 200
+    with pytest.raises(ConnectionResetError):
+        held.recv(1)
+    assert ppce.ask("app").status == 200
     with pytest.raises(ConnectionRefusedError):
         socket.create_connection(address)
 

@@ -85,7 +85,7 @@ def test_a_guest_in_ring_zero_gets_no_further_than_its_memory_and_devices(ppce, 
     script = f"""ip tuntap add tap0 mode tap
         for deed in {names}; do {boot} -- $deed; echo "$deed ended with $?"; done"""
     command = [program("unshare"), "--net", *["--map-root-user"] * (not IS_ROOT), "sh", "-c", script]
-    report = subprocess.check_output(command, text=True)
+    report = subprocess.check_output(command, errors="replace")
     ends = re.findall(r"(trying\n.*\n?)^(\w+) ended with (\d+)", report, re.MULTILINE)
     ends = {deed: (int(status), said) for said, deed, status in ends}
     assert not [
