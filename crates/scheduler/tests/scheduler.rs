@@ -194,13 +194,14 @@ async fn a_start_that_takes_too_long_is_given_up() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn waking_starts_one_spare_which_ends_when_idle_however_often_it_is_woken() {
+async fn waking_starts_one_spare_which_ends_when_it_has_not_been_woken_for_its_idle_time() {
     let settings = Settings { max_instances: 2, ..SETTINGS };
     let rig = Rig::new(Fake { start: SECOND, ..Fake::default() }, settings);
-    for _ in 0..60 {
+    for _ in 0..90 {
         rig.pool.wake();
         sleep(SECOND).await;
     }
+    sleep(58 * SECOND).await;
     assert_eq!((rig.fake.launched.load(SeqCst), rig.count(State::Spare)), (1, 1));
     sleep(2 * SECOND).await;
     assert!(rig.scheduler.instances().is_empty());
@@ -225,16 +226,6 @@ async fn a_machine_that_is_exhausted_has_no_room_until_it_is_tried_again() {
     assert!(!other.has_room(false));
     sleep(5 * SECOND).await;
     assert!(rig.pool.has_room(false) && other.has_room(false));
-}
-
-#[tokio::test(start_paused = true)]
-async fn each_look_up_renews_the_spare() {
-    let rig = Rig::new(Fake::default(), SETTINGS);
-    for _ in 0..3 {
-        rig.pool.wake();
-        sleep(SETTINGS.idle - SECOND).await;
-    }
-    assert_eq!((rig.count(State::Spare), rig.fake.launched.load(SeqCst)), (1, 1));
 }
 
 #[tokio::test(start_paused = true)]
