@@ -9,17 +9,14 @@ from qemu import ACCOUNTS, machine, pytest_in
 # One or two tests for each thing that depends on the kernel.
 SELECTION = [
     "tests/vm",
-    "tests/test_sandbox.py::test_it_has_namespaces_of_its_own_and_no_privilege",
-    "tests/test_sandbox.py::test_its_root_is_minimal_and_read_only[cold-as oneself]",
+    "tests/test_sandbox.py::test_it_has_namespaces_of_its_own_and_no_privilege[cold-as oneself]",
     "tests/test_sandbox.py::test_seccomp_allows_only_what_is_listed[cold-as oneself]",
-    "tests/test_sandbox.py::test_landlock_stands_behind_the_mounts",
+    "tests/test_sandbox.py::test_landlock_stands_behind_the_mounts[copy-as oneself]",
     "tests/test_sandbox.py::test_an_instance_that_passes_its_memory_ends_alone",
     "tests/test_sandbox.py::test_a_fork_bomb_stops_at_the_process_limit[cold-as oneself]",
     "tests/test_sandbox.py::test_cpu_is_limited[cold]",
     "tests/test_lifetimes.py::test_nothing_outlives_a_killed_server",
-    "tests/test_files.py::test_ordinary_habits_work",
     "tests/test_files.py::test_writing_follows_the_write_rule_up_to_the_close",
-    "tests/test_copy_objects.py::test_what_one_copy_writes_the_next_does_not_see",
     "tests/test_copy_objects.py::test_descriptors_and_files_are_as_the_template_left_them",
     "tests/test_copy_objects.py::test_a_copy_has_no_way_to_its_template_or_to_ppce",
 ]
