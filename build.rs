@@ -11,12 +11,18 @@ const BUILT_IN: [&str; 6] =
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     let out = PathBuf::from(env::var("OUT_DIR")?);
     for (target, features) in [("spt", ""), ("hvt", "ppce-guest/hvt")] {
+        let built = |name| out.join(format!("{name}.{target}"));
+        // Clippy has a folder of its own, and needs only the files to be there.
+        if cfg!(clippy) {
+            BUILT_IN.into_iter().try_for_each(|name| std::fs::write(built(name), []))?;
+            continue;
+        }
         if !cargo(&out.join("target"))?.args(["--features", features]).status()?.success() {
             return Err("the built-in unikernels failed to build".into());
         }
         for name in BUILT_IN {
             let image = out.join("target/x86_64-unknown-linux-gnu/release/examples").join(name);
-            std::fs::copy(image, out.join(format!("{name}.{target}")))?;
+            std::fs::copy(image, built(name))?;
         }
     }
     for path in [

@@ -51,7 +51,7 @@ impl Control {
         let file = config.file.display();
         let absent = || {
             Error::failed(format!(
-                "no server is running for {file}\n  help: start one with `ppce serve`"
+                "no server is running for {file}\n  help: start one with `ppce serve`; if `state` has changed, restart the one that runs"
             ))
         };
         Control::find(config).await?.ok_or_else(absent)
@@ -59,10 +59,13 @@ impl Control {
 
     /// Has a running server take up a change to the store before this returns.
     pub async fn sync(config: &Config) -> Result<(), Error> {
-        match Control::find(config).await? {
-            Some(control) => control.send(Method::POST, "/control/sync", &()).await.map(drop),
-            None => Ok(()),
+        let Some(control) = Control::find(config).await? else { return Ok(()) };
+        for node in control.ask::<Vec<String>>(Method::POST, "/control/sync", &()).await? {
+            note!(
+                "warning: node {node:?} has not confirmed; within its lease it takes up all changes, or stops serving"
+            );
         }
+        Ok(())
     }
 
     pub async fn ask<T: DeserializeOwned>(
@@ -86,10 +89,14 @@ impl Control {
             .header(HOST, "ppce")
             .header(portal::api::OPERATOR, account())
             .header(CONTENT_TYPE, "application/json");
-        let (head, body) =
-            exchange(self.0, request.body(serde_json::to_vec(body)?.into())?, usize::MAX)
-                .await?
-                .into_parts();
+        let request = request.body(serde_json::to_vec(body)?.into())?;
+        let answer = exchange(self.0, request, usize::MAX).await.map_err(|error| {
+            Error::failed(format!(
+                "the server has stopped, or failed to start, before it answered: {}\n  help: its log says why",
+                error.message
+            ))
+        });
+        let (head, body) = answer?.into_parts();
         if head.status.is_success() {
             return Ok(body);
         }

@@ -28,7 +28,7 @@ macro_rules! convert {
 }
 
 convert!(usage: config::Error, config::Invalid);
-convert!(failed: std::io::Error, serde_json::Error, hyper::Error, http::Error, sandbox::Error, csv::Error);
+convert!(failed: std::io::Error, serde_json::Error, hyper::Error, http::Error, sandbox::Error);
 
 impl From<store::Error> for Error {
     fn from(error: store::Error) -> Error {
@@ -36,6 +36,16 @@ impl From<store::Error> for Error {
             Error::usage(error)
         } else {
             Error::failed(error)
+        }
+    }
+}
+
+impl From<cluster::Error> for Error {
+    fn from(error: cluster::Error) -> Error {
+        match error {
+            cluster::Error::Store(error) => error.into(),
+            cluster::Error::Unfit(why) => Error::usage(why),
+            other => Error::failed(other),
         }
     }
 }

@@ -12,13 +12,19 @@ mod cli;
 mod commands;
 mod control;
 mod error;
+mod metrics;
 mod schedule;
 mod server;
+mod sockets;
+mod storage;
 
+use std::pin::Pin;
 use std::process::ExitCode;
 
 use clap::Parser;
-use runtime::{Builtin, Builtins, SANDBOX_LAUNCHER, TEMPLATE, TENDER_LAUNCHER};
+use runtime::{Builtin, Builtins, HELPER_LAUNCHER, SANDBOX_LAUNCHER, TEMPLATE, TENDER_LAUNCHER};
+use sandbox::Role;
+use sandbox::channel::Channel;
 
 use error::Error;
 
@@ -51,18 +57,32 @@ fn main() -> ExitCode {
         Some(SANDBOX_LAUNCHER) => launched(sandbox::launcher_main(files::SERVER)),
         Some(TEMPLATE) => launched(sandbox::template_main()),
         Some(TENDER_LAUNCHER) => launched(tender::launcher_main()),
+        Some(HELPER_LAUNCHER) => {
+            gateway::prepare_relays();
+            launched(sandbox::helper_main(help))
+        }
         _ => run(cli::Cli::parse()),
     };
     ExitCode::from(result.unwrap_or_else(|error| {
-        note!("error: {}", error.message);
+        match runtime::logs_as_json() {
+            true => runtime::log(format_args!("error: {}", error.message)),
+            false => note!("error: {}", error.message),
+        }
         error.status
     }))
 }
 
+fn help(role: Role, channel: Channel) -> Pin<Box<dyn Future<Output = ()>>> {
+    match role {
+        Role::Relay => Box::pin(async { _ = gateway::relay_main(channel).await }),
+        Role::Aide => Box::pin(inside::aide_main(channel)),
+        Role::Signer => Box::pin(tls::signer_main(channel)),
+    }
+}
+
 fn run(cli: cli::Cli) -> Result<u8, Error> {
     // The gateway adds a thread for each further core.
-    let mut builder = tokio::runtime::Builder::new_current_thread();
-    let runtime = builder.enable_all().max_blocking_threads(64).build()?;
+    let runtime = runtime::event_loop(64)?;
     let result = runtime.block_on(commands::run(cli));
     runtime.shutdown_background();
     result

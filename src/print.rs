@@ -2,9 +2,9 @@
 
 use std::fmt::Arguments;
 use std::io::{BufWriter, ErrorKind, Write};
-use std::time::{Duration, SystemTime};
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde::Serialize;
 
 use crate::Error;
@@ -35,10 +35,13 @@ pub fn out(text: Arguments<'_>) -> Result<(), Error> {
 pub fn stream(write: impl FnOnce(&mut dyn Write) -> Result<(), Error>) -> Result<(), Error> {
     let mut stdout = BufWriter::new(std::io::stdout().lock());
     let result = write(&mut stdout).and_then(|()| Ok(stdout.flush()?));
-    match stdout.flush() {
-        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
-        _ => result,
-    }
+    result.or_else(|error| if has_lost_reader() { Ok(()) } else { Err(error) })
+}
+
+fn has_lost_reader() -> bool {
+    let mut stdout = [PollFd::from_borrowed_fd(rustix::stdio::stdout(), PollFlags::empty())];
+    poll(&mut stdout, Some(&Timespec::default())) == Ok(1)
+        && stdout[0].revents().contains(PollFlags::ERR)
 }
 
 /// "1 record", or "2 records".
@@ -141,12 +144,4 @@ pub fn progress(doing: &'static str) -> impl FnMut(u64, u64) {
         }
         bar.set_position(done);
     }
-}
-
-/// RFC 3339, from seconds since 1970.
-pub fn time(seconds: i64) -> String {
-    humantime::format_rfc3339_seconds(
-        SystemTime::UNIX_EPOCH + Duration::from_secs(seconds.unsigned_abs()),
-    )
-    .to_string()
 }

@@ -1,5 +1,5 @@
 //! Runs each release that has `every`. A period outlasts a restart, and ends before its run begins,
-//! so no crash makes a release run twice.
+//! so no crash makes a release run twice. In a cluster one node at a time does this.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -14,10 +14,18 @@ use store::Store;
 const TICK: Duration = Duration::from_millis(500);
 
 pub async fn keep(monitor: Arc<Monitor>, store: Arc<Store>, host: Arc<Host>) {
-    let mut starts = HashMap::new();
+    let (mut starts, mut duty) = (HashMap::new(), None);
     loop {
         let site = monitor.site();
-        for release in site.config.releases.values() {
+        for release in site
+            .config
+            .releases
+            .values()
+            .filter(|it| it.every.is_some() && site.config.runs_any_level())
+        {
+            if !monitor.has_duty("releases", &mut duty).await {
+                break;
+            }
             // If the store fails, the monitor reports it, and this tries again.
             if is_due(&store, release, &mut starts).await.unwrap_or(false) {
                 let run =

@@ -7,27 +7,35 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use cluster::Node;
 use config::Config;
-use gateway::{BoxError, Gateway, NameServer};
+use gateway::{BoxError, Gateway};
 use http_body_util::BodyExt;
 use monitor::{Monitor, log};
+use portal::Tour;
 use runtime::Host;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use sd_notify::NotifyState;
 use store::Store;
+use tls::Keeper;
 use tokio::net::TcpListener;
 use tokio::signal::unix::{Signal, SignalKind, signal};
-use tokio::sync::oneshot;
+use tokio::sync::{oneshot, watch};
 use tokio::task::JoinHandle;
 use tower_service::Service;
 
-use crate::{BUILTINS, Error, control, schedule};
+use crate::metrics::Metrics;
+use crate::sockets::Passed;
+use crate::{BUILTINS, Error, control, schedule, storage};
 
 pub struct Server {
     pub monitor: Arc<Monitor>,
     pub host: Arc<Host>,
     /// Where a client on this machine can reach it.
     pub address: SocketAddr,
+    pub has_tour: bool,
     gateway: JoinHandle<()>,
+    keeper: Option<Arc<Keeper>>,
     schedule: JoinHandle<()>,
     stop: oneshot::Sender<()>,
     /// Dropping it stops the name server.
@@ -47,36 +55,35 @@ pub fn run_folder(config: &Config) -> PathBuf {
     config.state.join("run")
 }
 
-pub fn listen(address: SocketAddr) -> Result<TcpListener, Error> {
-    monitor::listen(address).map_err(|error| {
-        Error::failed(format!(
-            "cannot listen on {address}: {error}\n  help: choose another address with --listen"
-        ))
-    })
-}
-
-fn listen_for_dns(address: SocketAddr) -> Result<NameServer, Error> {
-    let server = NameServer::bind(address).map_err(|error| {
-        let help = monitor::remedy(&error);
-        Error::failed(format!("cannot listen on {address} for DNS: {error}\n  help: {help}"))
-    })?;
-    log(format_args!("DNS is at {}", server.address()?));
-    Ok(server)
-}
-
 impl Server {
     /// Sandboxes never see any of `hidden`, besides what is ppce's own.
     pub async fn start(
         config: Config,
         listener: TcpListener,
+        mut passed: Passed,
         hidden: &[PathBuf],
+        tour: Option<Arc<Tour>>,
     ) -> Result<Server, Error> {
         let signals = signals()?;
         let most = getrlimit(Resource::Nofile).maximum;
         let _ = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
-        let store = Arc::new(Store::open(&config.state)?);
+        let store = Arc::new(storage::open_for_server(&config)?);
         let (lock, run) = (lock(&config)?, run_folder(&config));
-        let dns = config.dns.as_ref().map(|dns| listen_for_dns(dns.listen)).transpose()?;
+        let dns = config.dns.as_ref().map(|dns| passed.listen_for_dns(dns.listen)).transpose()?;
+        let mut listen = |what, address| {
+            let listener = passed.listen(what, address)?;
+            log(format_args!("{what} are at http://{}", listener.local_addr()?));
+            Ok::<_, Error>(listener)
+        };
+        let redirect = config.tls.as_ref().and_then(|tls| tls.redirect);
+        let redirect = redirect.map(|address| listen("redirects", address)).transpose()?;
+        let metrics = config.metrics.map(|address| listen("metrics", address)).transpose()?;
+        let peers = config
+            .cluster
+            .as_ref()
+            .map(|it| passed.listen("`cluster.peer_listen`", it.peer_listen))
+            .transpose()?;
+        passed.finish()?;
         let renew = || {
             fs::remove_dir_all(&run)
                 .or_else(|it| if it.kind() == ErrorKind::NotFound { Ok(()) } else { Err(it) })?;
@@ -86,31 +93,70 @@ impl Server {
         let control = renew()
             .map_err(|error| Error::failed(format!("cannot make {}: {error}", run.display())))?;
         let host = Host::new(&config, &run, hidden, BUILTINS)?;
-        let monitor = Monitor::start(config, store.clone(), host.clone(), inside::answer).await?;
+        let node = match config.cluster.clone().zip(peers.as_ref()) {
+            Some((settings, peers)) => {
+                Some(join(settings, &config, &store, peers.local_addr()?).await?)
+            }
+            None => None,
+        };
+        let (monitor, keeper) = match start_monitor(config, &store, &host, &node).await {
+            Ok(started) => started,
+            Err(error) => {
+                if let Some(node) = node {
+                    node.leave().await;
+                }
+                return Err(error);
+            }
+        };
         let schedule = tokio::spawn(schedule::keep(monitor.clone(), store.clone(), host.clone()));
         // What a crash has left. A failure shows again where it matters.
         tokio::task::spawn_blocking(move || store.sweep());
         tokio::spawn(control::serve(control, portal::control(monitor.clone())));
 
-        let mut address = listener.local_addr()?;
-        if !address.ip().is_loopback() {
+        let (config, mut address) = (&monitor.site().config, listener.local_addr()?);
+        if !address.ip().is_loopback() && config.tls.is_none() && config.trusted_proxies.is_empty()
+        {
             log(
-                "warning: this address is not loopback, and passwords, cookies and tokens reach it in the clear",
+                "warning: this address is not loopback, and there is no [tls]: nobody can sign in from elsewhere, and tokens and data travel in the clear",
             );
         }
         if address.ip().is_unspecified() {
             address.set_ip(Ipv4Addr::LOCALHOST.into());
         }
-        let dns = dns.map(|dns| dns.start(monitor.clone())).transpose()?;
-        let (stop, stopped) = oneshot::channel();
-        let gateway = Gateway::new(monitor.clone(), portal(&monitor))?;
-        let gateway = tokio::spawn(gateway.serve(listener, async { stopped.await.unwrap_or(()) }));
-        Ok(Server { monitor, host, address, gateway, schedule, stop, dns, signals, _lock: lock })
+        let dns = dns.map(|dns| dns.start(monitor.clone(), keeper.clone())).transpose()?;
+        let ((stop, stopped), has_tour) = (oneshot::channel(), tour.is_some());
+        let gateway = Gateway::new(monitor.clone(), &host, portal(&monitor, tour), keeper.clone())?;
+        if let Some(listener) = metrics {
+            let (monitor, gateway, keeper) = (monitor.clone(), gateway.clone(), keeper.clone());
+            tokio::spawn(Metrics { monitor, gateway, keeper }.serve(listener));
+        }
+        if let Some(listener) = peers {
+            tokio::spawn(gateway.clone().serve_peers(listener));
+        }
+        monitor.take_part().await;
+        let gateway =
+            tokio::spawn(gateway.serve(listener, redirect, async { stopped.await.unwrap_or(()) }));
+        Ok(Server {
+            monitor,
+            host,
+            address,
+            has_tour,
+            gateway,
+            keeper,
+            schedule,
+            stop,
+            dns,
+            signals,
+            _lock: lock,
+        })
     }
 
     /// Says that it is ready, and serves until it is told to stop.
     pub async fn run(mut self, on_hangup: Hangup) -> Result<(), Error> {
-        say!("ppce: listening on http://{}", self.address)?;
+        let scheme = if self.keeper.is_some() { "https" } else { "http" };
+        say!("ppce: listening on {scheme}://{}", self.address)?;
+        // These do nothing unless systemd is listening.
+        let _ = sd_notify::notify(&[NotifyState::Ready]);
         loop {
             let [terminate, interrupt, hangup] = &mut self.signals;
             tokio::select! {
@@ -122,6 +168,7 @@ impl Server {
                 },
             }
         }
+        let _ = sd_notify::notify(&[NotifyState::Stopping]);
         self.close().await;
         Ok(())
     }
@@ -131,6 +178,7 @@ impl Server {
         let Server {
             monitor,
             gateway,
+            keeper,
             schedule,
             stop,
             dns,
@@ -142,7 +190,8 @@ impl Server {
             drop(dns);
             schedule.abort();
             let _ = stop.send(());
-            let _ = gateway.await;
+            let _ = tokio::join!(gateway, monitor.hand_over());
+            keeper.iter().for_each(|keeper| keeper.close());
             monitor.close().await;
         };
         // A second Ctrl-C does not wait. The launchers then kill what is left.
@@ -152,6 +201,37 @@ impl Server {
         }
         let _ = fs::remove_dir_all(run_folder(&monitor.site().config));
     }
+}
+
+async fn join(
+    settings: config::Cluster,
+    config: &Config,
+    store: &Arc<Store>,
+    peer: SocketAddr,
+) -> Result<Arc<Node>, Error> {
+    if settings.etcd.iter().any(|(is_secure, address)| !is_secure && !config::is_loopback(address))
+    {
+        log(
+            "warning: etcd is reached without TLS: whoever can reach it can stop the cluster, or have a key served twice",
+        );
+    }
+    let node = Node::join(settings, store.clone(), peer, config.policy_version()).await?;
+    oidc::share_key(node.shared_key("sign-in"));
+    Ok(node)
+}
+
+async fn start_monitor(
+    config: Config,
+    store: &Arc<Store>,
+    host: &Arc<Host>,
+    node: &Option<Arc<Node>>,
+) -> Result<(Arc<Monitor>, Option<Arc<Keeper>>), Error> {
+    let monitor =
+        Monitor::start(config, store.clone(), host.clone(), inside::answer, node.clone()).await?;
+    let config = &monitor.site().config;
+    let Some(tls) = &config.tls else { return Ok((monitor, None)) };
+    let keeper = Keeper::start(config, tls, host, follow_names(&monitor), node.clone()).await;
+    Ok((monitor, Some(keeper.map_err(Error::usage)?)))
 }
 
 /// Those to terminate, to interrupt and to reload. From then on they do not end the process.
@@ -173,8 +253,22 @@ async fn reload(monitor: Arc<Monitor>) {
     }
 }
 
-fn portal(monitor: &Arc<Monitor>) -> gateway::Portal {
-    let router = portal::public(monitor.clone());
+/// The hosts that the certificate is to be for, as apps come and go.
+fn follow_names(monitor: &Arc<Monitor>) -> tls::Names {
+    let (monitor, mut changes) = (monitor.clone(), monitor.watch_site());
+    let names = move || monitor.site().config.web_hosts().into_iter().map(str::to_owned).collect();
+    let (sender, receiver) = watch::channel(names());
+    tokio::spawn(async move {
+        while changes.changed().await.is_ok() {
+            let new = names();
+            sender.send_if_modified(|old| std::mem::replace(old, new) != *old);
+        }
+    });
+    receiver
+}
+
+fn portal(monitor: &Arc<Monitor>, tour: Option<Arc<Tour>>) -> gateway::Portal {
+    let router = portal::public(monitor.clone(), tour);
     Box::new(move |request| {
         let answer = router.clone().call(request);
         Box::pin(async {

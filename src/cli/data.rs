@@ -68,7 +68,7 @@ pub enum DataCommand {
     Get { address: String },
     /// Delete a record
     Delete { address: String },
-    /// List the records, or those under the start of an address
+    /// List the records, or those in a collection, or in a folder of one
     List {
         address: Option<String>,
         #[command(flatten)]
@@ -123,6 +123,8 @@ pub enum HomeCommand {
     List(Format),
     /// Give a home that was set aside back to its user, and set aside the one that she has
     Restore { id: i64 },
+    /// Make this node's those homes of a stopped node whose folders have been copied here
+    Adopt { node: String },
 }
 
 #[derive(Args)]

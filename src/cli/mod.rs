@@ -1,6 +1,7 @@
 //! The command line. Once released, each name here keeps working.
 
 mod data;
+mod measuring;
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -9,6 +10,7 @@ use clap::{Args, Parser, Subcommand};
 use config::Config;
 
 pub use data::*;
+pub use measuring::*;
 
 /// Gives each class of user, each user or each request its own isolated instance of a web app.
 #[derive(Parser)]
@@ -90,15 +92,21 @@ pub enum Command {
     /// Make the state what it was at a backup
     Restore {
         file: PathBuf,
-        /// Move aside a state that is in use
+        /// Move aside a state that holds data
         #[arg(long)]
         replace: bool,
     },
     /// Register, remove and list apps
     #[command(subcommand)]
     App(AppCommand),
+    /// Pull, list and prune container images
+    #[command(subcommand)]
+    Image(ImageCommand),
     /// List the instances
     Ps(Format),
+    /// List the nodes of a cluster, and drain one
+    #[command(subcommand)]
+    Node(NodeCommand),
     /// Start a spare of an app, and print its id
     Start {
         app: String,
@@ -107,13 +115,26 @@ pub enum Command {
         user: Option<String>,
     },
     /// Stop an instance
-    Stop { id: String },
+    Stop {
+        id: String,
+        /// Send it no further request, and let it finish those that it has
+        #[arg(long)]
+        drain: bool,
+    },
     /// Print what an instance has written
     Logs { id: String },
     /// Play two trial users through an app, and report whether one's data reaches the other
     Leaktest(Leaktest),
+    /// Measure an app on this machine: its starts, its throughput and its memory
+    Bench(Measuring),
+    /// Measure how an app scales, and advise on its settings and on a machine
+    Plan(Planning),
     /// Run one Solo5 unikernel in the foreground, and exit with its status
     Boot(Boot),
+    /// Print a script that completes commands in a shell
+    Completions { shell: clap_complete::Shell },
+    /// Print the manual page, for `man -l -`
+    Manual,
 }
 
 #[derive(Args)]
@@ -128,6 +149,25 @@ pub struct Format {
     /// Print one JSON array
     #[arg(long)]
     pub json: bool,
+}
+
+#[derive(Subcommand)]
+pub enum NodeCommand {
+    /// List the nodes
+    List(Format),
+    /// Have a node take no new users, and wait until its instances have ended
+    Drain {
+        /// This node, if it is left out
+        name: Option<String>,
+        /// How long a busy instance may go on taking requests
+        #[arg(long, value_name = "DURATION", default_value = "30s")]
+        wait: String,
+    },
+    /// Have a drained node take users again
+    Resume {
+        /// This node, if it is left out
+        name: Option<String>,
+    },
 }
 
 #[derive(Subcommand)]
@@ -165,6 +205,9 @@ pub struct UserFields {
     /// Ask for her password at the terminal
     #[arg(long, conflicts_with = "password_stdin")]
     pub ask_password: bool,
+    /// Whom the identity provider knows her as, which is its claim `sub`; '' for nobody
+    #[arg(long)]
+    pub subject: Option<String>,
 }
 
 #[derive(Subcommand)]
@@ -194,12 +237,25 @@ pub enum AppCommand {
     List(Format),
 }
 
+#[derive(Subcommand)]
+pub enum ImageCommand {
+    /// Fetch what the apps' images are now, or one app's
+    Pull { app: Option<String> },
+    /// List the images in the cache
+    List(Format),
+    /// Remove the images that no app names and no server uses, and list those
+    Prune(Format),
+}
+
 #[derive(Args)]
 pub struct NewApp {
     pub name: String,
     /// A Solo5 image or builtin:NAME, in place of a command
     #[arg(long, value_name = "IMAGE")]
     pub unikernel: Option<String>,
+    /// A container image, in place of a command
+    #[arg(long, value_name = "IMAGE")]
+    pub image: Option<String>,
     /// Who shares an instance: request, user, person or class
     #[arg(long)]
     pub per: Option<String>,

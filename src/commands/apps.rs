@@ -19,13 +19,15 @@ pub async fn run(mut config: Config, command: AppCommand) -> Result<(), Error> {
             control.send(Method::POST, APPS, &NewApp { name: new.name, settings }).await.map(drop)
         }
         (AppCommand::Add(new), None) => {
-            let (spec, store) = (spec(&new)?, Store::open(&config.state)?);
+            let (spec, store) = (spec(&new)?, crate::storage::open(&config)?);
             add_registered(&mut config, &store)?;
             if config.apps.contains_key(&new.name) {
                 return Err(monitor::Error::taken(&new.name).into());
             }
             config.register(&new.name, spec.clone())?;
-            Inspector::new(&config, &[])?.host.load(&config.apps[&new.name]).await?;
+            if spec.backends.is_none() {
+                Inspector::new(&config, &[])?.host.load(&config.apps[&new.name]).await?;
+            }
             let added = store.add_app(&new.name, &spec.to_json(), &super::operator())?;
             added.then_some(()).ok_or_else(|| monitor::Error::taken(&new.name).into())
         }
@@ -33,7 +35,7 @@ pub async fn run(mut config: Config, command: AppCommand) -> Result<(), Error> {
             control.send(Method::DELETE, &format!("{APPS}/{}", segment(&name)), &()).await.map(drop)
         }
         (AppCommand::Remove { name }, None) => {
-            let removed = Store::open(&config.state)?.remove_app(&name, &super::operator())?;
+            let removed = crate::storage::open(&config)?.remove_app(&name, &super::operator())?;
             removed
                 .then_some(())
                 .ok_or_else(|| monitor::Error::not_registered(&name, &config).into())
@@ -42,7 +44,7 @@ pub async fn run(mut config: Config, command: AppCommand) -> Result<(), Error> {
             list(&control.ask::<Vec<_>>(Method::GET, APPS, &()).await?, format.json)
         }
         (AppCommand::List(format), None) => {
-            let store = Store::open(&config.state)?;
+            let store = crate::storage::open(&config)?;
             add_registered(&mut config, &store)?;
             list(
                 &config.apps.values().map(|app| AppRow::new(app, None)).collect::<Vec<_>>(),
@@ -69,10 +71,17 @@ fn spec(new: &cli::NewApp) -> Result<AppSpec, Error> {
         let text = std::path::absolute(path)?.into_os_string().into_string();
         text.map_err(|_| Error::usage("the current folder's name is not UTF-8"))
     };
+    let image = |name: &String| match name.split_once(':') {
+        Some((kind @ ("oci" | "docker-archive"), path)) => {
+            absolute(&path.to_owned()).map(|it| format!("{kind}:{it}"))
+        }
+        _ => Ok(name.clone()),
+    };
     let rest = AppSpec::from_pairs(&new.set)?;
     Ok(AppSpec {
         command: (!new.command.is_empty()).then(|| new.command.clone()).or(rest.command),
         unikernel: new.unikernel.as_ref().map(absolute).transpose()?.or(rest.unikernel),
+        image: new.image.as_ref().map(image).transpose()?.or(rest.image),
         dir: new.dir.as_ref().map(absolute).transpose()?.or(rest.dir),
         per: new.per.clone().or(rest.per),
         ..rest

@@ -8,7 +8,7 @@ use store::Store;
 
 use super::{accounts, operator};
 use crate::control::Control;
-use crate::{Error, server};
+use crate::{Error, server, storage};
 
 pub async fn backup(config: &Config, path: &Path) -> Result<(), Error> {
     let unwritable = |error: std::io::Error| {
@@ -56,28 +56,56 @@ pub async fn backup(config: &Config, path: &Path) -> Result<(), Error> {
 pub fn restore(config: &Config, path: &Path, replace: bool) -> Result<(), Error> {
     let file = File::open(path)
         .map_err(|error| Error::usage(format!("cannot read {}: {error}", path.display())))?;
-    let opened = Store::open(&config.state);
+    // A folder that does not open counts as in use. One that does is closed before it is moved.
+    let (cluster, is_folder_unused) = match storage::open(config) {
+        opened if config.cluster.is_some() => (Some(opened?), false),
+        Ok(it) => (None, it.is_unused().unwrap_or(false) && it.check_homes().is_ok()),
+        Err(_) => (None, false),
+    };
     let _lock = server::lock(config)?;
-    let is_unused = opened.and_then(|store| store.is_unused()).unwrap_or(false);
-    if !is_unused && !replace {
+    if let Some(node) =
+        cluster.as_ref().map(cluster::serving_nodes).transpose()?.unwrap_or_default().first()
+    {
         return Err(Error::failed(format!(
-            "{} is in use, and a restore would undo all since the backup, erasures and withdrawn consents too\n  \
-             help: --replace moves it aside; or give the configuration another `state`",
-            config.state.display()
+            "node {node:?} is serving from this database\n  help: stop all nodes first"
+        )));
+    }
+    let is_unused = cluster.as_ref().map_or(Ok(is_folder_unused), Store::is_unused)?;
+    if !is_unused && !replace {
+        let (what, other) = match cluster {
+            Some(_) => ("the database".to_owned(), "cluster.database"),
+            None => (config.state.display().to_string(), "state"),
+        };
+        return Err(Error::failed(format!(
+            "{what} holds data, and a restore would undo all since the backup, erasures and withdrawn consents too\n  \
+             help: --replace moves it aside; or give the configuration another `{other}`"
         )));
     }
     let ids = Ids::of_instances(false)?;
     let restored =
-        store::restore(file, &config.state, ids.switch.then_some((ids.uid, ids.gid)), &operator());
+        store::restore(file, (&config.state, cluster.as_ref()), ids.other_owner(), &operator());
     let restored = restored
         .map_err(|error| Error::failed(format!("cannot restore {}: {error}", path.display())))?;
-    match restored.replaced {
-        Some(folder) if is_unused => std::fs::remove_dir_all(folder)?,
-        Some(folder) => note!(
-            "what was there is now in {}; delete it when you no longer need it",
-            folder.display()
-        ),
-        None => {}
+    for folder in restored.replaced {
+        match is_folder_unused {
+            true => std::fs::remove_dir_all(folder)?,
+            false => note!(
+                "what was there is now in {}; delete it when you no longer need it",
+                folder.display()
+            ),
+        }
+    }
+    if !restored.lacking.is_empty() {
+        note!(
+            "warning: the backup lacks the homes that were on {}, and their users get empty ones\n  help: if no node has \
+             run since the backup, copy what is in `homes` there into this node's before it starts",
+            restored.lacking.join(" and ")
+        );
+    }
+    if let Some(schemas) = restored.schemas {
+        note!(
+            "what the database had is now in the schemas {schemas}; drop them when you no longer need them"
+        );
     }
     note!("restored; its audit log of {} entries is intact", restored.entries);
     Ok(())

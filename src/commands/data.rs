@@ -107,8 +107,12 @@ impl<'a> Desk<'a> {
         {
             return Err(Error::failed("that user has been removed"));
         }
+        let input = super::input()?;
+        if input.metadata()?.len() > store::MAX_RECORD {
+            return Err(store::Error::TooLarge.into());
+        }
         self.adopt_policy().await?;
-        let content = store.draft().finish_with(io::stdin().lock())?;
+        let content = store.draft().finish_with(input)?;
         let stored = store.change(|change| {
             change.log(entries);
             change.put(
@@ -203,7 +207,7 @@ fn show(
         content_type: &meta.content_type,
         etag: format!("\"{}\"", meta.version),
         author: meta.author.as_deref(),
-        modified: print::time(meta.modified / 1000),
+        modified: store::time(meta.modified / 1000),
     };
     listing.push(&row, || {
         [

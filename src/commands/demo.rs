@@ -1,13 +1,15 @@
 //! The clinic of examples/clinic, with a tour of what each of its users gets to see.
 
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::time::Instant;
 
-use audit::{Actor, Event};
+use audit::{Actor, Event, Query};
 use http::Request;
 use http::header::{AUTHORIZATION, HOST};
 use http_body_util::Full;
 use import::RecordOptions;
+use portal::Tour;
 use tokio::net::TcpStream;
 
 use super::trial::{Trial, TrialUser};
@@ -21,6 +23,8 @@ const RECORDS: [&[u8]; 2] = [
     include_bytes!("../../examples/clinic/injuries.csv"),
 ];
 const CAST: [&str; 4] = ["alice", "tom", "mia", "rita"];
+/// She is not on the tour, as she could run any command as whoever runs the demo.
+const ADMIN: &str = "ada";
 
 /// What she asks for, the app, and the path.
 type Stop = (&'static str, &'static str, &'static str);
@@ -28,7 +32,7 @@ type Stop = (&'static str, &'static str, &'static str);
 const TRAINING: Stop = ("alice's training", "training", "/players/alice");
 const INJURIES: Stop = ("alice's injuries", "injuries", "/?player=alice");
 /// Who each of the cast is, and where she goes.
-const TOUR: [(&str, &[Stop]); 4] = [
+const ROUND: [(&str, &[Stop]); 4] = [
     ("a player", &[TRAINING, INJURIES, ("bob's injuries", "injuries", "/?player=bob")]),
     ("her trainer", &[TRAINING, INJURIES]),
     ("a medic", &[TRAINING, INJURIES]),
@@ -36,24 +40,40 @@ const TOUR: [(&str, &[Stop]); 4] = [
 ];
 
 pub async fn demo(listen: Option<SocketAddr>) -> Result<(), Error> {
-    let trial = Trial::new(CONFIGURATION)?;
+    let (mut trial, tour) = (Trial::new(CONFIGURATION)?, Arc::new(Tour::default()));
+    trial.tour = Some(tour.clone());
     let server = trial.start(listen, &[]).await?;
     fill(&trial, &server).await?;
-    let users = trial.sign_up(&server, &CAST, None)?;
+    let users = trial.sign_up(&server, &[&CAST[..], &[ADMIN]].concat(), None)?;
+    let link = |name| {
+        Ok::<_, Error>((
+            name,
+            server
+                .monitor
+                .sessions()
+                .make_link(&server.monitor.accounts(Actor::System).find(name)?)?,
+        ))
+    };
+    tour.open(CAST.into_iter().map(link).collect::<Result<_, _>>()?);
     say!("A sports clinic, with synthetic data. ppce has just asked its apps for these pages.")?;
     say!("The injuries app has a planted bug: it never checks whose injuries it is asked for.")?;
-    for (user, (who, stops)) in users.iter().zip(TOUR) {
+    for (user, (who, stops)) in users.iter().zip(ROUND) {
         say!("\n{}, {who}", user.name)?;
         for (what, app, path) in stops {
             say!("  {what:<20} {}", visit(server.address, app, path, user).await?)?;
         }
     }
     for name in ["alice", "bob"] {
-        say!("\nWhat {name} finds in the trail at /api/v1/me/trail:")?;
+        say!("\nWhat {name} finds in the trail:")?;
         let id = server.monitor.accounts(Actor::System).find(name)?.id;
         let mut lines: Vec<String> = Vec::new();
-        for entry in
-            server.monitor.trail(id, None, 1000).await?.into_iter().rev().map(|row| row.entry)
+        for entry in server
+            .monitor
+            .trail(id, Query::default(), None, 1000)
+            .await?
+            .into_iter()
+            .rev()
+            .map(|row| row.entry)
         {
             let purpose = entry.purpose.unwrap_or_default();
             lines.extend(match (entry.event, entry.user, entry.app) {
@@ -71,6 +91,9 @@ pub async fn demo(listen: Option<SocketAddr>) -> Result<(), Error> {
         lines.iter().try_for_each(|line| say!("  {line}"))?;
     }
     trial.introduce(&users, &format!("http://training.localhost:{}/", server.address.port()))?;
+    if server.has_tour {
+        say!("Take the five-minute tour:  http://localhost:{}/tour\n", server.address.port())?;
+    }
     server.run(Hangup::Stop).await
 }
 
@@ -95,7 +118,7 @@ async fn fill(trial: &Trial, server: &Server) -> Result<(), Error> {
             .await
             .map_err(Error::failed)?;
     }
-    Ok(server.monitor.sync().await?)
+    Ok(server.monitor.sync().await.map(drop)?)
 }
 
 /// The heading of a page as `user` gets it, or else that she was refused.

@@ -128,6 +128,10 @@ fn namespace_remedy(otherwise: Option<String>) -> String {
         ("kernel.apparmor_restrict_unprivileged_userns", "1", "0"),
     ];
     match blockers.into_iter().find(|(name, blocking, _)| is(name, blocking)) {
+        Some((name, ..)) if name.contains("apparmor") => {
+            "install the Debian package, or ppce in /usr/local/bin and packaging/apparmor as /etc/apparmor.d/ppce; \
+             for a trial, `sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0`".to_owned()
+        }
         Some((name, _, allowing)) => format!("sudo sysctl {name}={allowing}"),
         None => otherwise.filter(|help| !help.contains("ppce doctor")).unwrap_or_else(|| {
             "in a container, allow user namespaces and mounts, and leave /proc unmasked".to_owned()

@@ -37,20 +37,15 @@ pub async fn relation(config: &Config, command: RelationCommand) -> Result<(), E
         RelationCommand::Remove(it) => (it, false),
         RelationCommand::List(whose) => {
             let (people, wanted) = load(config, &whose)?;
-            let mut rows = Vec::new();
-            for holder in people.people(None) {
-                let others =
-                    holder.relations.iter().filter_map(|(id, all)| Some((people.user(*id)?, all)));
-                for (person, all) in
-                    others.filter(|(person, _)| wanted(person.id) || wanted(holder.user.id))
-                {
-                    rows.extend(all.iter().map(|relation| RelationRow {
-                        user: &holder.user.name,
-                        relation,
-                        person: &person.name,
-                    }));
-                }
-            }
+            let shown =
+                people.relations().filter(|(user, _, person)| wanted(user.id) || wanted(person.id));
+            let rows: Vec<_> = shown
+                .map(|(user, relation, person)| RelationRow {
+                    user: &user.name,
+                    relation,
+                    person: &person.name,
+                })
+                .collect();
             let cells =
                 |row: &RelationRow<'_>| [row.user, row.relation, row.person].map(str::to_owned);
             return print::list(&rows, whose.format.json, ["USER", "RELATION", "PERSON"], cells);
@@ -91,12 +86,8 @@ pub async fn consent(config: &Config, command: ConsentCommand) -> Result<(), Err
     let changed = (known.contains(&*purpose) || !given)
         && accounts(config)?.set_consent(&person, &purpose, given)?;
     if !changed && !known.contains(&*purpose) {
-        let help = match config::nearest(&purpose, known.iter().copied()) {
-            Some(near) => format!("did you mean {near:?}?"),
-            None => {
-                format!("a category asks for it with purposes = {{ {purpose:?} = \"consent\" }}")
-            }
-        };
+        let how = format!("a category asks for it with purposes = {{ {purpose:?} = \"consent\" }}");
+        let help = config::did_you_mean(&purpose, known.iter().copied(), &how);
         return Err(Error::usage(format!(
             "no category needs consent for {purpose:?}\n  help: {help}"
         )));
@@ -118,7 +109,7 @@ pub async fn emergency(config: &Config, command: EmergencyCommand) -> Result<(),
                 Some(EmergencyRow {
                     user: &user.name,
                     person: &people.user(person)?.name,
-                    expires: print::time(until / 1000),
+                    expires: store::time(until / 1000),
                 })
             });
             let cells =

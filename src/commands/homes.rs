@@ -16,6 +16,8 @@ struct Row {
     /// RFC 3339. Null while it is the one that its user gets.
     set_aside: Option<String>,
     path: String,
+    /// Null unless it stays on one node of a cluster.
+    node: Option<String>,
 }
 
 pub async fn run(mut config: Config, command: HomeCommand) -> Result<(), Error> {
@@ -28,8 +30,9 @@ pub async fn run(mut config: Config, command: HomeCommand) -> Result<(), Error> 
                 app: home.app,
                 user: people.name_of(home.user),
                 label: home.label.names(|id| people.name_of(id)),
-                set_aside: home.set_aside.map(print::time),
+                set_aside: home.set_aside.map(store::time),
                 path: home.folder.display().to_string(),
+                node: home.node,
             });
             print::list(
                 &rows.collect::<Vec<_>>(),
@@ -42,11 +45,37 @@ pub async fn run(mut config: Config, command: HomeCommand) -> Result<(), Error> 
                         row.app.clone(),
                         row.user.clone(),
                         set_aside,
-                        row.path.clone(),
+                        row.node
+                            .iter()
+                            .fold(row.path.clone(), |path, node| format!("{node}:{path}")),
                         row.label.join(", "),
                     ]
                 },
             )
+        }
+        HomeCommand::Adopt { node } => {
+            if config.cluster.as_ref().is_none_or(|it| it.shared.is_some()) {
+                return Err(Error::usage(
+                    "only in a cluster without `shared` does a home belong to a node",
+                ));
+            }
+            let node = node.to_ascii_lowercase();
+            if cluster::serving_nodes(&accounts.store)?.contains(&node) {
+                return Err(Error::failed(format!(
+                    "node {node:?} is serving\n  help: stop it, and then copy the folders"
+                )));
+            }
+            let (taken, left) = accounts.store.adopt_homes(&node, &accounts.by)?;
+            let report = format!(
+                "adopted {}; {left} of node {node:?} are not here",
+                print::count(taken, "home")
+            );
+            match taken {
+                0 => Err(Error::failed(format!(
+                    "{report}\n  help: `ppce home list` shows the folders to copy"
+                ))),
+                _ => say!("{report}"),
+            }
         }
         HomeCommand::Restore { id } => {
             let unknown = || {

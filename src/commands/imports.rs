@@ -1,5 +1,5 @@
 use std::fs::File;
-use std::io::{self, Read};
+use std::io::Read;
 use std::path::Path;
 
 use config::Config;
@@ -50,18 +50,15 @@ pub async fn records(
 
 fn read(path: &Path) -> Result<Vec<u8>, Error> {
     let mut bytes = Vec::new();
-    let open = || {
-        io::Result::<Box<dyn Read>>::Ok(if path == Path::new("-") {
-            Box::new(io::stdin())
-        } else {
-            Box::new(File::open(path)?)
-        })
-    };
-    let read = open().and_then(|source| source.take(MAX_FILE).read_to_end(&mut bytes));
-    match read.map_err(|error| Error::usage(format!("cannot read {}: {error}", path.display())))?
-        as u64
+    let opened = if path == Path::new("-") { super::input() } else { File::open(path) };
+    let length = opened.and_then(|file| match file.metadata()?.len() {
+        length @ MAX_FILE.. => Ok(length),
+        _ => Ok(file.take(MAX_FILE).read_to_end(&mut bytes)? as u64),
+    });
+    match length
+        .map_err(|error| Error::usage(format!("cannot read {}: {error}", path.display())))?
     {
-        MAX_FILE => {
+        MAX_FILE.. => {
             Err(Error::usage(format!("{} is 8 GiB or more\n  help: split it", path.display())))
         }
         _ => Ok(bytes),

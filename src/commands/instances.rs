@@ -10,7 +10,7 @@ const INSTANCES: &str = "/api/v1/instances";
 pub async fn list(config: &Config, json: bool) -> Result<(), Error> {
     let rows: Vec<InstanceRow> =
         Control::connect(config).await?.ask(Method::GET, INSTANCES, &()).await?;
-    print::list(&rows, json, ["ID", "APP", "STATE", "USER", "LABEL", "PID"], |row| {
+    let cells = |row: &InstanceRow| {
         let (user, pid) =
             (row.user.clone().unwrap_or_default(), row.pid.map(|pid| pid.to_string()));
         [
@@ -21,6 +21,13 @@ pub async fn list(config: &Config, json: bool) -> Result<(), Error> {
             row.label.join(", "),
             pid.unwrap_or_default(),
         ]
+    };
+    if config.cluster.is_none() {
+        return print::list(&rows, json, ["ID", "APP", "STATE", "USER", "LABEL", "PID"], cells);
+    }
+    print::list(&rows, json, ["ID", "APP", "STATE", "USER", "LABEL", "PID", "NODE"], |row| {
+        let [id, app, state, user, label, pid] = cells(row);
+        [id, app, state, user, label, pid, row.node.clone()]
     })
 }
 
@@ -30,8 +37,8 @@ pub async fn start(config: &Config, app: String, user: Option<String>) -> Result
     say!("{}", row.id)
 }
 
-pub async fn stop(config: &Config, id: &str) -> Result<(), Error> {
-    let path = format!("{INSTANCES}/{}", segment(id));
+pub async fn stop(config: &Config, id: &str, drain: bool) -> Result<(), Error> {
+    let path = format!("{INSTANCES}/{}?drain={drain}", segment(id));
     Control::connect(config).await?.send(Method::DELETE, &path, &()).await.map(drop)
 }
 

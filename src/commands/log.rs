@@ -7,28 +7,14 @@ use std::path::{Path, PathBuf};
 use audit::{Head, Row, Verifier};
 use config::Config;
 use identity::Accounts;
-use store::{Filter, Store};
+use import::Sheet;
+use store::Filter;
 
 use crate::cli::{AuditCommand, ExportFormat, Only};
 use crate::control::Control;
 use crate::print::Listing;
 use crate::{Error, print};
 
-const COLUMNS: [&str; 13] = [
-    "seq",
-    "time",
-    "event",
-    "action",
-    "user",
-    "operator",
-    "app",
-    "instance",
-    "tags",
-    "purpose",
-    "target",
-    "reason",
-    "emergency",
-];
 /// Far above the longest entry.
 const MAX_LINE: u64 = 16 << 20;
 
@@ -55,7 +41,7 @@ pub async fn run(file: &Path, command: AuditCommand) -> Result<(), Error> {
                     .into_iter()
                     .rev()
                     .try_for_each(show)?,
-                None => log.each(filter, show)?,
+                None => log.each((filter, &Default::default()), show)?,
             }
             listing.finish()
         }
@@ -71,10 +57,11 @@ pub async fn run(file: &Path, command: AuditCommand) -> Result<(), Error> {
                     log.each_line(filter, |_, line| Ok(writeln!(out, "{line}")?))
                 }
                 ExportFormat::Csv => {
-                    let mut table = csv::Writer::from_writer(out);
-                    table.write_record(COLUMNS)?;
-                    log.each(filter, |row| Ok::<_, Error>(table.write_record(csv_cells(&row))?))?;
-                    Ok(table.flush()?)
+                    let mut sheet = Sheet::new(out, import::LOG_COLUMNS)?;
+                    log.each((filter, &Default::default()), |row| {
+                        Ok::<_, Error>(sheet.push(&row)?)
+                    })?;
+                    Ok(sheet.finish()?)
                 }
             })
         }
@@ -105,10 +92,7 @@ fn heads(files: &[PathBuf]) -> Result<Vec<Head>, Error> {
 
 /// Where the installation is at hand, its key also locates an edit.
 fn verify_export(file: &Path, export: &Path, heads: &[Head]) -> Result<(), Error> {
-    let store = Config::load(file)
-        .ok()
-        .filter(|it| it.state.exists())
-        .and_then(|it| Store::open(&it.state).ok());
+    let store = Config::load(file).ok().and_then(|it| crate::storage::open_existing(&it).ok()?);
     let key = store
         .as_ref()
         .map(|it| it.log().key())
@@ -154,21 +138,4 @@ fn cells(Row { seq, entry }: &Row) -> [String; 9] {
         entry.tags.join(", "),
         detail,
     ]
-}
-
-fn csv_cells(row: &Row) -> [String; 13] {
-    let fields = serde_json::to_value(row).unwrap_or_default();
-    COLUMNS.map(|column| match &fields[column] {
-        serde_json::Value::Null => String::new(),
-        serde_json::Value::String(text) => as_text(text),
-        serde_json::Value::Array(_) => as_text(&row.entry.tags.join("; ")),
-        other => other.to_string(),
-    })
-}
-
-/// A spreadsheet would run a cell that starts like a formula.
-fn as_text(text: &str) -> String {
-    let is_formula =
-        text.starts_with(['\t', '\r', '\n']) || text.trim_start().starts_with(['=', '+', '-', '@']);
-    format!("{}{text}", if is_formula { "'" } else { "" })
 }

@@ -8,18 +8,26 @@ mod doctor;
 mod explain;
 mod facts;
 mod homes;
+mod images;
 mod imports;
 mod init;
 mod instances;
 mod leaktest;
 mod log;
+mod manual;
+mod measuring;
+mod nodes;
 mod releases;
 mod rights;
 mod run;
+mod stage;
+mod step;
 mod tokens;
 mod trial;
 mod users;
 
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 use std::sync::Arc;
 
 use audit::Actor;
@@ -27,18 +35,18 @@ use config::Config;
 use http::Method;
 use identity::Accounts;
 use portal::api::Reloaded;
-use store::Store;
 
-pub use leaktest::Step;
+pub use step::Step;
 
 use crate::Error;
 use crate::cli::{Cli, Command, ReleaseCommand};
 use crate::control::Control;
-use crate::server::{self, Hangup, Server};
+use crate::server::{Hangup, Server};
+use crate::sockets::Passed;
 
 /// Returns the status to exit with.
 pub async fn run(cli: Cli) -> Result<u8, Error> {
-    let config = || Config::load(&cli.config);
+    let config = || load(&cli.config);
     match cli.command {
         Command::Demo(listen) => demo::demo(listen.listen).await?,
         Command::Run { per, clone, listen, command } => {
@@ -48,9 +56,13 @@ pub async fn run(cli: Cli) -> Result<u8, Error> {
         Command::Check => check::check(config()?).await?,
         Command::Doctor(format) => return doctor::doctor(format.json).await,
         Command::Serve(listen) => {
-            let config = config()?;
-            let listener = server::listen(listen.listen.unwrap_or(config.listen))?;
-            Server::start(config, listener, &[]).await?.run(Hangup::Reload).await?;
+            let (mut passed, config) = (Passed::collect()?, config()?);
+            if config.json_log {
+                runtime::log_as_json();
+            }
+            let listener =
+                passed.listen("`listen` or --listen", listen.listen.unwrap_or(config.listen))?;
+            Server::start(config, listener, passed, &[], None).await?.run(Hangup::Reload).await?;
         }
         Command::Reload => {
             let control = Control::connect(&config()?).await?;
@@ -71,20 +83,43 @@ pub async fn run(cli: Cli) -> Result<u8, Error> {
         Command::Backup { file } => backup::backup(&config()?, &file).await?,
         Command::Restore { file, replace } => backup::restore(&config()?, &file, replace)?,
         Command::App(command) => apps::run(config()?, command).await?,
+        Command::Image(command) => images::run(config()?, command)?,
+        Command::Completions { shell } => manual::completions(shell)?,
+        Command::Manual => manual::page()?,
         Command::Ps(format) => instances::list(&config()?, format.json).await?,
+        Command::Node(command) => nodes::run(&config()?, command).await?,
         Command::Start { app, user } => instances::start(&config()?, app, user).await?,
-        Command::Stop { id } => instances::stop(&config()?, &id).await?,
+        Command::Stop { id, drain } => instances::stop(&config()?, &id, drain).await?,
         Command::Logs { id } => instances::logs(&config()?, &id).await?,
         Command::Leaktest(asked) => return leaktest::leaktest(config()?, asked).await,
+        Command::Bench(asked) => measuring::bench(config()?, asked).await?,
+        Command::Plan(asked) => measuring::plan(config()?, asked).await?,
         Command::Boot(boot) => return boot::boot(&boot).await,
     }
     Ok(0)
 }
 
+/// Files that root made in another user's state would be shut to that user's server.
+fn load(file: &Path) -> Result<Config, Error> {
+    let config = Config::load(file)?;
+    match std::fs::metadata(&config.state).map(|it| it.uid()) {
+        Ok(owner @ 1..) if rustix::process::geteuid().is_root() => Err(Error::usage(format!(
+            "{} belongs to user {owner}, and not to root\n  help: run this as that user: sudo -u '#{owner}' ppce …",
+            config.state.display()
+        ))),
+        _ => Ok(config),
+    }
+}
+
 fn accounts(config: &Config) -> Result<Accounts, Error> {
-    Ok(Accounts { store: Arc::new(Store::open(&config.state)?), by: operator() })
+    Ok(Accounts { store: Arc::new(crate::storage::open(config)?), by: operator() })
 }
 
 fn operator() -> Actor {
     Actor::Operator(crate::control::account())
+}
+
+/// Standard input as a file, whose length may then be known before it is read.
+fn input() -> std::io::Result<std::fs::File> {
+    rustix::stdio::stdin().try_clone_to_owned().map(Into::into)
 }

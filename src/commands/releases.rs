@@ -6,12 +6,15 @@ use crate::Error;
 
 pub async fn run(config: &Config, name: &str) -> Result<(), Error> {
     let release = config.releases.get(name).ok_or_else(|| {
-        let help = match config::nearest(name, config.releases.keys().map(String::as_str)) {
-            Some(near) => format!("did you mean {near:?}?"),
-            None => "`ppce check` shows the releases".to_owned(),
-        };
+        let known = config.releases.keys().map(String::as_str);
+        let help = config::did_you_mean(name, known, "`ppce check` shows the releases");
         Error::usage(format!("there is no release {name:?}\n  help: {help}"))
     })?;
+    if !config.runs_any_level() {
+        return Err(Error::usage(
+            "this node has a ceiling, and a release reads at any level\n  help: run it on another node",
+        ));
+    }
     let (desk, inspector) = (Desk::new(config)?, Inspector::new(config, &[])?);
     desk.adopt_policy().await?;
     let address =

@@ -29,7 +29,12 @@ pub async fn erase(desk: &Desk<'_>, subject: &Subject) -> Result<(), Error> {
         Some(control) => {
             control.send(Method::POST, &format!("/control/forget/{}", id.0), &()).await.map(drop)
         }
-        None => Ok(()),
+        None if desk.config.cluster.is_none() || cluster::serving_nodes(store)?.is_empty() => {
+            Ok(())
+        }
+        None => Err(Error::failed(
+            "other nodes may have instances that hold her data\n  help: run this on a node that serves",
+        )),
     };
     // Before, so that no instance saves her data again as it ends, and after, for any that came between.
     forget().await?;
@@ -45,10 +50,18 @@ pub async fn erase(desk: &Desk<'_>, subject: &Subject) -> Result<(), Error> {
     say!("erased {} of {name}", print::count(count, "record"))?;
     for home in store.homes()?.iter().filter(|home| home.label.people().contains(&id)) {
         let user = store.name_of(home.user)?.unwrap_or_default();
-        say!("the home of {user} in app {} may hold copies: {}", home.app, home.folder.display())?;
+        let node = home.node.as_ref().map(|node| format!(" on node {node}")).unwrap_or_default();
+        say!(
+            "the home of {user} in app {} may hold copies: {}{node}",
+            home.app,
+            home.folder.display()
+        )?;
     }
-    for folder in store.other_stores()? {
-        say!("what a restore has left may hold copies: {}", folder.display())?;
+    for other in store.other_stores()? {
+        say!("what a restore has left may hold copies: {other}")?;
+    }
+    if desk.config.cluster.is_some() {
+        say!("PostgreSQL's write-ahead log, standbys and backups may hold copies")?;
     }
     for (other, _) in
         store.departed(&identity::fold(&name))?.iter().filter(|(other, _)| *other != id)

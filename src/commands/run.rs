@@ -24,7 +24,7 @@ pub async fn run(
     ))?;
     // The current folder may hold a real installation, which is none of the app's business.
     let hidden: Vec<PathBuf> = match Config::load(other) {
-        Ok(config) => vec![config.file, config.state],
+        Ok(config) => config.own_paths().map(Path::to_owned).collect(),
         Err(_) if !other.exists() => vec![std::path::absolute(other)?],
         Err(error) => {
             return Err(Error::usage(format!(

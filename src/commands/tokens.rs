@@ -21,7 +21,7 @@ pub async fn run(config: &Config, command: TokenCommand) -> Result<(), Error> {
             let rows = accounts.tokens(user.as_deref())?.into_iter().map(|token| Row {
                 id: token.id,
                 user: token.user,
-                created: print::time(token.created),
+                created: store::time(token.created),
             });
             let cells = |row: &Row| [row.id.clone(), row.user.clone(), row.created.clone()];
             print::list(&rows.collect::<Vec<_>>(), format.json, ["ID", "USER", "CREATED"], cells)

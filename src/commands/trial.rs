@@ -4,19 +4,24 @@ use std::fs::{self, File};
 use std::net::SocketAddr;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use config::Config;
 use identity::{Fields, Secret};
+use portal::Tour;
 use tempfile::TempDir;
 
 use crate::Error;
-use crate::server::{self, Server};
+use crate::server::Server;
+use crate::sockets::Passed;
 
 const PREFIX: &str = "ppce-trial-";
 const FILE: &str = "ppce.toml";
 
 pub struct Trial {
     pub config: Config,
+    /// It is served only on loopback.
+    pub tour: Option<Arc<Tour>>,
     folder: TempDir,
     /// Tells a trial that is under way from one that was killed.
     _lock: File,
@@ -37,7 +42,12 @@ impl Trial {
         let lock = File::open(folder.path())?;
         lock.lock()?;
         fs::write(folder.path().join(FILE), configuration)?;
-        Ok(Trial { config: Config::load(&folder.path().join(FILE))?, folder, _lock: lock })
+        Ok(Trial {
+            config: Config::load(&folder.path().join(FILE))?,
+            tour: None,
+            folder,
+            _lock: lock,
+        })
     }
 
     pub async fn start(
@@ -45,13 +55,17 @@ impl Trial {
         listen: Option<SocketAddr>,
         hidden: &[PathBuf],
     ) -> Result<Server, Error> {
+        let open = |address| Passed::default().listen("--listen", address);
         let listener = match listen {
-            Some(address) => server::listen(address)?,
-            None => server::listen(self.config.listen)
-                .or_else(|_| server::listen((self.config.listen.ip(), 0).into()))?,
+            Some(address) => open(address)?,
+            None => {
+                open(self.config.listen).or_else(|_| open((self.config.listen.ip(), 0).into()))?
+            }
         };
         let hidden = [hidden, &[self.folder.path().to_owned()]].concat();
-        Server::start(self.config.clone(), listener, &hidden).await
+        let is_local = listener.local_addr()?.ip().is_loopback();
+        let tour = self.tour.clone().filter(|_| is_local);
+        Server::start(self.config.clone(), listener, Passed::default(), &hidden, tour).await
     }
 
     /// Gives users a way in, and adds those who are new. Their links lead on to `app`, or else to

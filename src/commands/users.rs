@@ -1,3 +1,4 @@
+use std::collections::HashMap;
 use std::io::{BufRead, Read};
 
 use config::Config;
@@ -13,14 +14,15 @@ struct Row {
     name: String,
     level: String,
     roles: Vec<String>,
+    subject: Option<String>,
 }
 
 pub async fn run(config: &Config, command: UserCommand) -> Result<(), Error> {
     let (accounts, policy) = (super::accounts(config)?, &config.policy);
     match command {
         UserCommand::Add(given) => {
-            let fields = fields(&given, false)?;
-            let hint = if fields.password.is_none() {
+            let fields = fields(config, &given, false)?;
+            let hint = if fields.password.is_none() && fields.subject.is_none() {
                 ", with no password: give her a token, or see `ppce user set --help`"
             } else {
                 ""
@@ -28,8 +30,12 @@ pub async fn run(config: &Config, command: UserCommand) -> Result<(), Error> {
             note!("added {}{hint}", accounts.add(&given.name, fields, policy)?.name);
         }
         UserCommand::Set { fields: given, no_roles } => {
-            let fields = fields(&given, no_roles)?;
-            if fields.level.is_none() && fields.roles.is_none() && fields.password.is_none() {
+            let fields = fields(config, &given, no_roles)?;
+            if fields.level.is_none()
+                && fields.roles.is_none()
+                && fields.password.is_none()
+                && fields.subject.is_none()
+            {
                 return Err(Error::usage(
                     "there is nothing to set\n  help: see `ppce user set --help`",
                 ));
@@ -47,8 +53,15 @@ pub async fn run(config: &Config, command: UserCommand) -> Result<(), Error> {
         }
         UserCommand::Import(source) => super::imports::users(config, &source)?,
         UserCommand::List(format) => {
+            let subjects = config
+                .oidc
+                .as_ref()
+                .map(|oidc| accounts.store.subjects(&oidc.issuer))
+                .transpose()?;
+            let mut subjects: HashMap<_, _> = subjects.into_iter().flatten().collect();
             let rows = accounts.store.users()?.into_iter().map(|user| Row {
                 level: policy.effective_level(user.level.as_deref()).to_owned(),
+                subject: subjects.remove(&user.id),
                 name: user.name,
                 roles: user.roles.into_iter().collect(),
             });
@@ -64,7 +77,11 @@ pub async fn run(config: &Config, command: UserCommand) -> Result<(), Error> {
     Control::sync(config).await
 }
 
-fn fields(given: &UserFields, no_roles: bool) -> Result<Fields, Error> {
+fn fields(config: &Config, given: &UserFields, no_roles: bool) -> Result<Fields, Error> {
+    let subject = match (&given.subject, &config.oidc) {
+        (Some(_), None) => return Err(Error::usage("--subject needs [oidc] in the configuration")),
+        (subject, oidc) => oidc.as_ref().map(|oidc| oidc.issuer.clone()).zip(subject.clone()),
+    };
     let password = match (given.password_stdin, given.ask_password) {
         (true, _) => Some(read_password()?),
         (_, true) => Some(ask_password()?),
@@ -72,7 +89,7 @@ fn fields(given: &UserFields, no_roles: bool) -> Result<Fields, Error> {
     };
     let roles =
         (no_roles || !given.roles.is_empty()).then(|| given.roles.iter().cloned().collect());
-    Ok(Fields { level: given.level.clone(), roles, password })
+    Ok(Fields { level: given.level.clone(), roles, password, subject })
 }
 
 fn read_password() -> Result<String, Error> {

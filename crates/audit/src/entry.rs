@@ -149,6 +149,20 @@ impl Actor {
 }
 
 impl Event {
+    pub const ALL: [Event; 11] = [
+        Event::Read,
+        Event::Write,
+        Event::Refused,
+        Event::Release,
+        Event::Emergency,
+        Event::Connect,
+        Event::Manage,
+        Event::Call,
+        Event::Use,
+        Event::SignIn,
+        Event::SignOut,
+    ];
+
     /// As it is written in the log.
     pub fn name(self) -> String {
         serde_json::to_value(self)

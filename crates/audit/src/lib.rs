@@ -4,10 +4,12 @@
 
 mod entry;
 mod head;
+mod query;
 mod tree;
 mod verify;
 
 pub use entry::{Actor, Entry, Event, Row};
 pub use head::{Head, Key};
+pub use query::Query;
 pub use tree::Tree;
 pub use verify::{Damage, Verifier};

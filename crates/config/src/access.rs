@@ -7,10 +7,9 @@ use labels::{Allow, Per, Policy};
 use crate::{App, AppSpec, Invalid, names, policy};
 
 pub(crate) fn access(spec: &AppSpec, policy: &Policy) -> Result<labels::App, Invalid> {
-    let known = [Per::Request, Per::User, Per::Person, Per::Class];
-    let text = spec.per.as_deref().unwrap_or("user");
-    let per = (known.into_iter().find(|per| per.as_str().eq_ignore_ascii_case(text)))
-        .ok_or_else(|| Invalid::unknown("per", "value", text, &known.map(Per::as_str)))?;
+    let known = [Per::User, Per::Request, Per::Person, Per::Class];
+    let text = spec.backends.as_ref().map(|_| "class").or(spec.per.as_deref());
+    let per = names::one_of("per", text, known, Per::as_str)?;
     let about = spec.about.as_ref().map(|about| &about.category);
     about.map(|name| names::declared("about", "category", name, &policy.categories)).transpose()?;
     spec.purpose.iter().try_for_each(|purpose| names::tag("purpose", purpose))?;
@@ -53,6 +52,13 @@ pub(crate) fn check_calls(app: &App, apps: &BTreeMap<String, App>) -> Result<(),
                 format!("app {name:?} has `tcp`, and a call is HTTP"),
             )
             .help("declare its address as a service, and name that in `uses`"));
+        }
+        if callee.backends().is_some() {
+            return Err(Invalid::new(
+                "calls",
+                format!("app {name:?} has `backends`, which no label follows"),
+            )
+            .help("declare the server as a service, and name that in `uses`"));
         }
         if callee.keeps_home() {
             return Err(Invalid::new(

@@ -6,7 +6,10 @@ use std::time::Duration;
 use labels::Per;
 
 use crate::spec::Text;
-use crate::{About, AppSpec, Cloning, Config, Invalid, Route, access, names, service, tcp, units};
+use crate::{
+    About, AppSpec, Backend, Balancing, Cloning, Config, Health, Image, Invalid, Route, access,
+    balance, names, service, tcp, units,
+};
 
 const MIB: u64 = 1 << 20;
 /// The default `max_spares` of an app that is cloned.
@@ -24,8 +27,7 @@ pub struct App {
     pub route: Route,
     pub workload: Workload,
     pub lifetimes: Lifetimes,
-    /// In small letters.
-    pub user_header: Option<String>,
+    pub balancing: Balancing,
 }
 
 /// All that goes into an instance. A change here makes a new version of the app.
@@ -36,6 +38,7 @@ pub struct Workload {
     /// In cores.
     pub cpu: Option<f64>,
     pub warm: Vec<String>,
+    pub health: Health,
     /// The services that it uses, by the port that each has inside.
     pub services: BTreeMap<u16, String>,
 }
@@ -44,12 +47,16 @@ pub struct Workload {
 pub enum Program {
     Server(Server),
     Unikernel(Unikernel),
+    /// It runs elsewhere, and has no instances.
+    Backends(Vec<Backend>),
 }
 
 /// An unmodified Linux server.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Server {
+    /// Empty if it is the image's own.
     pub command: Vec<String>,
+    pub image: Option<Box<Image>>,
     pub dir: Option<PathBuf>,
     pub mounts: Vec<PathBuf>,
     pub env: BTreeMap<String, String>,
@@ -95,18 +102,21 @@ pub struct Lifetimes {
 impl App {
     pub(crate) fn new(name: &str, spec: AppSpec, config: &Config) -> Result<App, Invalid> {
         names::app(name)?;
+        let backends =
+            spec.backends.as_ref().map(|_| balance::backends(&spec, &config.policy)).transpose()?;
         let route = Route::new(name, &spec, &config.domain)?;
+        let policy = access::access(&spec, &config.policy)?;
+        let about = spec.about.as_ref().map(|it| About::new(&it.path, &route)).transpose()?;
+        let (workload, lifetimes) = (workload(&spec, backends, config)?, lifetimes(&spec)?);
         let app = App {
             name: name.to_owned(),
             registered: false,
-            policy: access::access(&spec, &config.policy)?,
-            about: spec.about.as_ref().map(|it| About::new(&it.path, &route)).transpose()?,
+            balancing: Balancing::new(&spec, policy.per, lifetimes.max_instances)?,
+            policy,
+            about,
             route,
-            workload: workload(&spec, config)?,
-            lifetimes: lifetimes(&spec)?,
-            user_header: (spec.user_header.as_deref())
-                .map(|header| names::header("user_header", header))
-                .transpose()?,
+            workload,
+            lifetimes,
             spec,
         };
         tcp::check(&app, config)?;
@@ -122,16 +132,38 @@ impl App {
         Ok(app)
     }
 
+    /// Those in its settings. None if ppce runs it.
+    pub fn backends(&self) -> Option<&[Backend]> {
+        if let Program::Backends(listed) = &self.workload.program { Some(listed) } else { None }
+    }
+
+    /// The key that says what it runs.
+    pub fn kind(&self) -> &'static str {
+        match self.workload.program {
+            _ if self.workload.image().is_some() => "image",
+            Program::Server(_) => "command",
+            Program::Unikernel(_) => "unikernel",
+            Program::Backends(_) => "backends",
+        }
+    }
+
     pub fn keeps_home(&self) -> bool {
         matches!(&self.workload.program, Program::Server(server) if server.home)
     }
 }
 
 impl Workload {
+    pub fn image(&self) -> Option<&Image> {
+        match &self.program {
+            Program::Server(server) => server.image.as_deref(),
+            Program::Unikernel(_) | Program::Backends(_) => None,
+        }
+    }
+
     pub fn cloning(&self) -> Option<&Cloning> {
         match &self.program {
             Program::Server(server) => server.cloning.as_ref(),
-            Program::Unikernel(_) => None,
+            Program::Unikernel(_) | Program::Backends(_) => None,
         }
     }
 }
@@ -146,23 +178,31 @@ pub(crate) fn paths(key: &str, paths: Vec<String>) -> Result<Vec<String>, Invali
     }
 }
 
-fn workload(spec: &AppSpec, config: &Config) -> Result<Workload, Invalid> {
+fn workload(
+    spec: &AppSpec,
+    backends: Option<Vec<Backend>>,
+    config: &Config,
+) -> Result<Workload, Invalid> {
     if spec.port == Some(0) {
         return Err(Invalid::new("port", "ppce must know the app's port")
             .help("leave it out: each instance has a network of its own, so ports never clash"));
     }
-    let program = match (&spec.command, &spec.unikernel) {
-        (Some(command), None) => Program::Server(server(command, spec, config)?),
-        (None, Some(image)) => Program::Unikernel(unikernel(image, spec, config)?),
-        (Some(_), Some(_)) => {
-            return Err(Invalid::new("unikernel", "the app also has a `command`")
+    if spec.image.is_none() {
+        refuse(&[("user", spec.user.is_some())], "an `image`")?;
+    }
+    let program = match (spec.command.is_some() || spec.image.is_some(), &spec.unikernel) {
+        (true, None) => Program::Server(server(spec, config)?),
+        (false, Some(image)) => Program::Unikernel(unikernel(image, spec, config)?),
+        (true, Some(_)) => {
+            let other = if spec.image.is_some() { "an `image`" } else { "a `command`" };
+            return Err(Invalid::new("unikernel", format!("the app also has {other}"))
                 .help("keep one of the two"));
         }
-        (None, None) => {
-            return Err(Invalid::new("command", "the app has nothing to run").help(
-                "add `command = [\"program\", \"--port\", \"{port}\"]` or `unikernel = \"FILE\"`",
-            ));
-        }
+        (false, None) => backends.map(Program::Backends).ok_or_else(|| {
+            Invalid::new("command", "the app has nothing to run").help(
+                "add `command = [\"program\", \"--port\", \"{port}\"]`, `image = \"NAME:TAG\"` or `unikernel = \"FILE\"`",
+            )
+        })?,
     };
     let memory = spec.memory.as_ref().map(|text| units::size("memory", text)).transpose()?;
     if spec.cpu.is_some_and(|cpu| !(0.01..=1024.0).contains(&cpu)) {
@@ -174,16 +214,23 @@ fn workload(spec: &AppSpec, config: &Config) -> Result<Workload, Invalid> {
     let warm = paths("warm", spec.warm.clone().unwrap_or_else(usual))?;
     let memory = Limit { value: memory.unwrap_or(512 * MIB), written: memory.is_some() };
     let services = service::by_port(spec.uses.as_deref().unwrap_or_default(), &program, config)?;
-    Ok(Workload { program, memory, cpu: spec.cpu, warm, services })
+    Ok(Workload { program, memory, cpu: spec.cpu, warm, health: Health::new(spec)?, services })
 }
 
-fn server(command: &[String], spec: &AppSpec, config: &Config) -> Result<Server, Invalid> {
-    refuse(&[("args", spec.args.is_some()), ("blocks", spec.blocks.is_some())], "unikernel")?;
+fn server(spec: &AppSpec, config: &Config) -> Result<Server, Invalid> {
+    refuse(&[("blocks", spec.blocks.is_some())], "a `unikernel`")?;
+    refuse(
+        &[("args", spec.args.is_some() && spec.image.is_none())],
+        "a `unikernel` or an `image`",
+    )?;
     if needs_vm(spec)? {
         return Err(Invalid::new("isolation", "a `command` runs in a sandbox, which is weaker")
             .help("only a `unikernel` runs in a virtual machine; use one, or remove `isolation`"));
     }
-    if command.first().is_none_or(String::is_empty) || command.concat().contains('\0') {
+    let is_unfit = |words: &Vec<String>| {
+        words.first().is_none_or(String::is_empty) || words.concat().contains('\0')
+    };
+    if spec.command.as_ref().is_some_and(is_unfit) {
         return Err(Invalid::new("command", "it is empty or holds a NUL character")
             .help("write a list of words: command = [\"program\", \"argument\"]"));
     }
@@ -198,7 +245,12 @@ fn server(command: &[String], spec: &AppSpec, config: &Config) -> Result<Server,
     let scratch = spec.scratch.as_ref().map(|text| units::size("scratch", text)).transpose()?;
     let processes = number("processes", spec.processes, 512, 1..=1_000_000)?;
     Ok(Server {
-        command: command.to_vec(),
+        command: spec.command.clone().unwrap_or_default(),
+        image: spec
+            .image
+            .as_ref()
+            .map(|it| Image::new(it, spec, config).map(Box::new))
+            .transpose()?,
         dir: spec.dir.as_deref().map(|dir| config.path(dir)),
         mounts: spec.mounts.iter().flatten().map(|path| config.path(path)).collect(),
         env,
@@ -222,7 +274,7 @@ fn unikernel(image: &str, spec: &AppSpec, config: &Config) -> Result<Unikernel, 
         ("scratch", spec.scratch.is_some()),
         ("processes", spec.processes.is_some()),
     ];
-    refuse(&for_servers, "command")?;
+    refuse(&for_servers, "a `command`")?;
     let blocks = spec.blocks.iter().flatten().map(|(name, file)| (name.clone(), config.path(file)));
     Ok(Unikernel {
         image: if image.starts_with("builtin:") { image.into() } else { config.path(image) },
@@ -234,16 +286,13 @@ fn unikernel(image: &str, spec: &AppSpec, config: &Config) -> Result<Unikernel, 
 }
 
 fn needs_vm(spec: &AppSpec) -> Result<bool, Invalid> {
-    let (text, known) = (spec.isolation.as_deref().unwrap_or("process"), ["process", "vm"]);
-    let found = known.into_iter().find(|it| it.eq_ignore_ascii_case(text));
-    found.map(|it| it == "vm").ok_or_else(|| Invalid::unknown("isolation", "value", text, &known))
+    names::is_second("isolation", spec.isolation.as_deref(), ["process", "vm"])
 }
 
 fn refuse(keys: &[(&str, bool)], owner: &str) -> Result<(), Invalid> {
     match keys.iter().find(|(_, set)| *set) {
         Some((key, _)) => {
-            Err(Invalid::new(key, format!("only an app with a `{owner}` takes it"))
-                .help("remove it"))
+            Err(Invalid::new(key, format!("only an app with {owner} takes it")).help("remove it"))
         }
         None => Ok(()),
     }

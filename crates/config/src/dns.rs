@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 
 use crate::spec::{DnsSpec, Text};
-use crate::{Config, Invalid, app, names, tcp, units};
+use crate::{Config, Invalid, app, names, units};
 
 const PORT: u16 = 53;
 /// Of addresses for one name, and of name servers.
@@ -35,10 +35,7 @@ impl Dns {
                     Invalid::new("listen", message).help("\"0.0.0.0:53\" is every IPv4 address")
                 })?,
         };
-        if tcp::clash(listen, config.listen) {
-            return Err(Invalid::new("listen", "the file's `listen` has that port already")
-                .help("choose another"));
-        }
+        config.check_free("listen", listen)?;
         let addresses = match &spec.addresses {
             Some(written) => addresses("addresses", written)?,
             None => {

@@ -24,10 +24,20 @@ pub struct Error {
 }
 
 /// The known word that `word` is most likely a slip for.
-pub fn nearest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+fn nearest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let word = word.to_lowercase();
     let scored = known.into_iter().map(|it| (strsim::jaro_winkler(&word, &it.to_lowercase()), it));
     scored.filter(|(score, _)| *score > 0.8).max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, it)| it)
+}
+
+/// Asks whether the nearest of `known` was meant, or else says `otherwise`.
+pub fn did_you_mean<'a>(
+    word: &str,
+    known: impl IntoIterator<Item = &'a str>,
+    otherwise: &str,
+) -> String {
+    nearest(word, known)
+        .map_or_else(|| otherwise.to_owned(), |near| format!("did you mean {near:?}?"))
 }
 
 impl Invalid {
@@ -42,8 +52,14 @@ impl Invalid {
 
     /// Moves the fault under `[table.name]`.
     #[must_use]
-    pub fn within(mut self, table: &str, name: &str) -> Invalid {
-        self.key.splice(..0, [table.to_owned(), name.to_owned()]);
+    pub fn within(self, table: &str, name: &str) -> Invalid {
+        self.under(name).under(table)
+    }
+
+    /// Moves the fault under `[table]`.
+    #[must_use]
+    pub fn under(mut self, table: &str) -> Invalid {
+        self.key.insert(0, table.to_owned());
         self
     }
 
@@ -64,6 +80,10 @@ impl Invalid {
         }
         let name = key.last().map_or("key", String::as_str);
         let help = match message.rsplit("expected ").next() {
+            _ if key.get(2).or(key.first()).is_some_and(|it| it == "backends") => Some(
+                "write backends = [{ address = \"10.0.0.5:8000\", level = \"internal\" }]"
+                    .to_owned(),
+            ),
             Some("a sequence") if name == "command" => {
                 Some("write a list of words: command = [\"program\", \"argument\"]".to_owned())
             }
@@ -84,11 +104,11 @@ impl Invalid {
 }
 
 fn suggest(word: &str, known: &[&str]) -> String {
-    match nearest(word, known.iter().copied()) {
-        Some(near) => format!("did you mean {near:?}?"),
-        None if known.is_empty() => "the file declares none".to_owned(),
-        None => format!("choose from: {}", known.join(", ")),
-    }
+    let otherwise = match known {
+        [] => "the file declares none".to_owned(),
+        _ => format!("choose from: {}", known.join(", ")),
+    };
+    did_you_mean(word, known.iter().copied(), &otherwise)
 }
 
 impl Error {

@@ -1,4 +1,4 @@
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::Read;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
@@ -6,9 +6,11 @@ use std::time::Duration;
 
 use labels::Policy;
 
+use crate::image::Images;
 use crate::spec::{self, FileSpec, Text};
 use crate::{
-    App, AppSpec, Dns, Error, Invalid, Release, Service, access, app, names, policy, units,
+    App, AppSpec, Certificates, Cluster, Dns, Error, Invalid, Oidc, Proxies, Release, Service, Tls,
+    access, app, balance, cluster, names, policy, tcp, units,
 };
 
 const MAX_FILE: u64 = 16 << 20;
@@ -24,16 +26,30 @@ pub struct Config {
     pub domain: String,
     pub state: PathBuf,
     pub prepared: u32,
+    /// Requests a second for one user while others are being served. 0 stands for any number.
+    pub fair_rate: u32,
     /// Lets the operator read all memory of instances. No key sets it, and only a leak test does.
     pub inspectable: bool,
     pub client_timeout: Duration,
     pub session: Duration,
+    /// Each client's connection has a process of its own, and so has each instance's API.
+    pub private_relay: bool,
+    pub trusted_proxies: Proxies,
+    pub json_log: bool,
+    pub tls: Option<Tls>,
+    pub oidc: Option<Oidc>,
+    /// Where metrics are served.
+    pub metrics: Option<SocketAddr>,
     pub dns: Option<Dns>,
+    pub cluster: Option<Cluster>,
+    pub(crate) images: Images,
     pub policy: Policy,
     /// How long an emergency access lasts.
     pub emergency: Duration,
     pub services: BTreeMap<String, Service>,
     pub apps: BTreeMap<String, App>,
+    /// All that apps have had. An app with a new one need not be compared with each other app.
+    hosts: BTreeSet<String>,
     pub releases: BTreeMap<String, Release>,
 }
 
@@ -122,12 +138,78 @@ impl Config {
             .map_err(|_| format!("{text:?} is not an address and port, such as \"127.0.0.1:8080\""))
     }
 
+    pub fn takes_passwords(&self) -> bool {
+        self.oidc.as_ref().is_none_or(|oidc| oidc.passwords)
+    }
+
+    /// False on a node whose ceiling is below the highest level.
+    pub fn runs_any_level(&self) -> bool {
+        let ceiling = self.cluster.as_ref().and_then(|it| it.ceiling.as_ref());
+        ceiling.is_none_or(|it| Some(it) == self.policy.levels.last())
+    }
+
+    /// Two nodes serve together only if they have the same.
+    pub fn policy_version(&self) -> String {
+        cluster::policy_version(
+            &self.text,
+            self.cluster.as_ref().is_some_and(|it| it.shared.is_some()),
+        )
+    }
+
+    /// The portal's, and each on which an app speaks HTTP.
+    pub fn web_hosts(&self) -> BTreeSet<&str> {
+        let routes = self.apps.values().map(|app| &app.route).filter(|it| it.tcp.is_none());
+        routes.map(|it| &*it.host).chain([&*self.domain]).collect()
+    }
+
+    /// What no instance may see.
+    pub fn own_paths(&self) -> impl Iterator<Item = &Path> {
+        [&*self.state, &self.file].into_iter().chain(self.secret_files())
+    }
+
+    /// The files with keys and passwords that this names, and any shared folder. No app may see them.
+    pub fn secret_files(&self) -> Vec<&Path> {
+        let key = self.tls.as_ref().and_then(|tls| match &tls.source {
+            Certificates::Files { key, .. } => Some(key),
+            _ => None,
+        });
+        let secret = self.oidc.as_ref().and_then(|oidc| oidc.client_secret_file.as_ref());
+        let passwords = self.images.registries.values().filter_map(|it| it.credentials.as_ref());
+        key.into_iter()
+            .chain(secret)
+            .chain(self.cluster.iter().flat_map(Cluster::secrets))
+            .chain(passwords.map(|it| &it.1))
+            .map(PathBuf::as_path)
+            .collect()
+    }
+
+    /// Refuses an address that something else here listens on.
+    pub(crate) fn check_free(&self, key: &str, address: SocketAddr) -> Result<(), Invalid> {
+        let clashes = |other: Option<SocketAddr>| other.is_some_and(|it| tcp::clash(address, it));
+        let own = [
+            ("`listen`", Some(self.listen)),
+            ("`[dns]`", self.dns.as_ref().map(|dns| dns.listen)),
+            ("`tls.redirect`", self.tls.as_ref().and_then(|tls| tls.redirect)),
+            ("`[metrics]`", self.metrics),
+            ("`cluster.peer_listen`", self.cluster.as_ref().map(|it| it.peer_listen)),
+        ];
+        let app = self.apps.values().find(|app| clashes(app.route.tcp));
+        let holder = (app.map(|app| format!("app {:?}", app.name))).or_else(|| {
+            own.iter().find(|(_, it)| clashes(*it)).map(|(name, _)| (*name).to_owned())
+        });
+        holder.map_or(Ok(()), |holder| {
+            Err(Invalid::new(key, format!("{holder} has that port already")).help("choose another"))
+        })
+    }
+
     pub(crate) fn path(&self, path: &str) -> PathBuf {
         self.file.parent().unwrap_or(Path::new("/")).join(path).components().collect()
     }
 
     fn new(file: &Path, text: &str, spec: FileSpec) -> Result<Config, Invalid> {
         let listen = spec.listen.as_ref().map_or("127.0.0.1:8080", |Text(text)| text);
+        let private_relay =
+            names::is_second("relay", spec.relay.as_deref(), ["shared", "private"])?;
         let mut config = Config {
             file: file.to_owned(),
             text: text.to_owned(),
@@ -137,15 +219,25 @@ impl Config {
             domain: names::host("domain", spec.domain.as_deref().unwrap_or("localhost"))?,
             state: PathBuf::new(),
             prepared: app::number("prepared", spec.prepared, 8, 0..=1024)?,
+            fair_rate: app::number("fair_rate", spec.fair_rate, 4000, 0..=1_000_000)?,
             inspectable: false,
             client_timeout: units::duration("client_timeout", spec.client_timeout.as_ref(), 30)?,
             session: units::duration("session", spec.session.as_ref(), 12 * 3600)?,
+            private_relay,
+            trusted_proxies: Proxies::new(&spec.trusted_proxies, private_relay)?,
+            json_log: names::is_second("log", spec.log.as_deref(), ["text", "json"])?,
+            tls: None,
+            oidc: None,
+            metrics: None,
             dns: None,
+            cluster: None,
+            images: Images::default(),
             policy: policy::policy(&spec)?,
             emergency: units::duration("duration", spec.emergency.duration.as_ref(), 3600)
-                .map_err(policy::in_emergency)?,
+                .map_err(|it| it.under("emergency"))?,
             services: BTreeMap::new(),
             apps: BTreeMap::new(),
+            hosts: BTreeSet::new(),
             releases: BTreeMap::new(),
         };
         config.state = config.path(spec.state.as_deref().unwrap_or("state"));
@@ -153,11 +245,25 @@ impl Config {
             return Err(Invalid::new("state", "the state needs a folder of its own")
                 .help("name a folder that does not hold this file, such as \"state\""));
         }
-        config.dns =
-            spec.dns.map(|spec| Dns::new(spec, &config)).transpose().map_err(|mut it| {
-                it.key.insert(0, "dns".to_owned());
-                it
-            })?;
+        let dns = spec.dns.map(|spec| Dns::new(spec, &config));
+        config.dns = dns.transpose().map_err(|it| it.under("dns"))?;
+        let tls = spec.tls.map(|spec| Tls::new(spec, &config));
+        config.tls = tls.transpose().map_err(|it| it.under("tls"))?;
+        let oidc = spec.oidc.map(|spec| Oidc::new(spec, &config));
+        config.oidc = oidc.transpose().map_err(|it| it.under("oidc"))?;
+        let metrics = spec.metrics.map(|spec| {
+            let text = spec.listen.as_ref().map_or("127.0.0.1:9464", |Text(text)| text);
+            let address = Config::parse_listen(text).map_err(|why| Invalid::new("listen", why))?;
+            config.check_free("listen", address).map(|()| address)
+        });
+        config.metrics = metrics.transpose().map_err(|it| it.under("metrics"))?;
+        let cluster = spec.cluster.map(|spec| Cluster::new(spec, &config));
+        config.cluster = cluster.transpose().map_err(|it| it.under("cluster"))?;
+        if private_relay && config.cluster.is_some() {
+            let why = "a node forwards all users' requests in one process, which the private relay rules out";
+            return Err(Invalid::new("relay", why).help("leave out `relay` or `[cluster]`"));
+        }
+        config.images = Images::new(spec.registries, spec.max_image.as_ref(), &config)?;
         for (name, spec) in spec.services {
             let service = Service::new(&name, &spec, &config.policy)
                 .map_err(|it| it.within("services", &name))?;
@@ -181,7 +287,12 @@ impl Config {
             if self.apps.len() >= MAX_APPS {
                 return Err(Invalid::new("command", format!("there are {MAX_APPS} apps already")));
             }
-            self.apps.values().try_for_each(|other| app.route.check_beside(other))?;
+            if !self.hosts.insert(app.route.host.clone()) {
+                self.apps.values().try_for_each(|other| app.route.check_beside(other))?;
+            }
+            if app.backends().is_some() {
+                self.apps.values().try_for_each(|other| balance::check_beside(&app, other))?;
+            }
             if self.dns.as_ref().is_some_and(|dns| dns.nameservers.contains_key(&app.route.host)) {
                 return Err(Invalid::new("host", format!("{:?} is a name server", app.route.host))
                     .help("give one of them another name"));

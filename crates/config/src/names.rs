@@ -1,8 +1,11 @@
 //! What the names in a configuration may look like.
 
 use std::collections::BTreeMap;
+use std::net::SocketAddr;
 
 use crate::Invalid;
+
+pub(crate) const ENDPOINT: &str = "write a host and a port, such as \"db.example.org:5432\"";
 
 /// An app's name is part of its host name.
 pub(crate) fn app(name: &str) -> Result<(), Invalid> {
@@ -60,6 +63,73 @@ pub(crate) fn declared<'a, T>(
     })
 }
 
+/// Whether `text` is the second of the two words that `key` can have. The first is the default.
+pub(crate) fn is_second(
+    key: &str,
+    text: Option<&str>,
+    known: [&'static str; 2],
+) -> Result<bool, Invalid> {
+    one_of(key, text, [false, true], |second| known[usize::from(second)])
+}
+
+/// The value that `text` names, or else the first.
+pub(crate) fn one_of<T: Copy, const N: usize>(
+    key: &str,
+    text: Option<&str>,
+    known: [T; N],
+    name: impl Fn(T) -> &'static str,
+) -> Result<T, Invalid> {
+    let text = text.unwrap_or(name(known[0]));
+    let found = known.into_iter().find(|it| name(*it).eq_ignore_ascii_case(text));
+    found.ok_or_else(|| Invalid::unknown(key, "value", text, &known.map(name)))
+}
+
+/// A host or an address with a port, in its plainest spelling, and that port.
+pub(crate) fn endpoint(key: &str, text: &str) -> Result<(String, u16), Invalid> {
+    let numeric = text
+        .parse::<SocketAddr>()
+        .ok()
+        .map(|it| SocketAddr::new(it.ip().to_canonical(), it.port()));
+    let named = || {
+        let (name, port) = text.rsplit_once(':')?;
+        let (name, port) = (host(key, name).ok()?, port.parse().ok()?);
+        Some((format!("{name}:{port}"), port))
+    };
+    let found = numeric.map(|it| (it.to_string(), it.port())).or_else(named);
+    found
+        .filter(|(_, port)| *port != 0)
+        .ok_or_else(|| Invalid::new(key, format!("{text:?} is not an address")).help(ENDPOINT))
+}
+
+/// An address that ppce sends secrets to, or takes keys from.
+pub(crate) fn url(key: &str, text: &str) -> Result<String, Invalid> {
+    if is_safe_url(text) {
+        return Ok(text.to_owned());
+    }
+    Err(Invalid::new(key, format!("{text:?} is not an HTTPS address"))
+        .help("start it with https://; only an address on this machine may have http://"))
+}
+
+/// Whether nobody on the network can read or change what is exchanged with `url`.
+pub fn is_safe_url(url: &str) -> bool {
+    let Some((scheme, rest)) = url.split_once("://") else { return false };
+    let authority = rest.split(['/', '?', '#']).next().unwrap_or_default();
+    let is_plain = !authority.is_empty()
+        && !authority.contains(['@', '\\'])
+        && url.bytes().all(|byte| byte.is_ascii_graphic());
+    is_plain && (scheme == "https" || scheme == "http" && is_loopback(authority))
+}
+
+/// Whether a host, with or without a port, is this machine.
+pub fn is_loopback(authority: &str) -> bool {
+    let host = match authority.rsplit_once(':') {
+        Some((host, _)) if !authority.ends_with(']') => host,
+        _ => authority,
+    };
+    let address = host.trim_matches(['[', ']']).parse::<std::net::IpAddr>();
+    host == "localhost" || address.is_ok_and(|it| it.is_loopback())
+}
+
 /// A header that an operator may have ppce set.
 pub(crate) fn header(key: &str, text: &str) -> Result<String, Invalid> {
     const TAKEN: [&str; 10] = [
@@ -84,7 +154,7 @@ pub(crate) fn header(key: &str, text: &str) -> Result<String, Invalid> {
         .help("use a header that has no other meaning, such as \"X-Remote-User\""))
 }
 
-fn is_dns_label(text: &str) -> bool {
+pub(crate) fn is_dns_label(text: &str) -> bool {
     let plain = |b: u8| b.is_ascii_lowercase() || b.is_ascii_digit() || b == b'-';
     (1..=63).contains(&text.len()) && text.bytes().all(plain) && text.trim_matches('-') == text
 }

@@ -38,13 +38,9 @@ pub(crate) fn policy(spec: &FileSpec) -> Result<Policy, Invalid> {
             .collections
             .insert(name.clone(), collection.map_err(|it| it.within("collections", name))?);
     }
-    policy.emergency = rules("allow", &spec.emergency.allow, true).map_err(in_emergency)?;
+    policy.emergency =
+        rules("allow", &spec.emergency.allow, true).map_err(|it| it.under("emergency"))?;
     Ok(policy)
-}
-
-pub(crate) fn in_emergency(mut invalid: Invalid) -> Invalid {
-    invalid.key.insert(0, "emergency".to_owned());
-    invalid
 }
 
 /// Levels, compartments and categories stand side by side in a label, so no two share a name.

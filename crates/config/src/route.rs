@@ -1,9 +1,11 @@
 use std::net::SocketAddr;
 
+use serde::{Deserialize, Serialize};
+
 use crate::{App, AppSpec, Invalid, names, tcp};
 
-/// Where an app is found.
-#[derive(Clone, Debug, PartialEq, Eq)]
+/// Where an app is found, and how its requests and answers are changed on their way.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Route {
     pub host: String,
     /// Empty, or a prefix such as `/a`, with no slash at its end.
@@ -12,6 +14,10 @@ pub struct Route {
     pub share_origin: bool,
     /// Where it is served if it does not speak HTTP. Its host is then only a name in DNS.
     pub tcp: Option<SocketAddr>,
+    /// In small letters.
+    pub user_header: Option<String>,
+    /// Its pages may load from, and send to, their own origin only.
+    pub strict: bool,
 }
 
 impl Route {
@@ -41,6 +47,10 @@ impl Route {
             strip_path: spec.strip_path.unwrap_or(true),
             share_origin: spec.share_origin.unwrap_or(false),
             tcp: tcp::address(spec)?,
+            user_header: (spec.user_header.as_deref())
+                .map(|header| names::header("user_header", header))
+                .transpose()?,
+            strict: names::is_second("browser", spec.browser.as_deref(), ["standard", "strict"])?,
         })
     }
 
@@ -52,6 +62,9 @@ impl Route {
         } else if self.path == other.route.path {
             Err(Invalid::new("host", format!("app {name:?} is already at {host}{}/", self.path))
                 .help("give one of them another `host` or `path`"))
+        } else if self.strict != other.route.strict {
+            Err(Invalid::new("browser", format!("app {name:?} is also on {host}, and has another"))
+                .help("a page can act through any other on its host; give both apps the same"))
         } else if self.share_origin && other.route.share_origin {
             Ok(())
         } else {

@@ -22,16 +22,9 @@ pub struct Service {
 impl Service {
     pub(crate) fn new(name: &str, spec: &ServiceSpec, policy: &Policy) -> Result<Service, Invalid> {
         names::plain(name)?;
-        let example = "write a host and a port, such as \"db.example.org:5432\"";
-        let address = spec.address.clone().ok_or_else(|| Invalid::missing("address", example))?;
-        let named = || {
-            let (host, port) = address.rsplit_once(':')?;
-            names::host("address", host).ok().and(port.parse().ok())
-        };
-        let port = address.parse::<std::net::SocketAddr>().ok().map(|it| it.port()).or_else(named);
-        let port = port.filter(|port| *port != 0).ok_or_else(|| {
-            Invalid::new("address", format!("{address:?} is not an address")).help(example)
-        })?;
+        let address =
+            spec.address.clone().ok_or_else(|| Invalid::missing("address", names::ENDPOINT))?;
+        let (_, port) = names::endpoint("address", &address)?;
         if spec.port == Some(0) {
             return Err(Invalid::new("port", "0 is not a port").help("leave it out"));
         }
@@ -56,7 +49,7 @@ pub(crate) fn by_port(
 ) -> Result<BTreeMap<u16, String>, Invalid> {
     let (api, own) = match program {
         Program::Server(server) => (API_PORT, Some(server.port)),
-        Program::Unikernel(_) => (80, None),
+        Program::Unikernel(_) | Program::Backends(_) => (80, None),
     };
     if own == Some(api) {
         return Err(

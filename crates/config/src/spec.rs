@@ -16,9 +16,19 @@ pub(crate) struct FileSpec {
     pub domain: Option<String>,
     pub state: Option<String>,
     pub prepared: Option<u32>,
+    pub fair_rate: Option<u32>,
     pub client_timeout: Option<Text>,
     pub session: Option<Text>,
+    pub relay: Option<String>,
+    pub trusted_proxies: Vec<String>,
+    pub log: Option<String>,
+    pub max_image: Option<Text>,
+    pub tls: Option<TlsSpec>,
+    pub oidc: Option<OidcSpec>,
+    pub metrics: Option<MetricsSpec>,
+    pub registries: BTreeMap<String, RegistrySpec>,
     pub dns: Option<DnsSpec>,
+    pub cluster: Option<ClusterSpec>,
     pub levels: Option<Vec<String>>,
     pub compartments: BTreeMap<String, CompartmentSpec>,
     pub categories: BTreeMap<String, CategorySpec>,
@@ -27,6 +37,87 @@ pub(crate) struct FileSpec {
     pub emergency: EmergencySpec,
     pub apps: BTreeMap<String, AppSpec>,
     pub releases: BTreeMap<String, ReleaseSpec>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "a table")]
+pub(crate) struct TlsSpec {
+    pub certificate: Option<String>,
+    pub key: Option<String>,
+    pub self_signed: bool,
+    pub acme: Option<Switch>,
+    pub email: Option<String>,
+    pub ca: Option<String>,
+    pub redirect: Option<Switch>,
+    pub hsts: Option<bool>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "a table")]
+pub(crate) struct ClusterSpec {
+    pub etcd: Option<Several>,
+    pub database: Option<String>,
+    pub node: Option<Text>,
+    pub peer_listen: Option<Text>,
+    pub lease: Option<Text>,
+    pub ceiling: Option<String>,
+    pub capacity: Option<u32>,
+    pub shared: Option<String>,
+    pub ca: Option<String>,
+    pub certificate: Option<String>,
+    pub key: Option<String>,
+    pub password_file: Option<String>,
+    pub secret_file: Option<String>,
+}
+
+/// A list, or its items in one string with commas between.
+#[derive(Debug, Deserialize)]
+#[serde(untagged, expecting = "expected a list of strings")]
+pub(crate) enum Several {
+    List(Vec<String>),
+    Joined(String),
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "a table")]
+pub(crate) struct OidcSpec {
+    pub issuer: Option<String>,
+    pub client_id: Option<Text>,
+    pub client_secret_file: Option<String>,
+    pub ca: Option<String>,
+    pub scopes: Option<Vec<String>>,
+    pub prompt: Option<String>,
+    pub name_claim: Option<String>,
+    pub link_by_name: bool,
+    pub audience: Option<String>,
+    pub grace: Option<Text>,
+    pub passwords: bool,
+    pub allow: Option<Vec<String>>,
+    pub levels: BTreeMap<String, Vec<String>>,
+    pub roles: BTreeMap<String, Vec<String>>,
+    pub relations: BTreeMap<String, String>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "a table")]
+pub(crate) struct MetricsSpec {
+    pub listen: Option<Text>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "a table")]
+pub(crate) struct RegistrySpec {
+    pub username: Option<String>,
+    pub password_file: Option<String>,
+    pub ca: Option<String>,
+}
+
+/// A setting that can also just be turned on or off.
+#[derive(Debug, Deserialize)]
+#[serde(untagged, expecting = "expected true, false or a string")]
+pub(crate) enum Switch {
+    Flag(bool),
+    Set(Text),
 }
 
 #[derive(Debug, Default, Deserialize)]
@@ -105,12 +196,23 @@ pub struct AboutSpec {
     pub category: String,
 }
 
+/// A server that ppce did not start.
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize, ToSchema)]
+#[serde(deny_unknown_fields, expecting = "a table with an address and a level")]
+pub struct BackendSpec {
+    pub address: String,
+    pub level: String,
+}
+
 /// An app's settings, with the keys of an `[apps.NAME]` table.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize, ToSchema)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub struct AppSpec {
     pub command: Option<Vec<String>>,
     pub unikernel: Option<String>,
+    pub image: Option<String>,
+    pub backends: Option<Vec<BackendSpec>>,
+    pub user: Option<Text>,
     pub isolation: Option<String>,
     pub args: Option<Vec<String>>,
     pub blocks: Option<BTreeMap<String, String>>,
@@ -131,6 +233,12 @@ pub struct AppSpec {
     pub home: Option<bool>,
     pub spares: Option<u32>,
     pub max_spares: Option<u32>,
+    pub replicas: Option<u32>,
+    pub max_replicas: Option<u32>,
+    pub replica_load: Option<u32>,
+    pub balance: Option<String>,
+    pub health: Option<String>,
+    pub health_interval: Option<Text>,
     pub clone: Option<bool>,
     pub accept_repeated_random: Option<bool>,
     pub after_copy: Option<Vec<String>>,
@@ -151,6 +259,7 @@ pub struct AppSpec {
     pub strip_path: Option<bool>,
     pub share_origin: Option<bool>,
     pub user_header: Option<String>,
+    pub browser: Option<String>,
 }
 
 /// Text. A whole number is taken as its digits.

@@ -15,7 +15,9 @@ pub(crate) fn address(spec: &AppSpec) -> Result<Option<SocketAddr>, Invalid> {
         ("strip_path", spec.strip_path.is_some()),
         ("share_origin", spec.share_origin.is_some()),
         ("user_header", spec.user_header.is_some()),
+        ("browser", spec.browser.is_some()),
         ("about", spec.about.is_some()),
+        ("health", spec.health.is_some()),
         ("warm", has_any(&spec.warm)),
         ("after_copy", has_any(&spec.after_copy)),
     ];
@@ -43,14 +45,7 @@ pub(crate) fn check(app: &App, config: &Config) -> Result<(), Invalid> {
             "if all who reach that address may use it, set allow = [\"anyone\"]",
         );
     }
-    let clashes = |other| clash(address, other);
-    let holder = match config.apps.values().find(|it| it.route.tcp.is_some_and(clashes)) {
-        Some(other) => format!("app {:?}", other.name),
-        None if clashes(config.listen) => "`listen`".to_owned(),
-        None if config.dns.as_ref().is_some_and(|it| clashes(it.listen)) => "`[dns]`".to_owned(),
-        None => return Ok(()),
-    };
-    Err(Invalid::new("tcp", format!("{holder} has that port already")).help("choose another"))
+    config.check_free("tcp", address)
 }
 
 /// Whether only one of the two can be listened on.

@@ -81,3 +81,13 @@ pub fn format_size(bytes: u64) -> String {
     let (size, unit) = if bytes >= 1 << 30 { (1u64 << 30, "GiB") } else { (1 << 20, "MiB") };
     format!("{} {unit}", (bytes as f64 / size as f64 * 100.0).round() / 100.0)
 }
+
+/// A duration from elsewhere than the file, written as it would be there.
+pub fn parse_duration(key: &str, text: &str) -> Result<Duration, Invalid> {
+    duration(key, Some(&Text(text.to_owned())), 0)
+}
+
+/// The same for a size.
+pub fn parse_size(key: &str, text: &str) -> Result<u64, Invalid> {
+    size(key, &Text(text.to_owned()))
+}

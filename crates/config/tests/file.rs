@@ -90,3 +90,14 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn the_version_of_a_policy_is_that_of_its_meaning() {
+    let version = |text: &str| parse(text).unwrap().policy_version();
+    let own =
+        version(&format!("{APP}per = \"request\"\nallow = [\"anyone\"]\ntcp = \"127.0.0.1:1\""));
+    let other = "listen = 9 # its own\r\napps.a = { tcp = \"[::1]:2\", allow = ['anyone'], per = 'request', command = ['x'] }";
+    assert_eq!(version(other), own);
+    assert_ne!(version(&other.replace("'x'", "'y'")), own);
+    assert_ne!(version(&format!("levels = ['one']\n{other}")), own);
+}

@@ -85,6 +85,7 @@ impl Server<'_> {
             is_new: true,
             is_dirty: true,
             appended_from,
+            failure: None,
         };
         let modified = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_millis() as u64);
         self.nodes.child(parent, name).into_iter().for_each(|stale| self.nodes.detach(stale));
@@ -148,7 +149,6 @@ impl Server<'_> {
     }
 
     pub fn release(&mut self, id: u64, handle: u64) -> Result<(), Errno> {
-        self.device.rest();
         if self.is_own(handle) {
             let open = &mut self.nodes.get(id)?.open;
             open.handles -= 1;

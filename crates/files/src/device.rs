@@ -6,22 +6,20 @@ use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
 
 use rustix::io::Errno;
-use rustix::pipe::{SpliceFlags, fcntl_setpipe_size, pipe, splice};
+use rustix::pipe::{PipeFlags, SpliceFlags, fcntl_setpipe_size, pipe_with, splice};
 
-use crate::wire::{MAX_TRANSFER, OUT_HEADER, Writer};
+use crate::wire::{OUT_HEADER, PAGE, Writer};
 
 /// Below this, two copies cost less than the extra calls of a splice.
-const SPLICE_FROM: usize = 32 << 10;
+const SPLICE_FROM: usize = 64 << 10;
 
 pub(crate) struct Device<'a> {
     pub fd: &'a OwnedFd,
-    /// Its two ends. It is kept only while a file is read, as all instances share one allowance.
-    pipe: Option<(OwnedFd, OwnedFd)>,
 }
 
 impl<'a> Device<'a> {
     pub fn new(fd: &'a OwnedFd) -> Device<'a> {
-        Device { fd, pipe: None }
+        Device { fd }
     }
 
     /// It fails, harmlessly, if the request has been given up.
@@ -34,7 +32,7 @@ impl<'a> Device<'a> {
     }
 
     /// Replies with a part of a file, which must be there.
-    pub fn reply_from(&mut self, unique: u64, file: &File, offset: u64, length: usize) {
+    pub fn reply_from(&self, unique: u64, file: &File, offset: u64, length: usize) {
         if length >= SPLICE_FROM && self.splice(unique, file, offset, length).is_ok() {
             return;
         }
@@ -43,22 +41,18 @@ impl<'a> Device<'a> {
         self.reply(unique, read.map(|()| &bytes[..]));
     }
 
-    pub fn rest(&mut self) {
-        self.pipe = None;
-    }
-
     /// The kernel then copies straight from the file's cached pages.
     fn splice(
-        &mut self,
+        &self,
         unique: u64,
         file: &File,
         mut offset: u64,
         length: usize,
     ) -> Result<(), Errno> {
-        let new =
-            || pipe().and_then(|ends| fcntl_setpipe_size(&ends.1, 2 * MAX_TRANSFER).map(|_| ends));
-        // After a failure it may hold half a reply, so it is put back only at the end.
-        let (reader, writer) = self.pipe.take().map_or_else(new, Ok)?;
+        // It is not kept, as instances may share one allowance for pipes. Plain `pipe` is filtered out.
+        let (reader, writer) = pipe_with(PipeFlags::CLOEXEC)?;
+        // The header takes a page, and the part may begin in the middle of one.
+        fcntl_setpipe_size(&writer, length + 2 * PAGE)?;
         rustix::io::write(&writer, &Writer::header(unique, Ok(length)).0)?;
         let mut left = length;
         while left > 0 {
@@ -67,8 +61,6 @@ impl<'a> Device<'a> {
                 moved => left -= moved,
             }
         }
-        splice(&reader, None, self.fd, None, OUT_HEADER + length, SpliceFlags::empty())?;
-        self.pipe = Some((reader, writer));
-        Ok(())
+        splice(&reader, None, self.fd, None, OUT_HEADER + length, SpliceFlags::empty()).map(drop)
     }
 }

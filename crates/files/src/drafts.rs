@@ -24,6 +24,22 @@ pub(crate) struct Draft {
     pub is_dirty: bool,
     /// Where its unsaved part begins, if it has only been appended to.
     pub appended_from: Option<u64>,
+    /// Why a change to it has failed. It is then not what its writer meant, and is not saved.
+    pub failure: Option<Errno>,
+}
+
+impl Draft {
+    /// Takes note of a change that has failed. An append is only undone, as it spoils nothing.
+    fn fail(&mut self, errno: Errno) -> Errno {
+        if self.appended_from.is_none() || self.file.set_len(self.size).is_err() {
+            (self.failure, self.is_dirty) = (Some(errno), true);
+        }
+        errno
+    }
+
+    fn check(&self) -> Result<(), Errno> {
+        self.failure.map_or(Ok(()), Err)
+    }
 }
 
 impl Server<'_> {
@@ -37,14 +53,15 @@ impl Server<'_> {
     ) -> Result<(), Errno> {
         self.check_survived(handle)?;
         let draft = self.draft(id)?;
+        draft.check()?;
         // The kernel's idea of where the file ends is older than what others have appended.
         let offset = if appends { draft.size } else { offset };
+        draft.appended_from.take_if(|_| !appends);
         let end = offset
             .checked_add(bytes.len() as u64)
             .filter(|end| *end <= MAX_SIZE)
-            .ok_or(Errno::FBIG)?;
-        draft.appended_from.take_if(|_| !appends);
-        draft.file.write_all_at(bytes, offset).map_err(errno)?;
+            .ok_or_else(|| draft.fail(Errno::FBIG))?;
+        draft.file.write_all_at(bytes, offset).map_err(|it| draft.fail(errno(it)))?;
         (draft.size, draft.is_dirty) = (draft.size.max(end), true);
         Ok(())
     }
@@ -62,7 +79,8 @@ impl Server<'_> {
         self.check_survived(handle)?;
         // A shell closes a copy of the descriptor before anything is written. Saving then would
         // leave the record empty if the write is refused, so that waits for the last close.
-        let is_emptied = |draft: &Draft| draft.size == 0 && !draft.is_new;
+        let is_emptied =
+            |draft: &Draft| draft.size == 0 && !draft.is_new && draft.failure.is_none();
         let waits = !is_sync && self.nodes.get(id)?.open.draft.as_ref().is_some_and(is_emptied);
         if handle & WRITES == 0 || waits { Ok(()) } else { self.save(id) }
     }
@@ -77,6 +95,7 @@ impl Server<'_> {
             else {
                 return Ok(());
             };
+            draft.check()?;
             // Somebody else may have moved or removed a folder above it.
             let path = path?;
             match self
@@ -119,13 +138,15 @@ impl Server<'_> {
             is_new: false,
             is_dirty: true,
             appended_from: Some(stat.size),
+            failure: None,
         };
         Ok(())
     }
 
     pub fn resize(&mut self, id: u64, size: u64) -> Result<(), Errno> {
         if size > MAX_SIZE {
-            return Err(Errno::FBIG);
+            let draft = self.nodes.get(id)?.open.draft.as_mut();
+            return Err(draft.map_or(Errno::FBIG, |draft| draft.fail(Errno::FBIG)));
         }
         if size == 0 && !self.nodes.get(id)?.open.has_draft() {
             let (file, replaces) = (self.scratch()?, Replaces::Anything);
@@ -136,10 +157,12 @@ impl Server<'_> {
                 is_new: false,
                 is_dirty: true,
                 appended_from: None,
+                failure: None,
             });
         }
         let draft = self.draft(id)?;
-        draft.file.set_len(size).map_err(errno)?;
+        draft.file.set_len(size).map_err(|it| draft.fail(errno(it)))?;
+        draft.failure.take_if(|_| size == 0);
         (draft.size, draft.is_dirty, draft.appended_from) = (size, true, None);
         Ok(())
     }
@@ -161,6 +184,7 @@ impl Server<'_> {
                 is_new: false,
                 is_dirty: false,
                 appended_from: Some(size),
+                failure: None,
             });
         }
         self.nodes.get(id)?.open.draft.as_mut().ok_or(Errno::IO)

@@ -7,8 +7,9 @@ use crate::protocol::Stat;
 pub(crate) const ROOT: u64 = 1;
 pub(crate) const IN_HEADER: usize = 40;
 pub(crate) const OUT_HEADER: usize = 16;
-/// The most that one request reads or writes. With a header, it fits the largest pipe.
+/// The most that one request writes. A read may be a page more, and still fits the largest pipe.
 pub(crate) const MAX_TRANSFER: usize = 512 << 10;
+pub(crate) const PAGE: usize = 4096;
 pub(crate) const FOPEN_DIRECT_IO: u32 = 1;
 pub(crate) const FATTR_SIZE: u32 = 1 << 3;
 
@@ -164,7 +165,8 @@ impl Writer {
                 | MAX_PAGES
                 | INIT_EXT
                 | DIRECT_IO_ALLOW_MMAP);
-        let (most, pages) = (MAX_TRANSFER as u32, (MAX_TRANSFER / 4096) as u16);
+        // A reader's buffer seldom begins with a page. Its last bytes would take a request of their own.
+        let (most, pages) = (MAX_TRANSFER as u32, (MAX_TRANSFER / PAGE + 1) as u16);
         let reply = Writer::default().u32s([7, 36, read_ahead, flags as u32, 0, most, 1]);
         let reply = reply
             .bytes(&pages.to_ne_bytes())

@@ -8,8 +8,8 @@ use std::task::{Context, Poll, ready};
 use bytes::Bytes;
 use http_body_util::BodyExt;
 use hyper::body::{Body, Frame, Incoming, SizeHint};
-use monitor::Permit;
 
+use crate::authority::Grant;
 use crate::client::Client;
 use crate::{BoxError, PortalBody};
 
@@ -25,10 +25,10 @@ pub(crate) struct Download {
 
 pub(crate) enum Source {
     Own(PortalBody),
-    /// The permit lasts for as long as the body does.
+    /// The grant lasts for as long as the body does.
     Instance {
         body: Incoming,
-        _permit: Permit,
+        _grant: Grant,
     },
     /// A body that ends when its connection does, which a crash would also make it do.
     Unframed {
@@ -86,24 +86,13 @@ impl Body for Download {
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
-        match &mut self.source {
-            Source::Own(body) => Pin::new(body).poll_frame(cx),
-            Source::Instance { body, .. } => Pin::new(body).poll_frame(cx).map_err(BoxError::from),
-            Source::Unframed { body, crashed } => {
-                if let Some(frame) = ready!(
-                    body.as_mut().map_or(Poll::Ready(None), |it| Pin::new(it).poll_frame(cx))
-                ) {
-                    return Poll::Ready(Some(frame.map_err(BoxError::from)));
-                }
-                *body = None;
-                if !ready!(crashed.as_mut().poll(cx)) {
-                    return Poll::Ready(None);
-                }
-                // To an HTTP/1.0 client, only a reset says that a body is not whole.
-                self.client.reset.store(true, Ordering::Relaxed);
-                Poll::Ready(Some(Err("the app crashed".into())))
-            }
+        let poll = self.poll_source(cx);
+        // Over HTTP/2 it is polled again only when the client has room for more.
+        match poll {
+            Poll::Pending => self.client.take.end(),
+            Poll::Ready(_) => self.client.take.renew(),
         }
+        poll
     }
 
     fn is_end_stream(&self) -> bool {
@@ -119,6 +108,33 @@ impl Body for Download {
             Source::Own(body) => body.size_hint(),
             Source::Instance { body, .. } => body.size_hint(),
             Source::Unframed { .. } => SizeHint::new(),
+        }
+    }
+}
+
+impl Download {
+    fn poll_source(
+        &mut self,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
+        match &mut self.source {
+            Source::Own(body) => Pin::new(body).poll_frame(cx),
+            Source::Instance { body, .. } => Pin::new(body).poll_frame(cx).map_err(BoxError::from),
+            Source::Unframed { body, crashed } => {
+                if let Some(frame) = ready!(
+                    body.as_mut().map_or(Poll::Ready(None), |it| Pin::new(it).poll_frame(cx))
+                ) {
+                    self.client.reset.fetch_or(frame.is_err(), Ordering::Relaxed);
+                    return Poll::Ready(Some(frame.map_err(BoxError::from)));
+                }
+                *body = None;
+                if !ready!(crashed.as_mut().poll(cx)) {
+                    return Poll::Ready(None);
+                }
+                // To an HTTP/1.0 client, only a reset says that a body is not whole.
+                self.client.reset.store(true, Ordering::Relaxed);
+                Poll::Ready(Some(Err("the app crashed".into())))
+            }
         }
     }
 }

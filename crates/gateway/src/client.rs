@@ -1,21 +1,22 @@
 //! One client's socket, and the watch that is kept on how slow it is.
 
-use std::io;
+use std::io::{self, IoSlice};
+use std::os::fd::AsFd;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 use tokio::sync::Notify;
 
-use crate::relay::Upstream;
 use crate::tunnel::Tunnel;
 
-/// What a connection's task shares with its requests.
+/// What a connection's task shares with its requests. Over HTTP/2 each stream has one too.
 #[derive(Default)]
 pub(crate) struct Client {
     /// For the whole head of the next request.
@@ -24,14 +25,14 @@ pub(crate) struct Client {
     pub body: Wait,
     /// For it to take more of an answer.
     pub write: Wait,
+    /// For it to have room for more of an answer, over HTTP/2.
+    pub take: Wait,
     /// For it to close its side, after the last answer.
     pub close: Wait,
     pub cut: Notify,
     /// Closing discards what the kernel still holds for it.
     pub reset: AtomicBool,
     pub is_tunnel: AtomicBool,
-    /// Kept for its next request. No other client ever uses it, so no answer can go astray.
-    pub upstream: Mutex<Option<Upstream>>,
     pub tunnel: Mutex<Option<Tunnel>>,
 }
 
@@ -42,6 +43,13 @@ pub(crate) struct Wait(AtomicU32);
 pub(crate) struct Socket {
     pub stream: TcpStream,
     pub client: Arc<Client>,
+    /// It has been set to reset when it is closed, in case this process dies.
+    pub is_armed: bool,
+}
+
+/// Says whether closing a socket is to reset its connection.
+pub(crate) fn set_reset(socket: impl AsFd, resets: bool) {
+    let _ = rustix::net::sockopt::set_socket_linger(socket, resets.then_some(Duration::ZERO));
 }
 
 impl Wait {
@@ -52,6 +60,11 @@ impl Wait {
 
     pub fn end(&self) {
         self.0.store(0, Relaxed);
+    }
+
+    /// Starts the count anew.
+    pub fn renew(&self) {
+        self.0.store(1, Relaxed);
     }
 
     /// Counts a tick, and returns the whole ticks waited.
@@ -108,6 +121,20 @@ impl AsyncWrite for Socket {
         self.client.write.follow(poll)
     }
 
+    /// TLS writes a flight of records with this.
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        slices: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        if let [one] = slices {
+            return self.poll_write(cx, one);
+        }
+        let poll = Pin::new(&mut self.stream).poll_write_vectored(cx, slices);
+        self.client.head.restart();
+        self.client.write.follow(poll)
+    }
+
     fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
         Poll::Ready(Ok(()))
     }
@@ -135,11 +162,9 @@ impl AsyncWrite for Socket {
 
 impl Drop for Socket {
     fn drop(&mut self) {
-        if self.client.reset.load(Relaxed) {
-            let _ = rustix::net::sockopt::set_socket_linger(
-                &self.stream,
-                Some(std::time::Duration::ZERO),
-            );
+        let resets = self.client.reset.load(Relaxed);
+        if resets != self.is_armed {
+            set_reset(&self.stream, resets);
         }
     }
 }

@@ -1,7 +1,7 @@
 //! The task that serves one client's connection.
 
 use std::convert::Infallible;
-use std::net::SocketAddr;
+use std::net::IpAddr;
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -10,89 +10,168 @@ use std::time::Duration;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
+use runtime::Duplex;
+use rustls::ServerConfig;
 use tokio::net::TcpStream;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio_rustls::TlsAcceptor;
 
-use crate::Gateway;
+use crate::authority::Authority;
 use crate::client::{Client, Socket};
+use crate::upstream::Upstreams;
+use crate::{Entrance, http2, tcp};
 
 /// The most that the head of a request or an answer may take. It also bounds each buffer.
 pub(crate) const MAX_HEAD: usize = 64 << 10;
-const TICK: Duration = Duration::from_millis(500);
-/// An idle connection to an app is closed before the app's own timeout, often two seconds, can race
-/// with the next request.
-const UPSTREAM_TICKS: u32 = 2;
+pub(crate) const TICK: Duration = Duration::from_millis(500);
+/// One who has said nothing for this long gives way to those who cannot get in.
+const SILENT_TICKS: u32 = 2;
 const CLOSE_TICKS: u32 = 4;
 
+/// What the requests on one connection share.
+pub(crate) struct Connection {
+    pub authority: Authority,
+    pub peer: IpAddr,
+    pub upstreams: Upstreams,
+    /// How many ticks the client may keep ppce waiting.
+    pub patience: u32,
+}
+
+/// How a connection's requests arrive.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Wire {
+    Plain,
+    Tls,
+    /// In the clear, where they should have come over TLS: to this port, or else to the same.
+    Misplaced(Option<u16>),
+}
+
 pub(crate) async fn serve(
-    gateway: Arc<Gateway>,
+    authority: Authority,
     stream: TcpStream,
-    peer: SocketAddr,
-    place: OwnedSemaphorePermit,
+    peer: IpAddr,
+    entrance: Entrance,
+    tls: Option<Arc<ServerConfig>>,
 ) {
     let client = Arc::new(Client::default());
+    let mut socket = Socket {
+        stream,
+        client: client.clone(),
+        is_armed: matches!(authority, Authority::Remote(_)),
+    };
+    if let Entrance::Tcp(app) = &entrance {
+        return Box::pin(tcp::serve(&authority, app, peer, &mut socket)).await;
+    }
+    let patience = authority.frontage().client_timeout.div_duration_f64(TICK).ceil() as u32;
+    let connection =
+        Arc::new(Connection { authority, peer, upstreams: Upstreams::default(), patience });
     client.head.begin();
+    let talk = async {
+        let (duplex, wire, is_http2) = greet(socket, &entrance, tls, &connection.authority).await?;
+        match is_http2 {
+            true => Box::pin(http2::serve(&connection, duplex, &client)).await,
+            false => serve_http1(&connection, duplex, wire, &client).await,
+        }
+        Some(())
+    };
+    tokio::select! {
+        biased;
+        () = client.cut.notified() => {}
+        _ = talk => {}
+        () = too_slow(&client, &connection) => {}
+    }
+    // Each holds a grant or a body that refers back to the client.
+    client.tunnel.lock().take();
+    connection.upstreams.clear();
+}
+
+/// Makes any TLS handshake. It also says whether HTTP/2 has been agreed on.
+async fn greet(
+    socket: Socket,
+    entrance: &Entrance,
+    tls: Option<Arc<ServerConfig>>,
+    authority: &Authority,
+) -> Option<(Box<dyn Duplex>, Wire, bool)> {
+    match entrance {
+        Entrance::Http | Entrance::Tcp(_) => return Some((Box::new(socket), Wire::Plain, false)),
+        Entrance::Redirect(port) => {
+            return Some((Box::new(socket), Wire::Misplaced(Some(*port)), false));
+        }
+        Entrance::Https => {}
+    }
+    let handshake = async {
+        let mut first = [0];
+        socket.stream.peek(&mut first).await.ok()?;
+        // Somebody has typed http:// before the port of HTTPS.
+        if first[0].is_ascii_uppercase() {
+            return Some((Box::new(socket) as Box<dyn Duplex>, Wire::Misplaced(None), false));
+        }
+        let stream = Box::pin(TlsAcceptor::from(tls?).accept(socket)).await.ok()?;
+        let is_http2 = stream.get_ref().1.alpn_protocol() == Some(b"h2");
+        Some((Box::new(stream), Wire::Tls, is_http2))
+    };
+    tokio::select! {
+        biased;
+        greeted = handshake => greeted,
+        () = until_stopping(authority) => None,
+    }
+}
+
+async fn serve_http1(
+    connection: &Arc<Connection>,
+    duplex: Box<dyn Duplex>,
+    wire: Wire,
+    client: &Arc<Client>,
+) {
     let service = service_fn(|request| {
-        let (gateway, client) = (gateway.clone(), client.clone());
-        async move { Ok::<_, Infallible>(gateway.answer(request, client, peer).await) }
+        let (connection, client) = (connection.clone(), client.clone());
+        async move { Ok::<_, Infallible>(connection.answer(request, client, wire).await) }
     });
-    let socket = TokioIo::new(Socket { stream, client: client.clone() });
     let mut builder = http1::Builder::new();
     builder
         .max_buf_size(MAX_HEAD)
         .preserve_header_case(true)
         .title_case_headers(true)
         .header_read_timeout(None);
-
-    let talk = async {
-        let mut http = pin!(builder.serve_connection(socket, service).with_upgrades());
-        let mut stopping = gateway.stopping.subscribe();
-        tokio::select! {
-            biased;
-            _ = &mut http => {}
-            _ = async { stopping.wait_for(|stopping| *stopping).await.is_ok() } => {
-                http.as_mut().graceful_shutdown();
-                let _ = http.await;
-            }
-        }
-        let tunnel = client.tunnel.lock().take();
-        if let Some(tunnel) = tunnel {
-            client.is_tunnel.store(true, Relaxed);
-            client.head.end();
-            // A WebSocket has no end to wait for.
-            tokio::select! {
-                () = tunnel.run() => {}
-                _ = stopping.wait_for(|stopping| *stopping) => {}
-            }
-        }
-    };
+    let mut http = pin!(builder.serve_connection(TokioIo::new(duplex), service).with_upgrades());
     tokio::select! {
         biased;
-        () = client.cut.notified() => {}
-        () = talk => {}
-        () = too_slow(&client, place.semaphore(), gateway.monitor.site().config.client_timeout) => {}
+        _ = &mut http => {}
+        () = until_stopping(&connection.authority) => {
+            http.as_mut().graceful_shutdown();
+            let _ = http.await;
+        }
     }
-    // Each holds a permit or a body that refers back to the client.
-    client.tunnel.lock().take();
-    client.upstream.lock().take();
+    let tunnel = client.tunnel.lock().take();
+    if let Some(tunnel) = tunnel {
+        client.is_tunnel.store(true, Relaxed);
+        client.head.end();
+        // A WebSocket has no end to wait for.
+        tokio::select! {
+            () = tunnel.run() => {}
+            () = until_stopping(&connection.authority) => {}
+        }
+    }
 }
 
-async fn too_slow(client: &Client, room: &Semaphore, timeout: Duration) {
-    let limit = timeout.div_duration_f64(TICK).ceil() as u32;
+pub(crate) async fn until_stopping(authority: &Authority) {
+    let _ = authority.stopping().wait_for(|stopping| *stopping).await;
+}
+
+async fn too_slow(client: &Client, Connection { authority, upstreams, patience, .. }: &Connection) {
     loop {
         tokio::time::sleep(TICK).await;
+        upstreams.tick();
         let head = client.head.tick();
-        if head >= UPSTREAM_TICKS {
-            client.upstream.lock().take();
-            // One who says nothing gives way to those who cannot get in.
-            if room.available_permits() == 0 {
-                return;
-            }
+        if authority.is_crowded() && head >= SILENT_TICKS {
+            return;
         }
-        if client.write.tick() >= limit {
+        if client.write.tick() >= *patience {
             return client.reset.store(true, Relaxed);
         }
-        if head >= limit || client.body.tick() >= limit || client.close.tick() >= CLOSE_TICKS {
+        if head >= *patience
+            || client.body.tick() >= *patience
+            || client.close.tick() >= CLOSE_TICKS
+        {
             return;
         }
     }

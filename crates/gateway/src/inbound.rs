@@ -3,9 +3,11 @@
 use http::header::{AUTHORIZATION, CONNECTION, COOKIE, HOST, UPGRADE};
 use http::request::Parts;
 use http::{HeaderMap, HeaderName, HeaderValue, Uri, Version};
-use monitor::Permit;
-use web::forward::{strip_request, tokens, vouch};
+use monitor::Frontage;
+use web::forward::{strip_request, tokens};
 use web::{Place, cookies};
+
+use crate::authority::Grant;
 
 pub(crate) fn is_websocket(headers: &HeaderMap) -> bool {
     headers.get(UPGRADE).is_some_and(|it| it.as_bytes().eq_ignore_ascii_case(b"websocket"))
@@ -15,8 +17,8 @@ pub(crate) fn is_websocket(headers: &HeaderMap) -> bool {
 pub(crate) fn rewrite(
     head: &mut Parts,
     path: &str,
-    place: &Place,
-    permit: &Permit,
+    (place, frontage): (&Place, &Frontage),
+    grant: &Grant,
     websocket: bool,
 ) -> Result<(), http::Error> {
     if let Some(authority) = head.uri.authority() {
@@ -28,26 +30,24 @@ pub(crate) fn rewrite(
     }
     head.version = Version::HTTP_11;
 
-    let (app, headers) = (permit.app(), &mut head.headers);
-    strip_request(headers, app, websocket);
-    remove_secrets(headers)?;
+    let (route, headers) = (grant.route(), &mut head.headers);
+    strip_request(headers, route, websocket);
+    remove_secrets(headers, frontage)?;
 
     headers.reserve(8);
     let mut set = |name, value: HeaderValue| headers.insert(name, value);
+    set(const { HeaderName::from_static("x-forwarded-for") }, place.peer.to_string().try_into()?);
     set(
-        const { HeaderName::from_static("x-forwarded-for") },
-        place.peer.ip().to_canonical().to_string().try_into()?,
+        const { HeaderName::from_static("x-forwarded-proto") },
+        HeaderValue::from_static(place.scheme()),
     );
-    set(const { HeaderName::from_static("x-forwarded-proto") }, HeaderValue::from_static("http"));
-    if !app.route.path.is_empty() && app.route.strip_path {
+    if !route.path.is_empty() && route.strip_path {
         set(
             const { HeaderName::from_static("x-forwarded-prefix") },
-            app.route.path.as_str().try_into()?,
+            route.path.as_str().try_into()?,
         );
     }
-    let user =
-        permit.identity().map(|it| (&*it.user.name, it.user.roles.iter().map(String::as_str)));
-    vouch(headers, app, permit.level(), user)?;
+    grant.vouch(headers)?;
     if let Some(host) = headers.get(HOST).cloned() {
         headers.insert(const { HeaderName::from_static("x-forwarded-host") }, host);
     }
@@ -55,14 +55,17 @@ pub(crate) fn rewrite(
 }
 
 /// An app's own cookies and credentials stay.
-fn remove_secrets(headers: &mut HeaderMap) -> Result<(), http::Error> {
+fn remove_secrets(headers: &mut HeaderMap, frontage: &Frontage) -> Result<(), http::Error> {
     if let http::header::Entry::Occupied(entry) = headers.entry(AUTHORIZATION) {
-        let is_ours = |value: &HeaderValue| web::token_in(value).is_some();
+        let is_ours = |value: &HeaderValue| web::credential_in(value, frontage).is_some();
         let kept: Vec<HeaderValue> =
             entry.remove_entry_mult().1.filter(|it| !is_ours(it)).collect();
         headers.extend(kept.into_iter().map(|value| (AUTHORIZATION, value)));
     }
-    if cookies::pairs(headers).any(cookies::is_ours) {
+    // HTTP/2 sends a header for each cookie, and HTTP/1.1 has one for all.
+    if cookies::pairs(headers).any(cookies::is_ours)
+        || headers.get_all(COOKIE).iter().nth(1).is_some()
+    {
         let kept: Vec<&[u8]> =
             cookies::pairs(headers).filter(|pair| !cookies::is_ours(pair)).collect();
         match kept.join(&b"; "[..]) {

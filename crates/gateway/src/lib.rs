@@ -1,22 +1,32 @@
-//! HTTP/1.1, WebSockets and plain TCP between clients and instances, and the DNS that leads to them.
+//! HTTP, TLS, WebSockets and plain TCP between clients and instances, and the DNS that leads to them.
 //! The gateway has no authority of its own: it shows each request's credential to the monitor, and
-//! relays on the stream that it is given.
+//! relays on the stream that it is given. So it can also run as a process for each connection.
 
 #![forbid(unsafe_code)]
 
+mod accept;
+mod authority;
 mod body;
 mod client;
 mod connection;
 mod dns;
 mod enter;
+#[cfg(feature = "fuzz")]
+pub mod fuzz;
+mod http2;
 mod inbound;
 mod outbound;
 mod path;
+mod private;
+mod redirect;
 mod relay;
+mod reserve;
 mod route;
+mod strict;
 mod tcp;
 mod threads;
 mod tunnel;
+mod upstream;
 
 use std::net::SocketAddr;
 use std::pin::Pin;
@@ -26,13 +36,21 @@ use std::time::Duration;
 use bytes::Bytes;
 use http::{Request, Response};
 use http_body_util::combinators::UnsyncBoxBody;
-use monitor::{Monitor, log};
-use rustix::io::Errno;
+use monitor::Monitor;
+use runtime::Host;
+use serde::{Deserialize, Serialize};
+use tls::Keeper;
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
+use tokio::sync::{Semaphore, watch};
+use tokio::task::JoinSet;
 
+use accept::accept;
+use authority::Authority;
 pub use body::Upload;
 pub use dns::NameServer;
+use private::Relays;
+pub use private::{prepare_relays, relay_main};
+use reserve::Reserve;
 use threads::Threads;
 
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
@@ -46,67 +64,144 @@ pub type Portal = Box<
 
 /// How long requests in flight may take to finish when the gateway stops.
 const DRAIN: Duration = Duration::from_secs(10);
+/// From other nodes, each of which has one for each of its threads.
+const MAX_LINKS: usize = 8192;
 
 pub struct Gateway {
     monitor: Arc<Monitor>,
     portal: Portal,
+    keeper: Option<Arc<Keeper>>,
+    /// Under the private relay.
+    relays: Option<Relays>,
+    /// A place for each connection.
+    room: Arc<Semaphore>,
+    places: u32,
+    reserve: Reserve,
     stopping: watch::Sender<bool>,
     threads: Threads,
 }
 
+/// What is spoken on a socket that the gateway listens on.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+enum Entrance {
+    Http,
+    Https,
+    /// Plain HTTP, which is sent on to HTTPS at this port.
+    Redirect(u16),
+    /// Whatever this app speaks.
+    Tcp(String),
+}
+
 impl Gateway {
-    pub fn new(monitor: Arc<Monitor>, portal: Portal) -> std::io::Result<Arc<Gateway>> {
-        let (stopping, threads) = (watch::Sender::new(false), Threads::start()?);
-        Ok(Arc::new(Gateway { monitor, portal, stopping, threads }))
+    pub fn new(
+        monitor: Arc<Monitor>,
+        host: &Arc<Host>,
+        portal: Portal,
+        keeper: Option<Arc<Keeper>>,
+    ) -> std::io::Result<Arc<Gateway>> {
+        let config = &monitor.site().config;
+        let places = monitor::max_connections(config);
+        Ok(Arc::new(Gateway {
+            relays: config.private_relay.then(|| Relays::new(host, config)),
+            monitor,
+            portal,
+            keeper,
+            room: Arc::new(Semaphore::new(places as usize)),
+            places,
+            reserve: Reserve::new(),
+            stopping: watch::Sender::new(false),
+            threads: Threads::start()?,
+        }))
     }
 
     /// Serves until `stop`, and then lets the requests in flight finish.
-    pub async fn serve(self: Arc<Self>, listener: TcpListener, stop: impl Future<Output = ()>) {
-        let most = monitor::max_connections();
-        let room = Arc::new(Semaphore::new(most as usize));
-        let ports = tokio::spawn(self.clone().serve_ports(room.clone()));
-        let (gateway, monitor, places) = (self.clone(), self.monitor.clone(), room.clone());
-        let accepting =
-            tokio::spawn(accept(monitor, listener, places, move |socket, peer, place| {
-                let shared = gateway.clone();
-                gateway.threads.serve(socket, move |it| connection::serve(shared, it, peer, place));
-            }));
+    pub async fn serve(
+        self: Arc<Self>,
+        listener: TcpListener,
+        redirect: Option<TcpListener>,
+        stop: impl Future<Output = ()>,
+    ) {
+        let port = listener.local_addr().map_or(443, |address| address.port());
+        let entrance = if self.keeper.is_some() { Entrance::Https } else { Entrance::Http };
+        let mut accepting = JoinSet::new();
+        accepting.spawn(self.clone().serve_ports());
+        accepting.spawn(self.clone().serve_entrance(listener, entrance));
+        if let Some(listener) = redirect {
+            accepting.spawn(self.clone().serve_entrance(listener, Entrance::Redirect(port)));
+        }
         stop.await;
-        accepting.abort();
-        ports.abort();
+        drop(accepting);
         self.stopping.send_replace(true);
-        let _ = tokio::time::timeout(DRAIN, room.acquire_many(most)).await;
+        self.relays.iter().for_each(Relays::close);
+        let _ = tokio::time::timeout(DRAIN, self.room.acquire_many(self.places)).await;
     }
-}
 
-/// Hands on each connection with a place in `room`, and waits while there is none.
-async fn accept(
-    monitor: Arc<Monitor>,
-    listener: TcpListener,
-    room: Arc<Semaphore>,
-    serve: impl Fn(TcpStream, SocketAddr, OwnedSemaphorePermit),
-) {
-    let mut failing = false;
-    loop {
-        match listener.accept().await {
-            // The place is taken afterwards, so that a quiet listener keeps none from a busy one.
-            Ok((socket, peer)) => {
-                failing = false;
-                let Ok(place) = room.clone().acquire_owned().await else { return };
-                serve(socket, peer, place);
+    /// Serves the other nodes of a cluster, also after [`Gateway::serve`] has returned.
+    pub async fn serve_peers(self: Arc<Self>, listener: TcpListener) {
+        let room = Semaphore::new(MAX_LINKS.min(self.places as usize / 2));
+        accept(&self.monitor, listener, room.into(), None, |socket, _, place| {
+            let monitor = self.monitor.clone();
+            self.threads.serve(socket, async move |socket| {
+                monitor.serve_peer(socket).await;
+                drop(place);
+            });
+        })
+        .await;
+    }
+
+    pub fn connections(&self) -> usize {
+        self.places as usize - self.room.available_permits()
+    }
+
+    /// Why it should not be sent requests just now, if that is so.
+    pub fn trouble(&self) -> Option<&'static str> {
+        match self.keeper.as_ref().map(|keeper| keeper.certificate()) {
+            _ if *self.stopping.borrow() => Some("it is stopping"),
+            Some(None) => Some("there is no certificate yet"),
+            Some(Some(certificate)) if certificate.has_expired() => {
+                Some("the certificate has expired")
             }
-            // Its app is gone.
-            Err(error) if error.kind() == std::io::ErrorKind::InvalidInput => return,
-            Err(error) => {
-                if let Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM) =
-                    Errno::from_io_error(&error)
-                {
-                    monitor.note_shortage();
-                }
-                if !std::mem::replace(&mut failing, true) {
-                    log(format_args!("error: cannot accept a connection: {error}"));
-                }
-                tokio::time::sleep(Duration::from_millis(20)).await;
+            _ => self.monitor.trouble(),
+        }
+    }
+
+    /// Whether others are waiting for a place, or for a descriptor.
+    fn is_crowded(&self) -> bool {
+        self.room.available_permits() == 0 || self.reserve.is_drawn()
+    }
+
+    async fn serve_entrance(self: Arc<Self>, listener: TcpListener, entrance: Entrance) {
+        let reserve = Some(&self.reserve);
+        accept(&self.monitor, listener, self.room.clone(), reserve, |socket, peer, place| {
+            let (gateway, entrance) = (self.clone(), entrance.clone());
+            self.threads.serve(socket, async move |socket| {
+                gateway.clone().serve_connection(socket, peer, entrance).await;
+                gateway.reserve.refill();
+                drop(place);
+            });
+        })
+        .await;
+    }
+
+    async fn serve_connection(
+        self: Arc<Self>,
+        socket: TcpStream,
+        peer: SocketAddr,
+        entrance: Entrance,
+    ) {
+        let tcp_place = matches!(entrance, Entrance::Tcp(_)).then(|| self.monitor.place_over_tcp());
+        let certificate =
+            self.keeper.as_ref().filter(|_| entrance == Entrance::Https).map(|it| it.certificate());
+        if matches!(tcp_place, Some(None)) || matches!(certificate, Some(None)) {
+            return client::set_reset(&socket, true);
+        }
+        match certificate.flatten() {
+            certificate if self.relays.is_some() => {
+                Box::pin(private::hand_over(self, socket, peer.ip(), entrance, certificate)).await
+            }
+            certificate => {
+                let tls = certificate.and_then(|it| it.settings());
+                connection::serve(Authority::Own(self), socket, peer.ip(), entrance, tls).await;
             }
         }
     }

@@ -4,10 +4,10 @@ use config::Route;
 use http::header::{CACHE_CONTROL, Entry, LOCATION, SET_COOKIE, VARY};
 use http::response::Parts;
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode, Version};
-use monitor::Permit;
 use web::forward::{INSTANCE, strip};
 use web::{Place, cookies};
 
+use crate::authority::Grant;
 use crate::path;
 
 const CLEAR_SITE_DATA: HeaderName = HeaderName::from_static("clear-site-data");
@@ -26,11 +26,11 @@ pub(crate) enum Browser {
 pub(crate) fn rewrite(
     head: &mut Parts,
     place: &Place,
-    permit: &Permit,
+    grant: &Grant,
     browser: Browser,
 ) -> Result<(), http::Error> {
     head.version = Version::HTTP_11;
-    let (headers, route) = (&mut head.headers, &permit.app().route);
+    let (headers, route) = (&mut head.headers, grant.route());
     strip(headers, head.status == StatusCode::SWITCHING_PROTOCOLS, |name| {
         // Proxies and CDNs obey these before Cache-Control.
         name.starts_with("x-ppce-")
@@ -51,7 +51,7 @@ pub(crate) fn rewrite(
             Some(relocate(to, place, &route.path).unwrap_or_else(|| to.into()))
         })?;
     }
-    headers.insert(INSTANCE, permit.instance().to_string().try_into()?);
+    headers.insert(INSTANCE, grant.instance().to_string().try_into()?);
     Ok(())
 }
 
@@ -120,7 +120,7 @@ fn relocate(to: &[u8], place: &Place, prefix: &str) -> Option<Vec<u8>> {
 }
 
 /// Changes or drops each value of a header.
-fn edit(
+pub(crate) fn edit(
     headers: &mut HeaderMap,
     name: HeaderName,
     change: impl Fn(&[u8]) -> Option<Vec<u8>>,

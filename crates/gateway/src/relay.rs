@@ -2,35 +2,29 @@
 
 use std::sync::Arc;
 
-use config::App;
 use http::header::TRANSFER_ENCODING;
 use http::request::Parts;
-use http::{Request, Response, StatusCode};
+use http::{Request, Response, StatusCode, Version};
 use hyper::body::{Body, Incoming};
-use hyper::client::conn::http1::{self, SendRequest};
+use hyper::client::conn::http1::SendRequest;
 use hyper::upgrade::OnUpgrade;
-use hyper_util::rt::TokioIo;
-use labels::UserId;
-use monitor::{Denied, FailureKind, Id, Monitor, Permit, Stream, Way};
+use monitor::{Denied, FailureKind, Front, Frontage, Target, Way};
 use web::{Answer, Place, Problem, Shown};
 
+use crate::authority::{Grant, Wish};
 use crate::body::{Source, Upload};
 use crate::client::Client;
-use crate::connection::MAX_HEAD;
+use crate::connection::Connection;
 use crate::outbound::Browser;
 use crate::tunnel::Tunnel;
-use crate::{inbound, outbound};
-
-/// A connection to an instance that may carry another request by the same user.
-pub(crate) struct Upstream {
-    sender: SendRequest<Upload>,
-    instance: Id,
-    user: Option<UserId>,
-}
+use crate::upstream::{Upstream, speak_http};
+use crate::{inbound, outbound, strict};
 
 pub(crate) struct Exchange<'a> {
-    pub monitor: &'a Monitor,
+    pub connection: &'a Connection,
     pub client: &'a Arc<Client>,
+    pub frontage: &'a Frontage,
+    pub app: &'a Arc<Front>,
     pub place: &'a Place,
     pub shown: Option<&'a Shown>,
 }
@@ -48,35 +42,45 @@ type Unanswered = Option<Box<Request<Upload>>>;
 impl Exchange<'_> {
     pub async fn open(
         &self,
-        app: &App,
         path: &str,
         repeatable: bool,
-    ) -> Result<(Permit, Line), Denied> {
-        let kept = self.client.upstream.lock().take().filter(|kept| kept.sender.is_ready());
-        let serves = |permit: &Permit| {
-            kept.as_ref()
-                .is_some_and(|it| (it.instance, it.user) == (permit.instance(), user(permit)))
+        is_page: bool,
+    ) -> Result<(Grant, Line), Denied> {
+        let Connection { authority, upstreams, .. } = self.connection;
+        let wish = Wish {
+            credential: self.shown.map(|shown| &shown.credential),
+            target: Target {
+                app: &self.app.name,
+                path,
+                from: self.place.peer,
+                repeatable,
+                is_page,
+            },
+            has_about: self.app.has_about,
         };
-        let (credential, cut) = (self.shown.map(|shown| &shown.credential), self.client.clone());
-        let (permit, way) =
-            self.monitor.open(credential, (&app.name, path), cut, repeatable, serves).await?;
+        let (grant, way, upstream) = authority.open(wish, self.client, upstreams).await?;
+        // It may have become one that takes bytes from anybody since it was found.
+        if grant.route().tcp.is_some() {
+            return Err(Denied::NoSuchApp);
+        }
         let aged = !matches!(way, Way::New(_));
         let sender = match way {
-            Way::Own => kept.map(|kept| kept.sender),
-            Way::New(stream) | Way::Waiting(stream) => speak_http(stream).await,
+            Way::Own => upstream.map(|it| it.sender),
+            Way::New(stream) | Way::Waiting(stream) => speak_http(stream, grant.loan()).await,
         };
-        Ok((permit, Line { sender: sender.ok_or(Denied::Start(FailureKind::Failed))?, aged }))
+        Ok((grant, Line { sender: sender.ok_or(Denied::Start(FailureKind::Failed))?, aged }))
     }
 
     pub async fn relay(
         &self,
-        mut permit: Permit,
+        mut grant: Grant,
         mut line: Line,
         mut head: Parts,
         path: &str,
         body: Upload,
     ) -> Result<Response<Source>, Answer> {
-        let navigation = web::is_navigation(&head);
+        let (navigation, is_multiplexed) =
+            (web::is_navigation(&head), head.version == Version::HTTP_2);
         let failed = |text| Problem::new(StatusCode::BAD_GATEWAY, text).answer_as(navigation);
         let browser = match self.shown {
             Some(Shown { ambient: true, .. }) if navigation => Browser::Page,
@@ -85,12 +89,10 @@ impl Exchange<'_> {
         };
         let upgrade =
             head.extensions.remove::<OnUpgrade>().filter(|_| inbound::is_websocket(&head.headers));
-        inbound::rewrite(&mut head, path, self.place, &permit, upgrade.is_some()).map_err(
-            |_| {
-                Problem::new(StatusCode::BAD_REQUEST, "The request is malformed.")
-                    .answer_as(navigation)
-            },
-        )?;
+        inbound::rewrite(&mut head, path, (self.place, self.frontage), &grant, upgrade.is_some())
+            .map_err(|_| {
+            Problem::new(StatusCode::BAD_REQUEST, "The request is malformed.").answer_as(navigation)
+        })?;
 
         let mut request = Request::from_parts(head, body);
         let mut response = loop {
@@ -99,36 +101,40 @@ impl Exchange<'_> {
                 Ok(response) => break response,
                 Err(again) => *again.ok_or_else(|| failed("The app failed to answer."))?,
             };
-            let reopened = Box::pin(self.open(permit.app(), path, false)).await;
-            (permit, line) =
+            let reopened = Box::pin(self.open(path, false, false)).await;
+            (grant, line) =
                 reopened.map_err(|denied| Problem::from(denied).answer_as(navigation))?;
         };
 
-        permit.answered();
+        grant.answered();
         let instance = response.extensions_mut().remove::<OnUpgrade>();
         let (mut head, body) = response.into_parts();
-        outbound::rewrite(&mut head, self.place, &permit, browser)
+        outbound::rewrite(&mut head, self.place, &grant, browser)
             .map_err(|_| failed("The app's answer is malformed."))?;
+        if grant.route().strict && !strict::confine(&mut head.headers, self.place) {
+            return Err(failed(
+                "The app leads to another site, which its `browser` setting forbids.",
+            ));
+        }
         if head.status == StatusCode::SWITCHING_PROTOCOLS {
             let (client, instance) = upgrade
                 .zip(instance)
                 .ok_or_else(|| failed("The app switched protocols unasked."))?;
-            *self.client.tunnel.lock() = Some(Tunnel { client, instance, _permit: permit });
+            *self.client.tunnel.lock() = Some(Tunnel { client, instance, _grant: grant });
             return Ok(Response::from_parts(head, String::new().into()));
         }
         // Also if the instance is for this request only: closing now would go ahead of the answer.
-        *self.client.upstream.lock() = Some(Upstream {
-            sender: line.sender,
-            instance: permit.instance(),
-            user: user(&permit),
-        });
+        if let Some(kept) = grant.keep() {
+            let upstream = Upstream { sender: line.sender, app: self.app.clone(), kept };
+            self.connection.upstreams.keep(upstream, is_multiplexed);
+        }
         let source =
             if body.size_hint().exact().is_some() || head.headers.contains_key(TRANSFER_ENCODING) {
-                Source::Instance { body, _permit: permit }
+                Source::Instance { body, _grant: grant }
             } else {
                 Source::Unframed {
                     body: Some(body),
-                    crashed: Box::pin(async move { permit.has_crashed().await }),
+                    crashed: Box::pin(async move { grant.has_crashed().await }),
                 }
             };
         Ok(Response::from_parts(head, source))
@@ -138,14 +144,6 @@ impl Exchange<'_> {
 /// Whether a request may be sent a second time if it gets no answer.
 pub(crate) fn is_repeatable(head: &Parts, body: &Upload) -> bool {
     head.method.is_safe() && body.is_end_stream()
-}
-
-async fn speak_http(stream: Stream) -> Option<SendRequest<Upload>> {
-    let mut builder = http1::Builder::new();
-    builder.max_buf_size(MAX_HEAD).preserve_header_case(true).title_case_headers(true);
-    let (sender, connection) = builder.handshake(TokioIo::new(stream)).await.ok()?;
-    tokio::spawn(connection.with_upgrades());
-    Some(sender)
 }
 
 impl Line {
@@ -164,8 +162,4 @@ impl Line {
         let answer = self.sender.try_send_request(Request::from_parts(head, body)).await;
         answer.map_err(|mut error| error.take_message().or(copy).map(Box::new))
     }
-}
-
-fn user(permit: &Permit) -> Option<UserId> {
-    permit.identity().map(|identity| identity.user.id)
 }

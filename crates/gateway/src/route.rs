@@ -1,95 +1,179 @@
 //! Finds whom a request is for: the portal, an app, or the gateway's own sign-in steps.
 
-use std::net::SocketAddr;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
+use http::header::{AUTHORIZATION, STRICT_TRANSPORT_SECURITY};
 use http::request::Parts;
-use http::{Method, Request, Response, StatusCode};
+use http::{HeaderValue, Method, Request, Response, StatusCode};
 use hyper::body::Incoming;
-use monitor::{Denied, Site};
+use monitor::{Denied, Front, Frontage, Fronts};
 use web::{Answer, Place, Problem};
 
 use crate::body::{Download, Source, Upload};
 use crate::client::Client;
+use crate::connection::{Connection, Wire};
 use crate::relay::{self, Exchange};
-use crate::{Gateway, path};
+use crate::{Gateway, enter, path, redirect, strict};
 
-impl Gateway {
+/// A year, and for this host alone: its neighbours may not be ppce's.
+const HSTS: HeaderValue = HeaderValue::from_static("max-age=31536000");
+
+impl Connection {
     pub(crate) async fn answer(
         &self,
         request: Request<Incoming>,
         client: Arc<Client>,
-        peer: SocketAddr,
+        wire: Wire,
     ) -> Response<Download> {
         client.head.end();
         let (head, body) = request.into_parts();
-        let response = self.route(head, Upload::new(body, &client), &client, peer).await;
+        let body = Upload::new(body, &client);
+        let source = match Place::of(&head, self.peer, wire == Wire::Tls) {
+            None => wrong(&head, "A request must name one host."),
+            Some(_) if head.method == Method::CONNECT || !head.uri.path().starts_with('/') => {
+                wrong(&head, "A request must name a path.")
+            }
+            Some(mut place) => {
+                self.authority.look_behind(&mut place, &head);
+                let (frontage, apps) = self.authority.find(&place.host).await;
+                let mut response = match wire {
+                    Wire::Misplaced(port) => {
+                        let is_known = apps.is_some() || is_portal(&place, &frontage);
+                        Box::pin(redirect::answer(&self.authority, &head, place, port, is_known))
+                            .await
+                            .map(Source::from)
+                    }
+                    _ => self.route(head, body, &client, place, (&frontage, apps)).await,
+                };
+                if wire == Wire::Tls && frontage.hsts {
+                    response.headers_mut().insert(STRICT_TRANSPORT_SECURITY, HSTS);
+                }
+                response
+            }
+        };
+        source.map(|source| Download { source, client })
+    }
+
+    async fn route(
+        &self,
+        head: Parts,
+        body: Upload,
+        client: &Arc<Client>,
+        place: Place,
+        (frontage, apps): (&Frontage, Option<Fronts>),
+    ) -> Response<Source> {
+        let (began, uri) = (Instant::now(), head.uri.clone());
+        let path = path::normalize(uri.path());
+        let is_own =
+            if apps.is_some() { path.starts_with("/.ppce/") } else { is_portal(&place, frontage) };
+        let mut all = apps.iter().filter(|_| !is_own).flat_map(|apps| apps.iter());
+        let found = all.find_map(|app| Some((app, path::under(&path, &app.route.path)?)));
+        let response = match found {
+            None if is_own => Box::pin(self.authority.answer(head, body, place)).await,
+            None => Problem::from(Denied::NoSuchApp).answer(&head).map(Source::from),
+            // Relative links only resolve under the slash.
+            Some((_, "")) => {
+                let query = uri.query().map(|query| format!("?{query}")).unwrap_or_default();
+                web::redirect(StatusCode::TEMPORARY_REDIRECT, &format!("{path}/{query}"))
+                    .map(Source::from)
+            }
+            Some((app, rest)) => {
+                let path = if app.route.strip_path { rest } else { &path };
+                let relayed =
+                    self.to_app(head, body, client, (&place, frontage), (app, path)).await;
+                relayed.unwrap_or_else(|own| own.map(Source::from))
+            }
+        };
+        let app = found.map_or("", |(app, _)| &app.name);
+        self.authority.tally().count(app, response.status().as_u16(), began.elapsed());
         response
-            .unwrap_or_else(|own| own.map(Source::from))
-            .map(|source| Download { source, client })
     }
 
     /// An error is an answer that ppce gives itself.
-    async fn route(
+    async fn to_app(
         &self,
-        mut head: Parts,
+        head: Parts,
         body: Upload,
         client: &Arc<Client>,
-        peer: SocketAddr,
+        (place, frontage): (&Place, &Frontage),
+        (app, path): (&Arc<Front>, &str),
     ) -> Result<Response<Source>, Answer> {
-        let wrong = |text| Problem::new(StatusCode::BAD_REQUEST, text).answer(&head);
-        let place = Place::of(&head, peer).ok_or_else(|| wrong("A request must name one host."))?;
-        if head.method == Method::CONNECT || !head.uri.path().starts_with('/') {
-            return Err(wrong("A request must name a path."));
+        if app.route.strict {
+            strict::check(&head).map_err(|problem| problem.answer(&head))?;
         }
-        let site = self.monitor.site();
-        let apps = site.on_host(&place.host);
-        if apps.is_empty() && (place.host == site.config.domain || place.is_address()) {
-            head.extensions.insert(place);
-            return Ok((self.portal)(Request::from_parts(head, body)).await.map(Source::Own));
-        }
-
-        let uri = head.uri.clone();
-        let path = path::normalize(uri.path());
-        if !apps.is_empty() && path.starts_with("/.ppce/") {
-            return Err(Box::pin(self.own_path(&head, &path, &place, &site)).await);
-        }
-        let found = apps.iter().find_map(|app| Some((app, path::under(&path, &app.route.path)?)));
-        let (app, rest) = found.ok_or_else(|| Problem::from(Denied::NoSuchApp).answer(&head))?;
-        if rest.is_empty() {
-            // Relative links only resolve under the slash.
-            let query = uri.query().map(|query| format!("?{query}")).unwrap_or_default();
-            return Err(web::redirect(StatusCode::TEMPORARY_REDIRECT, &format!("{path}/{query}")));
-        }
-
-        let shown =
-            web::credential(&self.monitor, &head, &place).await.map_err(|it| it.answer(&head))?;
+        let shown = web::credential(&self.authority, frontage, &head, place)
+            .await
+            .map_err(|it| it.answer(&head))?;
         let exchange =
-            Exchange { monitor: &self.monitor, client, place: &place, shown: shown.as_ref() };
-        let path = if app.route.strip_path { rest } else { &path };
-        let (permit, line) =
-            match exchange.open(app, path, relay::is_repeatable(&head, &body)).await {
-                Ok(opened) => opened,
-                Err(denied) => return Err(refuse(denied, &head, &place, app, &site)),
-            };
-        exchange.relay(permit, line, head, path, body).await
+            Exchange { connection: self, client, frontage, app, place, shown: shown.as_ref() };
+        let repeatable = relay::is_repeatable(&head, &body);
+        match exchange.open(path, repeatable, repeatable && web::shows_pages(&head)).await {
+            Err(Denied::Starting) => Err(web::starting(&app.name)),
+            Ok((grant, line)) => exchange.relay(grant, line, head, path, body).await,
+            Err(denied) => Err(refuse(denied, &head, place, app, frontage)),
+        }
     }
 }
 
-fn refuse(denied: Denied, head: &Parts, place: &Place, app: &config::App, site: &Site) -> Answer {
+impl Gateway {
+    /// Answers a request that is for no app.
+    pub(crate) async fn answer(
+        &self,
+        mut head: Parts,
+        body: Upload,
+        place: Place,
+    ) -> Response<Source> {
+        // The portal decides by the policy too.
+        if !matches!(head.uri.path(), "/readyz" | "/healthz") && !self.monitor.until_serving().await
+        {
+            return Problem::from(Denied::Unavailable(Duration::from_secs(1)))
+                .answer(&head)
+                .map(Source::from);
+        }
+        match self.find(&place.host) {
+            (frontage, Some(_)) => self.own_path(&head, &place, &frontage).await.map(Source::from),
+            (frontage, None) if is_portal(&place, &frontage) => {
+                if head.uri.path() == "/readyz" {
+                    return self.readiness().map(Source::from);
+                }
+                head.extensions.insert(place);
+                (self.portal)(Request::from_parts(head, body)).await.map(Source::Own)
+            }
+            _ => Problem::from(Denied::NoSuchApp).answer(&head).map(Source::from),
+        }
+    }
+
+    pub fn readiness(&self) -> Answer {
+        match self.trouble() {
+            Some(why) => Problem::new(StatusCode::SERVICE_UNAVAILABLE, why).answer_as(false),
+            None => web::text(StatusCode::OK, "ready"),
+        }
+    }
+}
+
+fn is_portal(place: &Place, frontage: &Frontage) -> bool {
+    place.host == frontage.domain || place.is_address()
+}
+
+fn wrong(head: &Parts, text: &str) -> Response<Source> {
+    Problem::new(StatusCode::BAD_REQUEST, text).answer(head).map(Source::from)
+}
+
+fn refuse(denied: Denied, head: &Parts, place: &Place, app: &Front, frontage: &Frontage) -> Answer {
     let unknown = matches!(denied, Denied::SignInNeeded | Denied::BadCredential);
     let has_token = head
         .headers
-        .get_all(http::header::AUTHORIZATION)
+        .get_all(AUTHORIZATION)
         .iter()
-        .any(|it| web::token_in(it).is_some());
+        .any(|it| web::credential_in(it, frontage).is_some());
     if !unknown || has_token || !web::is_navigation(head) {
         return Problem::from(denied).answer(head);
     }
     let here = head.uri.path_and_query().map_or("/", |it| it.as_str());
-    if app.policy.allow == labels::Allow::Anyone {
-        crate::enter::go_on_as_visitor(head, place, here)
+    if app.admits_visitors {
+        enter::go_on_as_visitor(head, place, here)
     } else {
-        crate::enter::to_portal(head, place, site, here)
+        enter::to_portal(head, place, frontage, here)
     }
 }

@@ -2,34 +2,28 @@
 
 use std::collections::HashMap;
 use std::io;
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use config::App;
-use monitor::{Cut, Monitor, Permit, Stream, Way, log};
+use monitor::{Target, Way, log};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, Interest, split};
 use tokio::net::TcpStream;
-use tokio::sync::{Notify, Semaphore};
+use tokio::sync::Notify;
 use tokio::task::JoinSet;
 
-use crate::Gateway;
+use crate::authority::{Authority, Grant, Wish};
+use crate::client::Socket;
+use crate::upstream::Upstreams;
+use crate::{Entrance, Gateway};
 
 const BUFFER: usize = 32 << 10;
 /// How long a client has to take what an instance sent before it ended.
 const LAST_BYTES: Duration = Duration::from_secs(300);
 
-#[derive(Default)]
-struct Revoked(Notify);
-
-impl Cut for Revoked {
-    fn cut(&self) {
-        self.0.notify_one();
-    }
-}
-
 impl Gateway {
     /// Accepts on the socket of each such app, whichever they are at the time.
-    pub(crate) async fn serve_ports(self: Arc<Self>, room: Arc<Semaphore>) {
+    pub(crate) async fn serve_ports(self: Arc<Self>) {
         let (mut changes, mut tasks) = (self.monitor.watch_site(), JoinSet::new());
         let mut running = HashMap::new();
         loop {
@@ -42,11 +36,8 @@ impl Gateway {
                     _ => match port.listener() {
                         Ok(listener) => {
                             log(format_args!("app {:?} is at {}", app.name, port.address));
-                            tasks.spawn(self.clone().serve_port(
-                                listener,
-                                app.clone(),
-                                room.clone(),
-                            ))
+                            let entrance = Entrance::Tcp(app.name.clone());
+                            tasks.spawn(self.clone().serve_entrance(listener, entrance))
                         }
                         Err(error) => {
                             log(format_args!("error: cannot serve app {:?}: {error}", app.name));
@@ -63,80 +54,69 @@ impl Gateway {
             }
         }
     }
-
-    async fn serve_port(
-        self: Arc<Self>,
-        listener: tokio::net::TcpListener,
-        app: Arc<App>,
-        room: Arc<Semaphore>,
-    ) {
-        crate::accept(self.monitor.clone(), listener, room, |socket, _, place| {
-            let (monitor, app) = (self.monitor.clone(), app.clone());
-            self.threads.serve(socket, async move |socket| {
-                serve(&monitor, &app.name, socket).await;
-                drop(place);
-            });
-        })
-        .await;
-    }
 }
 
 /// What the client sends while its instance starts waits in the kernel. A reset is the only way to
 /// tell it of a refusal or a failure, and cannot be taken for the end of an answer.
-async fn serve(monitor: &Monitor, app: &str, mut client: TcpStream) {
-    let revoked = Arc::new(Revoked::default());
+pub(crate) async fn serve(
+    authority: &Authority,
+    app: &str,
+    from: IpAddr,
+    Socket { stream, client, .. }: &mut Socket,
+) {
     let talk = async {
-        let _place = monitor.place_over_tcp().ok_or(io::ErrorKind::ConnectionRefused)?;
-        let opened = monitor.open(None, (app, "/"), revoked.clone(), true, |_| false).await;
+        let target = Target { app, path: "/", from, repeatable: true, is_page: false };
+        let wish = Wish { credential: None, target, has_about: false };
+        let opened = authority.open(wish, client, &Upstreams::default()).await;
         // If the app has just become one that speaks HTTP, it trusts headers that nobody would check.
-        let Some((permit, Way::New(stream) | Way::Waiting(stream))) =
-            opened.ok().filter(|(permit, _)| permit.app().route.tcp.is_some())
+        let Some((grant, Way::New(instance) | Way::Waiting(instance), _)) =
+            opened.ok().filter(|(grant, ..)| grant.route().tcp.is_some())
         else {
             return Err(io::ErrorKind::ConnectionRefused.into());
         };
-        permit.answered();
-        // A `Stream` hides that the app has stopped reading, which only suits HTTP.
-        match stream {
-            Stream::Socket(instance) => join(&mut client, instance, &permit).await,
-            Stream::Link(instance) => join(&mut client, instance, &permit).await,
-        }
+        grant.answered();
+        join(stream, instance.into_bare(), &grant).await
     };
     let whole = tokio::select! {
         biased;
-        () = revoked.0.notified() => false,
+        () = client.cut.notified() => false,
         ended = talk => ended.is_ok(),
     };
-    if !whole {
-        let _ = rustix::net::sockopt::set_socket_linger(&client, Some(Duration::ZERO));
-    }
+    client.reset.store(!whole, std::sync::atomic::Ordering::Relaxed);
 }
 
 /// Each direction ends by itself, so a side that has finished sending still gets all of the other's.
 async fn join(
     client: &mut TcpStream,
     instance: impl AsyncRead + AsyncWrite,
-    permit: &Permit,
+    grant: &Grant,
 ) -> io::Result<()> {
-    let (mut from_client, to_client) = client.split();
-    let (from_instance, to_instance) = split(instance);
+    let (mut from_client, mut to_client) = client.split();
+    let (from_instance, mut to_instance) = split(instance);
     let sent = Notify::new();
     let up = async {
         // If the app no longer reads, its answer may still be on its way.
-        let _ = pass(&mut from_client, to_instance).await?;
+        if pass(&mut from_client, &mut to_instance).await?.is_ok() {
+            let _ = to_instance.shutdown().await;
+        }
         sent.notify_one();
         // Nothing reads from the client now, and yet it may reset or vanish.
         while !from_client.ready(Interest::ERROR).await?.is_error() {}
         Err(io::ErrorKind::ConnectionReset.into())
     };
     let down = async {
-        pass(from_instance, to_client).await??;
+        pass(from_instance, &mut to_client).await??;
+        if grant.was_reset().await {
+            return Err(io::ErrorKind::ConnectionReset.into());
+        }
+        to_client.shutdown().await?;
         tokio::select! {
             () = sent.notified() => Ok(()),
-            () = permit.gone() => Ok(()),
+            () = grant.gone() => Ok(()),
         }
     };
     let abandoned = async {
-        permit.gone().await;
+        grant.gone().await;
         tokio::time::sleep(LAST_BYTES).await;
     };
     tokio::select! {
@@ -146,7 +126,7 @@ async fn join(
     }
 }
 
-/// Copies all, and then passes the end on. The outer error is the reader's, and the inner the writer's.
+/// Copies all. The outer error is the reader's, and the inner the writer's.
 async fn pass(
     mut from: impl AsyncRead + Unpin,
     mut to: impl AsyncWrite + Unpin,
@@ -158,5 +138,5 @@ async fn pass(
         }
         buffer.clear();
     }
-    Ok(to.shutdown().await)
+    Ok(Ok(()))
 }

@@ -5,7 +5,7 @@ use std::io;
 use std::sync::Arc;
 
 use tokio::net::TcpStream;
-use tokio::runtime::{Builder, Handle};
+use tokio::runtime::Handle;
 
 pub(crate) struct Threads(Vec<Thread>);
 
@@ -20,8 +20,9 @@ impl Threads {
     pub fn start() -> io::Result<Threads> {
         let mut runtimes = vec![Handle::current()];
         for _ in 1..std::thread::available_parallelism().map_or(1, usize::from) {
-            let runtime =
-                Builder::new_current_thread().enable_all().max_blocking_threads(16).build()?;
+            let runtime = runtime::event_loop(16)?;
+            // Its first helper starts now, while it can.
+            runtime.spawn_blocking(|| ());
             runtimes.push(runtime.handle().clone());
             let run = move || runtime.block_on(std::future::pending::<()>());
             std::thread::Builder::new().name("ppce-gateway".into()).spawn(run)?;

@@ -3,9 +3,10 @@ use std::time::Duration;
 
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
-use monitor::Permit;
-use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, BufReader, copy_buf, split};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, split};
 use tokio::time::timeout;
+
+use crate::authority::Grant;
 
 const BUFFER: usize = 16 << 10;
 /// How long one direction may go on after the other has ended.
@@ -15,7 +16,7 @@ const HALF_CLOSED: Duration = Duration::from_secs(2);
 pub(crate) struct Tunnel {
     pub client: OnUpgrade,
     pub instance: OnUpgrade,
-    pub _permit: Permit,
+    pub _grant: Grant,
 }
 
 impl Tunnel {
@@ -32,7 +33,14 @@ impl Tunnel {
     }
 }
 
-async fn pass(from: impl AsyncRead + Unpin, mut to: impl AsyncWrite + Unpin) {
-    let _ = copy_buf(&mut BufReader::with_capacity(BUFFER, from), &mut to).await;
+async fn pass(mut from: impl AsyncRead + Unpin, mut to: impl AsyncWrite + Unpin) {
+    let mut buffer = Vec::with_capacity(BUFFER);
+    // TLS keeps what the socket has no room for until it is flushed.
+    while from.read_buf(&mut buffer).await.is_ok_and(|length| length > 0)
+        && to.write_all(&buffer).await.is_ok()
+        && to.flush().await.is_ok()
+    {
+        buffer.clear();
+    }
     let _ = to.shutdown().await;
 }

@@ -22,6 +22,7 @@ pub struct Accounts {
 pub struct Checked {
     name: String,
     fields: UserChange,
+    subject: Option<(String, String)>,
 }
 
 /// What to set on a user. The rest stays as it is.
@@ -30,6 +31,8 @@ pub struct Fields {
     pub level: Option<String>,
     pub roles: Option<BTreeSet<String>>,
     pub password: Option<String>,
+    /// An identity provider, and whom it knows her as. An empty subject is none.
+    pub subject: Option<(String, String)>,
 }
 
 impl Accounts {
@@ -42,6 +45,7 @@ impl Accounts {
     pub fn add_within(&self, change: &mut Change<'_>, user: &Checked) -> Result<UserId, Error> {
         let added = change.add_user(&user.name, &fold(&user.name), &user.fields)?;
         let id = added.ok_or_else(|| Error::Taken(user.name.clone()))?;
+        user.link(change, id)?;
         change.log([self.by.manages("user add", user.describe()).about(id)]);
         Ok(id)
     }
@@ -52,8 +56,17 @@ impl Accounts {
     }
 
     pub fn set_within(&self, change: &mut Change<'_>, user: &Checked) -> Result<UserId, Error> {
-        let id = self.find(&user.name)?.id;
+        self.set_for(change, self.find(&user.name)?.id, user)
+    }
+
+    pub(crate) fn set_for(
+        &self,
+        change: &mut Change<'_>,
+        id: UserId,
+        user: &Checked,
+    ) -> Result<UserId, Error> {
         change.change_user(id, &user.fields)?;
+        user.link(change, id)?;
         change.log([self.by.manages("user set", user.describe()).about(id)]);
         Ok(id)
     }
@@ -82,7 +95,11 @@ impl Accounts {
     }
 
     pub fn create_token(&self, name: &str) -> Result<Secret, Error> {
-        let (user, token) = (self.find(name)?, Secret::token()?);
+        self.create_token_for(&self.find(name)?)
+    }
+
+    pub fn create_token_for(&self, user: &User) -> Result<Secret, Error> {
+        let token = Secret::token()?;
         let id = token_id(token.expose());
         self.store.change(|change| {
             change.log([self
@@ -113,7 +130,24 @@ impl Accounts {
 impl Checked {
     pub fn new(name: &str, fields: Fields, policy: &Policy) -> Result<Checked, Error> {
         check_text("name", name)?;
-        Ok(Checked { name: name.to_owned(), fields: fields.check(policy)? })
+        Ok(Checked {
+            name: name.to_owned(),
+            subject: fields.subject.clone(),
+            fields: fields.check(policy)?,
+        })
+    }
+
+    fn link(&self, change: &Change<'_>, id: UserId) -> Result<(), Error> {
+        let Some((issuer, subject)) = &self.subject else { return Ok(()) };
+        change.unlink(issuer, id)?;
+        if !subject.is_empty() && !change.link(issuer, subject, id)? {
+            let holder =
+                change.subject(issuer, subject)?.map(|it| it.user.name).unwrap_or_default();
+            return Err(Error::Invalid(format!(
+                "{holder:?} has that subject\n  help: free it with --subject ''"
+            )));
+        }
+        Ok(())
     }
 
     fn describe(&self) -> String {
@@ -124,6 +158,9 @@ impl Checked {
             roles
                 .as_ref()
                 .map(|roles| format!("roles [{}]", Vec::from_iter(roles.clone()).join(", "))),
+            self.subject
+                .as_ref()
+                .map(|(issuer, subject)| format!("subject {subject:?} at {issuer}")),
             password.as_ref().map(|_| "a new password".to_owned()),
         ];
         parts.into_iter().flatten().collect::<Vec<_>>().join("; ")
@@ -154,6 +191,7 @@ impl Fields {
     }
 }
 
-fn token_id(token: &str) -> String {
+/// What names a token in lists. It tells nothing of the token.
+pub fn token_id(token: &str) -> String {
     hex::encode(&digest(token.as_bytes())[..8])
 }

@@ -4,10 +4,10 @@ use std::ops::Bound;
 use labels::{Facts, User, UserId};
 use store::{Person, Store, now_ms};
 
-use crate::fold;
+use crate::{Error, fold};
 
 /// All users and the facts about them, in memory, so that no decision waits for a database.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Directory {
     /// The store's revision that it shows. None while it is empty.
     pub revision: Option<i64>,
@@ -53,6 +53,20 @@ impl Directory {
         self.by_id.get(&id).map(|person| &person.user)
     }
 
+    pub fn person(&self, id: UserId) -> Option<&Person> {
+        self.by_id.get(&id)
+    }
+
+    /// Has it show somebody as she is about to be.
+    pub fn foresee(&mut self, person: Person) {
+        self.by_name.insert(person.folded.clone(), person.user.id);
+        self.by_id.insert(person.user.id, person);
+    }
+
+    pub fn find(&self, name: &str) -> Result<&User, Error> {
+        self.user(self.id_of(name)).ok_or_else(|| Error::NoUser(name.to_owned()))
+    }
+
     /// [`UserId::UNKNOWN`] if nobody has the name.
     pub fn id_of(&self, name: &str) -> UserId {
         self.by_name.get(&fold(name)).copied().unwrap_or(UserId::UNKNOWN)
@@ -65,6 +79,17 @@ impl Directory {
             None if id == UserId::UNKNOWN => "?".to_owned(),
             None => format!("#{}", id.0),
         }
+    }
+
+    /// Each user with what she is to a person, in the order of the users' names.
+    pub fn relations(&self) -> impl Iterator<Item = (&User, &str, &User)> {
+        self.people(None).flat_map(move |holder| {
+            let others =
+                holder.relations.iter().filter_map(|(id, all)| Some((self.user(*id)?, all)));
+            others.flat_map(move |(person, all)| {
+                all.iter().map(move |relation| (&holder.user, &**relation, person))
+            })
+        })
     }
 
     /// In the order of their names, from the one after a name on.

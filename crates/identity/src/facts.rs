@@ -21,7 +21,6 @@ impl Accounts {
         person: &str,
         holds: bool,
     ) -> Result<bool, Error> {
-        check_text("relation", relation)?;
         let (user, person) = (self.find(user)?, self.find(person)?);
         self.store.change(|change| {
             self.set_relation_within(
@@ -42,6 +41,7 @@ impl Accounts {
         person: Named<'_>,
         holds: bool,
     ) -> Result<bool, Error> {
+        check_text("relation", relation)?;
         let changed = change.set_relation(user.0, relation, person.0, holds)?;
         let action = if holds { "relation add" } else { "relation remove" };
         change.log(changed.then(|| {

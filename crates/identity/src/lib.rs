@@ -9,15 +9,17 @@ mod names;
 mod password;
 mod secret;
 mod sessions;
+mod subjects;
 mod throttle;
 
 use std::time::Duration;
 
-pub use accounts::{Accounts, Checked, Fields};
+pub use accounts::{Accounts, Checked, Fields, token_id};
 pub use directory::Directory;
 pub use names::{escape, fold, unescape};
 pub use secret::{Secret, is_token};
-pub use sessions::{Credential, Identity, Pass, Sessions, SignedIn};
+pub use sessions::{Credential, Identity, Pass, Sessions, SignedIn, network};
+pub use subjects::Vouched;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -31,6 +33,9 @@ pub enum Error {
     NoUser(String),
     #[error("there is no such token\n  help: `ppce token list` shows the ids")]
     NoToken,
+    /// A provider vouches for her, and yet she gets no account. It names nobody.
+    #[error("{0}")]
+    Unwelcome(&'static str),
     #[error("wrong name or password")]
     Wrong,
     #[error("too many attempts")]

@@ -3,28 +3,29 @@ use std::net::{IpAddr, Ipv6Addr};
 use std::sync::Arc;
 use std::time::Duration;
 
-use audit::{Entry, Event};
-use labels::{User, UserId};
+use audit::{Actor, Entry, Event};
+use labels::{Policy, User, UserId};
 use parking_lot::Mutex;
 use store::{Account, Digest, Session, Store};
 use tokio::sync::Semaphore;
-use tokio::time::Instant;
 
 use crate::names::fold;
 use crate::secret::digest;
 use crate::throttle::Throttle;
-use crate::{Error, Secret, blocking, password};
+use crate::{Accounts, Error, Fields, Secret, blocking, password};
 
 /// Sign-ins that may wait for their turn to be hashed.
 const MAX_WAITING: usize = 256;
-const PASS_LIFE: Duration = Duration::from_secs(60);
-const MAX_PASSES: usize = 100_000;
+/// In seconds.
+const PASS_LIFE: i64 = 60;
 const PASSES_PER_USER: u32 = 200;
 
 /// What a request shows to prove who sent it.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub enum Credential {
     Token(Digest),
+    /// An identity provider's access token.
+    Access(String),
     /// A cookie counts only on the host that it was made for.
     Cookie {
         digest: Digest,
@@ -37,7 +38,9 @@ pub enum Credential {
 pub struct Identity {
     pub user: User,
     /// None for a token.
-    pub session: Option<Session>,
+    pub session: Option<i64>,
+    /// In seconds since 1970.
+    expires: Option<i64>,
 }
 
 /// A new cookie, and whose it is.
@@ -48,8 +51,9 @@ pub struct SignedIn {
 }
 
 /// Carries a session from the portal to an app's host, once.
-#[derive(Clone)]
+#[derive(Clone, serde::Serialize, serde::Deserialize)]
 pub struct Pass {
+    #[serde(with = "Id")]
     pub user: UserId,
     pub session: i64,
     pub host: String,
@@ -60,13 +64,16 @@ pub struct Pass {
     pub next: String,
 }
 
+#[derive(serde::Serialize, serde::Deserialize)]
+#[serde(remote = "UserId")]
+struct Id(i64);
+
 pub struct Sessions {
     store: Arc<Store>,
     waiting: Semaphore,
     hashing: Arc<Semaphore>,
     by_name: Mutex<Throttle<Digest>>,
     by_address: Mutex<Throttle<IpAddr>>,
-    passes: Mutex<HashMap<Digest, (Pass, Instant)>>,
     passes_by_user: Mutex<Throttle<UserId>>,
     links: Mutex<HashMap<Digest, String>>,
 }
@@ -83,18 +90,25 @@ impl Credential {
     /// Asks the store, and blocks.
     pub fn identify(&self, store: &Store) -> Result<Option<Identity>, store::Error> {
         Ok(match self {
-            Credential::Token(digest) => {
-                store.user_by_token(digest)?.map(|user| Identity { user, session: None })
+            Credential::Token(digest) => store.user_by_token(digest)?.map(|user| Identity {
+                user,
+                session: None,
+                expires: None,
+            }),
+            Credential::Access(token) => (store.user_by_access_token(&digest(token.as_bytes()))?)
+                .map(|(user, expires)| Identity { user, session: None, expires: Some(expires) }),
+            Credential::Cookie { digest, host } => {
+                (store.user_by_cookie(digest, host)?).map(|(user, Session { id, expires })| {
+                    Identity { user, session: Some(id), expires: Some(expires) }
+                })
             }
-            Credential::Cookie { digest, host } => (store.user_by_cookie(digest, host)?)
-                .map(|(user, session)| Identity { user, session: Some(session) }),
         })
     }
 }
 
 impl Identity {
     pub fn has_expired(&self) -> bool {
-        self.session.is_some_and(|session| session.expires <= store::now())
+        self.expires.is_some_and(|expires| expires <= store::now())
     }
 }
 
@@ -108,7 +122,6 @@ impl Sessions {
             hashing: Arc::new(Semaphore::new((cores / 2).clamp(1, 8))),
             by_name: Mutex::new(Throttle::new(5, Duration::from_secs(30))),
             by_address: Mutex::new(Throttle::new(100, Duration::from_secs(1))),
-            passes: Mutex::default(),
             passes_by_user: Mutex::new(Throttle::new(PASSES_PER_USER, Duration::from_secs(1))),
             links: Mutex::default(),
         }
@@ -117,11 +130,46 @@ impl Sessions {
     /// Checks a password, and opens a session of length `life` with a cookie for `host`.
     pub async fn sign_in(
         &self,
-        (name, password): (&str, &str),
+        given: (&str, &str),
         from: IpAddr,
         host: &str,
         life: Duration,
     ) -> Result<SignedIn, Error> {
+        let host = host.to_owned();
+        self.prove(given, from, "sign in", move |store, account| {
+            open(store, &account, "password", &host, life)
+        })
+        .await
+    }
+
+    /// Checks her password as a sign-in does, and sets another. That ends all her sessions.
+    pub async fn change_password(
+        &self,
+        user: &User,
+        (current, new): (&str, &str),
+        from: IpAddr,
+    ) -> Result<(), Error> {
+        let (id, fields) =
+            (user.id, Fields { password: Some(new.to_owned()), ..Fields::default() });
+        let change = move |store: &Arc<Store>, Account { user, .. }| match user.id == id {
+            true => Accounts { store: store.clone(), by: Actor::User(user.clone()) }.set(
+                &user.name,
+                fields,
+                &Policy::default(),
+            ),
+            false => Err(Error::Wrong),
+        };
+        self.prove((&user.name, current), from, "password change", change).await
+    }
+
+    /// Does `then` if the password is right, and otherwise puts a refusal of `action` on record.
+    async fn prove<T: Send + 'static>(
+        &self,
+        (name, password): (&str, &str),
+        from: IpAddr,
+        action: &'static str,
+        then: impl FnOnce(&Arc<Store>, Account) -> Result<T, Error> + Send + 'static,
+    ) -> Result<T, Error> {
         let _waiting = self.waiting.try_acquire().map_err(|_| Error::Busy)?;
         let (folded, from) = (fold(name), network(from));
         let name_key = digest(folded.as_bytes());
@@ -129,17 +177,17 @@ impl Sessions {
         // Attempts are counted in turn, so that many right ones at once are not taken for guesses.
         let turn = self.hashing.clone().acquire_owned().await.map_err(|_| Error::Busy)?;
         self.by_name.lock().take(name_key).map_err(Error::Throttled)?;
-        let (store, password, host) = (self.store.clone(), password.to_owned(), host.to_owned());
-        let signed_in = blocking(move || {
+        let (store, password) = (self.store.clone(), password.to_owned());
+        let done = blocking(move || {
             let account = store.account(&folded)?;
             let stored = account.as_ref().and_then(|account| account.password.as_deref());
             let right = password::verify(&password, stored);
             drop(turn);
             match account {
-                Some(account) if right => open(&store, &account, "password", &host, life),
+                Some(account) if right => Ok(then(&store, account)),
                 // A name that nobody has is left out: it may be a password in the wrong field.
                 account => {
-                    let entry = Entry::new(Event::Refused, "sign in").because(Error::Wrong);
+                    let entry = Entry::new(Event::Refused, action).because(Error::Wrong);
                     let _ = store.log().append(&[entry.by(account.as_ref().map(|it| &it.user))]);
                     Err(Error::Wrong)
                 }
@@ -148,7 +196,7 @@ impl Sessions {
         .await?;
         self.by_address.lock().refund(&from);
         self.by_name.lock().refund(&name_key);
-        Ok(signed_in)
+        done
     }
 
     /// Makes a secret that signs `user` in for as long as this process runs. It is for trials.
@@ -173,38 +221,37 @@ impl Sessions {
         .await
     }
 
-    pub async fn sign_out(&self, user: UserId, session: i64) -> Result<(), Error> {
+    pub async fn sign_out(&self, session: i64, how: &'static str) -> Result<(), Error> {
         let store = self.store.clone();
         blocking(move || {
-            store.remove_session(session)?;
+            let Some(user) = store.remove_session(session)? else { return Ok(()) };
             // She is signed out even if that cannot be put on record.
             let _ = store
                 .log()
-                .append(&[Entry::new(Event::SignOut, "sign out").by(store.user(user)?.as_ref())]);
+                .append(&[Entry::new(Event::SignOut, how).by(store.user(user)?.as_ref())]);
             Ok(())
         })
         .await
     }
 
     /// The code that redeems `pass`.
-    pub fn issue(&self, pass: Pass) -> Result<Secret, Error> {
+    pub async fn issue(&self, pass: Pass) -> Result<Secret, Error> {
         self.passes_by_user.lock().take(pass.user).map_err(Error::Throttled)?;
-        let (code, now) = (Secret::new()?, Instant::now());
-        let mut passes = self.passes.lock();
-        if passes.len() >= passes.capacity().min(MAX_PASSES) {
-            passes.retain(|_, (_, expires)| *expires > now);
-        }
-        if passes.len() >= MAX_PASSES {
-            return Err(Error::Busy);
-        }
-        passes.insert(code.digest(), (pass, now + PASS_LIFE));
-        Ok(code)
+        let (store, code) = (self.store.clone(), Secret::new()?);
+        let content = serde_json::to_string(&pass).map_err(store::Error::from)?;
+        blocking(move || {
+            Ok(store.add_pass(&code.digest(), &content, store::now() + PASS_LIFE).map(|()| code)?)
+        })
+        .await
     }
 
     /// Uses up a code. The caller still has to compare [`Pass::browser`].
-    pub fn redeem(&self, code: &str, host: &str) -> Option<Pass> {
-        let (pass, expires) = self.passes.lock().remove(&digest(code.as_bytes()))?;
-        (expires > Instant::now() && pass.host == host).then_some(pass)
+    pub async fn redeem(&self, code: &str, host: &str) -> Result<Option<Pass>, Error> {
+        let (store, code) = (self.store.clone(), digest(code.as_bytes()));
+        let content = blocking(move || Ok(store.take_pass(&code)?)).await?;
+        Ok(content
+            .and_then(|it| serde_json::from_str(&it).ok())
+            .filter(|pass: &Pass| pass.host == host))
     }
 
     /// Makes the cookie that a redeemed pass is worth.
@@ -227,14 +274,19 @@ fn open(
     cookie(store, account.user.id, session.ok_or(Error::Wrong)?, host)
 }
 
-fn cookie(store: &Store, user: UserId, session: i64, host: &str) -> Result<SignedIn, Error> {
+pub(crate) fn cookie(
+    store: &Store,
+    user: UserId,
+    session: i64,
+    host: &str,
+) -> Result<SignedIn, Error> {
     let cookie = Secret::new()?;
     let added = store.add_cookie(&cookie.digest(), session, host)?;
     added.then_some(SignedIn { cookie, user, session }).ok_or(Error::Wrong)
 }
 
 /// One IPv6 client commonly has a whole /64.
-fn network(address: IpAddr) -> IpAddr {
+pub fn network(address: IpAddr) -> IpAddr {
     match address.to_canonical() {
         IpAddr::V6(address) => Ipv6Addr::from_bits(address.to_bits() >> 64 << 64).into(),
         address => address,

@@ -28,11 +28,12 @@ impl Address {
     /// A whole collection.
     pub fn of(collection: &str, policy: &Policy) -> Result<Address, String> {
         let Some(declared) = policy.collections.get(collection) else {
-            let help =
-                match config::nearest(collection, policy.collections.keys().map(String::as_str)) {
-                    Some(near) => format!("did you mean {near:?}?"),
-                    None => "declare it under [collections] in the configuration".to_owned(),
-                };
+            let known = policy.collections.keys().map(String::as_str);
+            let help = config::did_you_mean(
+                collection,
+                known,
+                "declare it under [collections] in the configuration",
+            );
             return Err(format!("there is no collection {collection:?}\n  help: {help}"));
         };
         Ok(Address {

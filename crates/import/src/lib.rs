@@ -10,6 +10,7 @@ mod json;
 mod number;
 mod records;
 mod row;
+mod sheet;
 mod text;
 mod users;
 
@@ -17,6 +18,7 @@ pub use address::Address;
 pub use export::write_line;
 pub use number::Mark;
 pub use records::{RecordOptions, records};
+pub use sheet::{LOG_COLUMNS, Sheet};
 pub use users::users;
 
 /// Hears how much is done, and of how much.

@@ -90,6 +90,7 @@ fn read(row: &mut Row, policy: &Policy, relations: &[(String, &str)]) -> Result<
         roles => roles,
     };
     let fields = Fields {
+        subject: None,
         level: level.map(|level| as_declared(level, &mut levels())),
         roles: roles.map(|roles| roles.into_iter().collect()),
         password: row.exact("password")?.filter(|password| !password.trim().is_empty()),

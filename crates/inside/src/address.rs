@@ -1,8 +1,10 @@
 //! What a path under /data names.
 
-use monitor::{Fault, Guard, Place, Shelf};
+use monitor::{Fault, Place, Shelf};
+use serde::{Deserialize, Serialize};
 use store::Key;
 
+#[derive(Serialize, Deserialize)]
 pub(crate) enum Target {
     Collections,
     /// A collection with a folder per person.
@@ -12,25 +14,23 @@ pub(crate) enum Target {
     Key(Place, Key),
 }
 
-/// `parts` are decoded, and `person` turns the second into a name.
+/// `parts` are decoded, and `person` turns the second into a name. `shelf` is that of the first.
 pub(crate) fn resolve(
-    guard: &Guard,
     parts: &[&str],
+    shelf: Shelf,
     person: fn(&str) -> String,
-) -> Result<(Target, Shelf), Fault> {
-    let Some((collection, rest)) = parts.split_first() else {
-        return Ok((Target::Collections, Shelf::default()));
-    };
-    let (shelf, collection) = (guard.shelf(collection)?, (*collection).to_owned());
+) -> Result<Target, Fault> {
+    let Some((collection, rest)) = parts.split_first() else { return Ok(Target::Collections) };
+    let collection = (*collection).to_owned();
     let (person, key) = match rest.split_first() {
-        None if shelf.is_personal => return Ok((Target::People(collection), shelf)),
+        None if shelf.is_personal => return Ok(Target::People(collection)),
         Some((name, key)) if shelf.is_personal => (Some(person(name)), key),
         _ => (None, rest),
     };
     let place = Place { collection, person };
     if key.is_empty() {
-        return Ok((Target::Folder(place), shelf));
+        return Ok(Target::Folder(place));
     }
     let key = Key::new(&key.join("/")).map_err(|why| Fault::Invalid(why.to_owned()))?;
-    Ok((Target::Key(place, key), shelf))
+    Ok(Target::Key(place, key))
 }

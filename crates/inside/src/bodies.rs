@@ -1,7 +1,7 @@
 //! Bodies on their way to and from the store, a piece at a time.
 
 use std::fs::File;
-use std::io;
+use std::io::{self, Read, Seek};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::pin::Pin;
@@ -26,6 +26,8 @@ pub(crate) struct FileBody {
     file: Arc<File>,
     left: Range<u64>,
     reading: Option<JoinHandle<io::Result<Vec<u8>>>>,
+    /// An aide has one thread, and holds up nobody else.
+    may_block: bool,
 }
 
 pub(crate) async fn receive(body: &mut Incoming, mut draft: Draft) -> Result<Content, Fault> {
@@ -46,6 +48,18 @@ pub(crate) async fn receive(body: &mut Incoming, mut draft: Draft) -> Result<Con
     if is_short { Ok(finish()?) } else { blocking(finish).await }
 }
 
+/// Whoever has sent the file could go on writing to it after the label has risen.
+pub(crate) async fn copy_of(mut file: File, draft: Draft) -> Result<Content, Fault> {
+    blocking(move || {
+        // Anything but a file could keep this thread waiting.
+        let found = Some(file.metadata()?).filter(|it| it.is_file());
+        let size = found.ok_or(io::Error::from(rustix::io::Errno::INVAL))?.len();
+        file.rewind()?;
+        draft.finish_with(file.take(size))
+    })
+    .await
+}
+
 /// Reads a body to its end, unless it is longer than any record.
 pub(crate) async fn discard(mut body: Incoming) {
     let mut left = MAX_RECORD.checked_sub(body.size_hint().lower()).map(|_| MAX_RECORD);
@@ -55,15 +69,15 @@ pub(crate) async fn discard(mut body: Incoming) {
     }
 }
 
-pub(crate) async fn blocking<T: Send + 'static>(
+async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> Result<T, store::Error> + Send + 'static,
 ) -> Result<T, Fault> {
     Ok(spawn_blocking(work).await.map_err(|error| Fault::Unavailable(error.to_string()))??)
 }
 
 impl FileBody {
-    pub fn new(file: File, part: Range<u64>) -> FileBody {
-        FileBody { file: Arc::new(file), left: part, reading: None }
+    pub fn new(file: File, part: Range<u64>, may_block: bool) -> FileBody {
+        FileBody { file: Arc::new(file), left: part, reading: None, may_block }
     }
 }
 
@@ -75,21 +89,24 @@ impl Body for FileBody {
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
-        let FileBody { file, left, reading } = &mut *self;
+        let FileBody { file, left, reading, may_block } = &mut *self;
         if left.is_empty() {
             return Poll::Ready(None);
         }
-        let task = reading.get_or_insert_with(|| {
-            let (file, offset, length) =
-                (file.clone(), left.start, (left.end - left.start).min(PIECE as u64));
-            spawn_blocking(move || {
-                let mut piece = vec![0; length as usize];
-                file.read_exact_at(&mut piece, offset).map(|()| piece)
-            })
-        });
-        let read = ready!(Pin::new(task).poll(cx));
-        *reading = None;
-        let piece = read??;
+        let (file, offset, length) =
+            (file.clone(), left.start, (left.end - left.start).min(PIECE as u64));
+        let read = move || {
+            let mut piece = vec![0; length as usize];
+            file.read_exact_at(&mut piece, offset).map(|()| piece)
+        };
+        let piece = if *may_block {
+            read()?
+        } else {
+            let joined =
+                ready!(Pin::new(reading.get_or_insert_with(|| spawn_blocking(read))).poll(cx));
+            *reading = None;
+            joined??
+        };
         left.start += piece.len() as u64;
         Poll::Ready(Some(Ok(Frame::data(piece.into()))))
     }

@@ -1,40 +1,58 @@
 //! `/call/APP/PATH`: carries a request straight to the callee, and its answer back.
 
+use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use bytes::Bytes;
+use config::Route;
 use http::header::{HOST, TRANSFER_ENCODING};
 use http::request::Parts;
 use http::{Method, Request, Version};
 use http_body_util::BodyExt;
 use hyper::body::{Frame, Incoming};
 use hyper_util::rt::TokioIo;
-use monitor::{Callee, Fault, Guard};
+use monitor::{Counts, Fault, Id, Whom};
+use serde::{Deserialize, Serialize};
 use web::forward;
 
-use crate::reply::{BoxError, Reply};
+use crate::reply::{BoxError, Failure, Reply};
+use crate::warden::Warden;
+
+/// A callee that has been reached.
+pub(crate) struct Reached {
+    pub terms: Terms,
+    pub counts: Arc<Counts>,
+    /// The right to the call.
+    pub _held: Box<dyn Send + Sync>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Terms {
+    pub route: Route,
+    pub whom: Whom,
+    pub instance: Id,
+}
 
 /// `rest` is what follows /call/. It takes `body` once the callee has been reached.
 pub(crate) async fn relay(
-    guard: &Guard,
+    warden: &Warden,
     head: &Parts,
     rest: &str,
     body: &mut Option<Incoming>,
-) -> Result<Reply, Fault> {
+) -> Result<Reply, Failure> {
     let (app, path) = rest.find('/').map_or((rest, "/"), |slash| rest.split_at(slash));
-    let malformed = || Fault::Invalid("the request is malformed".into());
+    let malformed = || Failure::invalid("the request is malformed");
     if head.method == Method::CONNECT {
         return Err(malformed());
     }
-    let callee = guard.call(app, path).await?;
-    let request = request(head, path, &callee).map_err(|_| malformed())?;
-    let stream = TokioIo::new(callee.connect().await?);
+    let (callee, stream) = warden.call(app, path).await?;
+    let request = request(head, path, &callee.terms).map_err(|_| malformed())?;
 
     let failed = |_| Fault::Unreachable(format!("app {app:?} failed to answer"));
     let (mut sender, connection) = hyper::client::conn::http1::Builder::new()
         .title_case_headers(true)
-        .handshake(stream)
+        .handshake(TokioIo::new(stream))
         .await
         .map_err(failed)?;
     tokio::spawn(connection);
@@ -45,13 +63,14 @@ pub(crate) async fn relay(
     let request = request.map(|()| body);
     let (mut head, body) = sender.send_request(request).await.map_err(failed)?.into_parts();
     if head.status.is_informational() {
-        return Err(Fault::Unreachable(format!("app {app:?} switched protocols unasked")));
+        return Err(Fault::Unreachable(format!("app {app:?} switched protocols unasked")).into());
     }
 
     head.version = Version::HTTP_11;
     forward::strip(&mut head.headers, false, |name| name.starts_with("x-ppce-"));
-    head.headers
-        .extend(callee.instance().to_string().try_into().ok().map(|id| (forward::INSTANCE, id)));
+    head.headers.extend(
+        callee.terms.instance.to_string().try_into().ok().map(|id| (forward::INSTANCE, id)),
+    );
     // The callee is held for as long as its answer lasts.
     let body = body.map_frame(move |frame| {
         let callee = &callee;
@@ -63,20 +82,20 @@ pub(crate) async fn relay(
 fn request(
     head: &Parts,
     path: &str,
-    Callee { app, whom, .. }: &Callee,
+    Terms { route, whom, .. }: &Terms,
 ) -> Result<Request<()>, http::Error> {
     let query = head.uri.query().map(|query| format!("?{query}")).unwrap_or_default();
     let mut request =
         Request::builder().method(&head.method).uri(format!("{path}{query}")).body(())?;
     let headers = request.headers_mut();
     *headers = head.headers.clone();
-    forward::strip_request(headers, app, false);
+    forward::strip_request(headers, route, false);
     if headers.contains_key(TRANSFER_ENCODING) {
         headers.insert(TRANSFER_ENCODING, "chunked".try_into()?);
     }
-    headers.insert(HOST, app.route.host.as_str().try_into()?);
+    headers.insert(HOST, route.host.as_str().try_into()?);
     let user = whom.user.as_deref().map(|name| (name, whom.roles.iter().map(String::as_str)));
-    forward::vouch(headers, app, &whom.level, user)?;
+    forward::vouch(headers, route, &whom.level, user)?;
     Ok(request)
 }
 

@@ -1,7 +1,6 @@
 //! Answers an instance's file server, which is trusted no more than the instance.
 
 use std::fs::File;
-use std::io::{self, Read, Seek};
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
@@ -13,7 +12,7 @@ use sandbox::channel::Channel;
 use store::{Body, Conflict, Expect, Found, Key, Meta, Record, Version};
 
 use crate::address::{self, Target};
-use crate::bodies::blocking;
+use crate::bodies::copy_of;
 
 /// So many of the longest names fit in one message.
 const PAGE: usize = 200;
@@ -120,38 +119,30 @@ fn page(names: Vec<String>, entry: impl Fn(&str) -> (String, bool)) -> Reply {
     Reply::Names(names.iter().map(|name| entry(name)).collect(), names.get(PAGE - 1).cloned())
 }
 
-/// The file is copied, as the file server could go on writing to it after the label has risen.
 async fn save(
     guard: &Arc<Guard>,
     path: &str,
     replaces: Replaces,
-    mut file: File,
+    file: File,
 ) -> Result<Reply, Failed> {
     let (place, key, shelf) = record_at(guard, path)?;
     guard.may_write(&place, Some(&key), true).await?;
-    let draft = guard.draft();
-    let copy = move || {
-        // Anything but a file could keep this thread waiting.
-        let size = Some(file.metadata()?)
-            .filter(|it| it.is_file())
-            .ok_or(io::Error::from(Errno::INVAL))?
-            .len();
-        file.rewind()?;
-        draft.finish_with(file.take(size))
-    };
     let expect = match replaces {
         Replaces::Anything => Expect::Anything,
         Replaces::Nothing => Expect::Nothing,
         Replaces::Only(version) => Expect::OneOf(vec![Version(version)]),
     };
-    let edit = Edit::Put { content: blocking(copy).await?, content_type: None, expect };
+    let edit =
+        Edit::Put { content: copy_of(file, guard.draft()).await?, content_type: None, expect };
     let meta = guard.edit(&place, key, edit).await?.ok_or(Failed(Errno::IO))?;
     Ok(Reply::Found(stat(&meta, shelf)))
 }
 
 fn resolve(guard: &Guard, path: &str) -> Result<(Target, Shelf), Fault> {
     let parts: Vec<&str> = path.split('/').filter(|_| !path.is_empty()).collect();
-    address::resolve(guard, &parts, identity::unescape)
+    let shelf =
+        parts.first().map(|collection| guard.shelf(collection)).transpose()?.unwrap_or_default();
+    Ok((address::resolve(&parts, shelf, identity::unescape)?, shelf))
 }
 
 /// Collections and people's folders are not for an app to make or change.

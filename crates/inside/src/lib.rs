@@ -4,6 +4,7 @@
 #![forbid(unsafe_code)]
 
 mod address;
+mod aide;
 mod api;
 mod bodies;
 mod call;
@@ -11,24 +12,31 @@ mod files;
 mod records;
 mod reply;
 mod service;
+mod warden;
 
 use std::sync::Arc;
 
 use monitor::{Guard, Knock};
 
+pub use aide::aide_main;
+#[cfg(feature = "fuzz")]
+pub use aide::fuzz;
+use warden::Warden;
+
 /// Serves a connection until it or its instance ends.
 pub fn answer(guard: Arc<Guard>, knock: Knock) {
     match knock {
-        Knock::Api(stream) => spawn(&guard, true, api::serve(guard.clone(), stream)),
+        Knock::Api(stream) => spawn(&guard, true, api::serve(Warden::Here(guard.clone()), stream)),
         Knock::Service(name, stream) => {
-            spawn(&guard, true, service::relay(guard.clone(), name, stream))
+            spawn(&guard, true, service::relay(Warden::Here(guard.clone()), name, stream))
         }
-        // An instance has one file server at a time.
+        // An instance has one file server and one aide at a time.
         Knock::Files(channel) => spawn(&guard, false, files::serve(guard.clone(), channel)),
+        Knock::Aide(channel) => spawn(&guard, false, aide::serve(guard.clone(), channel)),
     }
 }
 
-fn spawn(guard: &Arc<Guard>, counts: bool, work: impl Future<Output = ()> + Send + 'static) {
+fn spawn(guard: &Arc<Guard>, counts: bool, work: impl Future + Send + 'static) {
     let (guard, place) = (guard.clone(), guard.count_connection().filter(|_| counts));
     if counts && place.is_none() {
         return;
@@ -37,7 +45,7 @@ fn spawn(guard: &Arc<Guard>, counts: bool, work: impl Future<Output = ()> + Send
         tokio::select! {
             biased;
             () = guard.gone() => {}
-            () = work => {}
+            _ = work => {}
         }
         drop(place);
     });

@@ -1,7 +1,6 @@
 //! The routes under /data.
 
 use std::ops::Range;
-use std::sync::Arc;
 
 use http::header::{
     ACCEPT_RANGES, ALLOW, CONTENT_RANGE, CONTENT_TYPE, ETAG, IF_MATCH, IF_NONE_MATCH, LINK, RANGE,
@@ -10,41 +9,46 @@ use http::request::Parts;
 use http::{HeaderName, HeaderValue, Method, StatusCode};
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
-use monitor::{Edit, Fault, Guard, Place};
+use monitor::Place;
 use percent_encoding::percent_decode_str;
 use store::{Body, Conflict, Expect, Key, Meta, Record, Version};
 use web::forward::{encode, tokens};
 
 use crate::address::{self, Target};
-use crate::bodies::{self, FileBody};
-use crate::reply::{self, Reply};
+use crate::bodies::FileBody;
+use crate::reply::{self, Failure, Reply};
+use crate::warden::Warden;
 
 const PAGE: usize = 1000;
-const MAX_PAGE: usize = 10_000;
+pub(crate) const MAX_PAGE: usize = 10_000;
 
 /// `path` is what follows /data. It takes `body` only as far as it needs to.
 pub(crate) async fn answer(
-    guard: &Arc<Guard>,
+    warden: &Warden,
     head: &Parts,
     path: &str,
     body: &mut Option<Incoming>,
-) -> Result<Reply, Fault> {
+) -> Result<Reply, Failure> {
     let decoded = path.split('/').skip(1).map(|part| percent_decode_str(part).decode_utf8());
     let decoded: Vec<_> =
         decoded.collect::<Result<_, _>>().map_err(|_| invalid("an address must be UTF-8"))?;
     let mut parts: Vec<&str> = decoded.iter().map(|part| &**part).collect();
     let is_folder = parts.pop_if(|last| last.is_empty()).is_some();
     let is_read = matches!(head.method, Method::GET | Method::HEAD);
-    match (address::resolve(guard, &parts, str::to_owned)?.0, &head.method, body) {
+    let shelf = match parts.first() {
+        Some(collection) => warden.shelf(collection).await?,
+        None => monitor::Shelf::default(),
+    };
+    match (address::resolve(&parts, shelf, str::to_owned)?, &head.method, body) {
         (Target::Key(place, key), ..) if is_read && !is_folder => {
-            get(guard.read(&place, key).await?, head)
+            get(warden.read(place, key).await?, head, warden.is_apart())
         }
-        (target, ..) if is_read => Box::pin(list(guard, target, head)).await,
+        (target, ..) if is_read => Box::pin(list(warden, target, head)).await,
         (Target::Key(place, key), &Method::PUT, Some(body)) if !is_folder => {
-            Box::pin(put(guard, &place, key, head, body)).await
+            Box::pin(put(warden, place, key, head, body)).await
         }
         (Target::Key(place, key), &Method::DELETE, _) if !is_folder => {
-            Box::pin(guard.edit(&place, key, Edit::Delete(expectation(head)?))).await?;
+            Box::pin(warden.delete(place, key, expectation(head)?)).await?;
             Ok(reply::bytes(StatusCode::NO_CONTENT, ""))
         }
         (_, &Method::PUT | &Method::DELETE, _) => Err(invalid(
@@ -59,7 +63,7 @@ pub(crate) async fn answer(
     }
 }
 
-fn get(record: Option<Record>, head: &Parts) -> Result<Reply, Fault> {
+fn get(record: Option<Record>, head: &Parts, may_block: bool) -> Result<Reply, Failure> {
     let Record { meta, body } = record.ok_or(Conflict::Missing)?;
     condition(head, IF_MATCH).map_or(Ok(()), |expect| expect.check(Some(&meta)))?;
     let asked = head.headers.get(RANGE).and_then(|value| range(value.to_str().ok()?, meta.size));
@@ -73,13 +77,13 @@ fn get(record: Option<Record>, head: &Parts) -> Result<Reply, Fault> {
         set(&mut reply, CONTENT_RANGE, &format!("bytes */{}", meta.size));
         reply
     } else {
-        contents(&meta, body, asked)
+        contents(&meta, body, asked, may_block)
     };
     set_version(&mut reply, &meta);
     Ok(reply)
 }
 
-fn contents(meta: &Meta, body: Body, asked: Option<Range<u64>>) -> Reply {
+fn contents(meta: &Meta, body: Body, asked: Option<Range<u64>>, may_block: bool) -> Reply {
     let status = if asked.is_some() { StatusCode::PARTIAL_CONTENT } else { StatusCode::OK };
     let part = asked.clone().unwrap_or(0..meta.size);
     let mut reply = match body {
@@ -88,7 +92,7 @@ fn contents(meta: &Meta, body: Body, asked: Option<Range<u64>>) -> Reply {
             bytes.get(part.start as usize..part.end as usize).unwrap_or_default().to_vec(),
         ),
         Body::File(file) => {
-            reply::bytes(status, "").map(|_| FileBody::new(file, part).boxed_unsync())
+            reply::bytes(status, "").map(|_| FileBody::new(file, part, may_block).boxed_unsync())
         }
     };
     set(&mut reply, CONTENT_TYPE, &meta.content_type);
@@ -103,12 +107,12 @@ fn contents(meta: &Meta, body: Body, asked: Option<Range<u64>>) -> Reply {
 }
 
 async fn put(
-    guard: &Arc<Guard>,
-    place: &Place,
+    warden: &Warden,
+    place: Place,
     key: Key,
     head: &Parts,
     body: &mut Incoming,
-) -> Result<Reply, Fault> {
+) -> Result<Reply, Failure> {
     let sound = |value: &HeaderValue| {
         value.to_str().ok().filter(|it| store::is_content_type(it)).map(str::to_owned)
     };
@@ -121,16 +125,13 @@ async fn put(
     if head.headers.contains_key(CONTENT_RANGE) {
         return Err(invalid("a record is written whole"));
     }
-    // So that no disk is spent on a write that is bound to be refused.
-    guard.may_write(place, Some(&key), true).await?;
-    let content = bodies::receive(body, guard.draft()).await?;
-    let meta = guard.edit(place, key, Edit::Put { content, content_type, expect }).await?;
+    let meta = warden.put(place, key, content_type, expect, body).await?;
     let mut reply = reply::bytes(StatusCode::NO_CONTENT, "");
     meta.iter().for_each(|meta| set_version(&mut reply, meta));
     Ok(reply)
 }
 
-async fn list(guard: &Guard, target: Target, head: &Parts) -> Result<Reply, Fault> {
+async fn list(warden: &Warden, target: Target, head: &Parts) -> Result<Reply, Failure> {
     let query = |wanted: &str| {
         let mut pairs = form_urlencoded::parse(head.uri.query().unwrap_or_default().as_bytes());
         pairs
@@ -141,18 +142,7 @@ async fn list(guard: &Guard, target: Target, head: &Parts) -> Result<Reply, Faul
         .map_or(Some(PAGE), |text| text.parse().ok().filter(|it| (1..=MAX_PAGE).contains(it)));
     let (limit, after) =
         (limit.ok_or_else(|| invalid("`limit` is a number from 1 to 10000"))?, query("after"));
-    let keys = async |place, under, after: Option<String>| {
-        let keys = guard.keys(&place, under, after.unwrap_or_default(), limit + 1).await?;
-        Ok::<Vec<String>, Fault>(keys.into_iter().map(|(key, _)| key).collect())
-    };
-    let mut names = match target {
-        Target::Collections => {
-            guard.collections()?.into_iter().filter(|name| Some(name) > after.as_ref()).collect()
-        }
-        Target::People(collection) => guard.people(&collection, after, limit + 1).await?,
-        Target::Folder(place) => keys(place, None, after).await?,
-        Target::Key(place, under) => keys(place, Some(under), after).await?,
-    };
+    let mut names = warden.names(target, after, limit + 1).await?;
     let more = names.len() > limit;
     names.truncate(limit);
     let next = names
@@ -165,7 +155,7 @@ async fn list(guard: &Guard, target: Target, head: &Parts) -> Result<Reply, Faul
 }
 
 /// What a change asks to find in its place.
-fn expectation(head: &Parts) -> Result<Expect, Fault> {
+fn expectation(head: &Parts) -> Result<Expect, Failure> {
     match (condition(head, IF_MATCH), condition(head, IF_NONE_MATCH)) {
         (expect, None) => Ok(expect.unwrap_or(Expect::Anything)),
         (None, Some(Expect::Something)) => Ok(Expect::Nothing),
@@ -198,6 +188,6 @@ fn set(reply: &mut Reply, name: HeaderName, value: &str) {
     reply.headers_mut().extend(HeaderValue::from_str(value).ok().map(|value| (name, value)));
 }
 
-fn invalid(why: &str) -> Fault {
-    Fault::Invalid(why.to_owned())
+fn invalid(why: &str) -> Failure {
+    Failure::invalid(why)
 }

@@ -96,7 +96,7 @@ impl<'a> Scope<'a> {
         }
     }
 
-    fn level(self) -> Option<&'a str> {
+    pub fn level(self) -> Option<&'a str> {
         match self {
             Scope::Class(class) => Some(&class.level),
             _ => self.user()?.level.as_deref(),
@@ -140,7 +140,10 @@ impl<'a> Ceiling<'a> {
                 let rule = policy.compartments.get(name).and_then(|read| self.matching(read, None));
                 rule.map(Ground::Rule).ok_or(Lack::Rule)
             }
-            Tag::Personal { category, person } => self.judge_personal(category, *person),
+            Tag::Personal { category, person } => {
+                let ground = self.ground(category, *person)?;
+                self.world.serves(category, *person, self.purpose).map(|()| ground)
+            }
         }
     }
 
@@ -168,7 +171,8 @@ impl<'a> Ceiling<'a> {
         self.world.facts.exists(person) && self.matches(&self.world.policy.emergency, Some(person))
     }
 
-    fn judge_personal(&self, category: &str, person: UserId) -> Result<Ground<'a>, Lack> {
+    /// Who may read a category is one question, and for which purposes another. This is the first.
+    pub(crate) fn ground(&self, category: &str, person: UserId) -> Result<Ground<'a>, Lack> {
         let World { policy, facts } = self.world;
         if matches!(self.scope, Scope::Person(_, only) if only != Some(person))
             || !facts.exists(person)
@@ -181,7 +185,6 @@ impl<'a> Ceiling<'a> {
             self.scope.user().filter(|user| facts.emergency(user.id, person))?;
             self.matching(&policy.emergency, Some(person)).map(Ground::Emergency)
         };
-        let ground = by_rule.map(Ground::Rule).or_else(by_emergency).ok_or(Lack::Rule)?;
-        self.world.serves(category, person, self.purpose).map(|()| ground)
+        by_rule.map(Ground::Rule).or_else(by_emergency).ok_or(Lack::Rule)
     }
 }

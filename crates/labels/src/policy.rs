@@ -78,6 +78,13 @@ impl Policy {
         self.levels.get(rank).map_or("", String::as_str)
     }
 
+    /// Whether a node with this ceiling may run an instance for a user of `level`.
+    pub fn fits_under(&self, level: &str, ceiling: Option<&str>) -> bool {
+        ceiling.is_none_or(|it| {
+            self.rank(level).zip(self.rank(it)).is_some_and(|(own, most)| own <= most)
+        })
+    }
+
     /// The relations that rules about data refer to.
     pub fn relations(&self) -> BTreeSet<&str> {
         let lists = self
@@ -130,6 +137,12 @@ impl Rule {
             Some(("user", name)) => Some(Rule::User(name.to_owned())),
             Some(_) => None,
         }
+    }
+
+    /// A list of rules, in words.
+    pub fn either(rules: &[Rule]) -> String {
+        let words: Vec<String> = rules.iter().map(ToString::to_string).collect();
+        if words.is_empty() { "nobody".to_owned() } else { words.join(" or ") }
     }
 
     /// Whether the rule only makes sense for data that is about a person.

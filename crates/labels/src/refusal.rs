@@ -53,7 +53,9 @@ impl fmt::Display for Refusal {
             Refusal::WouldLeak => {
                 f.write_str("the instance holds data that the destination may not")
             }
-            Refusal::TooFewPeople => f.write_str("the group is smaller than `min_people`"),
+            Refusal::TooFewPeople => {
+                f.write_str("fewer than `min_people` are in the group, or have records")
+            }
             Refusal::BudgetSpent => f.write_str("the privacy budget is spent"),
         }
     }

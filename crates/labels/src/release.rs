@@ -39,6 +39,18 @@ impl Cleared {
 }
 
 impl World<'_> {
+    /// Whether a person is in a release's group, and her data may be used for its purpose.
+    pub fn covers(&self, release: &Release, person: &User) -> bool {
+        let purpose = Some(release.purpose.as_str());
+        let agrees = |category: &String| self.serves(category, person.id, purpose).is_ok();
+        self.policy
+            .collections
+            .get(&release.from)
+            .is_some_and(|from| from.categories.iter().all(agrees))
+            && Ceiling { world: *self, scope: Scope::User(person), purpose }
+                .matches(&release.group, None)
+    }
+
     /// Decides a release over `people`, on each of whom `spent` has been spent so far.
     pub fn release<'a>(
         &self,
@@ -46,17 +58,10 @@ impl World<'_> {
         people: impl IntoIterator<Item = &'a User>,
         spent: impl Fn(UserId) -> Epsilon,
     ) -> Result<Cleared, Refusal> {
-        let from = self.policy.collections.get(&release.from).ok_or(Refusal::WrongAddress)?;
-        let purpose = Some(release.purpose.as_str());
-        let mut totals = BTreeMap::new();
-        for person in people {
-            let own = Ceiling { world: *self, scope: Scope::User(person), purpose };
-            let agrees =
-                from.categories.iter().all(|it| self.serves(it, person.id, purpose).is_ok());
-            if agrees && own.matches(&release.group, None) {
-                totals.insert(person.id, spent(person.id));
-            }
-        }
+        self.policy.collections.get(&release.from).ok_or(Refusal::WrongAddress)?;
+        let covered = people.into_iter().filter(|person| self.covers(release, person));
+        let mut totals: BTreeMap<_, _> =
+            covered.map(|person| (person.id, spent(person.id))).collect();
         if totals.len() < release.min_people {
             return Err(Refusal::TooFewPeople);
         }

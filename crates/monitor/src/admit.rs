@@ -1,20 +1,25 @@
 //! The gateway's way in: a credential and an app go in, and an identity and a stream come out.
 
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use audit::{Entry, Event};
-use config::App;
 use identity::{Credential, Identity};
-use labels::Refusal;
+use labels::{Admission, Refusal, User};
 use runtime::Stream;
-use scheduler::{FailureKind, Id, Lease, Pool, Refused};
-use tokio::time::{Instant, timeout, timeout_at};
+use scheduler::{FailureKind, Pool, Refused};
+use tokio::time::{Instant, sleep_until, timeout, timeout_at};
 
-use crate::guard::{Presence, Step};
+use crate::backends::Server;
+use crate::guard::Step;
 use crate::guarded::Guarded;
-use crate::known::{Known, Open};
-use crate::{Cut, Fault, Monitor, log};
+use crate::known::Open;
+use crate::lobby::{Arrival, PATIENCE};
+use crate::nodes::{Away, Whereabouts};
+use crate::permit::Seat;
+use crate::site::Supply;
+use crate::{Current, Cut, Fault, Lead, Monitor, Permit, log, pace};
 
 /// How long a request at a cap waits for instances that are ending to make room.
 const ROOM_WAIT: Duration = Duration::from_secs(1);
@@ -26,7 +31,7 @@ const MAX_DEAD: usize = 64;
 const MAX_LOOK_UPS: usize = 100;
 
 /// Why a request gets no instance. It says nothing that its sender may not know.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum Denied {
     /// The credential is unknown, revoked or expired.
     BadCredential,
@@ -37,22 +42,31 @@ pub enum Denied {
     /// It needs an entry in the audit log, which cannot be written.
     Unrecorded,
     NoSuchApp,
+    /// The connection belongs to another user.
+    Misdirected,
+    /// An access token cannot be verified just now.
+    NoProvider,
     UserFull,
     /// At a limit, or failing. It may be worth trying again after this long.
     Unavailable(Duration),
     Start(FailureKind),
+    /// Its start is slow, and goes on. The same request is to be made again.
+    Starting,
+    /// No backend of her level is well.
+    NoBackend,
 }
 
-/// The right of one request to one instance. Only the monitor makes it, and cuts the client's
-/// connection if the right is lost while the permit is held.
-pub struct Permit {
-    lease: Lease<Guarded>,
-    _presence: Option<Presence>,
-    identity: Option<Arc<Identity>>,
-    app: Arc<App>,
-    level: String,
-    known: Arc<Known>,
-    slot: usize,
+/// What a request asks for.
+#[derive(Clone, Copy)]
+pub struct Target<'a> {
+    pub app: &'a str,
+    /// As the app will receive it.
+    pub path: &'a str,
+    pub from: IpAddr,
+    /// Whether the caller can send it again. Only then may it get a [`Way::Waiting`].
+    pub repeatable: bool,
+    /// Whether a person is opening a page. Only then may it get [`Denied::Starting`].
+    pub is_page: bool,
 }
 
 /// How a request gets to its instance.
@@ -64,33 +78,82 @@ pub enum Way {
     Waiting(Stream),
 }
 
+/// What this node alone can do for a request.
+pub(crate) enum Opened {
+    Ready(Permit, Way),
+    /// The owner of its key has yet to be found.
+    Away(Permit),
+}
+
+struct Granted {
+    permit: Permit,
+    /// For a page that may be told of a slow start.
+    impatient: Option<Admission>,
+}
+
+#[expect(clippy::large_enum_variant, reason = "the large one is the usual one, and is not stored")]
 enum Attempt {
     /// With what must be on record before the request goes on.
-    Granted(Permit, Option<Step>),
+    Granted(Granted, Option<Step>),
     Unknown,
+    /// This node does not serve just now.
+    Closed,
+    /// She is ahead of her rate, and is to be admitted anew at this time.
+    Early(Instant),
     Full(Arc<Pool<Guarded>>, Denied),
     Refused(Vec<Entry>),
 }
 
 impl Monitor {
-    /// Admits a request that `app` will receive as `path`, and connects to the instance that is to serve it, unless
-    /// `has_stream` says that the caller has done so before. A request is `repeatable` if the caller
-    /// can send it again, and only then may it get a [`Way::Waiting`].
+    /// Admits a request, and connects to the instance that is to serve it, unless `kept` finds a
+    /// stream of the caller's that [`Permit::may_follow`].
     pub async fn open(
         &self,
         credential: Option<&Credential>,
-        (app, path): (&str, &str),
+        target: Target<'_>,
         cut: Arc<dyn Cut>,
-        repeatable: bool,
-        has_stream: impl Fn(&Permit) -> bool,
+        kept: impl FnMut(&Permit) -> Option<Lead>,
     ) -> Result<(Permit, Way), Denied> {
+        match self.open_here(credential, target, &cut, &mut false, kept).await? {
+            Opened::Ready(permit, way) => Ok((permit, way)),
+            Opened::Away(permit) => Box::pin(self.forward(permit, credential, target, &cut)).await,
+        }
+    }
+
+    /// A request counts against the fair rate once, however often it is admitted: `is_paced` says
+    /// that it has. A node that it is forwarded to counts it too, each time it is asked.
+    pub(crate) async fn open_here(
+        &self,
+        credential: Option<&Credential>,
+        target: Target<'_>,
+        cut: &Arc<dyn Cut>,
+        is_paced: &mut bool,
+        mut kept: impl FnMut(&Permit) -> Option<Lead>,
+    ) -> Result<Opened, Denied> {
         let mut retried = false;
         for _ in 0..MAX_DEAD {
-            let permit = self.admit(credential, (app, path), &cut).await?;
-            if has_stream(&permit) {
-                return Ok((permit, Way::Own));
+            let Granted { mut permit, impatient } =
+                self.admit(credential, target, cut, is_paced).await?;
+            if let Some(lead) = kept(&permit) {
+                if let Seat::Away(away) = &mut permit.seat {
+                    away.forwarded = lead.forwarded;
+                }
+                return Ok(Opened::Ready(permit, Way::Own));
             }
-            let lease = &permit.lease;
+            let lease = match &permit.seat {
+                Seat::Instance(lease) => lease,
+                Seat::Away(_) => return Ok(Opened::Away(permit)),
+                Seat::Backend(visit) => match Box::pin(visit.0.connect()).await {
+                    Some(stream) => return Ok(Opened::Ready(permit, Way::New(stream))),
+                    None => continue,
+                },
+            };
+            if let Some(admission) = impatient
+                && timeout(PATIENCE, lease.ready()).await.is_err()
+            {
+                self.lobby.leave(target.app, permit.user(), admission, lease.clone());
+                return Err(Denied::Starting);
+            }
             let machine = match lease.ready().await {
                 Ok(running) => &running.machine,
                 Err(failure) if failure.kind == FailureKind::Failed && lease.is_untried() => {
@@ -98,13 +161,13 @@ impl Monitor {
                 }
                 Err(failure) => return Err(Denied::Start(failure.kind)),
             };
-            if let Some(stream) = repeatable.then(|| machine.take_waiting()).flatten() {
-                return Ok((permit, Way::Waiting(stream)));
+            if let Some(stream) = target.repeatable.then(|| machine.take_waiting()).flatten() {
+                return Ok(Opened::Ready(permit, Way::Waiting(stream)));
             }
             match timeout(CONNECT_TIMEOUT, machine.connect()).await {
                 Ok(Ok(stream)) => {
                     lease.mark_reached();
-                    return Ok((permit, Way::New(stream)));
+                    return Ok(Opened::Ready(permit, Way::New(stream)));
                 }
                 // It is dead or has stopped listening. Nothing was sent, so another can be tried.
                 Ok(Err(error)) if is_gone(&error) => {
@@ -122,7 +185,7 @@ impl Monitor {
 
     /// Whom a credential stands for.
     pub async fn identify(&self, credential: &Credential) -> Result<Arc<Identity>, Denied> {
-        let busy = Denied::Unavailable(Duration::from_secs(1));
+        let (busy, mut verified) = (Denied::Unavailable(Duration::from_secs(1)), false);
         for _ in 0..MAX_LOOK_UPS {
             let (known, epoch) = {
                 let table = &self.current.read().known;
@@ -138,12 +201,25 @@ impl Monitor {
                     Ok(identity)
                 };
             }
+            // PostgreSQL may take long to fail, and the watch on it will soon know if it is back.
+            if self.node.is_some()
+                && self.is_without_store.load(std::sync::atomic::Ordering::Relaxed)
+            {
+                return Err(busy);
+            }
             let copy = credential.clone();
             let found = self.ask(move |store| copy.identify(store)).await.map_err(|error| {
                 log(format_args!("error: {error}"));
                 busy.clone()
             })?;
-            let identity = Arc::new(found.ok_or(Denied::BadCredential)?);
+            let identity = match (found, credential) {
+                (Some(identity), _) => Arc::new(identity),
+                (None, Credential::Access(token)) if !std::mem::replace(&mut verified, true) => {
+                    Box::pin(self.accept_access_token(token)).await?;
+                    continue;
+                }
+                (None, _) => return Err(Denied::BadCredential),
+            };
             // She may have been added, or changed, since the store was last looked at.
             if self.current.read().people.user(identity.user.id) != Some(&identity.user) {
                 Box::pin(self.revoke()).await.map_err(|_| busy.clone())?;
@@ -161,21 +237,28 @@ impl Monitor {
     async fn admit(
         &self,
         credential: Option<&Credential>,
-        target: (&str, &str),
+        target: Target<'_>,
         cut: &Arc<dyn Cut>,
-    ) -> Result<Permit, Denied> {
+        is_paced: &mut bool,
+    ) -> Result<Granted, Denied> {
         let mut deadline = None;
         loop {
-            match self.try_admit(credential, target, cut)? {
-                Attempt::Granted(permit, None) => return Ok(permit),
-                Attempt::Granted(permit, Some(step)) => {
-                    let settled = Box::pin(permit.lease.guard().settle(step)).await;
-                    return settled.map(|()| permit).map_err(|_| Denied::Unrecorded);
+            match self.try_admit(credential, target, cut, is_paced)? {
+                Attempt::Granted(granted, step) => {
+                    if let Some((lease, step)) = granted.permit.lease().zip(step) {
+                        Box::pin(lease.guard().settle(step))
+                            .await
+                            .map_err(|_| Denied::Unrecorded)?;
+                    }
+                    return Ok(granted);
                 }
                 Attempt::Refused(entries) => {
                     let _ = self.recorder.record(entries).await;
                     return Err(Denied::NotAllowed);
                 }
+                Attempt::Early(turn) => Box::pin(sleep_until(turn)).await,
+                Attempt::Closed if Box::pin(self.until_serving()).await => {}
+                Attempt::Closed => return Err(Denied::Unavailable(Duration::from_secs(1))),
                 Attempt::Unknown => {
                     _ = self.identify(credential.ok_or(Denied::BadCredential)?).await?
                 }
@@ -196,10 +279,14 @@ impl Monitor {
     fn try_admit(
         &self,
         credential: Option<&Credential>,
-        (app, path): (&str, &str),
+        Target { app, path, from, is_page, .. }: Target<'_>,
         cut: &Arc<dyn Cut>,
+        is_paced: &mut bool,
     ) -> Result<Attempt, Denied> {
         let current = self.current.read();
+        if !self.is_serving() {
+            return Ok(Attempt::Closed);
+        }
         let served = current.site.served(app).ok_or(Denied::NoSuchApp)?;
         let Some(known) = current.known.get(credential) else { return Ok(Attempt::Unknown) };
         let identity = known.0.lock().identity.clone();
@@ -208,7 +295,17 @@ impl Monitor {
         }
         let user = identity.as_ref().map(|identity| &identity.user);
         let person = current.person_in(&served.app, path).map_err(|_| Denied::Ambiguous)?;
-        let admission = match current.world().admit(&served.app.policy, user, person) {
+        let judged = current.world().admit(&served.app.policy, user, person);
+        let client = pace::sender(user.map(|user| user.id), from);
+        // A stranger's refusal costs nothing, and must not have others slowed.
+        if (judged.is_ok() || user.is_some()) && !std::mem::replace(is_paced, true) {
+            let cost = judged.as_ref().map_or(1, |it| pace::cost(&served.app, it.key()));
+            let turn = self.pace.take(client, cost, current.site.config.fair_rate, Instant::now());
+            if let Some(turn) = turn.map_err(|_| Denied::UserFull)? {
+                return Ok(Attempt::Early(turn));
+            }
+        }
+        let admission = match judged {
             Ok(admission) => admission,
             Err(Refusal::SignInNeeded) => return Err(Denied::SignInNeeded),
             // A stranger could otherwise fill the log.
@@ -224,22 +321,47 @@ impl Monitor {
         if self.recorder.is_backed_up() {
             return Err(Denied::Unrecorded);
         }
-        let (_, pool) = served.loaded.as_ref().map_err(|_| Denied::Start(FailureKind::Failed))?;
-        let soon = Denied::Unavailable(Duration::from_secs(1));
-        let lease = match pool.claim(&admission, |guard| guard.adopt(&admission)) {
-            Ok(lease) => lease,
-            Err(Refused::AppFull) => return Ok(Attempt::Full(pool.clone(), soon)),
-            Err(Refused::UserFull) => return Ok(Attempt::Full(pool.clone(), Denied::UserFull)),
-            Err(Refused::BackingOff(wait)) => return Err(Denied::Unavailable(wait)),
-            Err(Refused::Closed) => return Err(soon),
-        };
-        let (step, _presence) =
-            lease.guard().receive(&current, &admission, user).map_err(|fault| match fault {
-                Fault::Refused(_) => Denied::NotAllowed,
-                _ => Denied::Unavailable(Duration::from_secs(1)),
-            })?;
-        let level = user.and_then(|user| user.level.as_deref());
+        let (id, level) = (user.map(|user| user.id), user.and_then(|user| user.level.as_deref()));
         let level = current.site.config.policy.effective_level(level).to_owned();
+        let (mut step, mut _presence, mut impatient) = (None, None, None);
+        let seat = match served.supply.as_ref().map_err(|_| Denied::Start(FailureKind::Failed))? {
+            Supply::Backends(backends) => {
+                let visit = backends.pick(&level, client).ok_or(Denied::NoBackend)?;
+                user.inspect(|user| self.note_first_use(&current, &served.app, &visit.0, user));
+                Seat::Backend(visit)
+            }
+            Supply::Instances(_, pool) => 'seat: {
+                let Whereabouts::Here(holding) =
+                    self.whereabouts(&current.site, app, admission.key(), &level)
+                else {
+                    break 'seat Seat::Away(Away { admission: admission.clone(), forwarded: None });
+                };
+                let arrival = is_page.then(|| self.lobby.arrive(app, id, &admission));
+                impatient = matches!(arrival, Some(Arrival::First)).then(|| admission.clone());
+                let claimed = match arrival {
+                    Some(Arrival::Failed(kind)) => return Err(Denied::Start(kind)),
+                    Some(Arrival::Again(Some(lease))) => Ok(lease),
+                    _ => pool.claim(&admission, client, |guard| guard.adopt(&admission, &holding)),
+                };
+                let soon = Denied::Unavailable(Duration::from_secs(1));
+                let lease = match claimed {
+                    Ok(lease) => lease,
+                    Err(Refused::AppFull) => return Ok(Attempt::Full(pool.clone(), soon)),
+                    Err(Refused::UserFull) => {
+                        return Ok(Attempt::Full(pool.clone(), Denied::UserFull));
+                    }
+                    Err(Refused::BackingOff(wait)) => return Err(Denied::Unavailable(wait)),
+                    Err(Refused::Closed) => return Err(soon),
+                };
+                (step, _presence) = lease.guard().receive(&current, &admission, user).map_err(
+                    |fault| match fault {
+                        Fault::Refused(_) => Denied::NotAllowed,
+                        _ => soon,
+                    },
+                )?;
+                Seat::Instance(lease)
+            }
+        };
         let app = served.app.clone();
         let slot = known.0.lock().streams.insert(Open {
             app: app.clone(),
@@ -247,54 +369,19 @@ impl Monitor {
             person,
             cut: cut.clone(),
         });
-        Ok(Attempt::Granted(
-            Permit { lease, _presence, identity, app, level, known: known.clone(), slot },
-            step,
-        ))
-    }
-}
-
-impl Permit {
-    /// None for a visitor.
-    pub fn identity(&self) -> Option<&Identity> {
-        self.identity.as_deref()
+        let permit = Permit { seat, _presence, identity, app, level, known: known.clone(), slot };
+        Ok(Attempt::Granted(Granted { permit, impatient }, step))
     }
 
-    pub fn level(&self) -> &str {
-        &self.level
-    }
-
-    /// The app as it was configured when the request was admitted.
-    pub fn app(&self) -> &App {
-        &self.app
-    }
-
-    pub fn instance(&self) -> Id {
-        self.lease.id()
-    }
-
-    /// Whether the app has died, or is dying, otherwise than by its own choice with success.
-    pub async fn has_crashed(&self) -> bool {
-        match self.lease.machine() {
-            Some(running) => running.machine.has_crashed().await,
-            None => true,
+    /// What an instance's guard would note, for a backend.
+    fn note_first_use(&self, current: &Current, app: &config::App, server: &Server, user: &User) {
+        if server.meets(user.id) {
+            let mut entry = Entry::new(Event::Use, "first request").by(Some(user));
+            (entry.app, entry.instance) = (Some(app.name.clone()), Some(server.id.to_string()));
+            (entry.tags, entry.purpose) =
+                (current.names(&app.policy.label), app.policy.purpose.clone());
+            self.recorder.note(entry);
         }
-    }
-
-    /// Waits until nothing is left of the instance.
-    pub async fn gone(&self) {
-        self.lease.gone().await;
-    }
-
-    /// Notes that the instance has answered, so that a crash from now on is its user's doing.
-    pub fn answered(&self) {
-        self.lease.mark_reached();
-    }
-}
-
-impl Drop for Permit {
-    fn drop(&mut self) {
-        self.known.0.lock().streams.remove(self.slot);
     }
 }
 

@@ -6,11 +6,14 @@ use std::sync::Arc;
 
 use audit::Actor;
 use config::{App, Config};
+use oidc::Provider;
 use scheduler::Settings;
 use serde_json::Value;
 
+use crate::backends::Backends;
 use crate::guarded::Guarded;
-use crate::site::Served;
+use crate::nodes::Call;
+use crate::site::{Served, Supply};
 use crate::{Error, Monitor, Port, Site, WRITERS, log};
 
 /// What the site in force was made from.
@@ -23,8 +26,12 @@ pub(crate) struct Applied {
     pub closing: bool,
 }
 
-/// A version of an app, and its socket if it has `tcp`.
-type Loaded = (Arc<Guarded>, Option<Arc<Port>>);
+/// An app that is ready to be served.
+enum Loaded {
+    /// With its socket, if it has `tcp`.
+    Version(Arc<Guarded>, Option<Arc<Port>>),
+    Backends(Arc<Backends>),
+}
 
 #[derive(Clone, Copy, PartialEq)]
 enum Occasion {
@@ -42,6 +49,11 @@ impl Applied {
             registered: None,
             closing: false,
         }
+    }
+
+    pub async fn read_again(&self) -> Result<Config, Error> {
+        let path = self.file.file.clone();
+        Ok(identity::blocking(move || Ok(Config::load(&path))).await??)
     }
 }
 
@@ -65,19 +77,62 @@ impl Monitor {
     }
 
     /// Reads the file again. If it is wrong, nothing changes. It returns any warnings, once the
-    /// cloned apps have their new templates.
+    /// cloned apps have their new templates. In a cluster, its policy becomes that of all.
     pub async fn reload(self: &Arc<Self>, by: &Actor) -> Result<Vec<String>, Error> {
+        // Its file may be an old one, which must not displace the policy that others serve under.
+        if self.stands_by() {
+            return self.take_up_policy(true).await;
+        }
         let mut applied = self.changes.lock().await;
-        let path = applied.file.file.clone();
-        let mut file = identity::blocking(move || Ok(Config::load(&path))).await??;
+        let file = applied.read_again().await?;
+        let mut warnings = self.apply(&mut applied, file, by).await?;
+        let is_new = self.publish().await?;
+        drop(applied);
+        for (node, followed) in self.ask_all::<Vec<String>>(&Call::Follow { anew: !is_new }).await {
+            let said = followed.unwrap_or_else(|error| vec![error.to_string()]);
+            warnings.extend(said.into_iter().map(|it| format!("node {node:?}: {it}")));
+        }
+        warnings.extend(self.templates_made().await);
+        Ok(warnings)
+    }
+
+    /// Why any was not.
+    pub(crate) async fn templates_made(&self) -> Vec<String> {
+        let (site, mut warnings) = (self.site(), Vec::new());
+        for (guarded, _) in site.config.apps.keys().filter_map(|app| site.served(app)?.instances())
+        {
+            warnings.extend(guarded.version.template_made().await.err());
+        }
+        warnings
+    }
+
+    pub(crate) async fn apply(
+        self: &Arc<Self>,
+        applied: &mut Applied,
+        mut file: Config,
+        by: &Actor,
+    ) -> Result<Vec<String>, Error> {
         let old = &applied.file;
-        if file.state != old.state {
-            let invalid = config::Invalid::new("state", "it cannot change while ppce runs");
+        // To go on without these would leave the file promising a protection that is not in force.
+        let fixed = [
+            ("state", file.state != old.state),
+            ("relay", file.private_relay != old.private_relay),
+            ("tls", file.tls != old.tls),
+            ("cluster", file.cluster != old.cluster),
+        ];
+        if let Some((key, _)) = fixed.into_iter().find(|(_, has_changed)| *has_changed) {
+            let invalid = config::Invalid::new(key, "it cannot change while ppce runs");
             return Err(file.blame(invalid.help("restart ppce")).into());
         }
         let mut warnings = Vec::new();
         if std::mem::replace(&mut file.listen, old.listen) != old.listen {
             warnings.push("`listen` has changed, which takes a restart".to_owned());
+        }
+        if std::mem::replace(&mut file.metrics, old.metrics) != old.metrics {
+            warnings.push("`[metrics]` has changed, which takes a restart".to_owned());
+        }
+        if std::mem::replace(&mut file.json_log, old.json_log) != old.json_log {
+            warnings.push("`log` has changed, which takes a restart".to_owned());
         }
         if file.dns.as_ref().is_some_and(|dns| Some(dns.listen) != applied.dns_listen) {
             warnings.push("`dns.listen` has changed, which takes a restart".to_owned());
@@ -86,17 +141,11 @@ impl Monitor {
             warnings.push("`[dns]` is gone: each query is refused until a restart".to_owned());
         }
         let registered = applied.registered.as_deref().unwrap_or_default();
-        self.install(&file, registered, Occasion::Reload, applied.closing).await?;
+        self.host.guard_secrets(&file);
+        let installed = self.install(&file, registered, Occasion::Reload, applied.closing).await;
+        installed.inspect_err(|_| self.host.guard_secrets(&applied.file))?;
         self.recorder.note(by.manages("reload", file.file.to_string_lossy()));
         applied.file = file;
-        drop(applied);
-
-        let site = self.site();
-        for (guarded, _) in
-            site.config.apps.keys().filter_map(|app| site.served(app)?.loaded.as_ref().ok())
-        {
-            warnings.extend(guarded.version.template_made().await.err());
-        }
         Ok(warnings)
     }
 
@@ -115,6 +164,11 @@ impl Monitor {
             }
             log(format_args!("error: {why}"));
         }
+        let provider = match old.provider.clone().filter(|_| occasion == Occasion::Registration) {
+            Some(same) => Some(same),
+            None => (config.oidc.as_ref().map(|it| Provider::new(it).map(Arc::new)).transpose())
+                .map_err(|invalid| config.blame(invalid))?,
+        };
         let mut versions = Vec::new();
         for app in config.apps.values() {
             versions.push(self.version(app, &config, &old, occasion).await?);
@@ -137,21 +191,30 @@ impl Monitor {
                 current.unadopted.clear();
             }
             let served = config.apps.values().zip(versions).map(|(app, loaded)| {
-                let port = loaded.as_ref().ok().and_then(|(_, port)| port.clone());
-                let version = loaded.map(|(version, _)| version);
-                let serve = |it: Arc<Guarded>| {
-                    // Whatever the app reads as it starts may have changed, so a reload starts it anew.
-                    it.keep_template(occasion == Occasion::Reload, app.lifetimes);
-                    (it.clone(), self.scheduler.serve(&app.name, it, settings(app)))
+                let (supply, port) = match loaded {
+                    Ok(Loaded::Version(version, port)) => {
+                        // Whatever the app reads as it starts may have changed, so a reload starts it anew.
+                        version.keep_template(occasion == Occasion::Reload, app.lifetimes);
+                        let pool = self.scheduler.serve(&app.name, version.clone(), settings(app));
+                        (Ok(Supply::Instances(version, pool)), port)
+                    }
+                    Ok(Loaded::Backends(backends)) => {
+                        backends.configure(app, &config);
+                        (Ok(Supply::Backends(backends)), None)
+                    }
+                    Err(why) => (Err(why), None),
                 };
-                Served { app: Arc::new(app.clone()), loaded: version.map(serve), port }
+                Served { app: Arc::new(app.clone()), supply, port }
             });
             let served: Vec<Served> = served.collect();
-            let usable = || served.iter().filter(|it| it.loaded.is_ok()).map(|it| &*it.app);
+            let usable = || served.iter().filter(|it| it.instances().is_some()).map(|it| &*it.app);
             self.host.keep_prepared(config.prepared as usize, usable());
             let names: BTreeSet<&str> = usable().map(|app| &*app.name).collect();
             self.scheduler.retain(|app| names.contains(app));
-            current.site = Arc::new(Site::new(config, served));
+            current.site = Arc::new(Site::new(config, served, provider));
+            if occasion == Occasion::Reload {
+                self.declare(&current.site);
+            }
             current.known.recheck(&current);
             for (_, port) in old.ports() {
                 if !current.site.ports().any(|(_, kept)| Arc::ptr_eq(port, kept)) {
@@ -160,6 +223,9 @@ impl Monitor {
             }
         }
         self.installed.send_replace(());
+        if old.config.oidc != file.oidc {
+            self.adopt_provider().await?;
+        }
         self.recheck_instances().await
     }
 
@@ -172,19 +238,22 @@ impl Monitor {
         occasion: Occasion,
     ) -> Result<Result<Loaded, String>, Error> {
         let before = old.served(&app.name);
-        let running =
-            before.map(|it| it.loaded.clone().map(|(version, _)| (version, it.port.clone())));
-        let unchanged = before.is_some_and(|before| *before.app == *app);
-        if let Some(running) =
-            running.clone().filter(|_| unchanged && occasion == Occasion::Registration)
-        {
-            return Ok(running);
+        if app.backends().is_some() {
+            let same = before.and_then(Served::backends).cloned();
+            return Ok(Ok(Loaded::Backends(
+                same.unwrap_or_else(|| Backends::new(app, self.recorder.clone())),
+            )));
         }
-        let was_broken = unchanged && matches!(running, Some(Err(_)));
-        let loaded = self.host.load(app).await.and_then(|new| Ok((new, port(app, old)?)));
+        let running = before.and_then(Served::instances).map(|(version, _)| version.clone());
+        let unchanged = before.filter(|before| *before.app == *app);
+        let old_fault = unchanged.and_then(|before| before.supply.as_ref().err());
+        if let Some(before) = unchanged.filter(|_| occasion == Occasion::Registration) {
+            let same = running.map(|version| Loaded::Version(version, before.port.clone()));
+            return Ok(same.ok_or_else(|| old_fault.cloned().unwrap_or_default()));
+        }
+        let loaded = self.host.load(app).await.and_then(|new| Ok((new, Port::of(app, old)?)));
         match loaded.map_err(|invalid| config.blame(invalid)) {
             Ok((new, port)) => {
-                let running = running.and_then(Result::ok).map(|(version, _)| version);
                 let same = running.filter(|running| running.version.same_as(&new));
                 let (monitor, keeps_home) = (self.clone(), app.keeps_home());
                 let version = same.unwrap_or_else(|| {
@@ -195,10 +264,12 @@ impl Monitor {
                         keeps_home,
                     })
                 });
-                Ok(Ok((version, port)))
+                Ok(Ok(Loaded::Version(version, port)))
             }
             // What is not in the file must not hold back a change to it.
-            Err(error) if occasion == Occasion::Reload && !was_broken && !app.registered => {
+            Err(error)
+                if occasion == Occasion::Reload && old_fault.is_none() && !app.registered =>
+            {
                 Err(error.into())
             }
             Err(error) => {
@@ -206,26 +277,6 @@ impl Monitor {
                 Ok(Err(error.to_string()))
             }
         }
-    }
-}
-
-/// The socket that `old` has at the app's address, or else a new one.
-pub(crate) fn port(app: &App, old: &Site) -> Result<Option<Arc<Port>>, config::Invalid> {
-    let Some(address) = app.route.tcp else { return Ok(None) };
-    let kept = old.ports().find(|(holder, _)| {
-        holder.route.tcp == Some(address) && (address.port() != 0 || holder.name == app.name)
-    });
-    match kept {
-        Some((_, port)) => Ok(Some(port.clone())),
-        None => Port::open(&app.name, address).map(|port| Some(Arc::new(port))).map_err(|error| {
-            match old.ports().find(|(_, port)| port.address.port() == address.port()) {
-                Some((holder, _)) => error.help(format!(
-                    "app {:?} has that port at another address; restart ppce to move it",
-                    holder.name
-                )),
-                None => error,
-            }
-        }),
     }
 }
 
@@ -241,5 +292,6 @@ fn settings(app: &App) -> Settings {
         max_instances: lifetimes.max_instances as usize,
         max_per_user: lifetimes.max_per_user as usize,
         exclusive: app.keeps_home(),
+        balancing: app.balancing,
     }
 }

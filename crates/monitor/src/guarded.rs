@@ -1,6 +1,7 @@
 //! What the scheduler runs: a version of an app, with a guard on each instance.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use config::Lifetimes;
 use runtime::{Launch, Machine, Version};
@@ -19,6 +20,7 @@ pub(crate) struct Guarded {
 pub(crate) struct Running {
     pub machine: Machine,
     guard: Arc<Guard>,
+    launched: Instant,
 }
 
 impl Guarded {
@@ -27,7 +29,7 @@ impl Guarded {
         let (guard, doorman) = (self.guard(Id::random()), self.monitor.doorman);
         let (monitor, app) = (self.monitor.clone(), self.app.clone());
         let replace_spares = move || {
-            if let Some(Served { loaded: Ok((_, pool)), .. }) = monitor.site().served(&app) {
+            if let Some((_, pool)) = monitor.site().served(&app).and_then(Served::instances) {
                 pool.replace_spares();
             }
         };
@@ -45,7 +47,8 @@ impl Runtime for Guarded {
     }
 
     async fn launch(&self, guard: &Arc<Guard>, spare: bool) -> Result<Running, Ending> {
-        let mut launch = Launch { awaited: !spare, ..Launch::default() };
+        let (apart, launched) = (self.monitor.site().config.private_relay, Instant::now());
+        let mut launch = Launch { awaited: !spare, apart, ..Launch::default() };
         if self.keeps_home {
             let failed = |fault| Ending {
                 text: format!("cannot open its home: {fault}"),
@@ -53,11 +56,12 @@ impl Runtime for Guarded {
             };
             launch.home = Some(Box::pin(guard.open_home()).await.map_err(failed)?);
         }
-        Ok(Running { machine: self.version.launch(launch).await?, guard: guard.clone() })
+        Ok(Running { machine: self.version.launch(launch).await?, guard: guard.clone(), launched })
     }
 
     fn ended(&self, guard: &Arc<Guard>, running: Option<&Running>) {
         guard.end();
+        guard.holding.lock().take();
         let _ = guard.gone.set(());
         if let Some(running) = running {
             self.monitor.outputs.keep(guard, running.machine.output());
@@ -71,7 +75,7 @@ impl Runtime for Guarded {
 
 impl scheduler::Machine for Running {
     async fn run(&self) -> Ending {
-        let Running { machine, guard } = self;
+        let Running { machine, guard, .. } = self;
         let ending = machine.run(|knock| (guard.monitor.doorman)(guard.clone(), knock)).await;
         // An exit status carries the label too.
         if guard.has_had_data() { Ending { text: "it ended".to_owned(), ..ending } } else { ending }
@@ -85,7 +89,18 @@ impl scheduler::Machine for Running {
                 why
             }
         };
-        self.machine.ready(spare).await.map_err(hide)
+        self.machine.ready(spare).await.map_err(hide)?;
+        self.guard.monitor.pulse.note_start(&self.guard.app, self.launched.elapsed());
+        Ok(())
+    }
+
+    fn health_interval(&self) -> Option<Duration> {
+        let health = self.machine.health();
+        health.path.as_ref().map(|_| health.interval)
+    }
+
+    async fn is_well(&self) -> bool {
+        self.machine.is_well().await
     }
 
     async fn terminate(&self) {

@@ -109,7 +109,27 @@ impl Table {
         }
     }
 
+    pub fn cut_all(&self) {
+        for known in self.by_credential.values().chain([&self.visitors]) {
+            known.0.lock().streams.iter().for_each(|(_, open)| open.cut.cut());
+        }
+    }
+
     fn forget_unused(&mut self) {
         self.by_credential.retain(|_, known| !known.0.lock().streams.is_empty());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_change_outdates_look_ups_and_what_no_stream_rests_on() {
+        let (mut table, credential) = (Table::default(), Credential::token(b"unused"));
+        table.by_credential.insert(credential.clone(), Arc::default());
+        let before = table.epoch;
+        table.invalidate();
+        assert!(table.epoch > before && table.get(Some(&credential)).is_none());
     }
 }

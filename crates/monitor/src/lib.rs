@@ -5,23 +5,38 @@
 #![forbid(unsafe_code)]
 
 mod admit;
+mod auditing;
+mod backends;
 mod change;
+mod explain;
+mod grants;
 mod guard;
 mod guarded;
+mod instances;
 mod known;
+mod lobby;
 mod manage;
+mod nodes;
 mod outputs;
+mod pace;
+mod permit;
 mod port;
+mod pulse;
+mod readers;
 mod recorder;
 mod revoke;
 mod rights;
 mod room;
+mod single_sign_on;
 mod site;
+mod tally;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use audit::Actor;
+use cluster::Node;
 use config::{Ambiguous, App, Config};
 use identity::{Accounts, Directory, Sessions};
 use labels::{Label, User, UserId, World};
@@ -31,34 +46,58 @@ use scheduler::Scheduler;
 use store::Store;
 use tokio::sync::{Semaphore, watch};
 
-pub use admit::{Denied, Permit, Way};
-pub use guard::{Callee, Counts, Edit, Fault, Guard, Line, Place, Shelf, Traffic, Whom};
+pub use admit::{Denied, Target, Way};
+pub use backends::BackendInfo;
+pub use explain::{Explain, Explanation, explain};
+pub use grants::{GRANTED, GRANTED_EMERGENCY, PASSWORD_SET};
+pub use guard::{
+    Callee, Counts, Edit, Fault, Guard, Line, MAX_CONNECTIONS, Place, Shelf, Traffic, Whom,
+};
+pub use instances::{Hold, InstanceInfo};
 pub use known::Cut;
-pub use manage::{Error, Hold, InstanceInfo};
-pub use port::{Port, listen, remedy};
+pub use manage::Error;
+pub use nodes::{Drained, NodeInfo, NodeState};
+pub use permit::{Lead, Permit};
+pub use port::{Port, listen, remedy, tune};
+pub use pulse::{Activity, BEAT, Beat};
+pub use readers::Reader;
 pub use room::max_connections;
 pub use runtime::{Knock, Stream, log};
 pub use scheduler::{FailureKind, Id, State};
-pub use site::Site;
+pub use single_sign_on::SignOnError;
+pub use site::{Front, Frontage, Fronts, Site};
+pub use tally::{BOUNDS, Requests, Tally};
 
 use guarded::Guarded;
 use recorder::Recorder;
 
-/// Writes by instances that may be at the database at once. The rest wait without a thread.
+/// Changes that may be at the database at once. The rest wait without a thread.
 const WRITERS: u32 = 2;
+/// The same for searches of the log and of the users.
+const SEARCHERS: usize = 4;
 
 /// Serves a connection that an instance has made, with the instance's guard as its only authority.
 pub type Doorman = fn(Arc<Guard>, Knock);
 
 pub struct Monitor {
     store: Arc<Store>,
+    /// None on one machine.
+    node: Option<Arc<Node>>,
+    hosting: nodes::Hosting,
     sessions: Sessions,
     host: Arc<Host>,
     scheduler: Scheduler<Guarded>,
     doorman: Doorman,
     recorder: Recorder,
     outputs: outputs::Outputs,
+    lobby: lobby::Lobby,
+    pace: pace::Pace,
+    pub tally: Tally,
+    pulse: pulse::Pulse,
     writing: Arc<Semaphore>,
+    batch: guard::Batch,
+    searching: Arc<Semaphore>,
+    verifying: Arc<Semaphore>,
     /// A place for each connection to an app with `tcp`.
     over_tcp: Arc<Semaphore>,
     /// Each instance passes it before it is asked to end.
@@ -72,6 +111,7 @@ pub struct Monitor {
     changes: tokio::sync::Mutex<change::Applied>,
     /// The store's revision that open streams and instances were last checked against.
     revision: tokio::sync::Mutex<Option<i64>>,
+    is_without_store: AtomicBool,
 }
 
 struct Current {
@@ -106,31 +146,51 @@ impl Monitor {
         store: Arc<Store>,
         host: Arc<Host>,
         doorman: Doorman,
+        node: Option<Arc<Node>>,
     ) -> Result<Arc<Monitor>, Error> {
-        store.adopt_policy(&config.policy)?;
+        // One with another policy than the cluster's will stand by, and must change nothing.
+        if node.as_ref().is_none_or(|node| node.view().policy == Some(config.policy_version())) {
+            store.adopt_policy(&config.policy)?;
+        }
         let recorder = Recorder::start(store.clone())
             .map_err(|error| Error::Unavailable(error.to_string()))?;
         recorder.note(Actor::System.manages("serve", config.file.to_string_lossy()));
         let (known, people, unadopted) = Default::default();
-        let site = Arc::new(Site::new(config.clone(), Vec::new()));
+        let site = Arc::new(Site::new(config.clone(), Vec::new(), None));
         let monitor = Arc::new(Monitor {
             sessions: Sessions::new(store.clone()),
             store,
+            node,
+            hosting: nodes::Hosting::default(),
             host,
             scheduler: Scheduler::default(),
-            over_tcp: Arc::new(Semaphore::new(room::max_over_tcp())),
+            over_tcp: Arc::new(Semaphore::new(room::max_over_tcp(&config))),
             doorman,
             recorder,
             outputs: outputs::Outputs::default(),
+            lobby: lobby::Lobby::default(),
+            pace: pace::Pace::new(),
+            tally: Tally::default(),
+            pulse: pulse::Pulse::default(),
             writing: Arc::new(Semaphore::new(WRITERS as usize)),
+            batch: guard::Batch::default(),
+            searching: Arc::new(Semaphore::new(SEARCHERS)),
+            verifying: Arc::new(Semaphore::new(1)),
             ending: Arc::default(),
             current: RwLock::new(Current { site, known, people, unadopted }),
             installed: watch::Sender::default(),
             changes: tokio::sync::Mutex::new(change::Applied::new(config)),
             revision: tokio::sync::Mutex::new(None),
+            is_without_store: AtomicBool::new(false),
         });
-        monitor.sync().await?;
+        monitor.sync_here().await?;
+        // Those that serve have the same provider, and a restart of one must sign nobody out.
+        if monitor.active_peers().is_empty() {
+            monitor.adopt_provider().await?;
+        }
         tokio::spawn(monitor.clone().watch());
+        tokio::spawn(monitor.clone().keep_pulse());
+        tokio::spawn(monitor.clone().keep_sessions());
         Ok(monitor)
     }
 
@@ -142,6 +202,17 @@ impl Monitor {
     /// Changes whenever [`Monitor::site`] does.
     pub fn watch_site(&self) -> watch::Receiver<()> {
         self.installed.subscribe()
+    }
+
+    /// Why it cannot serve anybody just now, if that is so.
+    pub fn trouble(&self) -> Option<&'static str> {
+        if let Some(trouble) = self.node.as_ref().and_then(|node| node.trouble()) {
+            return Some(trouble);
+        }
+        if self.is_without_store.load(Ordering::Relaxed) {
+            return Some("the database cannot be read");
+        }
+        self.recorder.is_failing().then_some("the audit log cannot be written")
     }
 
     pub fn sessions(&self) -> &Sessions {
@@ -158,6 +229,34 @@ impl Monitor {
         [None, Some(user.id)]
             .into_iter()
             .any(|person| current.world().admit(&app.policy, Some(user), person).is_ok())
+    }
+
+    /// Looks at the configuration and the users as they are now. Changes wait meanwhile.
+    pub fn look<T>(&self, look: impl FnOnce(&Config, &Directory) -> T) -> T {
+        let current = self.current.read();
+        look(&current.site.config, &current.people)
+    }
+
+    /// Changes users or the facts about them. When this returns, the change is in force.
+    pub async fn amend<T: Send + 'static>(
+        &self,
+        by: Actor,
+        work: impl FnOnce(&Accounts, &Config) -> Result<T, Error> + Send + 'static,
+    ) -> Result<T, Error> {
+        let (turn, accounts, site) =
+            (self.writing.clone().acquire_owned().await, self.accounts(by), self.site());
+        let done =
+            identity::blocking(move || Ok((work(&accounts, &site.config), turn).0)).await??;
+        self.enforce().await.map(|()| done)
+    }
+
+    /// Reads the store at a user's wish. That may take long, so it waits for its turn.
+    pub async fn search<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Store) -> Result<T, store::Error> + Send + 'static,
+    ) -> Result<T, Error> {
+        let turn = self.searching.clone().acquire_owned().await;
+        Ok(self.ask(move |store| (work(store), turn).0).await?)
     }
 
     /// Uses the store off the request threads.

@@ -2,11 +2,15 @@
 
 use std::io;
 use std::net::{SocketAddr, TcpListener};
+use std::os::fd::AsFd;
+use std::sync::Arc;
 use std::time::Duration;
 
-use config::Invalid;
+use config::{App, Invalid};
 use rustix::net::{Shutdown, sockopt};
 use tokio::net::TcpSocket;
+
+use crate::Site;
 
 const BACKLOG: u32 = 4096;
 
@@ -19,14 +23,18 @@ pub struct Port {
 pub fn listen(address: SocketAddr) -> io::Result<tokio::net::TcpListener> {
     let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
     socket.set_reuseaddr(true)?;
-    // Accepted connections inherit these. A client that has vanished is noticed in two minutes.
-    socket.set_nodelay(true)?;
-    socket.set_keepalive(true)?;
-    sockopt::set_tcp_keepidle(&socket, Duration::from_secs(60))?;
-    sockopt::set_tcp_keepintvl(&socket, Duration::from_secs(10))?;
-    sockopt::set_tcp_keepcnt(&socket, 6)?;
+    tune(&socket)?;
     socket.bind(address)?;
     socket.listen(BACKLOG)
+}
+
+/// Accepted connections inherit these settings. A client that has vanished is noticed in two minutes.
+pub fn tune(socket: impl AsFd) -> io::Result<()> {
+    sockopt::set_tcp_nodelay(&socket, true)?;
+    sockopt::set_socket_keepalive(&socket, true)?;
+    sockopt::set_tcp_keepidle(&socket, Duration::from_secs(60))?;
+    sockopt::set_tcp_keepintvl(&socket, Duration::from_secs(10))?;
+    Ok(sockopt::set_tcp_keepcnt(&socket, 6)?)
 }
 
 /// What to do about an address that cannot be listened on.
@@ -43,7 +51,29 @@ pub fn remedy(error: &io::Error) -> &'static str {
 }
 
 impl Port {
-    pub(crate) fn open(app: &str, address: SocketAddr) -> Result<Port, Invalid> {
+    /// The socket that `old` has at the app's address, or else a new one.
+    pub(crate) fn of(app: &App, old: &Site) -> Result<Option<Arc<Port>>, Invalid> {
+        let Some(address) = app.route.tcp else { return Ok(None) };
+        let kept = old.ports().find(|(holder, _)| {
+            holder.route.tcp == Some(address) && (address.port() != 0 || holder.name == app.name)
+        });
+        match kept {
+            Some((_, port)) => Ok(Some(port.clone())),
+            None => {
+                Port::open(&app.name, address).map(|port| Some(Arc::new(port))).map_err(|error| {
+                    match old.ports().find(|(_, port)| port.address.port() == address.port()) {
+                        Some((holder, _)) => error.help(format!(
+                            "app {:?} has that port at another address; restart ppce to move it",
+                            holder.name
+                        )),
+                        None => error,
+                    }
+                })
+            }
+        }
+    }
+
+    fn open(app: &str, address: SocketAddr) -> Result<Port, Invalid> {
         let open = || {
             let listener = listen(address)?.into_std()?;
             Ok(Port { address: listener.local_addr()?, listener })

@@ -1,6 +1,8 @@
 //! Group commit: one thread writes to the audit log whatever has gathered while it last did.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use audit::Entry;
@@ -16,7 +18,7 @@ const LINGER: Duration = Duration::from_millis(200);
 const MAX_QUEUED: usize = 100_000;
 
 #[derive(Clone, Default)]
-pub(crate) struct Recorder(Arc<(Mutex<Queue>, Condvar)>);
+pub(crate) struct Recorder(Arc<(Mutex<Queue>, Condvar)>, Arc<AtomicBool>);
 
 #[derive(Default)]
 struct Queue {
@@ -62,8 +64,13 @@ impl Recorder {
         self.0.0.lock().noted.len() >= MAX_QUEUED
     }
 
+    /// Whether the last write failed.
+    pub fn is_failing(&self) -> bool {
+        self.1.load(Relaxed)
+    }
+
     fn run(&self, store: &Store) {
-        let ((queue, wake), mut failing) = (&*self.0, false);
+        let ((queue, wake), failing) = (&*self.0, &self.1);
         loop {
             let Queue { noted: mut batch, awaited, waiters } = {
                 let mut queue = queue.lock();
@@ -77,16 +84,37 @@ impl Recorder {
             let result = store.log().append(&batch).map_err(|error| Fault::unrecorded(&error));
             waiters.into_iter().for_each(|waiter| _ = waiter.send(result.clone()));
             match result {
-                Ok(()) if batch.is_empty() || !std::mem::take(&mut failing) => {}
+                Ok(()) if batch.is_empty() || !failing.swap(false, Relaxed) => {}
                 Ok(()) => log("the audit log is being written again"),
                 Err(fault) => {
                     batch.truncate(noted);
                     queue.lock().noted.splice(..0, batch);
-                    if !std::mem::replace(&mut failing, true) {
+                    if !failing.swap(true, Relaxed) {
                         log(format_args!("error: {fault}"));
                     }
                 }
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn it_is_backed_up_when_too_much_is_unwritten() {
+        let (recorder, entry) = (Recorder::default(), Entry::new(audit::Event::Use, ""));
+        (1..MAX_QUEUED).for_each(|_| recorder.note(entry.clone()));
+        assert!(!recorder.is_backed_up());
+        recorder.note(entry);
+        assert!(recorder.is_backed_up());
+    }
+
+    #[test]
+    fn it_takes_no_more_than_may_wait() {
+        let (recorder, entry) = (Recorder::default(), Entry::new(audit::Event::Read, ""));
+        drop([MAX_QUEUED, 1].map(|count| recorder.record(vec![entry.clone(); count])));
+        assert_eq!(recorder.0.0.lock().awaited.len(), MAX_QUEUED);
     }
 }

@@ -1,11 +1,15 @@
 //! Follows the store, and takes back what users may no longer have.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use cluster::Node;
 use scheduler::Instance;
+use tokio::time::timeout;
 
 use crate::guarded::Guarded;
+use crate::nodes::Call;
 use crate::{Error, Monitor, log};
 
 /// How often the store is asked whether another process has changed it.
@@ -14,26 +18,59 @@ const POLL: Duration = Duration::from_millis(200);
 const REVOKED_GRACE: Duration = Duration::from_millis(500);
 
 impl Monitor {
-    /// Takes up what has changed in the store. When this returns, the change is in force.
-    pub async fn sync(self: &Arc<Self>) -> Result<(), Error> {
+    /// Takes up what has changed in the store. When this returns, the change is in force, except
+    /// perhaps on the nodes that it names.
+    pub async fn sync(self: &Arc<Self>) -> Result<Vec<String>, Error> {
+        let (synced, silent) = tokio::join!(self.sync_here(), self.tell_all(&Call::Sync));
+        synced.map(|()| silent)
+    }
+
+    /// The part of [`Monitor::sync`] that concerns users. It does not wait for any app to load.
+    pub async fn enforce(&self) -> Result<(), Error> {
+        tokio::join!(self.revoke(), self.tell_all(&Call::Revoke)).0.map(drop)
+    }
+
+    pub(crate) async fn sync_here(self: &Arc<Self>) -> Result<(), Error> {
         // Commands call this before they read the log, too.
         let _ = self.recorder.record(Vec::new()).await;
         self.revoke().await?;
         self.follow_registrations().await
     }
 
-    /// The part of [`Monitor::sync`] that concerns users. It does not wait for any app to load.
-    /// False if nothing has changed.
-    pub async fn revoke(&self) -> Result<bool, Error> {
+    /// As [`Monitor::enforce`], on this node. False if nothing has changed.
+    pub(crate) async fn revoke(&self) -> Result<bool, Error> {
         let mut seen = self.revision.lock().await;
-        let result = self.follow_store(&mut seen).await;
-        if result.is_err() {
-            // Without the store nobody can be vouched for.
-            let table = &mut self.current.write().known;
-            table.invalidate().iter().for_each(|credential| table.update(credential, None));
-            *seen = None;
+        let result = {
+            let mut following = std::pin::pin!(self.follow_store(&mut seen));
+            match timeout(self.patience(), &mut following).await {
+                Ok(result) => result,
+                // It goes on, as it may be taking up a great change.
+                Err(_) => {
+                    self.distrust();
+                    following.await
+                }
+            }
+        };
+        match result {
+            Ok(_) => self.is_without_store.store(false, Relaxed),
+            Err(_) => {
+                self.distrust();
+                *seen = None;
+            }
         }
         result
+    }
+
+    /// Without the store nobody can be vouched for.
+    fn distrust(&self) {
+        self.is_without_store.store(true, Relaxed);
+        let table = &mut self.current.write().known;
+        table.invalidate().iter().for_each(|credential| table.update(credential, None));
+    }
+
+    /// A database that hangs must not keep a revocation from a node for longer than this.
+    fn patience(&self) -> Duration {
+        self.node.as_ref().map_or(Duration::MAX, |node| Node::silence(&node.settings))
     }
 
     pub(crate) async fn watch(self: Arc<Self>) {
@@ -62,7 +99,9 @@ impl Monitor {
         for credential in expired {
             self.current.write().known.update(&credential, None);
         }
-        let revision = Some(self.ask(store::Store::revision).await?);
+        let asked = timeout(self.patience(), self.ask(store::Store::revision)).await;
+        let revision =
+            Some(asked.map_err(|_| Error::Unavailable("the database does not answer".into()))??);
         if revision == *seen && !self.current.read().people.has_ended() {
             return Ok(false);
         }

@@ -1,9 +1,13 @@
-//! What users can do about people's data: see who has read their own, and open another's in an emergency.
+//! What users can do about people's data: see who has read their own, take a copy of it, and open
+//! another's in an emergency.
 
-use audit::{Actor, Event, Row};
-use labels::{Ceiling, Scope, User, UserId};
-use store::Filter;
+use std::io::Write;
 
+use audit::{Actor, Event, Query, Row};
+use labels::{Ceiling, Label, Scope, User, UserId};
+use store::{Filter, Folder};
+
+use crate::nodes::Call;
 use crate::{Error, Monitor};
 
 impl Monitor {
@@ -11,11 +15,56 @@ impl Monitor {
     pub async fn trail(
         &self,
         person: UserId,
+        query: Query,
         before: Option<u64>,
         limit: usize,
     ) -> Result<Vec<Row>, Error> {
         let filter = Filter { person: Some(person), user: None };
-        Ok(self.ask(move |store| store.log().newest(filter, before, limit)).await?)
+        self.search(move |store| store.log().search((filter, &query), before, limit, usize::MAX))
+            .await
+            .map(|(rows, _)| rows)
+    }
+
+    /// Puts on record that she takes a copy of her own records, and returns what writes it. That has
+    /// only the collections that she is cleared for, and it blocks.
+    pub async fn copy_own(
+        &self,
+        user: &User,
+    ) -> Result<impl FnOnce(&mut dyn Write) -> Result<(), Error> + use<>, Error> {
+        let (folders, entries) = {
+            let current = self.current.read();
+            let (world, mut label) = (current.world(), Label::default());
+            let cleared = world
+                .reach(user, user.id, &[])
+                .collections
+                .into_iter()
+                .filter(|it| !current.unadopted.contains(*it));
+            let folders: Vec<Folder> = cleared
+                .map(|it| Folder { collection: it.to_owned(), person: Some(user.id) })
+                .collect();
+            folders
+                .iter()
+                .flat_map(|folder| world.label_at(folder.address()))
+                .for_each(|it| label.raise(&it));
+            (
+                folders,
+                Actor::User(user.clone())
+                    .entry(Event::Read, "download")
+                    .tagged(&label, |_| user.name.clone()),
+            )
+        };
+        self.recorder
+            .record(entries)
+            .await
+            .map_err(|fault| Error::Unavailable(fault.to_string()))?;
+        let (store, name) = (self.store.clone(), user.name.clone());
+        Ok(move |mut to: &mut dyn Write| {
+            folders.iter().try_for_each(|folder| {
+                store.each_record(folder, |key, record| {
+                    Ok(import::write_line(&mut to, &folder.collection, Some(&name), &key, record)?)
+                })
+            })
+        })
     }
 
     /// Opens a person's data to `user`, and returns until when, in milliseconds since 1970.
@@ -51,11 +100,17 @@ impl Monitor {
         };
         let until = store::now_ms() + duration.as_millis() as i64;
         identity::blocking(move || accounts.open_emergency(&user, &person, &reason, until)).await?;
-        self.revoke().await.map(|_| until)
+        self.enforce().await.map(|()| until)
     }
 
     /// Ends each instance that holds data about a person, and drops what such instances have written.
-    pub async fn forget(&self, person: UserId) {
+    pub async fn forget(&self, person: UserId) -> Result<(), Error> {
+        let call = Call::Forget(person.0);
+        let (others, ()) = tokio::join!(self.ask_all(&call), self.forget_here(person));
+        others.into_iter().try_for_each(|(_, forgotten)| forgotten)
+    }
+
+    pub(crate) async fn forget_here(&self, person: UserId) {
         let mut holders = self.scheduler.instances();
         holders.retain(|instance| instance.guard().label().people().contains(&person));
         holders.iter().for_each(|instance| crate::revoke::take_back(instance));

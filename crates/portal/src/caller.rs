@@ -1,22 +1,75 @@
 use std::sync::Arc;
 
+use audit::Actor;
+use axum::extract::FromRequestParts;
 use http::StatusCode;
 use http::request::Parts;
-use identity::Identity;
+use identity::{Credential, Identity};
+use labels::User;
 use monitor::{Denied, Monitor};
 use web::{Answer, Place, Problem};
 
+use crate::api::Fault;
+
+pub(crate) const ADMIN: &str = "admin";
+pub(crate) const AUDITOR: &str = "auditor";
+
+/// A user who has shown a valid credential.
+#[derive(Clone)]
+pub(crate) struct Caller {
+    pub monitor: Arc<Monitor>,
+    pub identity: Arc<Identity>,
+    pub credential: Credential,
+    pub place: Place,
+}
+
 /// Who sent a request. None if it shows no credential that is valid.
 pub(crate) async fn caller(
-    monitor: &Monitor,
+    monitor: &Arc<Monitor>,
     head: &Parts,
     place: &Place,
-) -> Result<Option<Arc<Identity>>, Problem> {
-    let Some(shown) = web::credential(monitor, head, place).await? else { return Ok(None) };
+) -> Result<Option<Caller>, Problem> {
+    let Some(shown) = web::credential(&**monitor, &monitor.site().frontage, head, place).await?
+    else {
+        return Ok(None);
+    };
     match monitor.identify(&shown.credential).await {
-        Ok(identity) => Ok(Some(identity)),
+        Ok(identity) => Ok(Some(Caller {
+            monitor: monitor.clone(),
+            identity,
+            credential: shown.credential,
+            place: place.clone(),
+        })),
         Err(Denied::BadCredential) => Ok(None),
         Err(denied) => Err(denied.into()),
+    }
+}
+
+impl Caller {
+    pub fn user(&self) -> &User {
+        &self.identity.user
+    }
+
+    pub fn actor(&self) -> Actor {
+        Actor::User(self.user().clone())
+    }
+
+    pub fn has_role(&self, role: &str) -> bool {
+        self.user().roles.contains(role)
+    }
+
+    /// Has the handlers of a request find her.
+    pub fn attach(self, head: &mut Parts) {
+        head.extensions.insert(self.actor());
+        head.extensions.insert(self);
+    }
+}
+
+impl<S: Sync> FromRequestParts<S> for Caller {
+    type Rejection = Fault;
+
+    async fn from_request_parts(head: &mut Parts, _: &S) -> Result<Caller, Fault> {
+        head.extensions.get().cloned().ok_or_else(|| Problem::from(Denied::SignInNeeded).into())
     }
 }
 

@@ -1,28 +1,32 @@
-//! The portal: the pages for signing in and out, and the management API.
+//! The portal: its pages, signing in and out, and the API.
 
 #![forbid(unsafe_code)]
 
 pub mod api;
 mod caller;
-mod home;
+mod pages;
+mod provider;
 mod sign_in;
+mod sign_out;
 
 use std::sync::Arc;
 
-use axum::Router;
 use axum::extract::DefaultBodyLimit;
-use axum::response::IntoResponse;
+use axum::response::{IntoResponse, Redirect};
 use axum::routing::get;
+use axum::{Extension, Router};
 use http::StatusCode;
 use http::request::Parts;
 use monitor::Monitor;
 use web::Problem;
 
+pub use pages::tour::Tour;
+
 /// The largest form or JSON body.
 const MAX_BODY: usize = 256 << 10;
 
 /// The routes of the portal's host. Each request must have a [`web::Place`] among its extensions.
-pub fn public(monitor: Arc<Monitor>) -> Router {
+pub fn public(monitor: Arc<Monitor>, tour: Option<Arc<Tour>>) -> Router {
     let missing = async |head: Parts| {
         let problem = Problem::new(StatusCode::NOT_FOUND, "There is nothing at this address.");
         if head.uri.path().starts_with("/api/") {
@@ -32,12 +36,17 @@ pub fn public(monitor: Arc<Monitor>) -> Router {
         }
     };
     Router::new()
-        .route("/", get(home::home))
         .route("/login", get(sign_in::show).post(sign_in::submit))
-        .route("/logout", get(home::confirm).post(sign_in::sign_out))
+        .route("/logout", get(sign_out::confirm).post(sign_out::submit))
+        .route(provider::BEGIN, get(provider::begin))
+        .route(provider::CALLBACK, get(provider::callback))
+        .route(sign_out::DONE, get(sign_out::done))
+        .route(web::HOME, get(Redirect::to("/")))
         .route("/healthz", get("ok\n"))
+        .merge(pages::routes(&monitor, tour.is_some()))
         .merge(api::for_users(&monitor))
         .fallback(missing)
+        .layer(Extension(tour))
         .layer(DefaultBodyLimit::max(MAX_BODY))
         .with_state(monitor)
 }

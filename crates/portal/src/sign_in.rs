@@ -1,4 +1,4 @@
-//! Signing in and out.
+//! Signing in.
 
 use std::sync::Arc;
 
@@ -9,18 +9,20 @@ use http::StatusCode;
 use http::request::Parts;
 use identity::{Pass, SignedIn};
 use monitor::Monitor;
-use serde::Deserialize;
-use web::cookies::{self, Last, SESSION};
+use serde::{Deserialize, Serialize};
+use web::cookies::{Jar, Last};
 use web::{Answer, ENTER, MAX_NEXT, Place, Problem, page, redirect};
 
 use crate::caller::{caller, to_domain};
+use crate::provider;
+use crate::sign_out::end_session;
 
 /// Where to go after signing in.
-#[derive(Deserialize)]
+#[derive(Clone, Default, Deserialize, Serialize)]
 pub(crate) struct Onward {
     /// An app's host.
     app: Option<String>,
-    next: Option<String>,
+    pub next: Option<String>,
     browser: Option<String>,
     /// The secret of a trial's sign-in link.
     link: Option<String>,
@@ -39,14 +41,16 @@ struct Login<'a> {
     app: Option<&'a str>,
     name: &'a str,
     problem: Option<&'a str>,
+    /// Where to sign in through the identity provider.
+    provider: Option<&'a str>,
 }
 
 /// One request to `/login`.
-struct Visit {
-    monitor: Arc<Monitor>,
-    place: Place,
-    head: Parts,
-    onward: Onward,
+pub(crate) struct Visit {
+    pub monitor: Arc<Monitor>,
+    pub place: Place,
+    pub head: Parts,
+    pub onward: Onward,
 }
 
 pub(crate) async fn show(
@@ -67,26 +71,24 @@ pub(crate) async fn submit(
     Form(fields): Form<Fields>,
 ) -> Answer {
     let visit = Visit::new(monitor, place, head, onward);
+    if let Err(problem) = visit.place.check_secrecy() {
+        return problem.answer(&visit.head);
+    } else if !visit.monitor.site().config.takes_passwords() {
+        return Problem::new(
+            StatusCode::FORBIDDEN,
+            "Here everybody signs in through the identity provider.",
+        )
+        .answer(&visit.head);
+    }
     visit.submit(&fields).await.unwrap_or_else(|problem| visit.form(&fields.name, Some(&problem)))
 }
 
-pub(crate) async fn sign_out(
-    State(monitor): State<Arc<Monitor>>,
-    Extension(place): Extension<Place>,
-    head: Parts,
-) -> Answer {
-    if let Err(problem) = end_session(&monitor, &head, &place).await {
-        return problem.answer(&head);
-    }
-    let mut answer = redirect(StatusCode::SEE_OTHER, "/login");
-    cookies::expire(&mut answer, SESSION);
-    answer
-}
-
 impl Visit {
-    fn new(monitor: Arc<Monitor>, place: Place, head: Parts, mut onward: Onward) -> Visit {
-        // Only ever on to an app, and only to a path on its host.
-        onward.app.take_if(|host| monitor.site().on_host(host).is_empty());
+    pub fn new(monitor: Arc<Monitor>, place: Place, head: Parts, mut onward: Onward) -> Visit {
+        // Only ever on to an app or the portal, and only to a path on its host.
+        if onward.app.take_if(|host| monitor.site().on_host(host).is_none()).is_some() {
+            onward.next = None;
+        }
         onward.next.take_if(|next| !next.starts_with('/') || next.contains(char::is_control));
         Visit { monitor, place, head, onward }
     }
@@ -112,24 +114,27 @@ impl Visit {
                 .await;
         }
         let identity = caller(monitor, head, place).await?;
-        let Some((user, session)) = identity.and_then(|it| Some((it.user.id, it.session?.id)))
+        let Some((user, session)) =
+            identity.and_then(|it| Some((it.user().id, it.identity.session?)))
         else {
-            return Ok(self.form("", None));
+            place.check_secrecy()?;
+            return if monitor.site().config.takes_passwords() {
+                Ok(self.form("", None))
+            } else {
+                provider::send_there(self).await
+            };
         };
         let next = onward.next.clone().unwrap_or("/".into());
         let to = match (onward.app.clone(), onward.browser.clone()) {
             (Some(host), Some(browser)) if browser.len() <= 64 && next.len() <= MAX_NEXT => {
-                let code = monitor.sessions().issue(Pass {
-                    user,
-                    session,
-                    host: host.clone(),
-                    browser,
-                    next,
-                })?;
+                let code = monitor
+                    .sessions()
+                    .issue(Pass { user, session, host: host.clone(), browser, next })
+                    .await?;
                 place.url(&host, &format!("{ENTER}?code={}", code.expose()))
             }
             (Some(host), _) => place.url(&host, &next),
-            (None, _) => "/".to_owned(),
+            (None, _) => self.in_portal(),
         };
         Ok(redirect(StatusCode::SEE_OTHER, &to))
     }
@@ -141,35 +146,53 @@ impl Visit {
             return Err(Problem::foreign());
         }
         let (given, life) = ((&*fields.name, &*fields.password), monitor.site().config.session);
-        self.welcome(&monitor.sessions().sign_in(given, place.peer.ip(), &place.host, life).await?)
-            .await
+        self.welcome(&monitor.sessions().sign_in(given, place.peer, &place.host, life).await?).await
     }
 
-    async fn welcome(&self, signed_in: &SignedIn) -> Result<Answer, Problem> {
+    pub fn jar(&self) -> Jar<'_> {
+        Jar::of(&self.head.headers, &self.place)
+    }
+
+    /// The address of this page, from which she goes on.
+    pub fn again(&self) -> String {
+        self.login_with("browser", self.onward.browser.as_ref())
+    }
+
+    /// The page of the portal that she was on her way to. With its host, it can lead nowhere else.
+    fn in_portal(&self) -> String {
+        self.onward
+            .next
+            .as_ref()
+            .map_or("/".to_owned(), |next| self.place.url(&self.place.host, next))
+    }
+
+    pub async fn welcome(&self, signed_in: &SignedIn) -> Result<Answer, Problem> {
         let Visit { monitor, place, head, onward } = self;
         end_session(monitor, head, place).await?;
-        if cookies::last(&head.headers, signed_in.user) == Last::Other {
+        if self.jar().last(signed_in.user) == Last::Other {
             // Clearing would take the new cookie with it, so the browser repeats its request. It may
             // lose the app's mark too, and gets a new one when it comes to the app.
-            monitor.sessions().sign_out(signed_in.user, signed_in.session).await?;
+            monitor.sessions().sign_out(signed_in.session, "sign out").await?;
             let to = self.login_with("link", onward.link.as_ref());
             let mut again = redirect(StatusCode::TEMPORARY_REDIRECT, &to);
-            cookies::clear_site(&mut again, &head.headers);
+            self.jar().clear_site(&mut again);
             return Ok(again);
         }
         let to = match onward.app {
-            Some(_) => self.login_with("browser", onward.browser.as_ref()),
-            None => "/".to_owned(),
+            Some(_) => self.again(),
+            None => self.in_portal(),
         };
         let mut answer = redirect(StatusCode::SEE_OTHER, &to);
-        cookies::sign_in(&mut answer, signed_in);
+        self.jar().sign_in(&mut answer, signed_in);
         Ok(answer)
     }
 
     fn form(&self, name: &str, problem: Option<&Problem>) -> Answer {
-        let action = &self.login_with("browser", self.onward.browser.as_ref());
+        let action = &self.again();
+        let elsewhere = action.replacen("/login", provider::BEGIN, 1);
+        let provider = self.monitor.site().provider.as_ref().map(|_| &*elsewhere);
         let app = self.onward.app.as_deref();
-        let form = Login { action, app, name, problem: problem.map(|it| &*it.text) };
+        let form = Login { action, app, name, provider, problem: problem.map(|it| &*it.text) };
         let mut answer = page(problem.map_or(StatusCode::OK, |it| it.status), "Sign in", &form);
         problem.inspect(|problem| problem.add_headers(&mut answer));
         answer
@@ -185,15 +208,4 @@ impl Visit {
             form_urlencoded::Serializer::new(String::new()).extend_pairs(pairs).finish()
         )
     }
-}
-
-/// Ends the session that the request's cookie stands for, with all its streams.
-async fn end_session(monitor: &Monitor, head: &Parts, place: &Place) -> Result<(), Problem> {
-    if let Some((user, session)) =
-        caller(monitor, head, place).await?.and_then(|it| Some((it.user.id, it.session?)))
-    {
-        monitor.sessions().sign_out(user, session.id).await?;
-        monitor.revoke().await.map_err(|error| crate::api::Fault::from(error).0)?;
-    }
-    Ok(())
 }

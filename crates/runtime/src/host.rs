@@ -6,7 +6,10 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use config::{App, Config, Invalid, Program};
-use sandbox::{Base, Cgroups, Context, Error, Heard, Ids, Launcher, Sandbox};
+use parking_lot::Mutex;
+use sandbox::{
+    Base, Cgroups, Context, Error, Heard, Helper, Ids, ImageRoot, Launcher, Role, Sandbox,
+};
 use tender::Tender;
 use tokio::sync::{OnceCell, SetOnce};
 
@@ -17,6 +20,8 @@ use crate::{Builtins, Version};
 pub const SANDBOX_LAUNCHER: &str = "__sandboxes";
 /// The program's one argument when it is to run [`tender::launcher_main`].
 pub const TENDER_LAUNCHER: &str = "__tenders";
+/// The program's one argument when it is to run [`sandbox::helper_main`].
+pub const HELPER_LAUNCHER: &str = "__helpers";
 /// The program's one argument when it is to run [`sandbox::template_main`].
 pub const TEMPLATE: &str = "__template";
 
@@ -27,8 +32,14 @@ pub struct Host {
     pub(crate) base: Base,
     sandbox_launcher: Launcher,
     tender_launcher: Launcher,
+    helper_launcher: Launcher,
+    private_relay: bool,
+    /// The files with keys and passwords that the configuration names now.
+    secrets: Mutex<Vec<PathBuf>>,
+    pub(crate) images: oci::Cache,
     sandboxes: Prepared<(Sandbox, OwnedFd)>,
     tenders: Prepared<Tender>,
+    aides: Prepared<Helper>,
     /// Set once a sandbox has been seen to work.
     proven: OnceCell<()>,
     /// The same for a virtual machine.
@@ -47,13 +58,18 @@ impl Host {
     ) -> Result<Arc<Host>, Error> {
         let (ids, cgroups) =
             (Ids::of_instances(config.inspectable).context("pick a user id")?, Cgroups::claim());
-        let own = [&config.state, &config.file, scratch].into_iter();
-        let hidden: Vec<&Path> = own.chain(hidden.iter().map(PathBuf::as_path)).collect();
+        let more = hidden.iter().map(PathBuf::as_path).chain([scratch]);
+        let hidden: Vec<&Path> = config.own_paths().chain(more).collect();
         Ok(Arc::new(Host {
             builtins,
             base: Base::new(scratch, &hidden)?,
             sandbox_launcher: Launcher::new(SANDBOX_LAUNCHER, ids.clone(), cgroups.clone()),
             tender_launcher: Launcher::new(TENDER_LAUNCHER, ids.clone(), cgroups.clone()),
+            helper_launcher: Launcher::new(HELPER_LAUNCHER, ids.clone(), Cgroups::default()),
+            private_relay: config.private_relay,
+            secrets: Mutex::new(secrets(config)),
+            images: oci::Cache::new(&config.state, ids.other_owner()),
+            aides: Prepared::default(),
             sandboxes: Prepared::default(),
             tenders: Prepared::default(),
             proven: OnceCell::new(),
@@ -66,7 +82,13 @@ impl Host {
 
     /// Reads what an app needs from the disk and checks it against this host. It blocks.
     fn resolve(self: &Arc<Self>, app: &App) -> Result<Version, Invalid> {
-        Version::new(self, app).map_err(|invalid| invalid.within("apps", &app.name))
+        let version = Version::new(self, app).map_err(|it| it.within("apps", &app.name))?;
+        let secrets = self.secrets.lock().clone();
+        for (secret, visible) in secrets.iter().filter_map(|it| Some((it, version.visible()?))) {
+            let checked = self.base.check_secret(secret, visible, version.has_image());
+            checked.map_err(|error| invalid("dir", error).within("apps", &app.name))?;
+        }
+        Ok(version)
     }
 
     /// Resolves an app, and makes sure that it can be given each protection.
@@ -122,8 +144,10 @@ impl Host {
         let (mut sandboxes, mut tenders) = (0, 0);
         for app in apps {
             match app.workload.program {
+                _ if app.workload.image().is_some() => {}
                 Program::Server(_) => sandboxes = count,
                 Program::Unikernel(_) => tenders = count,
+                Program::Backends(_) => {}
             }
         }
         let host = self.clone();
@@ -135,6 +159,27 @@ impl Host {
         self.tenders.keep(tenders, move || {
             std::future::ready(Tender::spawn(&host.tender_launcher, false).ok())
         });
+        let (host, aides) =
+            (self.clone(), if self.private_relay { tenders.max(sandboxes) } else { 0 });
+        self.aides.keep(aides, move || std::future::ready(host.helper(Role::Aide).ok()));
+    }
+
+    pub fn helper(&self, role: Role) -> Result<Helper, Error> {
+        Helper::spawn(&self.helper_launcher, role)
+    }
+
+    /// One of those that are `prepared`, or else a new one.
+    pub fn take_helper(&self, prepared: &Prepared<Helper>, role: Role) -> Result<Helper, Error> {
+        prepared.take(|it| !it.process.has_exited()).map_or_else(|| self.helper(role), Ok)
+    }
+
+    /// No app that is loaded from now on may see the secrets that `config` names.
+    pub fn guard_secrets(&self, config: &Config) {
+        *self.secrets.lock() = secrets(config);
+    }
+
+    pub fn images(&self) -> &oci::Cache {
+        &self.images
     }
 
     pub fn cgroups(&self) -> &Cgroups {
@@ -153,15 +198,28 @@ impl Host {
     /// Waits until the launchers have tidied up. All instances must be gone and dropped.
     pub async fn close(self: &Arc<Self>) {
         self.keep_prepared(0, [].into_iter());
-        tokio::join!(self.sandbox_launcher.close(), self.tender_launcher.close());
+        tokio::join!(
+            self.sandbox_launcher.close(),
+            self.tender_launcher.close(),
+            self.helper_launcher.close()
+        );
     }
 
     /// A prepared sandbox with the pipe for its output, or else one that is on its way to being so.
-    pub(crate) fn sandbox(&self) -> Result<(Sandbox, Option<OwnedFd>), Error> {
-        match self.sandboxes.take(|(sandbox, _)| !sandbox.process().has_exited()) {
+    /// Those that are prepared have the host's system.
+    pub(crate) fn sandbox(
+        &self,
+        image: Option<&ImageRoot>,
+    ) -> Result<(Sandbox, Option<OwnedFd>), Error> {
+        let is_alive = |(sandbox, _): &(Sandbox, _)| !sandbox.process().has_exited();
+        match image.is_none().then(|| self.sandboxes.take(is_alive)).flatten() {
             Some((sandbox, output)) => Ok((sandbox, Some(output))),
-            None => Ok((Sandbox::prepare(&self.sandbox_launcher, &self.base)?, None)),
+            None => Ok((Sandbox::prepare(&self.sandbox_launcher, &self.base, image)?, None)),
         }
+    }
+
+    pub(crate) fn aide(&self) -> Result<Helper, Error> {
+        self.take_helper(&self.aides, Role::Aide)
     }
 
     pub(crate) fn tender(&self, cgroup: bool) -> Result<Tender, Error> {
@@ -180,7 +238,7 @@ impl Host {
     }
 
     async fn prepare_sandbox(&self) -> Result<(Sandbox, OwnedFd), Error> {
-        let sandbox = Sandbox::prepare(&self.sandbox_launcher, &self.base)?;
+        let sandbox = Sandbox::prepare(&self.sandbox_launcher, &self.base, None)?;
         match sandbox.hear().await {
             Heard::Prepared(output) => Ok((sandbox, output)),
             Heard::Ended(sandbox::Exit::Failed(error)) => Err(error),
@@ -192,4 +250,8 @@ impl Host {
 
 pub(crate) fn invalid(key: &str, error: Error) -> Invalid {
     Invalid { help: error.help, ..Invalid::new(key, error.message) }
+}
+
+fn secrets(config: &Config) -> Vec<PathBuf> {
+    config.secret_files().into_iter().map(Path::to_owned).collect()
 }

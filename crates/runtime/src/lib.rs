@@ -2,8 +2,12 @@
 
 #![forbid(unsafe_code)]
 
+pub mod aide;
+mod container;
+mod event_loop;
 mod host;
 mod image;
+mod log;
 mod machine;
 mod output;
 mod prepared;
@@ -14,18 +18,13 @@ mod unikernel;
 mod version;
 mod warm;
 
-use std::fmt::Display;
-use std::io::Write;
-
-pub use host::{Host, SANDBOX_LAUNCHER, TEMPLATE, TENDER_LAUNCHER};
+pub use event_loop::event_loop;
+pub use host::{HELPER_LAUNCHER, Host, SANDBOX_LAUNCHER, TEMPLATE, TENDER_LAUNCHER};
 pub use image::{Builtin, Builtins, open_image};
+pub use log::{log, log_as_json, logs_as_json};
 pub use machine::{Knock, Machine};
 pub use output::printable;
-pub use stream::Stream;
+pub use prepared::Prepared;
+pub use stream::{Duplex, Stream};
 pub use version::{Launch, Version};
-
-/// Writes to the server's log, which holds nothing that an instance has had from a user.
-pub fn log(message: impl Display) {
-    // A closed log is no reason to stop serving.
-    let _ = std::io::stderr().write_all(format!("ppce: {message}\n").as_bytes());
-}
+pub use warm::is_well;

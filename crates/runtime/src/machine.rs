@@ -4,18 +4,28 @@ use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
-use sandbox::{Exit, Process, Sandbox};
+use config::Health;
+use sandbox::{Door, Exit, Process, Sandbox};
 use scheduler::{Ending, FailureKind};
+use tokio::net::TcpStream;
+use tokio::time::timeout;
 
+use crate::aide::Aide;
 use crate::output::Output;
 use crate::version::{Kind, Recipe, failure_kind};
 use crate::{Stream, server, unikernel, warm};
+
+/// An aide that takes no connection for this long is replaced.
+const AIDE_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(10);
 
 /// What one instance runs on.
 pub struct Machine {
     recipe: Arc<Recipe>,
     body: Body,
     output: Output,
+    is_apart: bool,
+    /// That of a sandbox, from when it first connects to ppce.
+    aide: tokio::sync::Mutex<Option<Aide>>,
     asked_to_end: AtomicBool,
     /// How it ended, if that was not at ppce's request.
     last_note: OnceLock<String>,
@@ -28,6 +38,8 @@ pub enum Knock {
     Service(String, Stream),
     /// From its file server.
     Files(OwnedFd),
+    /// From its aide, which has the others.
+    Aide(OwnedFd),
 }
 
 pub(crate) enum Body {
@@ -36,8 +48,10 @@ pub(crate) enum Body {
 }
 
 impl Machine {
-    pub(crate) fn new(recipe: Arc<Recipe>, body: Body) -> Machine {
+    pub(crate) fn new(recipe: Arc<Recipe>, body: Body, is_apart: bool) -> Machine {
         Machine {
+            is_apart,
+            aide: tokio::sync::Mutex::default(),
             output: Output::default(),
             recipe,
             body,
@@ -54,7 +68,7 @@ impl Machine {
     pub async fn connect(&self) -> io::Result<Stream> {
         match &self.body {
             Body::Server(running) => running.connect().await.map(Stream::Socket),
-            Body::Unikernel(running) => running.connect().await.map(Stream::Link),
+            Body::Unikernel(running) => running.connect().await,
         }
     }
 
@@ -63,16 +77,15 @@ impl Machine {
     pub fn take_waiting(&self) -> Option<Stream> {
         match &self.body {
             Body::Server(_) => None,
-            Body::Unikernel(running) => running.take_waiting().map(Stream::Link),
+            Body::Unikernel(running) => running.take_waiting(),
         }
     }
 
-    /// Tells a connection that the app has closed from one that its death has. A dead unikernel's
-    /// connections are reset, so there the question does not arise.
+    /// Tells a connection that the app has closed from one that its death has.
     pub async fn has_crashed(&self) -> bool {
         match &self.body {
             Body::Server(running) => running.sandbox.has_crashed().await,
-            Body::Unikernel(_) => false,
+            Body::Unikernel(running) => running.has_crashed().await,
         }
     }
 
@@ -91,9 +104,19 @@ impl Machine {
         };
         let exit = match &self.body {
             Body::Server(running) => {
-                running.run(&self.output, connected, |it| answer(Knock::Files(it))).await
+                let knocked = async |door, socket: OwnedFd| match door {
+                    Door::Files => answer(Knock::Files(socket)),
+                    Door::Port(port) if self.is_apart => {
+                        Box::pin(self.pass_to_aide(port, socket, &answer)).await
+                    }
+                    Door::Port(port) => {
+                        _ = TcpStream::from_std(socket.into())
+                            .map(|it| connected(port, Stream::Socket(it)));
+                    }
+                };
+                running.run(&self.output, knocked).await
             }
-            Body::Unikernel(running) => running.run(&self.output, connected).await,
+            Body::Unikernel(running) => running.run(&self.output, connected, &answer).await,
         };
         let name = match &self.recipe.kind {
             Kind::Server(recipe) => recipe.name(),
@@ -125,6 +148,27 @@ impl Machine {
         }
     }
 
+    pub fn health(&self) -> &Health {
+        &self.recipe.workload.health
+    }
+
+    pub async fn is_well(&self) -> bool {
+        warm::is_well(self.connect(), &self.recipe.authority, self.health().path.as_deref()).await
+    }
+
+    async fn pass_to_aide(&self, port: u16, socket: OwnedFd, answer: &impl Fn(Knock)) {
+        let mut aide = self.aide.lock().await;
+        if aide.as_ref().is_none_or(Aide::has_died) {
+            let started = Aide::start(&self.recipe.host, &self.recipe.workload.services, None);
+            *aide = started.ok().map(|(aide, channel)| (aide, answer(Knock::Aide(channel))).0);
+        }
+        if let Some(serving) = &*aide
+            && timeout(AIDE_TIMEOUT, serving.pass(port, socket)).await.is_err()
+        {
+            *aide = None;
+        }
+    }
+
     pub(crate) async fn warm(&self) -> Result<(), String> {
         self.request("warm", &self.recipe.workload.warm).await
     }
@@ -132,7 +176,9 @@ impl Machine {
     async fn request(&self, key: &str, paths: &[String]) -> Result<(), String> {
         for path in paths {
             // Boxed, so that each instance's task does not carry room for an HTTP client.
-            let status = Box::pin(warm::request(self, &self.recipe.authority, path)).await;
+            let status =
+                Box::pin(warm::request(self.connect(), "ppce-warm", &self.recipe.authority, path))
+                    .await;
             let failed =
                 |why: &dyn Display| format!("its `{key}` request for {path} failed: {why}");
             // A copy whose own hook has failed must not serve.

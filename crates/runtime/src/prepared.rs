@@ -11,8 +11,8 @@ use tokio::time::sleep;
 const PAUSE: Duration = Duration::from_millis(3);
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(1);
 
-/// Empty sandboxes or tenders, kept ready for any app.
-pub(crate) struct Prepared<T> {
+/// Empty sandboxes, tenders or helpers, kept ready for anybody.
+pub struct Prepared<T> {
     stock: Arc<(Mutex<VecDeque<T>>, Notify)>,
     keeper: Mutex<Option<AbortHandle>>,
 }

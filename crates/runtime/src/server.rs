@@ -1,5 +1,6 @@
 //! Unmodified Linux servers, each instance in a sandbox.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::io::{self, ErrorKind};
@@ -13,7 +14,8 @@ use std::time::Duration;
 use config::{API_PORT, Invalid, Server, Workload};
 use parking_lot::Mutex;
 use sandbox::{
-    DATA, Door, Error, Exit, HOME, Heard, Limits, Run, Sandbox, Template, Wish, hook_variables,
+    DATA, Door, Error, Exit, HOME, Heard, Ids, Limits, Plan, Run, Sandbox, Template, Wish,
+    hook_variables,
 };
 use tokio::net::TcpStream;
 use tokio::sync::{oneshot, watch};
@@ -21,7 +23,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use crate::host::invalid;
 use crate::output::Output;
-use crate::{Host, Launch, Stream};
+use crate::{Host, Launch, container};
 
 const SETTLE: RangeInclusive<Duration> = Duration::from_micros(200)..=Duration::from_millis(25);
 /// Far more than a copy takes behind a full queue of others.
@@ -32,6 +34,18 @@ pub(crate) struct Recipe {
     run: Run,
     name: String,
     needs_hooks: bool,
+    /// Keeps it from being pruned.
+    _image: Option<oci::Unpacked>,
+}
+
+/// What is started, as the settings and any image have it.
+pub(crate) struct Start {
+    pub plan: Plan,
+    /// Never empty.
+    pub command: Vec<String>,
+    pub port: u16,
+    pub variables: Vec<(String, OsString)>,
+    pub image: Option<oci::Unpacked>,
 }
 
 pub(crate) struct Running {
@@ -45,6 +59,33 @@ pub(crate) struct Running {
     other_port: OnceLock<u16>,
 }
 
+/// Only for what the operator has written: an image's own script may have `${port}`.
+pub(crate) fn fill(text: &str, port: u16) -> String {
+    text.replace("{port}", &port.to_string())
+}
+
+impl Start {
+    fn on_host(host: &Host, server: &Server) -> Result<Start, Invalid> {
+        let search =
+            server.env.get("PATH").map(OsString::from).or_else(|| std::env::var_os("PATH"));
+        let wish = Wish {
+            program: &server.command[0],
+            dir: server.dir.as_deref(),
+            mounts: &server.mounts,
+            search: search.unwrap_or_else(|| "/usr/local/bin:/usr/bin:/bin".into()),
+        };
+        let plan = host.base.plan(&wish).map_err(|(key, error)| invalid(key, error))?;
+        let variables = plan.environment.clone();
+        Ok(Start {
+            plan,
+            command: server.command.iter().map(|it| fill(it, server.port)).collect(),
+            port: server.port,
+            variables,
+            image: None,
+        })
+    }
+}
+
 impl Recipe {
     pub fn new(
         host: &Host,
@@ -52,18 +93,17 @@ impl Recipe {
         workload: &Workload,
         limits: Limits,
     ) -> Result<Recipe, Invalid> {
-        let fill = |text: &String| OsString::from(text.replace("{port}", &server.port.to_string()));
-        let search =
-            server.env.get("PATH").map(OsString::from).or_else(|| std::env::var_os("PATH"));
-        let name = server.command[0].clone();
-        let wish = Wish {
-            program: &name,
-            dir: server.dir.as_deref(),
-            mounts: &server.mounts,
-            search: search.unwrap_or_else(|| "/usr/local/bin:/usr/bin:/bin".into()),
+        let Start { plan, command, port, variables: own, image } = match &server.image {
+            Some(image) => container::start(host, server, image)?,
+            None => Start::on_host(host, server)?,
         };
-        let plan = host.base.plan(&wish).map_err(|(key, error)| invalid(key, error))?;
-
+        if port == API_PORT || workload.services.contains_key(&port) {
+            return Err(Invalid::new(
+                "image",
+                format!("it listens on {port}, which a service or $PPCE_URL has"),
+            )
+            .help("set `port`, for the app or for the service"));
+        }
         if let Some(path) = plan.visible.iter().find(|path| server.files && path.starts_with(DATA))
         {
             return Err(Invalid::new(
@@ -74,19 +114,15 @@ impl Recipe {
         }
 
         // Nothing comes from the server's own environment, which may hold secrets.
-        let (port, api) = (server.port.to_string(), format!("http://127.0.0.1:{API_PORT}"));
-        let fixed = [
-            ("HOME", HOME),
-            ("USER", "app"),
-            ("LANG", "C.UTF-8"),
-            ("PORT", &port),
-            ("PPCE_URL", &api),
-            ("PYTHONUNBUFFERED", "1"),
-        ];
+        let usual =
+            [("HOME", HOME), ("USER", "app"), ("LANG", "C.UTF-8"), ("PYTHONUNBUFFERED", "1")];
         let mut variables: BTreeMap<&str, OsString> =
-            fixed.map(|(name, it)| (name, it.into())).into();
-        variables.extend(plan.environment.iter().map(|(name, value)| (&**name, value.clone())));
-        variables.extend(server.env.iter().map(|(name, value)| (&**name, fill(value))));
+            usual.map(|(name, it)| (name, it.into())).into();
+        variables.extend(own.iter().map(|(name, value)| (&**name, value.clone())));
+        variables.insert("PORT", port.to_string().into());
+        variables.insert("PPCE_URL", format!("http://127.0.0.1:{API_PORT}").into());
+        variables
+            .extend(server.env.iter().map(|(name, value)| (&**name, fill(value, port).into())));
         if server.cloning.is_some() {
             variables.extend(hook_variables(|name| variables.get(name).cloned()));
         }
@@ -95,13 +131,14 @@ impl Recipe {
         let environment = variables.into_iter().map(assignment).collect();
 
         // Interpreters find their libraries from the first word, so that is the full path.
-        let arguments =
-            [plan.program.clone().into()].into_iter().chain(server.command[1..].iter().map(fill));
+        let arguments = [plan.program.clone().into()]
+            .into_iter()
+            .chain(command[1..].iter().map(OsString::from));
         let run = Run {
             arguments: arguments.collect(),
             environment,
             plan,
-            port: server.port,
+            port,
             doors: workload.services.keys().copied().chain([API_PORT]).collect(),
             files: server.files,
             home: None,
@@ -109,16 +146,16 @@ impl Recipe {
             limits: Limits { processes: Some(server.processes), ..limits },
         };
         let needs_hooks = server.cloning.as_ref().is_some_and(|it| !it.accepts_repeated_random);
-        Ok(Recipe { run, name, needs_hooks })
+        Ok(Recipe { run, name: command[0].clone(), needs_hooks, _image: image })
     }
 
     pub async fn launch(
         &self,
         host: &Host,
-        Launch { awaited, home, streams }: Launch<'_>,
+        Launch { awaited, home, streams, .. }: Launch<'_>,
     ) -> Result<Running, Error> {
         home.iter().try_for_each(|home| host.make_home(home))?;
-        let (sandbox, pipe) = host.sandbox()?;
+        let (sandbox, pipe) = host.sandbox(self.run.plan.image.as_ref())?;
         match home {
             None => sandbox.run(&self.run, awaited, streams).await?,
             home => sandbox.run(&Run { home, ..self.run.clone() }, awaited, streams).await?,
@@ -133,7 +170,7 @@ impl Recipe {
         template: &Template,
         awaited: bool,
     ) -> Result<Running, Error> {
-        let (sandbox, mut pipe) = host.sandbox()?;
+        let (sandbox, mut pipe) = host.sandbox(self.run.plan.image.as_ref())?;
         sandbox.copy(&self.run, awaited, template).await?;
         let arrive = async {
             loop {
@@ -150,6 +187,10 @@ impl Recipe {
             .await
             .map_err(|_| Error::new("its template does not answer"))??;
         Ok(Running::new(sandbox, pipe, true))
+    }
+
+    pub fn ids<'a>(&self, host: &'a Host) -> Cow<'a, Ids> {
+        host.ids.seen_as(self.run.plan.image.as_ref().map(|image| image.user))
     }
 
     pub fn needs_hooks(&self) -> bool {
@@ -173,6 +214,15 @@ impl Recipe {
             return format!(
                 "it listens on port {other} and not on {port}; give it {{port}}, or set `port = {other}`"
             );
+        }
+        if let Some(image) = &self.run.plan.image {
+            let user = match image.user.0 {
+                0 => "; its root has no privileges, so set `user` if it tries to become another",
+                _ => "",
+            };
+            let written =
+                if image.writable { "" } else { "; with `clone`, it writes only to /tmp" };
+            return format!("it must listen on port {port}, or else set `port`{user}{written}");
         }
         let seen: String =
             self.visible().iter().map(|path| format!(", {}", path.display())).collect();
@@ -224,11 +274,10 @@ impl Running {
         }
     }
 
-    pub async fn run(
+    pub async fn run<F: Future<Output = ()>>(
         &self,
         output: &Output,
-        connected: impl Fn(u16, Stream),
-        files: impl Fn(OwnedFd),
+        knocked: impl Fn(Door, OwnedFd) -> F,
     ) -> Exit {
         let (sender, pipe) = oneshot::channel();
         let listen = async {
@@ -239,11 +288,7 @@ impl Running {
                     Heard::Arrived => {}
                     Heard::Listening => _ = self.listening.send_replace(true),
                     Heard::ListeningElsewhere(port) => _ = self.other_port.set(port),
-                    Heard::Knock(Door::Port(port), socket) => {
-                        _ = TcpStream::from_std(socket.into())
-                            .map(|it| connected(port, Stream::Socket(it)));
-                    }
-                    Heard::Knock(Door::Files, channel) => files(channel),
+                    Heard::Knock(door, socket) => knocked(door, socket).await,
                     Heard::Ended(exit) => {
                         self.listening.send_replace(false);
                         return exit;

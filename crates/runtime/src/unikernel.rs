@@ -1,5 +1,6 @@
 //! Solo5 unikernels, each instance in a tender.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::os::fd::OwnedFd;
@@ -13,9 +14,10 @@ use sandbox::{Context, Error, Exit, Limits, Process};
 use tender::{Attachment, Boot, DeviceKind, Image, Link, Target, Tender};
 use tokio::time::{sleep, timeout};
 
+use crate::aide::Aide;
 use crate::host::invalid;
 use crate::output::Output;
-use crate::{Host, Stream, open_image};
+use crate::{Host, Knock, Stream, open_image};
 
 const API_PORT: u16 = 80;
 const BLOCK_SIZE: u16 = 512;
@@ -26,17 +28,24 @@ pub(crate) struct Recipe {
     image: Image,
     memory: u64,
     millicores: Option<u32>,
-    doors: Vec<u16>,
+    services: BTreeMap<u16, String>,
     settings: Unikernel,
 }
 
 pub(crate) struct Running {
     pub process: Process,
     console: Mutex<Option<OwnedFd>>,
-    link: Link,
+    net: Net,
     port: u16,
     /// The connection that showed it to be ready, and whether it has lain waiting in a spare.
-    first: Mutex<Option<(tender::Stream, bool)>>,
+    first: Mutex<Option<(Stream, bool)>>,
+}
+
+/// Where its TCP stack is.
+enum Net {
+    Here(Link),
+    /// With the aide's channel to the guard, until that has been handed on.
+    Apart(Aide, Mutex<Option<OwnedFd>>),
 }
 
 impl Recipe {
@@ -85,27 +94,32 @@ impl Recipe {
                 )
             })?;
         }
-        let doors = workload.services.keys().copied().chain([API_PORT]).collect();
         Ok(Recipe {
             image,
             memory,
             millicores: limits.millicores,
-            doors,
+            services: workload.services.clone(),
             settings: settings.clone(),
         })
     }
 
-    pub async fn launch(&self, host: &Host) -> Result<Running, Error> {
+    pub async fn launch(&self, host: &Host, apart: bool) -> Result<Running, Error> {
         // First, so that the fork goes on while the link is made.
         let tender = host.tender(self.millicores.is_some())?;
-        let (link, net) = Link::new(&self.doors).context("make a link")?;
-        let (mut net, mut attachments) = (Some(net), Vec::new());
+        let (ours, theirs) = Link::ends().context("make a link")?;
+        let net = if apart {
+            let (aide, channel) = Aide::start(host, &self.services, Some(ours))?;
+            Net::Apart(aide, Mutex::new(Some(channel)))
+        } else {
+            Net::Here(Link::on(ours, &doors(&self.services)).context("make a link")?)
+        };
+        let (mut theirs, mut attachments) = (Some(theirs), Vec::new());
         for device in self.image.devices() {
             attachments.extend(match (device.kind, self.settings.blocks.get(&device.name)) {
                 (DeviceKind::Block, Some(path)) => {
                     Some(private_copy(path.clone(), self.memory).await?)
                 }
-                _ => net.take(),
+                _ => theirs.take(),
             });
         }
         let Recipe { image, memory, millicores, settings, .. } = self;
@@ -120,7 +134,7 @@ impl Recipe {
         Ok(Running {
             process,
             console: Mutex::new(Some(console)),
-            link,
+            net,
             port: settings.port,
             first: Mutex::default(),
         })
@@ -146,7 +160,12 @@ impl PartialEq for Recipe {
 }
 
 impl Running {
-    pub async fn run(&self, output: &Output, connected: impl Fn(u16, Stream)) -> Exit {
+    pub async fn run(
+        &self,
+        output: &Output,
+        connected: impl Fn(u16, Stream),
+        answer: impl Fn(Knock),
+    ) -> Exit {
         let console = self.console.lock().take();
         let collect = async {
             if let Some(console) = console {
@@ -154,7 +173,16 @@ impl Running {
             }
         };
         let drive = async {
-            self.link.drive(|port, stream| connected(port, Stream::Link(stream))).await;
+            match &self.net {
+                Net::Here(link) => link.drive(|port, it| connected(port, Stream::Link(it))).await,
+                Net::Apart(aide, channel) => {
+                    channel.lock().take().map(Knock::Aide).into_iter().for_each(answer);
+                    tokio::select! {
+                        () = aide.closed() => {}
+                        _ = self.process.exited() => {}
+                    }
+                }
+            }
             // Mostly it has ended already. If not, it has cut itself off.
             self.process.kill();
         };
@@ -166,7 +194,7 @@ impl Running {
     pub async fn ready(&self, spare: bool) {
         let mut pause = Duration::from_millis(1);
         loop {
-            match timeout(ATTEMPT, self.link.connect(self.port)).await {
+            match timeout(ATTEMPT, self.dial()).await {
                 Ok(Ok(stream)) => return *self.first.lock() = Some((stream, spare)),
                 // It has ended, and `run` will say how.
                 Ok(Err(error)) if error.kind() == ErrorKind::NotConnected => {
@@ -179,18 +207,35 @@ impl Running {
         }
     }
 
-    pub async fn connect(&self) -> io::Result<tender::Stream> {
+    pub async fn connect(&self) -> io::Result<Stream> {
         let first = self.first.lock().take();
         match first.filter(|(stream, waited)| !waited && stream.is_open()) {
             Some((stream, _)) => Ok(stream),
-            None => self.link.connect(self.port).await,
+            None => self.dial().await,
         }
     }
 
-    pub fn take_waiting(&self) -> Option<tender::Stream> {
+    pub fn take_waiting(&self) -> Option<Stream> {
         let waiting = self.first.lock().take_if(|(stream, waited)| *waited && stream.is_open());
         waiting.map(|(stream, _)| stream)
     }
+
+    /// A dead guest's connections are reset, which only a stream through an aide does not show.
+    pub async fn has_crashed(&self) -> bool {
+        matches!(&self.net, Net::Apart(aide, _) if aide.has_seen_reset().await)
+    }
+
+    async fn dial(&self) -> io::Result<Stream> {
+        match &self.net {
+            Net::Here(link) => link.connect(self.port).await.map(Stream::Link),
+            Net::Apart(aide, _) => Box::pin(aide.connect(self.port)).await,
+        }
+    }
+}
+
+/// The ports that a guest may connect to.
+pub(crate) fn doors(services: &BTreeMap<u16, String>) -> Vec<u16> {
+    services.keys().copied().chain([API_PORT]).collect()
 }
 
 /// Boots `builtin:hello`, and connects to it.
@@ -198,15 +243,16 @@ pub(crate) async fn prove(host: &Host, needs_vm: bool) -> Result<(), Error> {
     let (args, blocks) = Default::default();
     let settings = Unikernel { image: "builtin:hello".into(), args, blocks, port: 80, needs_vm };
     let image = open_image(&settings.image, needs_vm, host.builtins)?;
-    let running = Recipe { image, memory: 16 << 20, millicores: None, doors: Vec::new(), settings }
-        .launch(host)
-        .await?;
+    let running =
+        Recipe { image, memory: 16 << 20, millicores: None, services: BTreeMap::new(), settings }
+            .launch(host, false)
+            .await?;
     let output = Output::default();
     tokio::select! {
         ready = timeout(Duration::from_secs(10), running.ready(false)) => {
             ready.map_err(|_| Error::new("a unikernel did not answer"))
         }
-        exit = running.run(&output, |_, _| {}) => {
+        exit = running.run(&output, |_, _| {}, drop) => {
             Err(Error::new(format!("a unikernel {exit}: {}", output.tail().unwrap_or_default())))
         }
     }

@@ -25,6 +25,8 @@ pub struct Version {
 pub struct Launch<'a> {
     /// Whether a request is waiting for it.
     pub awaited: bool,
+    /// Whether its traffic goes through an aide, and not through this process.
+    pub apart: bool,
     /// A folder on the host to keep `$HOME` in.
     pub home: Option<PathBuf>,
     /// None, or a standard input and output for a sandbox.
@@ -46,7 +48,7 @@ pub(crate) struct Recipe {
 
 #[derive(PartialEq)]
 pub(crate) enum Kind {
-    Server(server::Recipe),
+    Server(Box<server::Recipe>),
     Unikernel(unikernel::Recipe),
 }
 
@@ -69,10 +71,13 @@ impl Version {
         let kind = match &workload.program {
             Program::Server(server) => {
                 need("memory", workload.memory.written)?;
-                Kind::Server(server::Recipe::new(host, server, &workload, limits)?)
+                Kind::Server(Box::new(server::Recipe::new(host, server, &workload, limits)?))
             }
             Program::Unikernel(unikernel) => {
                 Kind::Unikernel(unikernel::Recipe::new(host, unikernel, &workload, limits)?)
+            }
+            Program::Backends(_) => {
+                return Err(Invalid::new("backends", "ppce runs nothing for this app"));
             }
         };
         let recipe = Arc::new(Recipe {
@@ -128,6 +133,10 @@ impl Version {
         }
     }
 
+    pub fn has_image(&self) -> bool {
+        self.recipe.workload.image().is_some()
+    }
+
     /// Whether each instance is a virtual machine.
     pub fn is_vm(&self) -> bool {
         matches!(&self.recipe.kind, Kind::Unikernel(recipe) if recipe.is_vm())
@@ -135,6 +144,7 @@ impl Version {
 
     pub async fn launch(&self, launch: Launch<'_>) -> Result<Machine, Ending> {
         let Recipe { host, kind, workload, templates, .. } = &*self.recipe;
+        let apart = launch.apart;
         let body = match kind {
             Kind::Server(recipe) if workload.cloning().is_some() => {
                 Box::pin(templates.copy(&self.recipe, recipe, launch.awaited))
@@ -142,10 +152,10 @@ impl Version {
                     .map(Body::Server)
             }
             Kind::Server(recipe) => recipe.launch(host, launch).await.map(Body::Server),
-            Kind::Unikernel(recipe) => recipe.launch(host).await.map(Body::Unikernel),
+            Kind::Unikernel(recipe) => recipe.launch(host, apart).await.map(Body::Unikernel),
         };
         match body {
-            Ok(body) => Ok(Machine::new(self.recipe.clone(), body)),
+            Ok(body) => Ok(Machine::new(self.recipe.clone(), body, apart)),
             Err(error) => {
                 Err(Ending { failure: Some(failure_kind(&error)), text: error.to_string() })
             }

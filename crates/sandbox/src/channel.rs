@@ -3,6 +3,7 @@
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::Duration;
 
 use rustix::net::{
     AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags,
@@ -12,6 +13,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
+use tokio::sync::Mutex;
 
 /// The largest message, which is a sandbox's command, environment and mounts.
 pub const MAX_MESSAGE: usize = 192 << 10;
@@ -74,19 +76,32 @@ pub fn receive<T: DeserializeOwned>(
     }
 }
 
-/// Makes a descriptor non-blocking, and has the runtime watch it.
+/// Makes a descriptor non-blocking, and has the runtime watch it for input. If it watched a socket
+/// for room too, each read at the other end would wake this one.
 pub fn watch(fd: OwnedFd) -> io::Result<AsyncFd<OwnedFd>> {
     rustix::io::ioctl_fionbio(&fd, true)?;
-    // SAFETY: an `OwnedFd` stays open and the same for as long as it is owned.
-    Ok(unsafe { AsyncFd::register(fd) }?)
+    register(fd, Interest::READABLE)
 }
 
-/// The server's end of a channel.
-pub struct Channel(AsyncFd<OwnedFd>);
+/// Waits until a full socket may have room. With no descriptor to spare, it waits for a moment.
+pub async fn room(socket: &OwnedFd) {
+    match socket.try_clone().and_then(|copy| register(copy, Interest::WRITABLE)) {
+        Ok(copy) => _ = copy.writable().await,
+        Err(_) => tokio::time::sleep(Duration::from_millis(10)).await,
+    }
+}
+
+fn register(fd: OwnedFd, interest: Interest) -> io::Result<AsyncFd<OwnedFd>> {
+    // SAFETY: an `OwnedFd` stays open and the same for as long as it is owned.
+    Ok(unsafe { AsyncFd::register_with_interest(fd, interest) }?)
+}
+
+/// The server's end of a channel. Its lock lets one sender at a time wait for room.
+pub struct Channel(AsyncFd<OwnedFd>, Mutex<()>);
 
 impl Channel {
     pub fn new(socket: OwnedFd) -> io::Result<Channel> {
-        watch(socket).map(Channel)
+        watch(socket).map(|socket| Channel(socket, Mutex::default()))
     }
 
     pub fn try_send(&self, message: &impl Serialize, fds: &[BorrowedFd<'_>]) -> io::Result<()> {
@@ -94,12 +109,15 @@ impl Channel {
     }
 
     pub async fn send(&self, message: &impl Serialize, fds: &[BorrowedFd<'_>]) -> io::Result<()> {
-        // Asking first would cost a trip through the event loop, and there is nearly always room.
-        match self.try_send(message, fds) {
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                self.0.async_io(Interest::WRITABLE, |socket| send(socket, message, fds)).await
+        let mut turn = None;
+        loop {
+            match self.try_send(message, fds) {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => match turn {
+                    None => turn = Some(self.1.lock().await),
+                    Some(_) => Box::pin(room(self.0.get_ref())).await,
+                },
+                result => return result,
             }
-            result => result,
         }
     }
 

@@ -13,7 +13,9 @@ use tokio::sync::{SetOnce, oneshot, watch};
 
 use crate::channel::{self, Channel};
 use crate::protocol::{Finding, Order, Report, Request};
-use crate::{Base, Context, Door, Error, Exit, Frozen, Launcher, Process, Run, Template};
+use crate::{
+    Base, Context, Door, Error, Exit, Frozen, ImageRoot, Launcher, Needs, Process, Run, Template,
+};
 
 /// An early connection that has lain for longer says nothing of whether the app is still there.
 const FRESH: Duration = Duration::from_millis(20);
@@ -50,12 +52,17 @@ pub enum Heard {
 }
 
 impl Sandbox {
-    /// Starts making an empty sandbox.
-    pub fn prepare(launcher: &Launcher, base: &Base) -> Result<Sandbox, Error> {
+    /// Starts making an empty sandbox, on the host's system or else on an image.
+    pub fn prepare(
+        launcher: &Launcher,
+        base: &Base,
+        image: Option<&ImageRoot>,
+    ) -> Result<Sandbox, Error> {
         let (ours, theirs) = channel::pair(SocketType::SEQPACKET).context("make a channel")?;
         let channel = Channel::new(ours).context("watch a channel")?;
-        channel.try_send(base.prepare(), &[]).context("describe the sandbox")?;
-        let process = launcher.spawn(theirs, true)?;
+        channel.try_send(&base.prepare(image), &[]).context("describe the sandbox")?;
+        let process =
+            launcher.spawn(theirs, Needs { cgroup: true, user: image.map(|it| it.user) })?;
         Ok(Sandbox {
             process,
             channel,

@@ -1,3 +1,4 @@
+use std::borrow::Cow;
 use std::io;
 
 use rustix::process::{Gid, Uid, getegid, geteuid};
@@ -15,9 +16,12 @@ pub struct Ids {
     pub switch: bool,
     /// Whether the operator may read the memory of tenders and first processes, as a leak test does.
     pub inspectable: bool,
-    uid_map: String,
-    gid_map: String,
+    uid_map: Vec<Range>,
+    gid_map: Vec<Range>,
 }
+
+/// The first id inside, the first on the host, and how many follow from each.
+type Range = (u32, u32, u32);
 
 impl Ids {
     pub fn of_instances(inspectable: bool) -> io::Result<Ids> {
@@ -27,43 +31,48 @@ impl Ids {
             gid: inside_gid,
             switch: false,
             inspectable,
-            uid_map: format!("{inside_uid} {uid} 1"),
-            gid_map: format!("{inside_gid} {gid} 1"),
+            uid_map: vec![(inside_uid, uid, 1)],
+            gid_map: vec![(inside_gid, gid, 1)],
         };
         if uid != 0 {
             return Ok(own(uid, gid));
         }
-        let (uids, gids) = (ranges("uid_map")?, ranges("gid_map")?);
-        let holds = |ranges: &[(u32, u32)], id: u32| {
-            ranges.iter().any(|(first, count)| id.checked_sub(*first).is_some_and(|n| n < *count))
-        };
         // Each id maps to itself, so that set-up can reach any folder that the operator names.
-        let same = |ranges: &[(u32, u32)]| {
-            ranges.iter().map(|(first, count)| format!("{first} {first} {count}\n")).collect()
-        };
-        match UNPRIVILEGED.into_iter().find(|id| holds(&uids, *id) && holds(&gids, *id)) {
-            Some(id) => Ok(Ids {
-                uid: id,
-                gid: id,
-                switch: true,
-                inspectable,
-                uid_map: same(&uids),
-                gid_map: same(&gids),
-            }),
+        let (uid_map, gid_map) = (ranges("uid_map")?, ranges("gid_map")?);
+        let is_free = |id: &u32| outside(&uid_map, *id).and(outside(&gid_map, *id)).is_some();
+        match UNPRIVILEGED.into_iter().find(is_free) {
+            Some(id) => Ok(Ids { uid: id, gid: id, switch: true, inspectable, uid_map, gid_map }),
             // Root only in name, as under `unshare -r`. Apps such as Jupyter refuse uid 0.
             None if !owns_the_system() => Ok(own(1000, 1000)),
             None => Err(io::Error::other("ppce runs as root, and has no other user id to take")),
         }
     }
 
+    /// Whom an instance's files must be given to, if it does not run as this process's user.
+    pub fn other_owner(&self) -> Option<(u32, u32)> {
+        self.switch.then_some((self.uid, self.gid))
+    }
+
+    /// The same user on the host, who has this user and group id inside. That gives no right, even
+    /// if it is 0.
+    pub fn seen_as(&self, user: Option<(u32, u32)>) -> Cow<'_, Ids> {
+        let Some((uid, gid)) = user else { return Cow::Borrowed(self) };
+        let (uid_map, gid_map) =
+            (swap(&self.uid_map, self.uid, uid), swap(&self.gid_map, self.gid, gid));
+        Cow::Owned(Ids { uid, gid, uid_map, gid_map, ..*self })
+    }
+
     /// Sets up the user namespace of a new child.
     pub(crate) fn map(&self, pid: i32) -> io::Result<()> {
         let write = |file: &str, text: &str| std::fs::write(format!("/proc/{pid}/{file}"), text);
+        let lines = |map: &[Range]| -> String {
+            map.iter().map(|(inside, host, count)| format!("{inside} {host} {count}\n")).collect()
+        };
         if !self.switch {
             write("setgroups", "deny")?;
         }
-        write("uid_map", &self.uid_map)?;
-        write("gid_map", &self.gid_map)
+        write("uid_map", &lines(&self.uid_map))?;
+        write("gid_map", &lines(&self.gid_map))
     }
 
     /// Gives up root, if this single-threaded process has it.
@@ -82,16 +91,45 @@ fn owns_the_system() -> bool {
     rustix::fs::stat("/usr").is_ok_and(|stat| stat.st_uid == 0)
 }
 
-/// The first id and the count of each range that exists in this process's user namespace.
-fn ranges(file: &str) -> io::Result<Vec<(u32, u32)>> {
+/// What an id inside is on the host.
+fn outside(map: &[Range], id: u32) -> Option<u32> {
+    map.iter().find_map(|(inside, host, count)| {
+        Some(host + id.checked_sub(*inside).filter(|offset| offset < count)?)
+    })
+}
+
+/// The map in which two ids inside have changed places.
+fn swap(map: &[Range], one: u32, other: u32) -> Vec<Range> {
+    if one == other {
+        return map.to_vec();
+    }
+    let without = |ranges: Vec<Range>, id: u32| {
+        let split = |(inside, host, count): Range| match id.checked_sub(inside) {
+            Some(before) if before < count => {
+                [(inside, host, before), (id + 1, host + before + 1, count - before - 1)]
+            }
+            _ => [(inside, host, count), (0, 0, 0)],
+        };
+        ranges.into_iter().flat_map(split).filter(|(.., count)| *count > 0).collect()
+    };
+    let mut swapped: Vec<Range> = [one, other].into_iter().fold(map.to_vec(), without);
+    for (new, old) in [(one, other), (other, one)] {
+        swapped.extend(outside(map, old).map(|host| (new, host, 1)));
+    }
+    swapped
+}
+
+/// Each range that exists in this process's user namespace, mapped to itself.
+fn ranges(file: &str) -> io::Result<Vec<Range>> {
     let text = match std::fs::read_to_string(format!("/proc/self/{file}")) {
         // A kernel without user namespaces has all ids.
-        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(vec![(0, u32::MAX)]),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(vec![(0, 0, u32::MAX)]),
         result => result?,
     };
     let range = |line: &str| {
         let mut numbers = line.split_whitespace().map(|number| number.parse().ok());
-        Some((numbers.next()??, numbers.nth(1)??))
+        let first = numbers.next()??;
+        Some((first, first, numbers.nth(1)??))
     };
     Ok(text.lines().filter_map(range).collect())
 }

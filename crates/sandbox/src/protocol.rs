@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::clone::Likeness;
 use crate::view::Step;
-use crate::{Error, Exit, Limits};
+use crate::{Error, Exit, ImageRoot, Limits};
 
 /// The part of a sandbox that is the same for every app.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -16,6 +16,7 @@ pub(crate) struct Prepare {
     /// An empty folder on the host, over which each sandbox assembles its root.
     pub stage: PathBuf,
     pub steps: Vec<Step>,
+    pub image: Option<ImageRoot>,
 }
 
 /// Turns a prepared sandbox into an instance of one app.

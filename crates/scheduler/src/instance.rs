@@ -10,13 +10,13 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, SetOnce};
 use tokio::time::Instant;
 
-use crate::{Failure, Pool, Runtime};
+use crate::{Failure, FailureKind, Pool, Runtime};
 
 /// Names an instance. It is random, so that it tells a user nothing of how many others there are.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub struct Id(u64);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum State {
     Starting,
     Spare,
@@ -58,6 +58,8 @@ pub(crate) struct Clock {
     /// When it gets SIGTERM even if it is busy, and when it is killed.
     pub deadlines: Option<(Instant, Instant)>,
     pub ending: bool,
+    /// Its last health check failed.
+    pub ailing: bool,
 }
 
 /// Keeps an instance from ending as idle. It is held for as long as a request or stream lasts.
@@ -75,6 +77,7 @@ impl<R: Runtime> Instance<R> {
             extra: false,
             deadlines: None,
             ending: false,
+            ailing: false,
         };
         Arc::new(Instance {
             id,
@@ -130,6 +133,11 @@ impl<R: Runtime> Instance<R> {
         Ok(self.machine.get().expect("an instance that has started has a machine"))
     }
 
+    /// Why it did not start, if that is so.
+    pub fn failure(&self) -> Option<FailureKind> {
+        self.started.get()?.as_ref().err().map(|failure| failure.kind)
+    }
+
     /// Whether it began as a spare that no request has reached. If such a one is dead, that is not
     /// its user's doing, and another is worth trying.
     pub fn is_untried(&self) -> bool {
@@ -170,6 +178,13 @@ impl<R: Runtime> std::ops::Deref for Lease<R> {
 
     fn deref(&self) -> &Self::Target {
         &self.0
+    }
+}
+
+impl<R: Runtime> Clone for Lease<R> {
+    fn clone(&self) -> Self {
+        self.0.clock.lock().leases += 1;
+        Lease(self.0.clone())
     }
 }
 

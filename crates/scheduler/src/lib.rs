@@ -1,13 +1,15 @@
-//! Decides which instance serves a key, keeps spares, and ends instances when their time is up.
+//! Decides which instance serves a key, keeps spares and replicas, and ends instances when their time is up.
 //!
 //! It knows sandboxes and tenders only as a [`Runtime`].
 
 #![forbid(unsafe_code)]
 
 mod backoff;
+mod balancer;
 mod instance;
 mod life;
 mod pool;
+mod replicas;
 mod runtime;
 mod shortage;
 mod spares;
@@ -17,6 +19,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
+pub use balancer::{Balancer, Candidate, stable_hash};
 pub use instance::{Id, Instance, Lease, State};
 pub use pool::{Pool, Refused, Settings};
 pub use runtime::{Ending, Failure, FailureKind, Machine, Runtime};

@@ -12,6 +12,9 @@ use crate::{Ending, Failure, FailureKind, Instance, Machine, Runtime};
 /// A crash within this time of being claimed counts towards backing off.
 const YOUNG: Duration = Duration::from_secs(10);
 
+/// Failed health checks in a row, after which an instance is replaced.
+const MAX_AILING: u32 = 3;
+
 /// Lets the last answer reach its client before the teardown competes for a core.
 const FAREWELL: Duration = Duration::from_millis(1);
 
@@ -51,7 +54,7 @@ impl<R: Runtime> Instance<R> {
         tokio::select! {
             biased;
             started = timeout(limit, machine.ready(spare)) => match started {
-                Ok(Ok(())) => self.serve(machine).await,
+                Ok(Ok(())) => self.serve(machine, runtime).await,
                 Ok(Err(why)) => self.fail_start(FailureKind::Failed, &why, runtime),
                 Err(_) => {
                     let why = format!("it was not ready within its `start_timeout` of {limit:?}");
@@ -65,14 +68,20 @@ impl<R: Runtime> Instance<R> {
     }
 
     /// Returns when it is time to kill it.
-    async fn serve(&self, machine: &R::Machine) {
+    async fn serve(&self, machine: &R::Machine, runtime: &R) {
         self.clock.lock().last_used = Instant::now();
         let _ = self.started.set(Ok(()));
         self.pool.shortage.clear();
         if self.owner().is_none() {
             self.pool.refill(&mut self.pool.state.lock());
         }
-        self.due().await;
+        match machine.health_interval() {
+            None => self.due().await,
+            Some(interval) => tokio::select! {
+                () = self.due() => {}
+                never = Box::pin(self.check_health(machine, runtime, interval)) => match never {},
+            },
+        }
         sleep(FAREWELL).await;
         machine.terminate().await;
         loop {
@@ -82,6 +91,29 @@ impl<R: Runtime> Instance<R> {
                 () = self.changed.notified() => {}
             }
         }
+    }
+
+    /// A spare is not asked, as it lacks the data and services that its health may rest on.
+    async fn check_health(
+        &self,
+        machine: &R::Machine,
+        runtime: &R,
+        interval: Duration,
+    ) -> Infallible {
+        let mut failures = 0;
+        while failures < MAX_AILING {
+            sleep(interval).await;
+            let is_well = self.owner().is_none() || machine.is_well().await;
+            failures = if is_well { 0 } else { failures + 1 };
+            self.clock.lock().ailing = !is_well;
+        }
+        let (id, app) = (self.id, self.app());
+        runtime.report(&format!(
+            "instance {id} of app {app:?} has failed {MAX_AILING} health checks, and is replaced"
+        ));
+        let drain = self.pool.state.lock().settings.stop_timeout;
+        self.stop(drain, None);
+        std::future::pending().await
     }
 
     /// Returns when it is time to ask it to end.
@@ -149,7 +181,7 @@ impl<R: Runtime> Instance<R> {
         }
         let mut pool = self.pool.state.lock();
         let clock = self.clock.lock();
-        let asked = clock.ending || matches!(self.started.get(), Some(Err(_)));
+        let asked = clock.ending || self.failure().is_some();
         let young = clock.since.elapsed() < YOUNG;
         drop(clock);
         let counts = match self.owner() {

@@ -4,12 +4,14 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use config::Balancing;
 use labels::{Admission, Key, UserId};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
 use crate::backoff::Backoff;
+use crate::replicas::Replicas;
 use crate::spares::Spares;
 use crate::{Id, Instance, Lease, Runtime, Shortage, life};
 
@@ -30,6 +32,7 @@ pub struct Settings {
     pub max_per_user: usize,
     /// An instance starts only when its user's earlier ones are gone, since they share her home.
     pub exclusive: bool,
+    pub balancing: Balancing,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -55,6 +58,8 @@ pub(crate) struct Members<R: Runtime> {
     /// Those that are ending count too, until they are gone.
     pub all: HashMap<Id, Arc<Instance<R>>>,
     pub spares: Spares<R>,
+    pub classes: HashMap<Key, Replicas<R>>,
+    /// Those that serve one user.
     by_key: HashMap<Key, Arc<Instance<R>>>,
     per_user: HashMap<Option<UserId>, usize>,
     /// By key, so that one user's crashes neither stop nor inform another.
@@ -63,12 +68,13 @@ pub(crate) struct Members<R: Runtime> {
 
 impl<R: Runtime> Pool<R> {
     pub(crate) fn new(app: &str, settings: Settings, shortage: Arc<Shortage>) -> Arc<Pool<R>> {
-        let (all, by_key, per_user, backoffs) = Default::default();
+        let (all, classes, by_key, per_user, backoffs) = Default::default();
         let members = Members {
             runtime: None,
             settings,
             all,
             spares: Spares::new(),
+            classes,
             by_key,
             per_user,
             backoffs,
@@ -83,12 +89,17 @@ impl<R: Runtime> Pool<R> {
 
     /// The instance with the admitted key: the one that there is, or a spare, or a new one. It may
     /// still be starting. `adopt` is called if it had no owner, before anybody else can find it.
+    /// `client` stands for the sender, for replicas that are chosen by hash.
     pub fn claim(
         self: &Arc<Self>,
         admission: &Admission,
-        adopt: impl FnOnce(&R::Guard),
+        client: u64,
+        adopt: impl Fn(&R::Guard),
     ) -> Result<Lease<R>, Refused> {
         let (key, mut state) = (admission.key(), self.state.lock());
+        if matches!(key, Key::Class(_)) {
+            return self.claim_replica(&mut state, key, client, adopt);
+        }
         if let Some(instance) = state.by_key.get(key) {
             let mut clock = instance.clock.lock();
             if !clock.is_done() {
@@ -108,7 +119,7 @@ impl<R: Runtime> Pool<R> {
         self.take(&mut self.state.lock(), key, true, adopt)
     }
 
-    fn take(
+    pub(crate) fn take(
         self: &Arc<Self>,
         state: &mut Members<R>,
         key: &Key,
@@ -140,8 +151,10 @@ impl<R: Runtime> Pool<R> {
         if let Some(account) = account(key) {
             *state.per_user.entry(account).or_default() += 1;
         }
-        if !fresh {
-            state.by_key.insert(key.clone(), instance.clone());
+        match key {
+            _ if fresh => {}
+            Key::Class(_) => state.classes.entry(key.clone()).or_default().insert(instance.clone()),
+            _ => _ = state.by_key.insert(key.clone(), instance.clone()),
         }
         match spare {
             None => life::begin(instance.clone(), runtime, earlier),
@@ -169,12 +182,11 @@ impl<R: Runtime> Pool<R> {
     /// Whether somebody new, of whom nothing else is known, could have an instance.
     pub fn has_room(&self, is_visitor: bool) -> bool {
         let state = self.state.lock();
-        let Members { settings, all, spares, by_key, per_user, .. } = &*state;
+        let Members { settings, all, spares, classes, per_user, .. } = &*state;
         if state.runtime.is_none() {
             return false;
         }
-        // An app has one `per`, so any one key tells whether instances are shared.
-        if matches!(by_key.keys().next(), Some(Key::Class(_))) {
+        if !classes.is_empty() {
             return true;
         }
         let visitors = per_user.get(&None).filter(|_| is_visitor);
@@ -248,13 +260,18 @@ impl<R: Runtime> Members<R> {
 
     /// Whether any instance takes its owner's requests, or will once it has started.
     pub fn has_owned(&self) -> bool {
-        !self.by_key.is_empty()
+        !self.by_key.is_empty() || !self.classes.is_empty()
     }
 
     /// Sends no further request to an instance.
     pub fn retire(&mut self, instance: &Instance<R>) {
         match instance.owner() {
             None => self.spares.remove(instance.id),
+            Some(key @ Key::Class(_)) => {
+                if self.classes.get_mut(key).is_some_and(|replicas| !replicas.remove(instance.id)) {
+                    self.classes.remove(key);
+                }
+            }
             Some(key) => {
                 if self.by_key.get(key).is_some_and(|current| current.id == instance.id) {
                     self.by_key.remove(key);

@@ -1,4 +1,5 @@
 use std::future::Future;
+use std::time::Duration;
 
 use crate::Id;
 
@@ -33,6 +34,11 @@ pub trait Machine: Send + Sync + 'static {
     /// Returns when it takes connections and, if it is a spare, has been warmed.
     fn ready(&self, spare: bool) -> impl Future<Output = Result<(), String>> + Send;
 
+    /// None if its health is not checked.
+    fn health_interval(&self) -> Option<Duration>;
+
+    fn is_well(&self) -> impl Future<Output = bool> + Send;
+
     /// Asks it to end.
     fn terminate(&self) -> impl Future<Output = ()> + Send;
 
@@ -59,7 +65,7 @@ pub struct Failure {
     pub message: String,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum FailureKind {
     Failed,
     TimedOut,

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
+use config::{Balance, Balancing};
 use labels::{App, NoFacts, Per, Policy, User, UserId, World};
 use ppce_scheduler::*;
 use proptest::prelude::*;
@@ -23,7 +24,10 @@ const SETTINGS: Settings = Settings {
     max_instances: 100,
     max_per_user: 100,
     exclusive: false,
+    balancing: ONE,
 };
+const ONE: Balancing =
+    Balancing { rule: Balance::LeastConnections, replicas: 1, max_replicas: 1, replica_load: 2 };
 
 #[derive(Default)]
 struct Fake {
@@ -92,6 +96,14 @@ impl Machine for FakeMachine {
         let _ = self.exit.set(Some(FailureKind::Failed));
     }
 
+    fn health_interval(&self) -> Option<Duration> {
+        None
+    }
+
+    async fn is_well(&self) -> bool {
+        true
+    }
+
     fn diagnosis(&self) -> String {
         String::new()
     }
@@ -115,6 +127,7 @@ impl Rig {
         let world = World { policy: &Policy::default(), facts: &NoFacts };
         self.pool.claim(
             &world.admit(&App { per, ..App::default() }, Some(&user), None).unwrap(),
+            user.id.0.cast_unsigned(),
             |()| {},
         )
     }
@@ -145,6 +158,35 @@ async fn first_requests_at_once_share_one_start() {
     assert_eq!(leases.iter().map(|it| it.id()).collect::<HashSet<_>>().len(), 1);
     assert_ne!(rig.get(Per::User, 2).await.id(), leases[0].id());
     assert_eq!(rig.fake.launched.load(SeqCst), 2);
+}
+
+#[tokio::test(start_paused = true)]
+async fn replicas_follow_load_up_and_down_and_cut_no_request() {
+    let balancing = Balancing { max_replicas: 3, ..ONE };
+    let rig =
+        Rig::new(Fake { start: SECOND, ..Fake::default() }, Settings { balancing, ..SETTINGS });
+    let (mut leases, mut counts) = (Vec::new(), Vec::new());
+    for user in 0..8 {
+        leases.push(rig.get(Per::Class, user).await);
+        sleep(SECOND + SECOND / 10).await;
+        counts.push(rig.scheduler.instances().len());
+    }
+    assert_eq!(counts, [1, 1, 2, 2, 3, 3, 3, 3]);
+    let first = leases[0].id();
+    let last = leases.into_iter().find(|it| it.id() != first).unwrap();
+    sleep(30 * SECOND).await;
+    assert_eq!((rig.scheduler.instances().len(), last.state()), (2, State::Serving));
+    assert_eq!(rig.get(Per::Class, 0).await.id(), first);
+    assert_eq!(time_to_end(last).await, 0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn requests_that_wait_for_a_start_add_no_replica() {
+    let balancing = Balancing { max_replicas: 9, ..ONE };
+    let rig =
+        Rig::new(Fake { start: SECOND, ..Fake::default() }, Settings { balancing, ..SETTINGS });
+    let _waiting: Vec<_> = (0..100).map(|user| rig.claim(Per::Class, user).unwrap()).collect();
+    assert_eq!(rig.scheduler.instances().len(), 1);
 }
 
 #[tokio::test(start_paused = true)]

@@ -2,15 +2,20 @@
 //!
 //! A file is locked from its birth until a change takes it, and the folder is locked while a backup
 //! reads it. Neither is removed meanwhile; a sweep removes what no row names.
+//!
+//! In a cluster the file lasts only until it is whole, and then goes to the database in pieces.
 
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use sha2::{Digest, Sha256};
 
-use crate::{Error, Store, Version, private_folder};
+use crate::pieces::{self, Upload};
+use crate::sql::{Connection, Database};
+use crate::{Error, Store, Version, private_folder, random};
 
 pub const MAX_RECORD: u64 = 4 << 30;
 const MAX_INLINE: usize = 64 << 10;
@@ -26,6 +31,7 @@ pub enum Body {
 /// A body that is being received.
 pub struct Draft {
     folder: PathBuf,
+    shared: Option<Arc<Database>>,
     hash: Sha256,
     content: Content,
 }
@@ -36,7 +42,8 @@ pub struct Content {
     pub(crate) size: u64,
     pub(crate) version: Version,
     pub(crate) bytes: Vec<u8>,
-    pub(crate) file: Option<(PathBuf, File)>,
+    file: Option<(PathBuf, File)>,
+    upload: Option<Upload>,
 }
 
 pub(crate) struct Bodies(pub PathBuf);
@@ -44,7 +51,13 @@ pub(crate) struct Bodies(pub PathBuf);
 impl Store {
     /// It touches no disk until it is long.
     pub fn draft(&self) -> Draft {
-        Draft { folder: self.bodies.0.clone(), hash: Sha256::new(), content: Content::default() }
+        let shared = self.db.is_shared().then(|| self.db.clone());
+        Draft {
+            folder: self.bodies.0.clone(),
+            shared,
+            hash: Sha256::new(),
+            content: Content::default(),
+        }
     }
 
     /// A file with no name, for bytes that are not yet a body.
@@ -57,12 +70,14 @@ impl Store {
         let folder = File::open(&self.bodies.0)?;
         folder.lock_shared()?;
         self.remove_copies()?;
+        if self.db.is_shared() {
+            self.db.read(pieces::sweep)?;
+        }
         for entry in fs::read_dir(&self.bodies.0)? {
             let entry = entry?;
             let name = entry.file_name().to_string_lossy().into_owned();
-            let named = |db: &rusqlite::Connection| {
-                db.prepare_cached("SELECT 1 FROM records WHERE file = ?")?.exists([&name])
-            };
+            let named =
+                |db: &Connection| db.exists("SELECT 1 FROM records WHERE file = ?", &[&name]);
             if self.db.read(named)? {
                 continue;
             }
@@ -76,6 +91,21 @@ impl Store {
         }
         Ok(folder.sync_all()?)
     }
+
+    /// Whatever is left is for the next sweep.
+    pub(crate) fn remove_bodies(&self, names: Vec<String>) {
+        let folder = &self.bodies.0;
+        if names.is_empty() {
+            return;
+        }
+        if self.db.is_shared() {
+            let _ = self.db.read(|db| pieces::remove(db, &names));
+        } else if let Some(_folder) =
+            File::open(folder).ok().filter(|it| it.try_lock_shared().is_ok())
+        {
+            names.iter().for_each(|name| drop(fs::remove_file(folder.join(name))));
+        }
+    }
 }
 
 impl Bodies {
@@ -84,14 +114,6 @@ impl Bodies {
         match private_folder(&path) {
             Ok(()) => Ok(Bodies(path)),
             Err(cause) => Err(Error::Open { path, cause }),
-        }
-    }
-
-    /// Whatever is left is for the next sweep.
-    pub fn remove(&self, names: Vec<String>) {
-        let unheld = || File::open(&self.0).ok().filter(|folder| folder.try_lock_shared().is_ok());
-        if let Some(_folder) = (!names.is_empty()).then(unheld).flatten() {
-            names.iter().for_each(|name| drop(fs::remove_file(self.0.join(name))));
         }
     }
 }
@@ -128,12 +150,28 @@ impl Draft {
     }
 
     pub fn finish(mut self) -> Result<Content, Error> {
-        if let Some((_, file)) = &self.content.file {
-            file.sync_all()?;
-            File::open(&self.folder)?.sync_all()?;
+        match (&self.content.file, self.shared) {
+            (Some((path, _)), Some(db)) => {
+                self.content.upload = Some(Upload::new(db, name_of(path), File::open(path)?)?);
+            }
+            (Some((_, file)), None) => {
+                file.sync_all()?;
+                File::open(&self.folder)?.sync_all()?;
+            }
+            (None, _) => {}
         }
         self.content.version = Version::of(&self.hash.finalize().into());
         Ok(self.content)
+    }
+}
+
+impl Content {
+    /// Hands a long body over to a change, and returns its name.
+    pub(crate) fn hand_over(&mut self, db: &Connection) -> Result<Option<String>, Error> {
+        match self.upload.take() {
+            Some(upload) => upload.hand_over(db).map(Some),
+            None => Ok(self.file.take().map(|(path, _)| name_of(&path))),
+        }
     }
 }
 
@@ -154,9 +192,7 @@ impl Body {
 
 fn create(folder: &Path) -> io::Result<(PathBuf, File)> {
     loop {
-        let mut name = [0; 16];
-        getrandom::fill(&mut name).map_err(|error| io::Error::other(error.to_string()))?;
-        let path = folder.join(hex::encode(name));
+        let path = folder.join(hex::encode(random::<16>()?));
         let file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(&path)?;
         file.lock()?;
         // A sweep may have come before the lock.
@@ -164,4 +200,8 @@ fn create(folder: &Path) -> io::Result<(PathBuf, File)> {
             return Ok((path, file));
         }
     }
+}
+
+fn name_of(path: &Path) -> String {
+    path.file_name().unwrap_or_default().to_string_lossy().into_owned()
 }

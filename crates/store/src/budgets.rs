@@ -3,44 +3,45 @@
 use std::collections::HashMap;
 
 use labels::{Cleared, Epsilon, UserId};
-use rusqlite::{Row, params};
 
+use crate::sql::{Connection, Row, values};
 use crate::{Change, Error, Store, now_ms};
 
 impl Store {
+    pub fn spent(&self) -> Result<HashMap<UserId, Epsilon>, Error> {
+        self.db.read(spent)
+    }
+
     /// When a release's period began, in milliseconds since 1970. Its first begins now.
     pub fn period_start(&self, release: &str) -> Result<i64, Error> {
-        let sql = "INSERT INTO schedules VALUES (?, ?) ON CONFLICT DO UPDATE SET last = last RETURNING last";
-        self.db.write(|db| db.query_row(sql, params![release, now_ms()], |row| row.get(0)))
+        let sql = "INSERT INTO schedules VALUES (?, ?) ON CONFLICT (release) DO UPDATE SET last = schedules.last RETURNING last";
+        self.db.write(|db| db.number(sql, values![release, now_ms()]))
     }
 
     /// Ends the period that began at `start`. False if another process has.
     pub fn end_period(&self, release: &str, start: i64) -> Result<bool, Error> {
         let sql = "UPDATE schedules SET last = ? WHERE release = ? AND last = ?";
-        self.db.write(|db| Ok(db.execute(sql, params![now_ms(), release, start])? > 0))
+        self.db.write(|db| Ok(db.run(sql, values![now_ms(), release, start])? > 0))
     }
 }
 
 impl Change<'_> {
     /// It cannot change until this change is over.
     pub fn spent(&self) -> Result<HashMap<UserId, Epsilon>, Error> {
-        let row = |row: &Row<'_>| {
-            Ok((UserId(row.get(0)?), Epsilon(row.get::<_, i64>(1)?.cast_unsigned())))
-        };
-        Ok(self
-            .db
-            .prepare("SELECT person, spent FROM budgets")?
-            .query_map([], row)?
-            .collect::<Result<_, _>>()?)
+        spent(self.db)
     }
 
     pub fn spend(&self, cleared: &Cleared) -> Result<(), Error> {
-        cleared.people().iter().filter(|(_, total)| total.0 > 0).try_for_each(|(person, total)| {
-            self.run(
-                "INSERT OR REPLACE INTO budgets VALUES (?, ?)",
-                [person.0, total.0.cast_signed()],
-            )
-            .map(drop)
-        })
+        let totals = cleared.people().iter().filter(|(_, total)| total.0 > 0);
+        let totals: Vec<_> =
+            totals.map(|(person, total)| (*person, total.0.cast_signed())).collect();
+        let sql =
+            "INSERT INTO budgets VALUES (?1, ?2) ON CONFLICT (person) DO UPDATE SET spent = ?2";
+        self.db.run_each(sql, &totals, |(person, total)| [person, total])
     }
+}
+
+fn spent(db: &Connection) -> Result<HashMap<UserId, Epsilon>, Error> {
+    let row = |row: &Row<'_>| Ok((row.user(0)?, Epsilon(row.get::<i64>(1)?.cast_unsigned())));
+    db.all("SELECT person, spent FROM budgets", &[], row).map(HashMap::from_iter)
 }

@@ -1,13 +1,16 @@
+use std::cell::Cell;
+
 use audit::Entry;
 use labels::UserId;
-use rusqlite::{Connection, Params};
 
+use crate::sql::{Connection, Values};
 use crate::{Error, Store};
 
 /// Changes that take effect together or not at all.
 pub struct Change<'a> {
     pub(crate) db: &'a Connection,
     entries: Vec<Entry>,
+    has_revised: Cell<bool>,
     /// The files of new bodies.
     pub(crate) added: Vec<String>,
     /// The files of bodies that are no longer needed after the commit.
@@ -23,9 +26,8 @@ impl Store {
     ) -> Result<T, E> {
         let (mut added, mut obsolete) = Default::default();
         let mut committing = false;
-        let result = self.db.transact(|db| {
-            let mut change =
-                Change { db, entries: Vec::new(), added: Vec::new(), obsolete: Vec::new() };
+        let result = self.db.write(|db| {
+            let mut change = Change::new(db);
             let result = work(&mut change);
             (added, obsolete) = (change.added, change.obsolete);
             let result = result?;
@@ -34,8 +36,8 @@ impl Store {
             Ok(result)
         });
         match &result {
-            Ok(_) => self.bodies.remove(obsolete),
-            Err(_) if !committing => self.bodies.remove(added),
+            Ok(_) => self.remove_bodies(obsolete),
+            Err(_) if !committing => self.remove_bodies(added),
             // A commit that reports failure may yet have reached the disk. A sweep will tell.
             Err(_) => {}
         }
@@ -43,24 +45,61 @@ impl Store {
     }
 }
 
-impl Change<'_> {
+impl<'a> Change<'a> {
+    fn new(db: &'a Connection) -> Change<'a> {
+        let (entries, has_revised, added, obsolete) = Default::default();
+        Change { db, entries, has_revised, added, obsolete }
+    }
+
     pub fn log(&mut self, entries: impl IntoIterator<Item = Entry>) {
         self.entries.extend(entries);
     }
 
+    /// If `work` fails, what it has done and logged is undone, and the rest of the change stands.
+    /// The outer error must end the whole change.
+    pub fn attempt<T>(
+        &mut self,
+        work: impl FnOnce(&mut Change<'_>) -> Result<T, Error>,
+    ) -> Result<Result<T, Error>, Error> {
+        let (db, mut part) = (self.db, Change::new(self.db));
+        db.batch("SAVEPOINT part")?;
+        let result = work(&mut part);
+        self.added.extend_from_slice(&part.added);
+        if result.is_ok() {
+            self.entries.append(&mut part.entries);
+            self.obsolete.append(&mut part.obsolete);
+        } else if let Err(failure) = db.batch("ROLLBACK TO part") {
+            // SQLite may give up the whole transaction, as on a full disk. That is then the cause.
+            let cause = result.err().filter(|it| matches!(it, Error::Full | Error::Database(_)));
+            return Err(cause.unwrap_or(failure));
+        } else {
+            self.obsolete.append(&mut part.added);
+        }
+        // In PostgreSQL that would be a round trip, and the commit does it.
+        if let Connection::Sqlite(_) = db {
+            db.batch("RELEASE part")?;
+        }
+        Ok(result)
+    }
+
     /// How many rows it changed.
-    pub(crate) fn run(&self, sql: &str, values: impl Params) -> Result<usize, Error> {
-        Ok(self.db.prepare_cached(sql)?.execute(values)?)
+    pub(crate) fn run(&self, sql: &str, values: Values<'_>) -> Result<usize, Error> {
+        self.db.run(sql, values)
     }
 
     /// Has running servers look again.
     pub(crate) fn revise(&self) -> Result<(), Error> {
-        self.run("UPDATE revision SET n = n + 1", []).map(drop)
+        match self.has_revised.replace(true) {
+            true => Ok(()),
+            false => self.run("UPDATE revision SET n = n + 1", &[]).map(drop),
+        }
     }
 
     /// Has running servers read a user, and the facts about her, again.
     pub(crate) fn touch(&self, user: UserId) -> Result<(), Error> {
         self.revise()?;
-        self.run("INSERT OR REPLACE INTO changed SELECT ?, n FROM revision", [user.0]).map(drop)
+        let sql = "INSERT INTO changed SELECT ?, n FROM revision WHERE true
+                   ON CONFLICT (user) DO UPDATE SET revision = excluded.revision";
+        self.run(sql, &[&user]).map(drop)
     }
 }

@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 
 use audit::Actor;
 use labels::{Collection, Policy};
-use rusqlite::{Connection, OptionalExtension, params};
 
 use crate::homes::{decode_label, encode};
+use crate::sql::{Connection, Row, values};
 use crate::{Change, Error, Store};
 
 impl Store {
@@ -61,13 +61,15 @@ impl Change<'_> {
         if remembered(self.db, name)?
             .is_some_and(|was| is_personal(&was, name) != is_personal(policy, name))
         {
-            self.run("DELETE FROM records WHERE collection = ? AND substr(key, -1) = '/'", [name])?;
+            self.run("DELETE FROM records WHERE collection = ? AND key LIKE '%/'", &[&name])?;
         }
         let tags: Vec<String> = label.tags().map(encode).collect();
         let (levels, categories) =
             (serde_json::to_string(&policy.levels)?, serde_json::to_string(categories)?);
-        let values = params![name, levels, serde_json::to_string(&tags)?, categories];
-        self.run("INSERT OR REPLACE INTO collections VALUES (?, ?, ?, ?)", values)?;
+        let values = values![name, levels, serde_json::to_string(&tags)?, categories];
+        let sql = "INSERT INTO collections VALUES (?1, ?2, ?3, ?4)
+                   ON CONFLICT (name) DO UPDATE SET levels = ?2, tags = ?3, categories = ?4";
+        self.run(sql, values)?;
         self.revise()
     }
 }
@@ -76,8 +78,8 @@ fn check(db: &Connection, policy: &Policy, name: &str, confirmed: bool) -> Resul
     let Some(was) = remembered(db, name)? else { return Ok(()) };
     let personal = |policy: &Policy| is_personal(policy, name);
     // The name of an empty folder is data too, but not worth keeping a collection's shape for.
-    let holds = "SELECT 1 FROM records WHERE collection = ? AND (? OR substr(key, -1) <> '/')";
-    if !db.prepare_cached(holds)?.exists(params![name, personal(&was) == personal(policy)])? {
+    let holds = "SELECT 1 FROM records WHERE collection = ? AND (? = 1 OR key NOT LIKE '%/')";
+    if !db.exists(holds, values![name, i64::from(personal(&was) == personal(policy))])? {
         return Ok(());
     }
     let (effect, help) = if personal(&was) != personal(policy) {
@@ -133,11 +135,9 @@ fn only(policy: &Policy, name: &str) -> Policy {
 }
 
 fn remembered(db: &Connection, name: &str) -> Result<Option<Policy>, Error> {
-    let mut query =
-        db.prepare_cached("SELECT levels, tags, categories FROM collections WHERE name = ?")?;
-    let row: Option<(String, String, String)> =
-        query.query_row([name], |row| row.try_into()).optional()?;
-    let Some((levels, tags, categories)) = row else { return Ok(None) };
+    let sql = "SELECT levels, tags, categories FROM collections WHERE name = ?";
+    let texts = |row: &Row<'_>| Ok([row.get::<String>(0)?, row.get(1)?, row.get(2)?]);
+    let Some([levels, tags, categories]) = db.find(sql, &[&name], texts)? else { return Ok(None) };
     let collection = Collection {
         label: decode_label(&tags)?,
         categories: serde_json::from_str(&categories)?,

@@ -1,8 +1,8 @@
 //! Tokens, sessions and cookies. Only digests of the secrets are kept.
 
 use labels::{User, UserId};
-use rusqlite::{OptionalExtension, Row, params};
 
+use crate::sql::{Connection, Row, values};
 use crate::users::{USER, user};
 use crate::{Change, Error, Store, now};
 
@@ -27,16 +27,25 @@ pub struct Session {
     pub expires: i64,
 }
 
+/// A session as its user sees it.
+pub struct SessionInfo {
+    pub session: Session,
+    pub handle: String,
+    pub created: Option<i64>,
+    /// Where it has a cookie.
+    pub hosts: Vec<String>,
+}
+
 impl Change<'_> {
     pub fn add_token(&self, id: &str, digest: &Digest, user: UserId) -> Result<(), Error> {
         let sql = "INSERT INTO tokens (digest, id, user, created) VALUES (?, ?, ?, ?)";
-        self.run(sql, params![digest, id, user.0, now()]).map(drop)
+        self.run(sql, values![digest, id, user.0, now()]).map(drop)
     }
 
     /// Whose it was. None if there is no such token.
     pub fn remove_token(&self, id: &str) -> Result<Option<UserId>, Error> {
         let sql = "DELETE FROM tokens WHERE id = ? RETURNING user";
-        Ok(self.db.query_row(sql, [id], |row| row.get(0).map(UserId)).optional()?)
+        self.db.find(sql, &[&id], |row| row.user(0))
     }
 }
 
@@ -47,13 +56,13 @@ impl Store {
                    WHERE ?1 IS NULL OR user = ?1 ORDER BY tokens.rowid";
         let token =
             |row: &Row<'_>| Ok(Token { id: row.get(0)?, user: row.get(1)?, created: row.get(2)? });
-        self.db.read(|db| db.prepare(sql)?.query_map([of.map(|id| id.0)], token)?.collect())
+        self.db.read(|db| db.all(sql, &[&of], token))
     }
 
     pub fn user_by_token(&self, digest: &Digest) -> Result<Option<User>, Error> {
         let sql =
             format!("SELECT {USER} FROM tokens JOIN users ON users.id = user WHERE digest = ?");
-        self.db.read(|db| db.prepare_cached(&sql)?.query_row([digest], user).optional())
+        self.db.read(|db| db.find(&sql, &[&digest], user))
     }
 
     /// Opens a session, unless her password is no longer the hash that was `checked`.
@@ -64,28 +73,60 @@ impl Store {
         expires: i64,
     ) -> Result<Option<i64>, Error> {
         self.db.write(|db| {
-            let prune = "DELETE FROM sessions WHERE expires <= ? OR id IN (
-                         SELECT id FROM sessions WHERE user = ? ORDER BY id DESC LIMIT -1 OFFSET ?)";
-            db.execute(prune, params![now(), user.0, SESSIONS_PER_USER - 1])?;
+            prune_sessions(db, user)?;
             let add = "INSERT INTO sessions (user, expires)
-                       SELECT id, ? FROM users WHERE id = ? AND password IS ? RETURNING id";
-            db.query_row(add, params![expires, user.0, checked], |row| row.get(0)).optional()
+                       SELECT id, ? FROM users WHERE id = ? AND password IS NOT DISTINCT FROM ? RETURNING id";
+            db.find(add, values![expires, user, checked], |row| row.get(0))
         })
     }
 
-    pub fn remove_session(&self, id: i64) -> Result<(), Error> {
-        self.db.write(|db| db.execute("DELETE FROM sessions WHERE id = ?", [id]).map(drop))
+    /// Those that have not expired, newest first.
+    pub fn sessions(&self, user: UserId) -> Result<Vec<SessionInfo>, Error> {
+        let sql = |hosts: &str| {
+            format!(
+                "SELECT id, expires, handle, created, (SELECT {hosts} FROM cookies WHERE session = sessions.id)
+                 FROM sessions WHERE user = ? AND expires > ? ORDER BY id DESC"
+            )
+        };
+        let info = |row: &Row<'_>| {
+            let hosts: Option<String> = row.get(4)?;
+            Ok(SessionInfo {
+                session: Session { id: row.get(0)?, expires: row.get(1)? },
+                handle: row.get(2)?,
+                created: row.get(3)?,
+                hosts: hosts.iter().flat_map(|it| it.split(',')).map(str::to_owned).collect(),
+            })
+        };
+        self.db.read(|db| {
+            let hosts = db.pick("group_concat(DISTINCT host)", "string_agg(DISTINCT host, ',')");
+            db.all(&sql(hosts), values![user, now()], info)
+        })
+    }
+
+    /// Whether she has a password, and whether an identity provider knows her.
+    pub fn ways_in(&self, user: UserId) -> Result<(bool, bool), Error> {
+        let sql = "SELECT EXISTS (SELECT 1 FROM users WHERE id = ?1 AND password IS NOT NULL),
+                   EXISTS (SELECT 1 FROM subjects WHERE user = ?1)";
+        let found = self.db.read(|db| db.find(sql, &[&user], |row| Ok((row.get(0)?, row.get(1)?))));
+        found.map(Option::unwrap_or_default)
+    }
+
+    /// Whose it was. None if it had ended.
+    pub fn remove_session(&self, id: i64) -> Result<Option<UserId>, Error> {
+        let sql = "DELETE FROM sessions WHERE id = ? RETURNING user";
+        self.db.write(|db| db.find(sql, &[&id], |row| row.user(0)))
     }
 
     /// False if the session has ended.
     pub fn add_cookie(&self, digest: &Digest, session: i64, host: &str) -> Result<bool, Error> {
         self.db.write(|db| {
-            let prune = "DELETE FROM cookies WHERE rowid IN (SELECT rowid FROM cookies
-                         WHERE session = ? AND host = ? ORDER BY rowid DESC LIMIT -1 OFFSET ?)";
-            db.execute(prune, params![session, host, COOKIES_PER_HOST - 1])?;
+            let prune =
+                "DELETE FROM cookies WHERE session = ?1 AND rowid IN (SELECT rowid FROM cookies
+                         WHERE session = ?1 AND host = ?2 ORDER BY rowid DESC LIMIT -1 OFFSET ?3)";
+            db.run(prune, values![session, host, COOKIES_PER_HOST - 1])?;
             let add = "INSERT INTO cookies (digest, session, host)
                        SELECT ?, id, ? FROM sessions WHERE id = ? AND expires > ?";
-            Ok(db.execute(add, params![digest, host, session, now()])? > 0)
+            Ok(db.run(add, values![digest, host, session, now()])? > 0)
         })
     }
 
@@ -101,7 +142,35 @@ impl Store {
         );
         let found =
             |row: &Row<'_>| Ok((user(row)?, Session { id: row.get(4)?, expires: row.get(5)? }));
-        let values = params![digest, host, now()];
-        self.db.read(|db| db.prepare_cached(&sql)?.query_row(values, found).optional())
+        let values = values![digest, host, now()];
+        self.db.read(|db| db.find(&sql, values, found))
     }
+
+    pub fn add_pass(&self, digest: &Digest, content: &str, expires: i64) -> Result<(), Error> {
+        self.db.write(|db| {
+            db.run("DELETE FROM passes WHERE expires <= ?", &[&now()])?;
+            db.run("INSERT INTO passes VALUES (?, ?, ?)", values![digest, content, expires])
+                .map(drop)
+        })
+    }
+
+    /// Its content, for the first who asks in time.
+    pub fn take_pass(&self, digest: &Digest) -> Result<Option<String>, Error> {
+        let (at, values) = ("FROM passes WHERE digest = ? AND expires > ?", values![digest, now()]);
+        // Anybody can ask, and a guess must not hold up the writers.
+        if !self.db.read(|db| db.exists(&format!("SELECT 1 {at}"), values))? {
+            return Ok(None);
+        }
+        self.db.write(|db| {
+            db.find(&format!("DELETE {at} RETURNING content"), values, |row| row.get(0))
+        })
+    }
+}
+
+/// Removes all that have expired, and makes room for one more of hers.
+pub(crate) fn prune_sessions(db: &Connection, user: UserId) -> Result<(), Error> {
+    db.run("DELETE FROM sessions WHERE expires <= ?", &[&now()])?;
+    let prune = "DELETE FROM sessions WHERE id IN (
+                 SELECT id FROM sessions WHERE user = ? ORDER BY id DESC LIMIT -1 OFFSET ?)";
+    db.run(prune, values![user, SESSIONS_PER_USER - 1]).map(drop)
 }

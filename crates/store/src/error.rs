@@ -2,6 +2,7 @@ use std::io::{self, ErrorKind};
 use std::path::PathBuf;
 
 use rusqlite::ErrorCode;
+use tokio_postgres::error::SqlState;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -11,6 +12,8 @@ pub enum Error {
     Open { path: PathBuf, cause: io::Error },
     #[error("the database has format {0}, from a later ppce\n  help: use that version of ppce")]
     TooNew(usize),
+    #[error("cannot reach PostgreSQL at {0}: {1}")]
+    Unreachable(String, String),
     #[error("the disk that holds ppce's state is full")]
     Full,
     #[error("the database is busy with a long change, such as an import")]
@@ -56,6 +59,16 @@ impl From<rusqlite::Error> for Error {
             Some(ErrorCode::DiskFull) => Error::Full,
             Some(ErrorCode::DatabaseBusy) => Error::Busy,
             _ => Error::Database(error.into()),
+        }
+    }
+}
+
+impl From<tokio_postgres::Error> for Error {
+    fn from(error: tokio_postgres::Error) -> Error {
+        match error.code() {
+            Some(&SqlState::DISK_FULL) => Error::Full,
+            Some(&SqlState::LOCK_NOT_AVAILABLE) => Error::Busy,
+            _ => Error::Database(crate::sql::postgres::describe(&error).into()),
         }
     }
 }

@@ -4,8 +4,23 @@ pub(crate) const MAX_KEY: usize = 1024;
 const MAX_PART: usize = 255;
 
 /// The name of a record in its folder. It is also a sound relative path.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
+#[serde(try_from = "String", into = "String")]
 pub struct Key(pub(crate) String);
+
+impl TryFrom<String> for Key {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Key, &'static str> {
+        Key::new(&text)
+    }
+}
+
+impl From<Key> for String {
+    fn from(key: Key) -> String {
+        key.0
+    }
+}
 
 impl Key {
     /// An error says what is wrong.

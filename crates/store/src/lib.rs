@@ -1,6 +1,7 @@
 //! What ppce keeps: users, records and the audit log. All SQL is here.
 //!
-//! Calls block, and several processes may have one store open.
+//! It is in SQLite, or for a cluster in PostgreSQL. Calls block, and several processes may have one
+//! store open.
 
 #![forbid(unsafe_code)]
 
@@ -11,25 +12,29 @@ mod budgets;
 mod change;
 mod collections;
 mod credentials;
-mod database;
 mod error;
 mod homes;
 mod key;
 mod log;
 mod people;
+mod pieces;
 mod records;
 mod schema;
+mod secrets;
+mod sql;
+mod subjects;
 mod users;
 
 use std::fs::{DirBuilder, File};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::SystemTime;
 
 pub use backup::{Restored, is_backup, restore};
 pub use bodies::{Body, Content, Draft, MAX_RECORD};
 pub use change::Change;
-pub use credentials::{Digest, Session, Token};
+pub use credentials::{Digest, Session, SessionInfo, Token};
 pub use error::{Conflict, Error};
 pub use homes::Home;
 pub use key::Key;
@@ -38,19 +43,33 @@ pub use people::Person;
 pub use records::{
     CONTENT_TYPE_RULE, Expect, Folder, Found, Meta, NewRecord, Record, Version, is_content_type,
 };
+pub use sql::postgres::Postgres;
+pub use subjects::{Grant, Subject};
 pub use users::{Account, UserChange};
 
 use bodies::Bodies;
-use database::Database;
+use secrets::Seal;
+use sql::{Connection, Database};
 
 const MAIN_FILE: &str = "ppce.db";
 
 pub struct Store {
     state: PathBuf,
-    db: Database,
+    db: Arc<Database>,
     /// A database of its own, so that no import or erasure holds up an audited read.
     log: Log,
     bodies: Bodies,
+    seal: Seal,
+    /// None on one machine.
+    seat: Option<Seat>,
+}
+
+/// A node's place in a cluster.
+#[derive(Clone)]
+pub struct Seat {
+    pub node: String,
+    /// A folder that all nodes have. Without it each home stays on its node.
+    pub shared: Option<PathBuf>,
 }
 
 impl Store {
@@ -63,11 +82,47 @@ impl Store {
         };
         let _turn = take_turn().map_err(|cause| Error::Open { path: state.to_owned(), cause })?;
         Ok(Store {
-            db: Database::open(state.join(MAIN_FILE), "PRAGMA synchronous = FULL", schema::MAIN)?,
+            db: Arc::new(Database::open(
+                state.join(MAIN_FILE),
+                "PRAGMA synchronous = FULL",
+                &schema::MAIN,
+            )?),
             log: Log::open(state)?,
             bodies: Bodies::open(state)?,
             state: state.to_owned(),
+            seal: Seal::default(),
+            seat: None,
         })
+    }
+
+    /// Opens the store of a cluster, making it if need be. `state` holds this node's working files.
+    pub fn connect(
+        state: &Path,
+        server: Postgres,
+        secret: Option<&str>,
+        seat: Seat,
+    ) -> Result<Store, Error> {
+        let (server, seal) = (Arc::new(server), Seal::new(secret));
+        Ok(Store {
+            bodies: Bodies::open(state)?,
+            db: Arc::new(Database::connect(server.clone(), &schema::MAIN)?),
+            log: Log::connect(server, &seal)?,
+            state: state.to_owned(),
+            seal,
+            seat: Some(seat),
+        })
+    }
+
+    /// Whether a folder holds the store of one machine.
+    pub fn is_in(state: &Path) -> bool {
+        state.join(MAIN_FILE).exists()
+    }
+
+    /// The names that PostgreSQL's clients of this database go by.
+    pub fn clients(&self) -> Result<Vec<String>, Error> {
+        let sql = "SELECT DISTINCT application_name FROM pg_stat_activity
+                   WHERE datname = current_database() AND application_name IS NOT NULL ORDER BY 1";
+        self.db.read(|db| db.all(sql, &[], |row| row.get(0)))
     }
 
     pub fn log(&self) -> &Log {
@@ -78,13 +133,15 @@ impl Store {
     pub fn is_unused(&self) -> Result<bool, Error> {
         let any =
             "SELECT 1 FROM changed UNION ALL SELECT 1 FROM records UNION ALL SELECT 1 FROM apps";
-        self.db.read(|db| Ok(!db.prepare(any)?.exists([])?))
+        self.db.read(|db| Ok(!db.exists(any, &[])?))
     }
 
     /// A number that rises with each change, by any process, to users and the facts about them, to
     /// the registered apps, to the labels of collections or to which homes are in use.
     pub fn revision(&self) -> Result<i64, Error> {
-        self.db.read(revision)
+        self.db.read(|db| {
+            revision(db).and_then(|revision| self.db.check_identity(db).map(|()| revision))
+        })
     }
 }
 
@@ -98,8 +155,21 @@ pub fn now_ms() -> i64 {
     SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_millis() as i64)
 }
 
-fn revision(db: &rusqlite::Connection) -> rusqlite::Result<i64> {
-    db.prepare_cached("SELECT n FROM revision")?.query_row([], |row| row.get(0))
+/// RFC 3339, from seconds since 1970.
+pub fn time(seconds: i64) -> String {
+    // The last second of the year 9999, beyond which there is no way to write it.
+    let since = std::time::Duration::from_secs(seconds.unsigned_abs().min(253_402_300_799));
+    humantime::format_rfc3339_seconds(SystemTime::UNIX_EPOCH + since).to_string()
+}
+
+fn revision(db: &Connection) -> Result<i64, Error> {
+    db.number("SELECT n FROM revision", &[])
+}
+
+fn random<const N: usize>() -> std::io::Result<[u8; N]> {
+    let mut bytes = [0; N];
+    getrandom::fill(&mut bytes).map_err(|error| std::io::Error::other(error.to_string()))?;
+    Ok(bytes)
 }
 
 fn private_folder(path: &Path) -> std::io::Result<()> {

@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use labels::{User, UserId};
-use rusqlite::{OptionalExtension, Row, params};
 
+use crate::sql::{Row, values};
 use crate::users::{USER, user};
 use crate::{Change, Error, Store, now_ms, revision};
 
@@ -32,13 +32,10 @@ impl Store {
         self.db.snapshot(|db| {
             let mut people = BTreeMap::new();
             let each =
-                |sql: String, visit: &mut dyn FnMut(UserId, &Row<'_>) -> rusqlite::Result<()>| {
-                    let mut query = db.prepare_cached(&sql)?;
-                    query
-                        .query_map([since.unwrap_or(-1)], |row| visit(UserId(row.get(0)?), row))?
-                        .collect::<Result<(), _>>()
+                |sql: String, visit: &mut dyn FnMut(UserId, &Row<'_>) -> Result<(), Error>| {
+                    db.each(&sql, &[&since.unwrap_or(-1)], |row| visit(row.user(0)?, row))
                 };
-            each(format!("SELECT user FROM {SINCE}"), &mut |id, _| {
+            each(format!("SELECT user FROM {SINCE} AS since"), &mut |id, _| {
                 people.insert(id, None);
                 Ok(())
             })?;
@@ -59,7 +56,7 @@ impl Store {
                     Ok(())
                 },
             )?;
-            let mut add = |sql: &str, add: fn(&mut Person, &Row<'_>) -> rusqlite::Result<()>| {
+            let mut add = |sql: &str, add: fn(&mut Person, &Row<'_>) -> Result<(), Error>| {
                 each(format!("{sql} IN {SINCE}"), &mut |id, row| {
                     people
                         .get_mut(&id)
@@ -86,13 +83,13 @@ impl Store {
     pub fn departed(&self, folded: &str) -> Result<Vec<(UserId, String)>, Error> {
         let sql = "SELECT id, name FROM departed WHERE folded = ? ORDER BY id DESC";
         let row = |row: &Row<'_>| Ok((UserId(row.get(0)?), row.get(1)?));
-        self.db.read(|db| db.prepare_cached(sql)?.query_map([folded], row)?.collect())
+        self.db.read(|db| db.all(sql, &[&folded], row))
     }
 
     /// The name that a user has, or had when she was removed.
     pub fn name_of(&self, id: UserId) -> Result<Option<String>, Error> {
         let sql = "SELECT name FROM users WHERE id = ?1 UNION ALL SELECT name FROM departed WHERE id = ?1";
-        self.db.read(|db| db.prepare_cached(sql)?.query_row([id.0], |row| row.get(0)).optional())
+        self.db.read(|db| db.find(sql, &[&id], |row| row.get(0)))
     }
 }
 
@@ -106,21 +103,21 @@ impl Change<'_> {
         holds: bool,
     ) -> Result<bool, Error> {
         let sql = match holds {
-            true => "INSERT OR IGNORE INTO relations VALUES (?, ?, ?)",
+            true => "INSERT INTO relations VALUES (?, ?, ?) ON CONFLICT DO NOTHING",
             false => "DELETE FROM relations WHERE user = ? AND relation = ? AND person = ?",
         };
         self.touch(user)?;
-        Ok(self.run(sql, params![user.0, relation, person.0])? > 0)
+        Ok(self.run(sql, values![user.0, relation, person.0])? > 0)
     }
 
     /// False if it was so already.
     pub fn set_consent(&self, person: UserId, purpose: &str, given: bool) -> Result<bool, Error> {
         let sql = match given {
-            true => "INSERT OR IGNORE INTO consents VALUES (?, ?)",
+            true => "INSERT INTO consents VALUES (?, ?) ON CONFLICT DO NOTHING",
             false => "DELETE FROM consents WHERE person = ? AND purpose = ?",
         };
         self.touch(person)?;
-        Ok(self.run(sql, params![person.0, purpose])? > 0)
+        Ok(self.run(sql, values![person.0, purpose])? > 0)
     }
 
     /// Opens a person's data to a user until a time, or else closes it. True if it was open.
@@ -131,11 +128,16 @@ impl Change<'_> {
         until: Option<i64>,
     ) -> Result<bool, Error> {
         self.touch(user)?;
-        self.run("DELETE FROM emergencies WHERE user = ? AND expires <= ?", [user.0, now_ms()])?;
-        let was =
-            self.run("DELETE FROM emergencies WHERE user = ? AND person = ?", [user.0, person.0])?;
+        self.run(
+            "DELETE FROM emergencies WHERE user = ? AND expires <= ?",
+            values![user.0, now_ms()],
+        )?;
+        let was = self.run(
+            "DELETE FROM emergencies WHERE user = ? AND person = ?",
+            values![user.0, person.0],
+        )?;
         if let Some(until) = until {
-            self.run("INSERT INTO emergencies VALUES (?, ?, ?)", [user.0, person.0, until])?;
+            self.run("INSERT INTO emergencies VALUES (?, ?, ?)", values![user.0, person.0, until])?;
         }
         Ok(was > 0)
     }

@@ -1,24 +1,75 @@
-use rusqlite::{Connection, TransactionBehavior};
-
 use crate::Error;
+use crate::sql::Connection;
 
-/// Step n takes a database from format n to n + 1. A released step never changes.
-pub(crate) const MAIN: &[&str] = &[include_str!("schema/1.sql"), include_str!("schema/2.sql")];
-pub(crate) const LOG: &[&str] = &[include_str!("schema/log-1.sql")];
+/// The formats of one database. Step n takes it from format n to n + 1. A released step never changes.
+pub(crate) struct Schema {
+    sqlite: &'static [&'static str],
+    postgres: &'static [&'static str],
+    /// In PostgreSQL: its schema, the advisory lock of its writer, and the most readers of a process.
+    pub name: &'static str,
+    pub lock: i64,
+    pub readers: usize,
+}
 
-pub(crate) fn migrate(db: &mut Connection, steps: &[&str]) -> Result<(), Error> {
-    let format =
-        |db: &Connection| db.pragma_query_value(None, "user_version", |row| row.get::<_, u32>(0));
-    // Without the write lock, which a long import may hold.
-    if format(db)? as usize == steps.len() {
-        return Ok(());
+pub(crate) static MAIN: Schema = Schema {
+    sqlite: &[
+        include_str!("schema/1.sql"),
+        include_str!("schema/2.sql"),
+        include_str!("schema/3.sql"),
+        include_str!("schema/4.sql"),
+    ],
+    postgres: &[include_str!("schema/postgres-1.sql")],
+    name: "ppce",
+    lock: 0x7070_6365_0001,
+    readers: 8,
+};
+
+pub(crate) static LOG: Schema = Schema {
+    sqlite: &[include_str!("schema/log-1.sql")],
+    postgres: &[include_str!("schema/postgres-log-1.sql")],
+    name: "ppce_log",
+    lock: 0x7070_6365_0002,
+    readers: 6,
+};
+
+impl Schema {
+    pub fn is_current(&self, db: &Connection) -> Result<bool, Error> {
+        Ok(self.format(db)? == db.pick(self.sqlite, self.postgres).len())
     }
-    let transaction = db.transaction_with_behavior(TransactionBehavior::Immediate)?;
-    let format = format(&transaction)?;
-    let pending = steps.get(format as usize..).ok_or(Error::TooNew(format as usize))?;
-    for (step, reached) in pending.iter().zip(format + 1..) {
-        transaction.execute_batch(step)?;
-        transaction.pragma_update(None, "user_version", reached)?;
+
+    /// Call it within a write.
+    pub fn migrate(&self, db: &Connection) -> Result<(), Error> {
+        let (format, steps) = (self.format(db)?, db.pick(self.sqlite, self.postgres));
+        let pending = steps.get(format..).ok_or(Error::TooNew(format))?;
+        if format == 0 && matches!(db, Connection::Postgres(_)) {
+            self.begin(db)?;
+        }
+        pending.iter().try_for_each(|step| db.batch(step))?;
+        let set = db.pick("PRAGMA user_version", "UPDATE format SET version");
+        db.batch(&format!("{set} = {}", steps.len()))
     }
-    Ok(transaction.commit()?)
+
+    fn begin(&self, db: &Connection) -> Result<(), Error> {
+        // Keys are ordered and measured by their bytes.
+        if !db.exists("SELECT WHERE current_setting('server_encoding') = 'UTF8'", &[])? {
+            return Err(Error::Unfit(
+                "the database is not in UTF-8\n  help: make it with `createdb --encoding UTF8 --template template0`".into(),
+            ));
+        }
+        db.batch(&format!(
+            "CREATE SCHEMA IF NOT EXISTS {}; CREATE TABLE format AS SELECT 0::bigint AS version",
+            self.name
+        ))
+    }
+
+    fn format(&self, db: &Connection) -> Result<usize, Error> {
+        let is_made = "SELECT FROM pg_tables WHERE schemaname = ? AND tablename = 'format'";
+        Ok(match db {
+            Connection::Sqlite(_) => db.number("PRAGMA user_version", &[])?,
+            _ if db.exists(is_made, &[&self.name])? => {
+                db.number("SELECT version FROM format", &[])?
+            }
+            Connection::Postgres(_) => 0,
+        } as usize)
+    }
 }

@@ -1,9 +1,8 @@
 use std::collections::BTreeSet;
 
 use labels::{User, UserId};
-use rusqlite::types::Type;
-use rusqlite::{OptionalExtension, Row, params};
 
+use crate::sql::{Row, values};
 use crate::{Change, Error, Store};
 
 /// The columns that [`user`] reads.
@@ -35,12 +34,8 @@ impl Change<'_> {
         let roles = serde_json::to_string(fields.roles.as_ref().unwrap_or(&BTreeSet::new()))?;
         let sql = "INSERT INTO users (name, folded, level, roles, password) VALUES (?, ?, ?, ?, ?)
                    ON CONFLICT (folded) DO NOTHING RETURNING id";
-        let values = params![name, folded, fields.level, roles, fields.password];
-        let id = self
-            .db
-            .prepare_cached(sql)?
-            .query_row(values, |row| row.get(0).map(UserId))
-            .optional()?;
+        let values = values![name, folded, fields.level, roles, fields.password];
+        let id = self.db.find(sql, values, |row| row.user(0))?;
         id.map(|id| self.touch(id).map(|()| id)).transpose()
     }
 
@@ -48,17 +43,17 @@ impl Change<'_> {
         let roles = change.roles.as_ref().map(serde_json::to_string).transpose()?;
         let sql = "UPDATE users SET level = coalesce(?, level), roles = coalesce(?, roles),
                    password = coalesce(?, password) WHERE id = ?";
-        self.run(sql, params![change.level, roles, change.password, id.0])?;
+        self.run(sql, values![change.level, roles, change.password, id.0])?;
         if change.password.is_some() {
-            self.run("DELETE FROM sessions WHERE user = ?", [id.0])?;
+            self.run("DELETE FROM sessions WHERE user = ?", &[&id])?;
         }
         self.touch(id)
     }
 
     /// Removes a user with her sessions, tokens, relations and consents. Her records stay.
     pub fn remove_user(&self, id: UserId) -> Result<(), Error> {
-        self.run("INSERT INTO departed SELECT id, name, folded FROM users WHERE id = ?", [id.0])?;
-        self.run("DELETE FROM users WHERE id = ?", [id.0])?;
+        self.run("INSERT INTO departed SELECT id, name, folded FROM users WHERE id = ?", &[&id])?;
+        self.run("DELETE FROM users WHERE id = ?", &[&id])?;
         self.touch(id)
     }
 }
@@ -67,22 +62,21 @@ impl Store {
     pub fn account(&self, folded: &str) -> Result<Option<Account>, Error> {
         let sql = format!("SELECT {USER}, password FROM users WHERE folded = ?");
         let account = |row: &Row<'_>| Ok(Account { user: user(row)?, password: row.get(4)? });
-        self.db.read(|db| db.prepare_cached(&sql)?.query_row([folded], account).optional())
+        self.db.read(|db| db.find(&sql, &[&folded], account))
     }
 
     pub fn user(&self, id: UserId) -> Result<Option<User>, Error> {
         let sql = format!("SELECT {USER} FROM users WHERE id = ?");
-        self.db.read(|db| db.prepare_cached(&sql)?.query_row([id.0], user).optional())
+        self.db.read(|db| db.find(&sql, &[&id], user))
     }
 
     pub fn users(&self) -> Result<Vec<User>, Error> {
         let sql = format!("SELECT {USER} FROM users ORDER BY folded");
-        self.db.read(|db| db.prepare(&sql)?.query_map([], user)?.collect())
+        self.db.read(|db| db.all(&sql, &[], user))
     }
 }
 
-pub(crate) fn user(row: &Row<'_>) -> rusqlite::Result<User> {
-    let roles = serde_json::from_str(&row.get::<_, String>(3)?)
-        .map_err(|error| rusqlite::Error::FromSqlConversionFailure(3, Type::Text, error.into()))?;
-    Ok(User { id: UserId(row.get(0)?), name: row.get(1)?, level: row.get(2)?, roles })
+pub(crate) fn user(row: &Row<'_>) -> Result<User, Error> {
+    let roles = serde_json::from_str(&row.get::<String>(3)?)?;
+    Ok(User { id: row.user(0)?, name: row.get(1)?, level: row.get(2)?, roles })
 }

@@ -53,7 +53,10 @@ impl Tender {
     /// Only a tender with a cgroup can have its CPU limited. Its other limits follow from seccomp.
     pub fn spawn(launcher: &Launcher, cgroup: bool) -> Result<Tender, Error> {
         let (console, theirs) = channel::pair(SocketType::STREAM).context("make a console")?;
-        Ok(Tender { process: launcher.spawn(theirs, cgroup)?, console })
+        Ok(Tender {
+            process: launcher.spawn(theirs, sandbox::Needs { cgroup, user: None })?,
+            console,
+        })
     }
 
     pub fn boot(&self, boot: Boot<'_>) -> Result<(), Error> {

@@ -8,6 +8,8 @@
 
 mod boot;
 mod filter;
+#[cfg(feature = "fuzz")]
+pub mod fuzz;
 mod hvt;
 mod image;
 mod link;

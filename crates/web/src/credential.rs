@@ -6,9 +6,11 @@ use http::header::AUTHORIZATION;
 use http::request::Parts;
 use http::{HeaderValue, StatusCode};
 use identity::{Credential, is_token};
-use monitor::{Denied, Monitor};
+use labels::UserId;
+use monitor::{Denied, Frontage, Monitor};
 
-use crate::{Place, Problem, cookies, is_foreign};
+use crate::cookies::{Jar, SESSION};
+use crate::{Place, Problem, is_foreign};
 
 /// Session cookies that are looked up for one request.
 const MAX_COOKIES: usize = 8;
@@ -19,20 +21,31 @@ pub struct Shown {
     pub ambient: bool,
 }
 
+/// The monitor, in this process or in another.
+pub trait Registrar: Sync {
+    fn user_of(
+        &self,
+        credential: &Credential,
+    ) -> impl Future<Output = Result<UserId, Denied>> + Send;
+}
+
+impl Registrar for Monitor {
+    async fn user_of(&self, credential: &Credential) -> Result<UserId, Denied> {
+        self.identify(credential).await.map(|identity| identity.user.id)
+    }
+}
+
 /// What a request shows to prove who sent it. It may yet prove nothing.
 pub async fn credential(
-    monitor: &Monitor,
+    registrar: &impl Registrar,
+    frontage: &Frontage,
     request: &Parts,
     place: &Place,
 ) -> Result<Option<Shown>, Problem> {
     let mut headers = request.headers.get_all(AUTHORIZATION).iter();
-    let shown = match headers.find_map(|header| Some((header, token_in(header)?))) {
-        // A browser remembers Basic credentials, and sends them as it does a cookie.
-        Some((header, token)) => {
-            let ambient = header.as_bytes()[..5].eq_ignore_ascii_case(b"basic");
-            Some(Shown { credential: Credential::token(&token), ambient })
-        }
-        None => cookie(monitor, request, place)
+    let shown = match headers.find_map(|header| credential_in(header, frontage)) {
+        Some(shown) => Some(shown),
+        None => cookie(registrar, request, place)
             .await?
             .map(|credential| Shown { credential, ambient: true }),
     };
@@ -42,30 +55,38 @@ pub async fn credential(
     Ok(shown)
 }
 
-/// A token of ppce's, as a bearer token or as the password of Basic credentials, which is all that
-/// many WebDAV clients can send.
-pub fn token_in(header: &HeaderValue) -> Option<Cow<'_, [u8]>> {
+/// A token that is meant for ppce, as a bearer token or as the password of Basic credentials, which
+/// is all that many WebDAV clients can send.
+pub fn credential_in(header: &HeaderValue, frontage: &Frontage) -> Option<Shown> {
     let bytes = header.as_bytes();
     let (scheme, rest) = bytes.split_at(bytes.iter().position(u8::is_ascii_whitespace)?);
-    let token = if scheme.eq_ignore_ascii_case(b"bearer") {
-        Cow::Borrowed(rest.trim_ascii())
+    let (token, ambient) = if scheme.eq_ignore_ascii_case(b"bearer") {
+        (Cow::Borrowed(rest.trim_ascii()), false)
     } else if scheme.eq_ignore_ascii_case(b"basic") {
         let pair = STANDARD.decode(rest.trim_ascii()).ok()?;
-        Cow::Owned(pair.rsplit(|byte| *byte == b':').next()?.to_vec())
+        // A browser remembers Basic credentials, and sends them as it does a cookie.
+        (Cow::Owned(pair.rsplit(|byte| *byte == b':').next()?.to_vec()), true)
     } else {
         return None;
     };
-    is_token(&token).then_some(token)
+    let credential = if is_token(&token) {
+        Credential::token(&token)
+    } else if frontage.audience.as_ref()?.is_named_in(&token) {
+        Credential::Access(String::from_utf8_lossy(&token).into_owned())
+    } else {
+        return None;
+    };
+    Some(Shown { credential, ambient })
 }
 
 /// Script on a sibling host can plant cookies, so there may be several. Junk is passed over, but two
 /// users are not chosen between.
 async fn cookie(
-    monitor: &Monitor,
+    registrar: &impl Registrar,
     request: &Parts,
     place: &Place,
 ) -> Result<Option<Credential>, Problem> {
-    let values = cookies::values(&request.headers, cookies::SESSION).take(MAX_COOKIES + 1);
+    let values = Jar::of(&request.headers, place).values(SESSION).take(MAX_COOKIES + 1);
     let mut all: Vec<Credential> =
         values.map(|value| Credential::cookie(value, &place.host)).collect();
     if all.len() < 2 {
@@ -77,13 +98,9 @@ async fn cookie(
     };
     let (mut chosen, mut user) = (0, None);
     for (index, credential) in all.iter().enumerate() {
-        match monitor.identify(credential).await {
+        match registrar.user_of(credential).await {
             _ if index == MAX_COOKIES => return Err(ambiguous()),
-            Ok(identity)
-                if user.replace(identity.user.id).is_some_and(|it| it != identity.user.id) =>
-            {
-                return Err(ambiguous());
-            }
+            Ok(id) if user.replace(id).is_some_and(|it| it != id) => return Err(ambiguous()),
             Ok(_) => chosen = index,
             Err(Denied::BadCredential) => {}
             Err(denied) => return Err(denied.into()),

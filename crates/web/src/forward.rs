@@ -1,6 +1,6 @@
 //! The headers of a request on its way to an app, whether from a client or from a caller.
 
-use config::App;
+use config::Route;
 use http::header::{
     CONNECTION, CONTENT_LENGTH, EXPECT, HOST, TE, TRAILER, TRANSFER_ENCODING, UPGRADE,
 };
@@ -56,14 +56,14 @@ pub fn strip(headers: &mut HeaderMap, websocket: bool, also: impl Fn(&str) -> bo
 }
 
 /// As [`strip`], and also each header that the app could take for ppce's word.
-pub fn strip_request(headers: &mut HeaderMap, app: &App, websocket: bool) {
+pub fn strip_request(headers: &mut HeaderMap, route: &Route, websocket: bool) {
     strip(headers, websocket, |name| {
         // ppce has answered `Expect` itself. `Proxy` would become an app's HTTP_PROXY.
         name == EXPECT
             || name == TRAILER
             || name == "proxy"
             || VOUCHED.iter().any(|prefix| starts_alike(name, prefix))
-            || app
+            || route
                 .user_header
                 .as_ref()
                 .is_some_and(|it| name.len() == it.len() && starts_alike(name, it))
@@ -73,7 +73,7 @@ pub fn strip_request(headers: &mut HeaderMap, app: &App, websocket: bool) {
 /// Says who asks: her level and, unless she is a visitor, her name and roles.
 pub fn vouch<'a>(
     headers: &mut HeaderMap,
-    app: &App,
+    route: &Route,
     level: &str,
     user: Option<(&str, impl Iterator<Item = &'a str>)>,
 ) -> Result<(), http::Error> {
@@ -82,7 +82,7 @@ pub fn vouch<'a>(
     let name = HeaderValue::try_from(encode([name]))?;
     headers.insert(const { HeaderName::from_static("x-ppce-user") }, name.clone());
     headers.insert(const { HeaderName::from_static("x-ppce-roles") }, encode(roles).try_into()?);
-    if let Some(header) = &app.user_header {
+    if let Some(header) = &route.user_header {
         headers.insert(HeaderName::try_from(header)?, name);
     }
     Ok(())

@@ -1,7 +1,7 @@
 //! Tells where a browser's request comes from. Apps under one domain are one site to a browser, so
 //! SameSite cookies do not keep them apart, and this does.
 
-use http::header::{ACCEPT, ORIGIN, REFERER, UPGRADE};
+use http::header::{ACCEPT, ORIGIN, REFERER, UPGRADE, USER_AGENT};
 use http::request::Parts;
 use http::{HeaderName, Method};
 
@@ -23,6 +23,13 @@ pub fn is_navigation(request: &Parts) -> bool {
         && !request.headers.contains_key(UPGRADE)
 }
 
+/// Whether that is in a browser. Some HTTP libraries ask for HTML too, and would not ask again.
+pub fn shows_pages(request: &Parts) -> bool {
+    is_navigation(request)
+        && (request.headers.contains_key(MODE)
+            || text(request, USER_AGENT).is_some_and(|it| it.starts_with("Mozilla/")))
+}
+
 /// Whether another origin's page made the request, and it is more than a plain navigation.
 pub fn is_foreign(request: &Parts, place: &Place) -> bool {
     let header = |name| text(request, name);
@@ -30,6 +37,8 @@ pub fn is_foreign(request: &Parts, place: &Place) -> bool {
     match header(ORIGIN) {
         // A page's own referrer policy can hide its origin from its own server.
         Some("null") if site == Some("same-origin") => {}
+        // Anybody on the network can write the pages of the same host without TLS.
+        Some(origin) if place.secure && origin.starts_with("http:") => return true,
         Some(origin) if place.within(origin) != Some("") => return true,
         _ => {}
     }

@@ -1,49 +1,75 @@
-//! The answers that ppce gives itself.
+//! The answers that ppce gives itself. A page has its style and script in it, as it may be on any
+//! app's host, and the content security policy admits those two by their hashes and nothing else.
 
-use std::time::Duration;
+use std::sync::LazyLock;
 
 use askama::Template;
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
 use http::header::{
-    CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, LOCATION, REFERRER_POLICY, RETRY_AFTER,
-    WWW_AUTHENTICATE, X_CONTENT_TYPE_OPTIONS,
+    CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, LOCATION, REFERRER_POLICY, REFRESH,
+    RETRY_AFTER, X_CONTENT_TYPE_OPTIONS,
 };
-use http::request::Parts;
 use http::{HeaderValue, Response, StatusCode};
-use monitor::{Denied, FailureKind};
+use sha2::{Digest, Sha256};
 
-use crate::is_navigation;
+const STYLE: &str = include_str!("../assets/style.css");
+const SCRIPT: &str = include_str!("../assets/live.js");
+const NOTHING: &str = "default-src 'none'; base-uri 'none'; frame-ancestors 'none'";
 
-const POLICY: &str =
-    "default-src 'none'; style-src 'unsafe-inline'; base-uri 'none'; frame-ancestors 'none'";
+/// For a page, and for one that keeps itself up to date.
+static POLICIES: LazyLock<[String; 2]> = LazyLock::new(|| {
+    let [style, script] =
+        [STYLE, SCRIPT].map(|text| format!("'sha256-{}'", STANDARD.encode(Sha256::digest(text))));
+    let still = format!("{NOTHING}; style-src {style}; img-src data:");
+    [still.clone(), format!("{still}; script-src {script}; connect-src 'self'")]
+});
 
 pub type Answer = Response<String>;
 
-/// A refusal or a failure, in words for the person who met it.
-#[derive(Debug)]
-pub struct Problem {
-    pub status: StatusCode,
-    pub text: String,
-    retry_after: Option<Duration>,
-}
-
+/// A whole page. Its parts are HTML.
 #[derive(Template)]
 #[template(path = "page.html")]
-struct Page<'a> {
-    title: &'a str,
-    content: String,
+pub struct Document<'a> {
+    pub title: &'a str,
+    /// With one, the page is wide. Without, it is a card.
+    pub banner: Option<String>,
+    pub content: String,
+    /// Whether its element with `data-live` is fetched anew every few seconds.
+    pub is_live: bool,
 }
 
 #[derive(Template)]
-#[template(source = "<p>{{ text }}</p>", ext = "html")]
-struct Paragraph<'a> {
-    text: &'a str,
+#[template(path = "starting.html")]
+struct Starting;
+
+impl Document<'_> {
+    pub fn answer(&self, status: StatusCode) -> Answer {
+        rendered(self, |html| {
+            answer(status, "text/html; charset=utf-8", &POLICIES[usize::from(self.is_live)], html)
+        })
+    }
 }
 
+/// A card.
 pub fn page(status: StatusCode, title: &str, content: &impl Template) -> Answer {
-    match content.render().and_then(|content| Page { title, content }.render()) {
-        Ok(html) => answer(status, "text/html; charset=utf-8", html),
-        Err(error) => text(StatusCode::INTERNAL_SERVER_ERROR, &error.to_string()),
-    }
+    rendered(content, |content| {
+        Document { title, banner: None, content, is_live: false }.answer(status)
+    })
+}
+
+/// The browser asks again at once, and goes on showing this until it has an answer.
+pub fn starting(app: &str) -> Answer {
+    let mut answer = page(StatusCode::SERVICE_UNAVAILABLE, &format!("Starting {app}"), &Starting);
+    answer.headers_mut().insert(REFRESH, HeaderValue::from(0));
+    answer.headers_mut().insert(RETRY_AFTER, HeaderValue::from(1));
+    answer
+}
+
+pub fn rendered(template: &impl Template, answer: impl FnOnce(String) -> Answer) -> Answer {
+    template
+        .render()
+        .map_or_else(|error| text(StatusCode::INTERNAL_SERVER_ERROR, &error.to_string()), answer)
 }
 
 pub fn redirect(status: StatusCode, to: &str) -> Answer {
@@ -55,160 +81,22 @@ pub fn redirect(status: StatusCode, to: &str) -> Answer {
     answer
 }
 
-impl Problem {
-    pub fn new(status: StatusCode, text: impl Into<String>) -> Problem {
-        let at_limit =
-            matches!(status, StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE);
-        Problem {
-            status,
-            text: text.into(),
-            retry_after: at_limit.then_some(Duration::from_secs(1)),
-        }
-    }
-
-    pub fn foreign() -> Problem {
-        Problem::new(
-            StatusCode::FORBIDDEN,
-            "This request came from another origin's page, which may not act for you here.",
-        )
-    }
-
-    /// As a page for a person who navigates, and as a line of text for a program.
-    pub fn answer_as(&self, navigation: bool) -> Answer {
-        let mut answer = if navigation {
-            page(
-                self.status,
-                self.status.canonical_reason().unwrap_or("Error"),
-                &Paragraph { text: &self.text },
-            )
-        } else {
-            text(self.status, &self.text)
-        };
-        self.add_headers(&mut answer);
-        answer
-    }
-
-    pub fn answer(&self, request: &Parts) -> Answer {
-        let mut answer = self.answer_as(is_navigation(request));
-        // WebDAV clients wait for this challenge, and a browser would answer it with a dialog.
-        let agent =
-            request.headers.get("user-agent").map(HeaderValue::as_bytes).unwrap_or_default();
-        let in_browser =
-            agent.starts_with(b"Mozilla/") && !agent.windows(11).any(|it| it == b"Thunderbird");
-        if self.status == StatusCode::UNAUTHORIZED && !in_browser {
-            answer
-                .headers_mut()
-                .append(WWW_AUTHENTICATE, HeaderValue::from_static(r#"Basic realm="ppce""#));
-        }
-        answer
-    }
-
-    /// Adds what HTTP wants beside this status.
-    pub fn add_headers<B>(&self, answer: &mut Response<B>) {
-        if let Some(wait) = self.retry_after {
-            answer
-                .headers_mut()
-                .insert(RETRY_AFTER, (wait.as_secs_f64().ceil() as u64).max(1).into());
-        }
-        if self.status == StatusCode::UNAUTHORIZED {
-            answer
-                .headers_mut()
-                .insert(WWW_AUTHENTICATE, HeaderValue::from_static(r#"Bearer realm="ppce""#));
-        }
-    }
-
-    fn after(self, wait: Duration) -> Problem {
-        Problem { retry_after: Some(wait), ..self }
-    }
+pub fn text(status: StatusCode, text: &str) -> Answer {
+    answer(status, "text/plain; charset=utf-8", NOTHING, format!("{text}\n"))
 }
 
-impl From<Denied> for Problem {
-    fn from(denied: Denied) -> Problem {
-        let busy = Problem::new(
-            StatusCode::SERVICE_UNAVAILABLE,
-            "The app cannot take your request just now. Try again shortly.",
-        );
-        let (status, text) = match denied {
-            Denied::BadCredential => {
-                (StatusCode::UNAUTHORIZED, "Your session or token is not valid. Sign in again.")
-            }
-            Denied::SignInNeeded => (
-                StatusCode::UNAUTHORIZED,
-                "Sign in, or send a token as \"Authorization: Bearer TOKEN\".",
-            ),
-            Denied::NotAllowed => (
-                StatusCode::FORBIDDEN,
-                "You may not use this app, or see what this address is about. Ask its operator if you need to.",
-            ),
-            Denied::Ambiguous => (
-                StatusCode::BAD_REQUEST,
-                "This address could be about more than one person. Write it plainly.",
-            ),
-            Denied::Unrecorded => (
-                StatusCode::SERVICE_UNAVAILABLE,
-                "The audit log cannot be written just now, so nothing can be shown. Tell the operator.",
-            ),
-            Denied::NoSuchApp => (StatusCode::NOT_FOUND, "There is no app at this address."),
-            Denied::UserFull => (
-                StatusCode::TOO_MANY_REQUESTS,
-                "You have too many requests under way. Try again shortly.",
-            ),
-            Denied::Unavailable(wait) => return busy.after(wait),
-            Denied::Start(FailureKind::Exhausted) => return busy,
-            Denied::Start(FailureKind::Failed) => (
-                StatusCode::BAD_GATEWAY,
-                "The app did not start. The server's log tells its operator why.",
-            ),
-            Denied::Start(FailureKind::TimedOut) => (
-                StatusCode::GATEWAY_TIMEOUT,
-                "The app did not start in time. The server's log tells its operator more.",
-            ),
-        };
-        Problem::new(status, text)
-    }
-}
-
-impl From<identity::Error> for Problem {
-    fn from(error: identity::Error) -> Problem {
-        use identity::Error::{
-            Busy, Invalid, NoToken, NoUser, Store, System, Taken, Throttled, Wrong,
-        };
-        match error {
-            Wrong => Problem::new(StatusCode::UNAUTHORIZED, "Wrong name or password."),
-            Throttled(wait) => {
-                let text =
-                    format!("Too many attempts. Try again in {} seconds.", wait.as_secs() + 1);
-                Problem::new(StatusCode::TOO_MANY_REQUESTS, text).after(wait)
-            }
-            Busy => Problem::new(
-                StatusCode::SERVICE_UNAVAILABLE,
-                "Many people are signing in. Try again shortly.",
-            ),
-            Invalid(_) => Problem::new(StatusCode::BAD_REQUEST, error.to_string()),
-            Taken(_) => Problem::new(StatusCode::CONFLICT, error.to_string()),
-            NoUser(_) | NoToken => Problem::new(StatusCode::NOT_FOUND, error.to_string()),
-            Store(_) | System(_) => {
-                monitor::log(format_args!("error: {error}"));
-                Problem::new(
-                    StatusCode::SERVICE_UNAVAILABLE,
-                    "ppce has a fault. The server's log tells its operator what.",
-                )
-            }
-        }
-    }
-}
-
-fn text(status: StatusCode, text: &str) -> Answer {
-    answer(status, "text/plain; charset=utf-8", format!("{text}\n"))
-}
-
-fn answer(status: StatusCode, content_type: &'static str, body: String) -> Answer {
+fn answer(
+    status: StatusCode,
+    content_type: &'static str,
+    policy: &'static str,
+    body: String,
+) -> Answer {
     let mut answer = Response::new(body);
     *answer.status_mut() = status;
     for (name, value) in [
         (CONTENT_TYPE, content_type),
         (CACHE_CONTROL, "no-store"),
-        (CONTENT_SECURITY_POLICY, POLICY),
+        (CONTENT_SECURITY_POLICY, policy),
         (X_CONTENT_TYPE_OPTIONS, "nosniff"),
         (REFERRER_POLICY, "same-origin"),
     ] {

@@ -7,8 +7,8 @@ const STYLE: &str = "body{font:17px/1.5 system-ui;max-width:38em;margin:2em auto
 
 /// `content` is HTML.
 pub fn page(title: &str, content: &str) -> Response {
-    let (title, label) =
-        (escape(title), escape(&ppce_guest::label().unwrap_or_default().join(", ")));
+    let tags = ppce_guest::label().unwrap_or_default().join(", ");
+    let (title, label) = (escape(title), escape(if tags.is_empty() { "empty" } else { &tags }));
     Response::html(format!(
         "<!doctype html><html lang=en><meta charset=utf-8><meta name=viewport content='width=device-width'>\
          <meta name=color-scheme content='light dark'><link rel=icon href=data:,><title>{title}</title>\

@@ -1,9 +1,8 @@
 //! What `check` says of collections, services and releases.
 
 use config::{App, Config, Method, Release, format_duration};
-use labels::{Basis, Label, Per, Privacy};
+use labels::{Basis, Label, Per, Privacy, Rule};
 
-use super::either;
 use crate::Error;
 
 /// What an app may reach.
@@ -55,7 +54,7 @@ pub fn describe_app(config: &Config, app: &App) -> Result<(), Error> {
 pub fn describe_policy(config: &Config) -> Result<(), Error> {
     let policy = &config.policy;
     for (name, category) in &policy.categories {
-        say!("category {name}\n  read by    {}", either(&category.read))?;
+        say!("category {name}\n  read by    {}", Rule::either(&category.read))?;
         let purpose = |(name, basis): (&String, &Basis)| {
             format!("{name}{}", if *basis == Basis::Consent { " (with consent)" } else { "" })
         };
@@ -68,7 +67,7 @@ pub fn describe_policy(config: &Config) -> Result<(), Error> {
         say!(
             "collection {name}\n  label      {}\n  written by {}",
             tags(&collection.label, personal),
-            either(&collection.write)
+            Rule::either(&collection.write)
         )?;
     }
     for (name, service) in &config.services {
@@ -87,7 +86,7 @@ pub fn describe_policy(config: &Config) -> Result<(), Error> {
     if !policy.emergency.is_empty() {
         say!(
             "emergency access\n  open to    {}, for {}",
-            either(&policy.emergency),
+            Rule::either(&policy.emergency),
             format_duration(config.emergency)
         )?;
     }
@@ -117,7 +116,7 @@ fn describe_release(Release { name, policy, to, method, every }: &Release) -> Re
     say!("release {name} from {} to {to}/{name}", policy.from)?;
     say!(
         "  over       {}, at least {}, for {}\n  by         {how}\n  runs       {when}",
-        either(&policy.group),
+        Rule::either(&policy.group),
         policy.min_people,
         policy.purpose
     )

@@ -3,11 +3,10 @@ mod data;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use config::{App, Config, Dns, Method, format_duration, format_size};
+use config::{App, Backend, Balancing, Config, Dns, Method, format_duration, format_size};
 use identity::Directory;
 use labels::{Allow, Per, Rule, World};
 use runtime::{Host, Version};
-use store::Store;
 use tempfile::TempDir;
 
 use super::apps::add_registered;
@@ -33,14 +32,18 @@ impl Inspector {
 }
 
 pub async fn check(mut config: Config) -> Result<(), Error> {
-    let store = config.state.exists().then(|| Store::open(&config.state)).transpose()?;
+    let store = crate::storage::open_existing(&config)?;
     let mut sound = store.as_ref().map_or(Ok(true), |store| add_registered(&mut config, store))?;
     store.iter().try_for_each(|store| store.check_policy(&config.policy))?;
     let people = store.as_ref().map(Directory::load).transpose()?.unwrap_or_default();
     let inspector = Inspector::new(&config, &[])?;
     for app in config.apps.values() {
+        if app.backends().is_some() {
+            describe(&config, app, None, &people)?;
+            continue;
+        }
         match inspector.host.load(app).await {
-            Ok(version) => describe(&config, app, &version, &people)?,
+            Ok(version) => describe(&config, app, Some(&version), &people)?,
             Err(invalid) => {
                 note!("error: {}", config.blame(invalid));
                 sound = false;
@@ -53,6 +56,31 @@ pub async fn check(mut config: Config) -> Result<(), Error> {
         let outside = |app: &&App| !Dns::is_within(&app.route.host, &config.domain);
         for app in config.apps.values().filter(outside) {
             say!("  but not for {}, which is outside it", app.route.host)?;
+        }
+    }
+    if let Some(cluster) = &config.cluster {
+        say!(
+            "this is node {} of a cluster, with the policy {}",
+            cluster.node,
+            config.policy_version()
+        )?;
+        if cluster.secret_file.is_none() {
+            note!(
+                "warning: there is no `cluster.secret_file`, so whoever can read the database has the cluster's keys"
+            );
+        }
+    }
+    if let Some(settings) = &config.oidc {
+        match oidc::Provider::new(settings).map_err(|invalid| config.blame(invalid))?.check().await
+        {
+            Ok(()) => say!("users sign in at {}", settings.issuer)?,
+            Err(error) => note!("warning: {error}"),
+        }
+    }
+    if let Some(tls) = &config.tls {
+        let checked = tls::check(tls, config.web_hosts()).await;
+        for warning in checked.map_err(|why| config.blame(config::Invalid::new("tls", why)))? {
+            note!("warning: {warning}");
         }
     }
     data::describe_policy(&config)?;
@@ -71,18 +99,15 @@ pub async fn check(mut config: Config) -> Result<(), Error> {
     Ok(())
 }
 
-/// A list of rules, in words.
-pub fn either(rules: &[Rule]) -> String {
-    let words: Vec<String> = rules.iter().map(ToString::to_string).collect();
-    if words.is_empty() { "nobody".to_owned() } else { words.join(" or ") }
-}
-
 /// What an instance can reach of the host.
 pub fn reach(version: &Version) -> String {
     match version.visible() {
         None => "no files and no network".to_owned(),
         Some(paths) => {
             let paths: String = paths.iter().map(|path| format!(", {}", path.display())).collect();
+            if version.has_image() {
+                return format!("its image{paths}, its own /tmp and $HOME, and no network");
+            }
             format!("/usr{paths} (read-only), its own /tmp and $HOME, and no network")
         }
     }
@@ -91,13 +116,13 @@ pub fn reach(version: &Version) -> String {
 fn describe(
     config: &Config,
     app: &App,
-    version: &Version,
+    version: Option<&Version>,
     people: &Directory,
 ) -> Result<(), Error> {
     let mut who = match &app.policy.allow {
         Allow::Anyone => "anyone, visitors too".to_owned(),
         Allow::SignedIn => "anyone who is signed in".to_owned(),
-        Allow::Rules(rules) => either(rules),
+        Allow::Rules(rules) => Rule::either(rules),
     };
     if !app.policy.label.is_empty() {
         who += &format!(
@@ -129,6 +154,18 @@ fn describe(
     }
     say!("  open to    {who}")?;
     say!("  users      {today}")?;
+    let Balancing { rule, replicas, max_replicas, .. } = app.balancing;
+    let Some(version) = version else {
+        for Backend { address, level } in app.backends().unwrap_or_default() {
+            say!("  backend    {address}, for users of the level {level}")?;
+        }
+        return say!("  ppce routes to backends by {}, and cannot confine them", rule.as_str());
+    };
+    let count = match (replicas, max_replicas) {
+        (_, 1) => "one".to_owned(),
+        _ if replicas == max_replicas => format!("{replicas} by {}", rule.as_str()),
+        _ => format!("{replicas} to {max_replicas} by {}", rule.as_str()),
+    };
     let copied = match app.workload.cloning() {
         Some(cloning) if cloning.accepts_repeated_random => {
             ", copied from a template, random numbers may repeat"
@@ -137,7 +174,7 @@ fn describe(
         None if version.is_vm() => ", each a virtual machine",
         None => "",
     };
-    say!("  instances  one per {per}, {memory} each, ended after {idle} idle{home}{copied}")?;
+    say!("  instances  {count} per {per}, {memory} each, ended after {idle} idle{home}{copied}")?;
     say!("  it sees    {}", reach(version))?;
     data::describe_app(config, app)
 }

@@ -3,24 +3,21 @@
 
 mod random;
 mod report;
-mod stage;
-mod step;
+mod visit;
 
-use std::collections::BTreeSet;
 use std::io;
 
 use config::{App, AppSpec, Config};
-use identity::{Fields, Secret};
-use labels::{Allow, Rule};
+use identity::Secret;
+use labels::Per;
 use sandbox::Findings;
-use store::Store;
 
-use super::apps::add_registered;
+use super::Step;
+use super::stage::{Subject, interruption};
 use crate::Error;
 use crate::cli::Leaktest;
 use report::{Report, Run};
-use stage::{Answer, Round, Stage, Visit};
-pub use step::Step;
+use visit::{Answer, Round, Scene, Visit};
 
 /// A trial user. Her name is a marker too.
 struct Player {
@@ -41,48 +38,19 @@ const NAME: usize = 1;
 const BYSTANDER: usize = 2;
 
 /// Exits with 0 only if the test was complete, and found no leak as configured.
-pub async fn leaktest(mut config: Config, asked: Leaktest) -> Result<u8, Error> {
-    if config.state.exists() {
-        let store = Store::open(&config.state)?;
-        add_registered(&mut config, &store)?;
-    }
-    let unknown = || Error::usage(monitor::Error::not_registered(&asked.app, &config));
-    let app = config.apps.get(&asked.app).ok_or_else(unknown)?;
-    if app.route.tcp.is_some() {
-        return Err(Error::usage(format!(
-            "app {:?} has `tcp`, and a leak test plays users over HTTP",
-            app.name
-        )));
-    }
+pub async fn leaktest(config: Config, asked: Leaktest) -> Result<u8, Error> {
+    let (subject, cast) = (Subject::new(config, &asked.app, asked.roles)?, Cast::new()?);
     let steps = if asked.paths.is_empty() { vec![Step::default()] } else { asked.paths };
-    let (cast, fields) = (Cast::new()?, rights(&config, app, asked.roles));
-
-    // Instances that are held for the search count against the caps.
-    let open = AppSpec {
-        allow: None,
-        max_instances: Some(1_000_000),
-        max_per_user: Some(1_000_000),
-        ..app.spec.clone()
-    };
-    let (per, off) = (Some("class".to_owned()), Some(false));
-    let one = AppSpec {
-        per,
-        clone: off,
-        home: off,
-        writes: None,
-        spares: None,
-        max_spares: None,
-        ..open.clone()
-    };
-    let [mut terminate, mut interrupt, mut hangup] = crate::server::signals()?;
-    let own = Stage::new(&config, &app.name, open, &cast, &fields).await?;
-    let shared = Stage::new(&config, &app.name, one, &cast, &fields).await?;
-    let interrupted = async {
-        tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {}, _ = hangup.recv() => {} }
-    };
+    let one = AppSpec { clone: None, spares: None, max_spares: None, ..subject.per(Per::Class) };
+    // Replicas would put the two apart by chance.
+    let open =
+        if subject.app.policy.per == Per::Class { subject.per(Per::Class) } else { subject.open() };
+    let interrupted = interruption()?;
+    let own = Scene::new(&subject, open, &cast).await?;
+    let shared = Scene::new(&subject, one, &cast).await?;
     let played = tokio::select! {
-        played = play(app, &steps, &cast, &own, &shared) => played,
-        () = interrupted => Err(Error::failed("the test was interrupted")),
+        played = play(&subject.app, &steps, &cast, &own, &shared) => played,
+        error = interrupted => Err(error),
     };
     tokio::join!(own.close(), shared.close());
     let report = played?;
@@ -98,11 +66,11 @@ async fn play(
     app: &App,
     steps: &[Step],
     cast: &Cast,
-    own: &Stage,
-    shared: &Stage,
+    own: &Scene,
+    shared: &Scene,
 ) -> Result<Report, Error> {
     let [mut in_own, mut in_shared]: [[Visit; 2]; 2] = Default::default();
-    let twice = async |stage: &Stage, visits: &mut [Visit; 2], user: usize| {
+    let twice = async |stage: &Scene, visits: &mut [Visit; 2], user: usize| {
         stage.visit(steps, cast, user, Round::All, &mut visits[user]).await?;
         stage.visit(steps, cast, user, Round::All, &mut visits[user]).await
     };
@@ -114,7 +82,7 @@ async fn play(
     let answers = [&in_own, &in_shared].map(|pair| pair.each_ref().map(|it| &it.answers[..]));
     let random = random::compare(steps, answers[0], answers[1]);
 
-    let hunt = async |stage: &Stage, mut visits: [Visit; 2]| {
+    let hunt = async |stage: &Scene, mut visits: [Visit; 2]| {
         stage.visit(steps, cast, HER, Round::All, &mut visits[HER]).await?;
         // Each is searched right after her turn, before any request of his can overwrite her.
         let search = |visit: &Visit| stage.search(visit, &cast.words());
@@ -177,21 +145,11 @@ fn judge(
     // A search that cannot find her in her own instance shows nothing by not finding her in his.
     if !hers.is_empty() && !hers.iter().any(|it| [MARKER, NAME].iter().any(|word| holds(it, word)))
     {
-        run.problems
-            .insert("the marker was not found even in the first user's own instance".to_owned());
+        let problem = "the marker was not found even in the first user's own instance; \
+                       add a --path that makes the app keep {marker}";
+        run.problems.insert(problem.to_owned());
     }
     run
-}
-
-/// The highest level, and each role that opens the app or its label.
-fn rights(config: &Config, app: &App, asked: Vec<String>) -> Fields {
-    let label = app.policy.label.names(|_| String::new());
-    let for_label = label.iter().filter_map(|name| config.policy.compartments.get(name)).flatten();
-    let allowed = if let Allow::Rules(rules) = &app.policy.allow { &rules[..] } else { &[] };
-    let role = |rule: &Rule| if let Rule::Role(role) = rule { Some(role.clone()) } else { None };
-    let roles: BTreeSet<String> =
-        allowed.iter().chain(for_label).filter_map(role).chain(asked).collect();
-    Fields { level: config.policy.levels.last().cloned(), roles: Some(roles), password: None }
 }
 
 impl Cast {

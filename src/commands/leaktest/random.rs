@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 use serde::Serialize;
 
 use super::Step;
-use super::stage::Answer;
+use super::visit::Answer;
 
 /// A shorter value could be the same by chance.
 const SHORTEST: usize = 6;

@@ -8,7 +8,7 @@ use domain::base::name::ToLabelIter;
 use domain::base::opt::Opt;
 use domain::base::wire::ParseError;
 use domain::base::{Message, MessageBuilder, Name, Serial, Ttl};
-use domain::rdata::{A, Aaaa, Ns, Soa, ZoneRecordData};
+use domain::rdata::{A, Aaaa, Ns, Soa, Txt, ZoneRecordData};
 
 use super::Carrier;
 use super::zone::{Answer, Data};
@@ -121,6 +121,7 @@ impl Data {
             Data::Address(IpAddr::V4(address)) => A::new(*address).into(),
             Data::Address(IpAddr::V6(address)) => Aaaa::new(*address).into(),
             Data::NameServer(name) => Ns::new(owned(name)?).into(),
+            Data::Text(text) => Txt::build_from_slice(text.as_bytes()).ok()?.into(),
             // Nobody copies the zone, so only the last of these numbers has any effect.
             Data::Soa(server) => {
                 let (server, contact) = (owned(server)?, owned("nobody.invalid")?);
@@ -154,7 +155,9 @@ fn plain(name: &impl ToLabelIter) -> String {
     let mut text = String::with_capacity(64);
     for label in name.iter_labels().filter(|label| !label.is_root()) {
         text.extend(label.iter().map(|byte| match byte {
-            b'-' | b'0'..=b'9' | b'a'..=b'z' | b'A'..=b'Z' => char::from(byte.to_ascii_lowercase()),
+            b'-' | b'_' | b'0'..=b'9' | b'a'..=b'z' | b'A'..=b'Z' => {
+                char::from(byte.to_ascii_lowercase())
+            }
             _ => '?',
         }));
         text.push('.');

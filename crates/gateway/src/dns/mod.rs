@@ -12,6 +12,7 @@ use std::net::{SocketAddr, TcpListener, UdpSocket};
 use std::sync::Arc;
 
 use monitor::Monitor;
+use tls::Keeper;
 use tokio::runtime::{Builder, Handle};
 use tokio::sync::oneshot;
 
@@ -28,6 +29,7 @@ pub struct NameServer {
 
 struct Shared {
     monitor: Arc<Monitor>,
+    keeper: Option<Arc<Keeper>>,
     /// Where the tasks of the instances that queries start will run.
     instances: Handle,
 }
@@ -58,13 +60,22 @@ impl NameServer {
             .map_or_else(bind, Ok)
     }
 
+    /// On sockets that the service manager has made.
+    pub fn on(udp: UdpSocket, tcp: TcpListener) -> io::Result<NameServer> {
+        udp::tune(&udp).and_then(|()| tcp.set_nonblocking(true)).map(|()| NameServer { udp, tcp })
+    }
+
     pub fn address(&self) -> io::Result<SocketAddr> {
         self.udp.local_addr()
     }
 
     /// Serves until the result is dropped.
-    pub fn start(self, monitor: Arc<Monitor>) -> io::Result<oneshot::Sender<()>> {
-        let shared = Arc::new(Shared { monitor, instances: Handle::current() });
+    pub fn start(
+        self,
+        monitor: Arc<Monitor>,
+        keeper: Option<Arc<Keeper>>,
+    ) -> io::Result<oneshot::Sender<()>> {
+        let shared = Arc::new(Shared { monitor, keeper, instances: Handle::current() });
         let (runtime, (stop, stopped)) =
             (Builder::new_current_thread().enable_all().build()?, oneshot::channel());
         let serve = async move {
@@ -93,7 +104,11 @@ impl Shared {
         let query = Query::parse(bytes)?;
         let (answer, wakes) = match &query.question {
             _ if carrier == Carrier::Slip => (zone::Answer::default(), None),
-            Ok(question) => zone::look_up(&self.monitor, question),
+            Ok(question) => {
+                let texts =
+                    self.keeper.as_ref().map(|it| it.proofs(&question.name)).unwrap_or_default();
+                zone::look_up(&self.monitor, &self.monitor.site(), question, texts)
+            }
             Err(Unfit(code)) => (zone::Answer::failure(*code), None),
         };
         Some(Reply { bytes: query.respond(&answer, carrier)?, wakes })

@@ -27,7 +27,7 @@ pub(super) async fn serve(listener: TcpListener, shared: &Arc<Shared>) {
     let open = Mutex::new(VecDeque::<(IpAddr, JoinHandle<()>)>::new());
     // One that has been told to close keeps its place until it has.
     let room = Arc::new(Semaphore::new(MAX_CONNECTIONS + 1));
-    crate::accept(shared.monitor.clone(), listener, room, |socket, peer, place| {
+    crate::accept(&shared.monitor, listener, room, None, |socket, peer, place| {
         let (mut open, own, shared) = (open.lock(), network(peer.ip()), shared.clone());
         open.retain(|(_, task)| !task.is_finished());
         let oldest = if open.iter().filter(|it| it.0 == own).count() >= MAX_FOR_A_NETWORK {

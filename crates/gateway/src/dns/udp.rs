@@ -28,14 +28,18 @@ struct Sender {
 
 pub(super) fn bind(address: SocketAddr) -> io::Result<std::net::UdpSocket> {
     let socket = std::net::UdpSocket::bind(address)?;
+    tune(&socket).map(|()| socket)
+}
+
+pub(super) fn tune(socket: &std::net::UdpSocket) -> io::Result<()> {
     socket.set_nonblocking(true)?;
-    setsockopt(&socket, RcvBuf, &SOCKET_BUFFER)?;
-    match address.ip() {
+    setsockopt(socket, RcvBuf, &SOCKET_BUFFER)?;
+    match socket.local_addr()?.ip() {
         address if !address.is_unspecified() => {}
-        IpAddr::V4(_) => setsockopt(&socket, Ipv4PacketInfo, &true)?,
-        IpAddr::V6(_) => setsockopt(&socket, Ipv6RecvPacketInfo, &true)?,
+        IpAddr::V4(_) => setsockopt(socket, Ipv4PacketInfo, &true)?,
+        IpAddr::V6(_) => setsockopt(socket, Ipv6RecvPacketInfo, &true)?,
     }
-    Ok(socket)
+    Ok(())
 }
 
 pub(super) async fn serve(socket: &UdpSocket, shared: &Shared) {

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use config::Dns;
 use domain::base::iana::{Class, OptRcode, Rtype};
-use monitor::Monitor;
+use monitor::{Monitor, Site};
 
 use super::message::Question;
 
@@ -25,6 +25,7 @@ pub(super) struct Answer {
 pub(super) enum Data {
     Address(IpAddr),
     NameServer(String),
+    Text(String),
     /// With the first name server.
     Soa(String),
 }
@@ -35,9 +36,13 @@ impl Answer {
     }
 }
 
-/// The answer, and the name if its apps are to be woken.
-pub(super) fn look_up(monitor: &Monitor, question: &Question) -> (Answer, Option<String>) {
-    let site = monitor.site();
+/// The answer, and the name if its apps are to be woken. `texts` are the name's proofs for ACME.
+pub(super) fn look_up(
+    monitor: &Monitor,
+    site: &Site,
+    question: &Question,
+    texts: Vec<String>,
+) -> (Answer, Option<String>) {
     let (Question { name, kind, class }, domain) = (question, &site.config.domain);
     let is_ours = Dns::is_within(name, domain)
         && matches!(*class, Class::IN | Class::ANY)
@@ -47,20 +52,23 @@ pub(super) fn look_up(monitor: &Monitor, question: &Question) -> (Answer, Option
     };
     let (host, is_apex) = (site.host(name), name == domain);
     let wants_address = matches!(*kind, Rtype::A | Rtype::AAAA | Rtype::ANY);
-    if wants_address && host.is_some_and(|host| monitor.is_full(host)) {
+    let has_apps = host.is_some_and(|host| host.has_apps());
+    let own = (wants_address && (is_apex || has_apps)).then(|| monitor.addresses(dns, host));
+    if own.as_ref().is_some_and(Vec::is_empty) {
         return (Answer::failure(OptRcode::SERVFAIL), None);
     }
-    let has_apps = host.is_some_and(|host| host.has_apps());
-    let own = (is_apex || has_apps).then_some(&dns.addresses);
-    let addresses = own.or_else(|| dns.nameservers.get(name)).into_iter().flatten().copied();
+    let addresses =
+        own.as_ref().or_else(|| dns.nameservers.get(name)).into_iter().flatten().copied();
     let soa = || Data::Soa(dns.nameservers.keys().next().unwrap_or(domain).clone());
 
+    let exists = host.is_some() || is_apex || !texts.is_empty();
     let mut answer = Answer { ttl: Some(dns.ttl), ..Answer::default() };
     answer.records = match *kind {
         Rtype::A => addresses.filter(IpAddr::is_ipv4).map(Data::Address).collect(),
         Rtype::AAAA => addresses.filter(IpAddr::is_ipv6).map(Data::Address).collect(),
         // RFC 8482 lets a part stand for the whole.
         Rtype::ANY => addresses.map(Data::Address).collect(),
+        Rtype::TXT => texts.into_iter().map(Data::Text).collect(),
         Rtype::SOA if is_apex => vec![soa()],
         Rtype::NS if is_apex => {
             for (server, addresses) in &dns.nameservers {
@@ -72,6 +80,6 @@ pub(super) fn look_up(monitor: &Monitor, question: &Question) -> (Answer, Option
     };
     answer.soa = answer.records.is_empty().then(|| (domain.clone(), soa()));
     // A name with others below it exists, though it has no records.
-    answer.failure = (host.is_none() && !is_apex).then_some(OptRcode::NXDOMAIN);
+    answer.failure = (!exists).then_some(OptRcode::NXDOMAIN);
     (answer, has_apps.then(|| name.clone()))
 }

@@ -2,52 +2,8 @@
 
 use ppce_labels::*;
 
+use crate::clinic::*;
 use crate::model::{Model, set};
-
-const PLAYER: usize = 0;
-const TRAINER: usize = 2;
-const MEDIC: usize = 3;
-
-fn rules(rules: &[&str]) -> Vec<Rule> {
-    rules.iter().map(|rule| Rule::parse(rule).unwrap()).collect()
-}
-
-fn clinic() -> Model {
-    let mut policy = Policy {
-        levels: vec!["public".into(), "internal".into(), "secret".into()],
-        compartments: [("board".into(), rules(&["user:u3"]))].into(),
-        emergency: rules(&["role:trainer"]),
-        ..Policy::default()
-    };
-    let purposes = [("care".into(), Basis::Always), ("research".into(), Basis::Consent)];
-    let read = rules(&["self", "relation:trainer", "role:medic"]);
-    policy.categories.insert("training".into(), Category { read, purposes: Some(purposes.into()) });
-    let sessions = Collection {
-        label: policy.label("internal").unwrap(),
-        categories: set(&["training"]),
-        write: rules(&["self", "role:medic"]),
-    };
-    policy.collections.insert("sessions".into(), sessions);
-    let holds = set(&["training"]);
-    policy.services.insert("db".into(), Service { label: Label::default(), holds });
-    let users = (0..).zip(["player", "player", "trainer", "medic"]).map(|(id, role)| User {
-        id: UserId(id),
-        name: format!("u{id}"),
-        level: Some("internal".into()),
-        roles: set(&[role]),
-    });
-    let (consents, emergencies) = Default::default();
-    Model { policy, users: users.collect(), trainers: [(2, 0)].into(), consents, emergencies }
-}
-
-fn journal(per: Per, purpose: &str) -> App {
-    let (reads, writes, uses) = (set(&["sessions"]), set(&["sessions"]), set(&["db"]));
-    App { per, purpose: Some(purpose.into()), reads, writes, uses, ..App::default() }
-}
-
-fn sessions(person: i64) -> Address<'static> {
-    Address { collection: "sessions", person: Some(UserId(person)) }
-}
 
 fn read(model: &Model, app: &App, user: usize, person: i64) -> Result<Effect, Refusal> {
     let admission = model.world().admit(app, Some(&model.users[user]), Some(UserId(0)))?;
@@ -169,4 +125,161 @@ fn a_policy_that_lowers_stored_data_is_noticed() {
     assert!(lowers(|policy| policy.levels.swap(0, 2)));
     assert!(lowers(|policy| policy.collections.get_mut("sessions").unwrap().categories.clear()));
     assert!(lowers(|it| it.collections.get_mut("sessions").unwrap().label = Label::default()));
+}
+
+fn as_user<'a>(model: &'a Model, user: usize) -> Ceiling<'a> {
+    Ceiling { world: model.world(), scope: Scope::User(&model.users[user]), purpose: Some("care") }
+}
+
+fn flow(model: &Model, app: &App, user: usize, person: Option<i64>) -> Flow {
+    Flow::new(&model.world().admit(app, Some(&model.users[user]), person.map(UserId)).unwrap())
+}
+
+fn training(person: i64) -> Label {
+    Label::from_iter([Tag::Personal { category: "training".into(), person: UserId(person) }])
+}
+
+#[test]
+fn only_people_within_the_ceiling_are_listed_or_reached() {
+    let (model, app) = (clinic(), journal(Per::User, "care"));
+    let now = as_user(&model, TRAINER);
+    let listed = Flow::people(&now, &app, "sessions", (0..9).map(UserId));
+    assert_eq!(listed, Ok(vec![UserId(0), UserId(2)]));
+    assert!(Flow::reaches(&now, &app, sessions(0)).is_ok());
+    assert!(Flow::reaches(&now, &app, sessions(1)).is_err());
+    assert!(Flow::reaches(&now, &App::default(), sessions(0)).is_err());
+}
+
+#[test]
+fn a_record_moves_only_within_its_label_and_that_is_a_read() {
+    let (model, app) = (clinic(), journal(Per::User, "care"));
+    let (now, mut flow) = (as_user(&model, MEDIC), flow(&model, &app, MEDIC, None));
+    assert_eq!(flow.rename(&now, &app, sessions(0), sessions(1)), Err(Refusal::WouldLeak));
+    assert!(flow.rename(&now, &app, sessions(0), sessions(0)).is_ok());
+    assert_eq!(flow.label(), &model.world().label_at(sessions(0)).unwrap());
+    assert!(training(0).flows_to(flow.label()));
+}
+
+#[test]
+fn a_home_and_a_further_request_raise_the_label_or_are_refused() {
+    let model = clinic();
+    let app = App { about: Some("training".into()), ..journal(Per::User, "care") };
+    let (now, mut flow) = (as_user(&model, TRAINER), flow(&model, &app, TRAINER, None));
+    assert!(flow.open_home(&now, &training(1)).is_err());
+    assert!(flow.open_home(&now, &training(2)).is_ok());
+    let next = model.world().admit(&app, Some(&model.users[TRAINER]), Some(UserId(0))).unwrap();
+    assert!(flow.request(&now, &next).is_ok());
+    assert_eq!(flow.label().people(), [UserId(0), UserId(2)].into());
+    assert_eq!(flow.label().beyond(&training(0)), training(2));
+}
+
+#[test]
+fn an_instance_is_held_against_the_rule_that_let_it_in() {
+    let recheck = |per, allow: &[&str], change: fn(&mut Model)| {
+        let (mut model, about) = (clinic(), Some("training".into()));
+        model.users[TRAINER].roles.insert("medic".into());
+        let app = App { about, allow: Allow::Rules(rules(allow)), ..journal(per, "care") };
+        let person = (per != Per::Class).then_some(UserId(0));
+        let admission = model.world().admit(&app, Some(&model.users[TRAINER]), person).unwrap();
+        change(&mut model);
+        Flow::new(&admission).recheck(&model.ceiling(admission.key(), &app), &app).is_ok()
+    };
+    for per in [Per::User, Per::Person] {
+        assert!(recheck(per, &["relation:trainer"], |_| ()));
+        assert!(!recheck(per, &["relation:trainer"], |it| it.trainers.clear()));
+    }
+    assert!(recheck(Per::Class, &["user:u2"], |_| ()));
+
+    let (model, app) = (clinic(), journal(Per::Class, "care"));
+    let admission = model.world().admit(&app, Some(&model.users[MEDIC]), None).unwrap();
+    let closed = App { allow: Allow::Rules(rules(&["role:player"])), ..app };
+    let now = model.ceiling(admission.key(), &closed);
+    assert_eq!(Flow::new(&admission).recheck(&now, &closed), Err(Refusal::NotAllowed));
+}
+
+#[test]
+fn an_emergency_needs_the_rule_and_a_person() {
+    let model = clinic();
+    let may = |user, person| as_user(&model, user).may_declare_emergency(UserId(person));
+    assert!(may(TRAINER, 1) && !may(TRAINER, 99) && !may(PLAYER, 1));
+}
+
+#[test]
+fn a_node_runs_only_levels_under_its_ceiling() {
+    let policy = clinic().policy;
+    assert!(policy.fits_under("secret", None) && policy.fits_under("internal", Some("internal")));
+    assert!(!policy.fits_under("secret", Some("internal")));
+    assert!(!policy.fits_under("public", Some("dropped")));
+}
+
+#[test]
+fn rules_are_read_as_they_are_written() {
+    let all = rules(&["self", "role:a", "relation:b", "user:c:d"]);
+    assert_eq!(Rule::either(&all), "self or role:a or relation:b or user:c:d");
+    assert_eq!(Vec::from_iter(all.iter().map(Rule::needs_person)), [true, false, true, false]);
+    assert!(["anybody", "role:", "group:a"].into_iter().all(|it| Rule::parse(it).is_none()));
+
+    let policy = clinic().policy;
+    assert_eq!(policy.relations(), ["trainer"].into());
+    assert_eq!(policy.purposes_by_consent(), ["research"].into());
+}
+
+#[test]
+fn a_release_needs_enough_of_its_group_who_consent() {
+    let mut model = clinic();
+    let (group, privacy) = (rules(&["role:player"]), Privacy::Exact);
+    let release = Release {
+        from: "sessions".into(),
+        group,
+        purpose: "research".into(),
+        min_people: 2,
+        privacy,
+    };
+    let covered = |model: &Model| {
+        let cleared = model.world().release(&release, &model.users, |_| Epsilon(0))?;
+        Ok(Vec::from_iter(cleared.people().keys().map(|id| id.0)))
+    };
+    model.consents.extend([0, 2, 3]);
+    assert_eq!(covered(&model), Err(Refusal::TooFewPeople));
+    model.consents.insert(1);
+    assert_eq!(covered(&model), Ok(vec![0, 1]));
+}
+
+#[test]
+fn a_rule_for_one_user_admits_no_other() {
+    let (model, board) = (clinic(), Tag::Compartment("board".into()));
+    assert!(as_user(&model, MEDIC).holds(&board) && !as_user(&model, TRAINER).holds(&board));
+}
+
+#[test]
+fn a_write_needs_a_rule_and_one_user() {
+    let model = clinic();
+    let write = |per, user| {
+        let app = journal(per, "care");
+        let admission = model.world().admit(&app, Some(&model.users[user]), None).unwrap();
+        Flow::new(&admission).write(&model.ceiling(admission.key(), &app), &app, sessions(0))
+    };
+    assert!(write(Per::User, MEDIC).is_ok());
+    assert_eq!(write(Per::User, TRAINER), Err(Refusal::NoWriteRule));
+    assert_eq!(write(Per::Class, MEDIC), Err(Refusal::NoWriteRule));
+}
+
+#[test]
+fn a_service_takes_only_the_categories_that_it_holds() {
+    let connect = |holds: &[&str]| {
+        let (mut model, app) = (clinic(), journal(Per::User, "care"));
+        model.policy.services.get_mut("db").unwrap().holds = set(holds);
+        let (now, mut flow) = (as_user(&model, MEDIC), flow(&model, &app, MEDIC, None));
+        flow.open_home(&now, &training(0)).and_then(|_| flow.connect(&now, &app, "db"))
+    };
+    assert!(connect(&["training"]).is_ok());
+    assert_eq!(connect(&["medical"]), Err(Refusal::WouldLeak));
+}
+
+#[test]
+fn nothing_is_known_of_nobody() {
+    let (model, id) = (clinic(), UserId(0));
+    assert!(!model.exists(UserId::UNKNOWN) && !NoFacts.exists(id) && !NoFacts.emergency(id, id));
+    assert!(!NoFacts.related(id, "trainer", id) && !NoFacts.consents(id, "research"));
+    assert!(Label::default().is_empty() && !training(0).is_empty());
 }

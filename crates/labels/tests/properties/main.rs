@@ -1,6 +1,8 @@
+mod clinic;
 mod examples;
 mod machine;
 mod model;
+mod reach;
 
 use std::collections::BTreeMap;
 

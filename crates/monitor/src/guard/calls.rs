@@ -39,7 +39,7 @@ pub struct Counts {
 }
 
 /// The calls of one instance to one app so far.
-#[derive(Debug)]
+#[derive(Debug, serde::Serialize, serde::Deserialize)]
 pub struct Traffic {
     pub app: String,
     pub calls: u64,
@@ -122,6 +122,14 @@ impl Guard {
         self.settle(step).await.and(callee)
     }
 
+    /// Whether it may call `app`, and that has `about`.
+    pub fn judges_paths_of(&self, app: &str) -> bool {
+        let has_about =
+            |now: &Now<'_>| now.current.site.served(app).is_some_and(|it| it.app.about.is_some());
+        self.with(|now, _| Ok(now.app.policy.calls.contains(app) && has_about(now)))
+            .unwrap_or(false)
+    }
+
     pub(crate) fn traffic(&self) -> Vec<Traffic> {
         let row = |(app, called): (&String, &Called)| {
             let [calls, sent, received] =
@@ -152,14 +160,13 @@ impl Guard {
     ) -> Result<Callee, Fault> {
         let name = &served.app.name;
         let (version, pool) = served
-            .loaded
-            .as_ref()
-            .map_err(|_| Fault::Unreachable(format!("app {name:?} cannot be started")))?;
+            .instances()
+            .ok_or_else(|| Fault::Unreachable(format!("app {name:?} cannot be started")))?;
         let mut callees = self.callees.lock();
         let called = callees.entry(name.clone()).or_default();
         let serves = |(lease, own): &(Arc<Lease<Guarded>>, Weak<Guarded>)| {
             own.as_ptr() == Arc::as_ptr(version)
-                && !lease.guard().ended.initialized()
+                && !lease.guard().has_ended()
                 && lease.state() != scheduler::State::Ending
         };
         let lease = match called.instance.take().filter(serves) {

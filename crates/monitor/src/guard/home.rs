@@ -21,6 +21,9 @@ impl Guard {
         loop {
             let (app, id) = (self.app.clone(), user.id);
             let home = self.blocking(move |store| Ok(store.home(&app, id)?)).await?;
+            if let Some(node) = home.node.as_ref().filter(|it| **it != self.monitor.name()) {
+                return Err(Fault::Unavailable(format!("it is on node {node:?}")));
+            }
             let opened = self.with(|now, state| {
                 Ok(state.flow.open_home(&now.ceiling, &home.label).map(|_| {
                     state.has_had_data = true;

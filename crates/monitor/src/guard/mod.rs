@@ -2,6 +2,7 @@
 //! checks it against today's policy, raises the label and puts it on record, as one step.
 
 mod audience;
+mod batch;
 mod calls;
 mod fault;
 mod fetch;
@@ -15,12 +16,14 @@ use std::collections::BTreeMap;
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, OnceLock};
 
+use cluster::Holding;
 use labels::{Admission, Ceiling, Flow, Key, Label, User};
 use parking_lot::Mutex;
 use scheduler::Id;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, SetOnce};
 
 pub(crate) use audience::Presence;
+pub(crate) use batch::Batch;
 pub use calls::{Callee, Counts, Traffic};
 pub use fault::Fault;
 pub use reads::{Place, Shelf};
@@ -31,7 +34,7 @@ pub use writes::Edit;
 use crate::{Current, Monitor};
 
 /// Connections to the instance API and to services that one instance may have open.
-const MAX_CONNECTIONS: usize = 256;
+pub const MAX_CONNECTIONS: usize = 256;
 const TURN_WAIT: std::time::Duration = std::time::Duration::from_secs(10);
 
 pub struct Guard {
@@ -40,6 +43,8 @@ pub struct Guard {
     pub(crate) app: Arc<str>,
     /// A spare has none, and is refused everything.
     claim: OnceLock<Claim>,
+    /// In a cluster, it keeps the key on this node until the instance is gone.
+    pub(crate) holding: Mutex<Option<Arc<Holding>>>,
     /// Whether it has taken a request.
     used: AtomicBool,
     /// It is refused everything, though it may run for a moment yet.
@@ -86,7 +91,7 @@ struct Now<'a> {
 }
 
 /// Whom an instance serves.
-#[derive(Default)]
+#[derive(Clone, Default, serde::Serialize, serde::Deserialize)]
 pub struct Whom {
     /// None for a visitor, a class or a spare.
     pub user: Option<String>,
@@ -96,8 +101,8 @@ pub struct Whom {
 
 impl Guard {
     pub(crate) fn new(monitor: Arc<Monitor>, id: Id, app: Arc<str>) -> Guard {
-        let (claim, used, ended, gone, connections, callees) = Default::default();
-        Guard { monitor, id, app, claim, used, ended, gone, connections, callees }
+        let (claim, holding, used, ended, gone, connections, callees) = Default::default();
+        Guard { monitor, id, app, claim, holding, used, ended, gone, connections, callees }
     }
 
     /// Whom it serves, and the names of its tags.
@@ -123,7 +128,8 @@ impl Guard {
     }
 
     /// Binds it to whom it was claimed for.
-    pub(crate) fn adopt(&self, admission: &Admission) {
+    pub(crate) fn adopt(&self, admission: &Admission, holding: &Option<Arc<Holding>>) {
+        self.holding.lock().clone_from(holding);
         let (lines, home, audience, looks) = Default::default();
         let state = State {
             flow: Flow::new(admission),
@@ -145,6 +151,10 @@ impl Guard {
 
     pub(crate) fn has_had_data(&self) -> bool {
         self.peek(|state| state.has_had_data).unwrap_or(false)
+    }
+
+    pub(crate) fn has_ended(&self) -> bool {
+        self.ended.initialized()
     }
 
     /// The instance that has called it, if one has.
@@ -200,6 +210,9 @@ impl Guard {
         let first = app(callers.first().map_or(&self.app, |(_, app)| app))?;
         let user = shared.key.user().and_then(|id| current.people.user(id));
         let scope = shared.key.scope(user).ok_or(Fault::Ended)?;
+        if !self.monitor.may_run(&current.site, scope.level()) {
+            return Err(Fault::Ended);
+        }
         let ceiling =
             Ceiling { world: current.world(), scope, purpose: first.policy.purpose.as_deref() };
         let now = Now { guard: self, current, ceiling, app: app(&self.app)?, user };

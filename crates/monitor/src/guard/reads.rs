@@ -18,14 +18,14 @@ const MAX_LOOKS: usize = 1024;
 const PEOPLE_AT_ONCE: usize = 1024;
 
 /// A collection, and a person in it, as an instance has named them.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub struct Place {
     pub collection: String,
     pub person: Option<String>,
 }
 
 /// What an app has declared of a collection.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, serde::Serialize, serde::Deserialize)]
 pub struct Shelf {
     /// Whether it has a folder per person.
     pub is_personal: bool,

@@ -1,10 +1,13 @@
 //! Connections to services, which last only while the label allows.
 
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use audit::Event;
 use config::{Config, Service};
 use labels::{Label, Tag};
+use parking_lot::Mutex;
+use rustix::net::{Shutdown, shutdown};
 use tokio::sync::SetOnce;
 
 use super::step::Act;
@@ -16,6 +19,7 @@ pub struct Line {
     pub(super) service: String,
     settings: Service,
     cut: SetOnce<()>,
+    socket: Mutex<Option<OwnedFd>>,
 }
 
 impl Line {
@@ -31,6 +35,18 @@ impl Line {
         self.cut.wait().await;
     }
 
+    /// For a connection that another process relays: the cut shuts it down, whatever that process
+    /// does. False if the cut has come already.
+    pub fn hold(&self, socket: OwnedFd) -> bool {
+        *self.socket.lock() = Some(socket);
+        !self.is_cut()
+    }
+
+    fn cut(&self) {
+        let _ = self.cut.set(());
+        self.socket.lock().take().map(|socket| shutdown(socket, Shutdown::Both));
+    }
+
     pub(super) fn is_current(&self, config: &Config) -> bool {
         config.services.get(&self.service) == Some(&self.settings)
     }
@@ -40,7 +56,7 @@ impl State {
     /// Also forgets those that are no longer in use.
     pub(super) fn cut_lines(&mut self, doomed: impl Fn(&Line) -> bool) {
         let over = |line: &mut Arc<Line>| doomed(line) || Arc::strong_count(line) == 1;
-        self.lines.extract_if(.., over).for_each(|line| _ = line.cut.set(()));
+        self.lines.extract_if(.., over).for_each(|line| line.cut());
     }
 }
 
@@ -65,6 +81,7 @@ impl Guard {
                     service: service.to_owned(),
                     settings: settings.clone(),
                     cut: SetOnce::new(),
+                    socket: Mutex::default(),
                 });
                 state.lines.push(line.clone());
                 (line, step)
@@ -72,5 +89,23 @@ impl Guard {
         };
         let (line, step) = self.decide(decide).await?;
         self.settle(step).await.map(|()| line)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+    use std::os::unix::net::UnixStream;
+
+    use super::*;
+
+    #[test]
+    fn a_cut_shuts_the_socket_and_no_other_is_taken() {
+        let (service, address, policy, cut, socket) = Default::default();
+        let line = Line { service, settings: Service { address, port: 1, policy }, cut, socket };
+        let (mut relayed, far) = UnixStream::pair().unwrap();
+        assert!(line.hold(relayed.try_clone().unwrap().into()));
+        line.cut();
+        assert!(relayed.write(b"late").is_err() && !line.hold(far.into()));
     }
 }

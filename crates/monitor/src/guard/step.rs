@@ -75,6 +75,9 @@ impl Guard {
         &self,
         decide: impl FnOnce(&Now<'_>, &mut State) -> Result<Result<T, Refused>, Fault>,
     ) -> Result<T, Fault> {
+        if !self.monitor.is_serving() && !Box::pin(self.monitor.until_serving()).await {
+            return Err(Fault::Ended);
+        }
         match self.with(decide)? {
             Ok(allowed) => Ok(allowed),
             Err((refusal, entries)) => {

@@ -4,6 +4,7 @@ use std::fs::File;
 use std::sync::Arc;
 
 use audit::Event;
+use labels::Label;
 use store::{Change, Content, Draft, Expect, Folder, Key, Meta, NewRecord};
 
 use super::step::Act;
@@ -110,21 +111,41 @@ impl Guard {
 
         let guard = self.clone();
         let commit = move |change: &mut Change<'_>| {
-            // It may have waited long for the database.
-            guard.with(|now, state| {
-                let folders = [&allowed.folder, &allowed.to];
-                Ok(folders.iter().try_for_each(|it| {
-                    state.flow.may_write(&now.ceiling, &now.app.policy, it.address()).map(drop)
-                })?)
-            })?;
-            change.log(step.entries);
-            Ok(apply(change, allowed, &key, edit)?)
+            let act = Act { event: Event::Write, action, target: &target };
+            if let Err(fault) = guard.judge_again(change, act, &allowed, &step.label) {
+                return Ok(Err(fault));
+            }
+            let done = change.attempt(|part| {
+                part.log(step.entries);
+                apply(part, allowed, &key, edit)
+            });
+            Ok(done?.map_err(Fault::from))
         };
-        let result = self.change(move |store| store.change(commit)).await;
+        let result = self.commit(Box::new(commit)).await;
         if let Err(Fault::Conflict(_)) = result {
             self.monitor.recorder.record(as_read).await?;
         }
         result
+    }
+
+    /// An edit may have waited long for the database. A refusal is put on record with the change.
+    fn judge_again(
+        &self,
+        change: &mut Change<'_>,
+        act: Act<'_>,
+        allowed: &Allowed,
+        label: &Label,
+    ) -> Result<(), Fault> {
+        self.with(|now, state| {
+            let judged = [&allowed.folder, &allowed.to].iter().try_for_each(|it| {
+                state.flow.may_write(&now.ceiling, &now.app.policy, it.address()).map(drop)
+            });
+            judged.map_err(|refusal| {
+                let (refusal, entries) = now.refused(act, label, refusal);
+                change.log(entries);
+                refusal.into()
+            })
+        })
     }
 }
 

@@ -1,13 +1,13 @@
 use audit::Actor;
-use axum::extract::rejection::JsonRejection;
-use axum::extract::{Path, State};
+use axum::extract::State;
 use axum::{Extension, Json};
-use config::{App, AppSpec, Program};
+use config::{App, AppSpec};
 use http::StatusCode;
 use monitor::{Error, Monitor, Site};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+use super::input::{At, Body};
 use super::{Fault, FaultBody, Shared, finish};
 
 /// An app.
@@ -15,7 +15,7 @@ use super::{Fault, FaultBody, Shared, finish};
 #[schema(as = App)]
 pub struct AppRow {
     pub name: String,
-    /// `command` or `unikernel`.
+    /// `command`, `image`, `unikernel` or `backends`.
     pub kind: String,
     pub per: String,
     pub host: String,
@@ -45,13 +45,9 @@ pub struct Reloaded {
 
 impl AppRow {
     pub fn new(app: &App, error: Option<&str>) -> AppRow {
-        let kind = match app.workload.program {
-            Program::Server(_) => "command",
-            Program::Unikernel(_) => "unikernel",
-        };
         AppRow {
             name: app.name.clone(),
-            kind: kind.to_owned(),
+            kind: app.kind().to_owned(),
             per: app.policy.per.as_str().to_owned(),
             host: app.route.host.clone(),
             path: format!("{}/", app.route.path),
@@ -70,7 +66,7 @@ impl AppRow {
 
 /// List the apps
 #[utoipa::path(get, path = "/api/v1/apps", operation_id = "list_apps", responses((status = OK, description = "All apps, by name", body = [AppRow])))]
-pub(super) async fn list(State(monitor): Shared) -> Json<Vec<AppRow>> {
+pub(crate) async fn list(State(monitor): Shared) -> Json<Vec<AppRow>> {
     let site = monitor.site();
     Json(site.apps().map(|(app, error)| AppRow::served(&site, app, error)).collect())
 }
@@ -85,7 +81,7 @@ pub(super) async fn list(State(monitor): Shared) -> Json<Vec<AppRow>> {
 )]
 pub(super) async fn show(
     State(monitor): Shared,
-    Path(name): Path<String>,
+    At(name): At<String>,
 ) -> Result<Json<AppRow>, Fault> {
     row(&monitor, &name)
 }
@@ -102,9 +98,8 @@ pub(super) async fn show(
 pub(super) async fn add(
     State(monitor): Shared,
     Extension(by): Extension<Actor>,
-    new: Result<Json<NewApp>, JsonRejection>,
+    Body(NewApp { name, settings }): Body<NewApp>,
 ) -> Result<(StatusCode, Json<AppRow>), Fault> {
-    let Json(NewApp { name, settings }) = new?;
     let spec = AppSpec::from_json(settings).map_err(|it| Error::from(it.within("apps", &name)))?;
     let (shared, copy) = (monitor.clone(), name.clone());
     finish(async move { shared.register(&copy, spec, &by).await }).await?;
@@ -123,7 +118,7 @@ pub(super) async fn add(
 pub(super) async fn remove(
     State(monitor): Shared,
     Extension(by): Extension<Actor>,
-    Path(name): Path<String>,
+    At(name): At<String>,
 ) -> Result<StatusCode, Fault> {
     finish(async move { monitor.unregister(&name, &by).await })
         .await
@@ -138,14 +133,14 @@ pub(super) async fn remove(
         (status = BAD_REQUEST, description = "It is wrong, and the old one stays", body = FaultBody),
     ),
 )]
-pub(super) async fn reload(
+pub(crate) async fn reload(
     State(monitor): Shared,
     Extension(by): Extension<Actor>,
 ) -> Result<Json<Reloaded>, Fault> {
     Ok(Json(Reloaded { warnings: finish(async move { monitor.reload(&by).await }).await? }))
 }
 
-fn row(monitor: &Monitor, name: &str) -> Result<Json<AppRow>, Fault> {
+pub(super) fn row(monitor: &Monitor, name: &str) -> Result<Json<AppRow>, Fault> {
     let site = monitor.site();
     let found = site.apps().find(|(app, _)| app.name == name);
     let (app, error) = found.ok_or_else(|| Error::not_registered(name, &site.config))?;

@@ -1,5 +1,4 @@
 use axum::Json;
-use axum::extract::rejection::JsonRejection;
 use axum::response::{IntoResponse, Response};
 use http::StatusCode;
 use monitor::{Error, FailureKind};
@@ -7,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 use web::Problem;
 
-/// A problem as the API gives it.
+/// A problem as the API gives it. Its answer has it among its extensions too, to make a page of.
 pub(crate) struct Fault(pub Problem);
 
 /// What failed, why, and what to do next.
@@ -17,11 +16,22 @@ pub struct FaultBody {
     pub error: String,
 }
 
+impl Fault {
+    pub fn new(status: StatusCode, text: impl Into<String>) -> Fault {
+        Fault(Problem::new(status, text))
+    }
+
+    pub fn wrong(text: impl ToString) -> Fault {
+        Fault::new(StatusCode::BAD_REQUEST, text.to_string())
+    }
+}
+
 impl IntoResponse for Fault {
     fn into_response(self) -> Response {
         let mut response =
             (self.0.status, Json(FaultBody { error: self.0.text.clone() })).into_response();
         self.0.add_headers(&mut response);
+        response.extensions_mut().insert(self.0);
         response
     }
 }
@@ -32,13 +42,9 @@ impl From<Problem> for Fault {
     }
 }
 
-impl From<JsonRejection> for Fault {
-    fn from(rejection: JsonRejection) -> Fault {
-        let status = match rejection.status() {
-            StatusCode::UNPROCESSABLE_ENTITY => StatusCode::BAD_REQUEST,
-            other => other,
-        };
-        Fault(Problem::new(status, rejection.body_text()))
+impl From<identity::Error> for Fault {
+    fn from(error: identity::Error) -> Fault {
+        Fault(error.into())
     }
 }
 

@@ -1,12 +1,12 @@
 use audit::Actor;
-use axum::extract::rejection::JsonRejection;
-use axum::extract::{Path, State};
+use axum::extract::State;
 use axum::{Extension, Json};
 use http::StatusCode;
 use monitor::InstanceInfo;
 use serde::{Deserialize, Serialize};
-use utoipa::ToSchema;
+use utoipa::{IntoParams, ToSchema};
 
+use super::input::{At, Body, Params};
 use super::{Fault, FaultBody, Shared};
 
 /// An instance.
@@ -23,7 +23,7 @@ pub struct InstanceRow {
     pub label: Vec<String>,
     /// Its first process, on the host. Null until it has one.
     pub pid: Option<u32>,
-    /// The name of the machine that it runs on.
+    /// The name of the node that it runs on, or else of the machine.
     pub node: String,
     /// The instance that has called it, whose label it shares.
     pub caller: Option<String>,
@@ -51,18 +51,17 @@ pub struct NewInstance {
     pub user: Option<String>,
 }
 
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub(crate) struct Stopping {
+    /// With `true`, it gets no further request, and first finishes those that it has.
+    pub drain: Option<bool>,
+}
+
 impl From<InstanceInfo> for InstanceRow {
     fn from(
-        InstanceInfo { id, app, state, user, label, pid, caller, calls }: InstanceInfo,
+        InstanceInfo { id, node, app, state, user, label, pid, caller, calls }: InstanceInfo,
     ) -> InstanceRow {
-        let state = match state {
-            monitor::State::Starting => "starting",
-            monitor::State::Spare => "spare",
-            monitor::State::Serving => "serving",
-            // Only an instance that ends the moment it has started is ever shown as ending.
-            monitor::State::Idle | monitor::State::Ending => "idle",
-        };
-        let node = rustix::system::uname().nodename().to_string_lossy().into_owned();
         let row = |it: monitor::Traffic| Calls {
             app: it.app,
             calls: it.calls,
@@ -74,7 +73,7 @@ impl From<InstanceInfo> for InstanceRow {
         InstanceRow {
             id: id.to_string(),
             app,
-            state: state.to_owned(),
+            state: state_name(state).to_owned(),
             user,
             label,
             pid,
@@ -90,8 +89,8 @@ impl From<InstanceInfo> for InstanceRow {
     get, path = "/api/v1/instances", operation_id = "list_instances",
     responses((status = OK, description = "Those that have not been told to end", body = [InstanceRow])),
 )]
-pub(super) async fn list(State(monitor): Shared) -> Json<Vec<InstanceRow>> {
-    Json(monitor.instances().into_iter().map(InstanceRow::from).collect())
+pub(crate) async fn list(State(monitor): Shared) -> Json<Vec<InstanceRow>> {
+    Json(monitor.instances(None).await.into_iter().map(InstanceRow::from).collect())
 }
 
 /// Show one instance
@@ -104,9 +103,9 @@ pub(super) async fn list(State(monitor): Shared) -> Json<Vec<InstanceRow>> {
 )]
 pub(super) async fn show(
     State(monitor): Shared,
-    Path(id): Path<String>,
+    At(id): At<String>,
 ) -> Result<Json<InstanceRow>, Fault> {
-    Ok(Json(monitor.instance(&id)?.into()))
+    Ok(Json(monitor.instance(&id).await?.into()))
 }
 
 /// Start an instance, and wait until it is ready
@@ -122,12 +121,11 @@ pub(super) async fn show(
         (status = GATEWAY_TIMEOUT, description = "It did not start in time", body = FaultBody),
     ),
 )]
-pub(super) async fn start(
+pub(crate) async fn start(
     State(monitor): Shared,
     Extension(by): Extension<Actor>,
-    new: Result<Json<NewInstance>, JsonRejection>,
+    Body(NewInstance { app, user }): Body<NewInstance>,
 ) -> Result<(StatusCode, Json<InstanceRow>), Fault> {
-    let Json(NewInstance { app, user }) = new?;
     Ok((
         StatusCode::CREATED,
         Json(monitor.start_instance(&app, user.as_deref(), &by).await?.into()),
@@ -136,17 +134,28 @@ pub(super) async fn start(
 
 /// Stop an instance, and wait until it is gone
 #[utoipa::path(
-    delete, path = "/api/v1/instances/{id}", operation_id = "stop_instance", params(("id" = String, Path)),
+    delete, path = "/api/v1/instances/{id}", operation_id = "stop_instance", params(("id" = String, Path), Stopping),
     responses(
         (status = NO_CONTENT, description = "It is gone"),
         (status = NOT_FOUND, description = "There is no such instance", body = FaultBody),
     ),
 )]
-pub(super) async fn stop(
+pub(crate) async fn stop(
     State(monitor): Shared,
     Extension(by): Extension<Actor>,
-    Path(id): Path<String>,
+    At(id): At<String>,
+    Params(Stopping { drain }): Params<Stopping>,
 ) -> Result<StatusCode, Fault> {
-    monitor.stop_instance(&id, &by).await?;
+    monitor.stop_instance(&id, drain == Some(true), &by).await?;
     Ok(StatusCode::NO_CONTENT)
+}
+
+pub(super) fn state_name(state: monitor::State) -> &'static str {
+    match state {
+        monitor::State::Starting => "starting",
+        monitor::State::Spare => "spare",
+        monitor::State::Serving => "serving",
+        // Only an instance that ends the moment it has started is ever shown as ending.
+        monitor::State::Idle | monitor::State::Ending => "idle",
+    }
 }

@@ -1,35 +1,125 @@
-use std::sync::Arc;
+//! The caller, her apps and her instances.
 
-use axum::extract::State;
-use axum::{Extension, Json};
-use identity::Identity;
+use axum::Json;
+use http::StatusCode;
+use labels::Per;
 use serde::Serialize;
 use utoipa::ToSchema;
 
-use super::Shared;
+use super::input::At;
+use super::instances::state_name;
+use super::{Fault, FaultBody};
+use crate::caller::Caller;
 
 /// The caller.
 #[derive(Serialize, ToSchema)]
-pub(super) struct Me {
-    name: String,
-    level: String,
-    roles: Vec<String>,
+pub(crate) struct Me {
+    pub name: String,
+    pub level: String,
+    pub roles: Vec<String>,
     /// The apps that she may use.
-    apps: Vec<String>,
+    pub apps: Vec<String>,
+}
+
+/// An app that the caller may open.
+#[derive(Serialize, ToSchema)]
+pub(crate) struct MyApp {
+    pub name: String,
+    pub url: String,
+    /// `command`, `image`, `unikernel` or `backends`.
+    pub kind: &'static str,
+    pub per: &'static str,
+    /// In words: with whom she shares it, and what confines it.
+    pub isolation: String,
+    pub purpose: Option<String>,
+}
+
+/// An instance that serves the caller and nobody else.
+#[derive(Serialize, ToSchema)]
+pub(crate) struct MyInstance {
+    pub id: String,
+    pub app: String,
+    /// `starting`, `serving` or `idle`.
+    pub state: &'static str,
+    pub label: Vec<String>,
 }
 
 /// Show who the caller is
 #[utoipa::path(get, path = "/api/v1/me", operation_id = "show_me", responses((status = OK, description = "The caller", body = Me)))]
-pub(super) async fn show(
-    State(monitor): Shared,
-    Extension(identity): Extension<Arc<Identity>>,
-) -> Json<Me> {
-    let (site, user) = (monitor.site(), &identity.user);
-    let apps = site.apps().filter(|(app, _)| monitor.admits(app, user));
+pub(crate) async fn show(caller: Caller) -> Json<Me> {
+    let (site, user) = (caller.monitor.site(), caller.user());
+    let apps = site.apps().filter(|(app, _)| caller.monitor.admits(app, user));
     Json(Me {
         name: user.name.clone(),
         level: site.config.policy.effective_level(user.level.as_deref()).to_owned(),
         roles: user.roles.iter().cloned().collect(),
         apps: apps.map(|(app, _)| app.name.clone()).collect(),
     })
+}
+
+/// List the apps that the caller may open, and how each is isolated
+#[utoipa::path(get, path = "/api/v1/me/apps", operation_id = "list_my_apps", responses((status = OK, description = "By name", body = [MyApp])))]
+pub(crate) async fn apps(caller: Caller) -> Json<Vec<MyApp>> {
+    let site = caller.monitor.site();
+    let opens =
+        |app: &&config::App| app.route.tcp.is_none() && caller.monitor.admits(app, caller.user());
+    let row = |app: &config::App| {
+        let shared = match app.policy.per {
+            Per::Request => "A new instance for each request",
+            Per::User => "An instance of your own",
+            Per::Person => "An instance of your own for each person",
+            Per::Class => "Shared with all who have the same rights as you",
+        };
+        let isolation = match app.kind() {
+            "backends" => {
+                "Shared with all of your level, on a server that ppce does not confine".to_owned()
+            }
+            _ if site.is_vm(&app.name) => format!("{shared}, in a virtual machine"),
+            "unikernel" => format!("{shared}, in a confined unikernel"),
+            _ => format!("{shared}, in a sandbox"),
+        };
+        MyApp {
+            name: app.name.clone(),
+            url: caller.place.url(&app.route.host, &format!("{}/", app.route.path)),
+            kind: app.kind(),
+            per: app.policy.per.as_str(),
+            isolation,
+            purpose: app.policy.purpose.clone(),
+        }
+    };
+    Json(site.apps().map(|(app, _)| app).filter(opens).map(row).collect())
+}
+
+/// List the caller's own instances
+#[utoipa::path(get, path = "/api/v1/me/instances", operation_id = "list_my_instances", responses((status = OK, description = "A class's are not among them", body = [MyInstance])))]
+pub(crate) async fn instances(caller: Caller) -> Json<Vec<MyInstance>> {
+    let hers = caller.monitor.instances(Some(caller.user().id)).await.into_iter();
+    Json(
+        hers.map(|it| MyInstance {
+            id: it.id.to_string(),
+            app: it.app,
+            state: state_name(it.state),
+            label: it.label,
+        })
+        .collect(),
+    )
+}
+
+/// Stop one of the caller's own instances
+#[utoipa::path(
+    delete, path = "/api/v1/me/instances/{id}", operation_id = "stop_my_instance", params(("id" = String, Path)),
+    responses(
+        (status = NO_CONTENT, description = "It is gone"),
+        (status = NOT_FOUND, description = "She has no such instance", body = FaultBody),
+    ),
+)]
+pub(crate) async fn stop(caller: Caller, At(id): At<String>) -> Result<StatusCode, Fault> {
+    if !instances(caller.clone()).await.iter().any(|it| it.id == id) {
+        return Err(Fault::new(
+            StatusCode::NOT_FOUND,
+            "You have no such instance. It may have ended by itself.",
+        ));
+    }
+    caller.monitor.stop_instance(&id, false, &caller.actor()).await?;
+    Ok(StatusCode::NO_CONTENT)
 }

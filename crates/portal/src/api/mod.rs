@@ -1,10 +1,23 @@
-//! `/api/v1`: the same routes for an admin over HTTP, and for the operator over the control socket.
+//! `/api/v1`: the same routes for a user over HTTP, and for the operator over the control socket.
+//! The pages call these handlers too, so they can do nothing that a program cannot.
 
-mod apps;
+pub(crate) mod activity;
+pub(crate) mod apps;
+pub(crate) mod backends;
+pub(crate) mod credentials;
+mod download;
 mod fault;
-mod instances;
-mod me;
-mod rights;
+pub(crate) mod input;
+pub(crate) mod instances;
+pub(crate) mod log;
+pub(crate) mod me;
+pub(crate) mod nodes;
+pub(crate) mod policy;
+pub(crate) mod releases;
+pub(crate) mod rights;
+pub(crate) mod search;
+pub(crate) mod trail;
+pub(crate) mod users;
 
 use std::sync::Arc;
 
@@ -12,11 +25,10 @@ use audit::Actor;
 use axum::extract::{Path, Request, State};
 use axum::middleware::{self, Next};
 use axum::response::Response;
-use axum::routing::{get, post};
+use axum::routing::{delete, get, post, put};
 use axum::{Extension, Json, Router};
 use http::header::CACHE_CONTROL;
 use http::{HeaderValue, StatusCode};
-use identity::Identity;
 use monitor::{Denied, Monitor};
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
 use utoipa::{Modify, OpenApi};
@@ -26,27 +38,38 @@ pub use apps::{AppRow, NewApp, Reloaded};
 pub(crate) use fault::Fault;
 pub use fault::FaultBody;
 pub use instances::{InstanceRow, NewInstance};
+pub use nodes::{Drained, NodeRow};
 
-use crate::caller::caller;
+use crate::caller::{ADMIN, AUDITOR, Caller, caller};
 
 /// On the control socket, it says whose account a command runs under.
 pub const OPERATOR: &str = "x-ppce-operator";
 
-type Shared = State<Arc<Monitor>>;
+pub(crate) type Shared = State<Arc<Monitor>>;
 
 #[derive(OpenApi)]
 #[openapi(
     info(
         title = "ppce",
         version = "1",
-        description = "Manages apps and instances. All that is not under /api/v1/me needs the role admin. \
+        description = "What is under /api/v1/me is each user's own. /api/v1/audit needs the role auditor, and the rest the role admin. \
                        Each route answers 401 without a valid credential, and 403 without the role.",
         license(name = "Apache-2.0", identifier = "Apache-2.0"),
     ),
     paths(
-        me::show, rights::trail, rights::emergency,
+        me::show, me::apps, me::instances, me::stop,
+        credentials::sessions, credentials::end_session, credentials::change_password,
+        credentials::tokens, credentials::create_token, credentials::revoke_token,
+        trail::list, trail::export, rights::access, rights::data,
+        rights::consents, rights::give, rights::withdraw, rights::emergencies, rights::emergency,
         apps::list, apps::add, apps::show, apps::remove, apps::reload,
-        instances::list, instances::start, instances::show, instances::stop,
+        backends::list, backends::register, backends::drain,
+        instances::list, instances::start, instances::show, instances::stop, activity::list,
+        nodes::list, nodes::drain, nodes::resume,
+        users::list, users::add, users::show, users::change, users::remove,
+        users::relations, users::relate, users::unrelate,
+        policy::show, policy::explain, releases::list,
+        log::search, log::export, log::head, log::verify,
     ),
     modifiers(&Bearer),
     security(("token" = [])),
@@ -63,25 +86,64 @@ impl Modify for Bearer {
 }
 
 pub(crate) fn for_users(monitor: &Arc<Monitor>) -> Router<Arc<Monitor>> {
-    management()
-        .route_layer(middleware::from_fn(admins_only))
+    let managing = management()
+        .route("/api/v1/apps/{name}/backends", get(backends::list))
+        .route(
+            "/api/v1/apps/{name}/backends/{address}",
+            put(backends::register).delete(backends::drain),
+        )
+        .route("/api/v1/activity", get(activity::list))
+        .route("/api/v1/users", get(users::list).post(users::add))
+        .route("/api/v1/users/{name}", get(users::show).patch(users::change).delete(users::remove))
+        .route("/api/v1/users/{name}/relations", get(users::relations))
+        .route(
+            "/api/v1/users/{name}/relations/{relation}/{person}",
+            put(users::relate).delete(users::unrelate),
+        )
+        .route("/api/v1/policy", get(policy::show))
+        .route("/api/v1/explain", get(policy::explain))
+        .route("/api/v1/releases", get(releases::list));
+    let auditing = Router::new()
+        .route("/api/v1/audit", get(log::search))
+        .route("/api/v1/audit/export", get(log::export))
+        .route("/api/v1/audit/head", get(log::head))
+        .route("/api/v1/audit/verify", post(log::verify));
+    Router::new()
         .route("/api/v1/me", get(me::show))
-        .route("/api/v1/me/trail", get(rights::trail))
-        .route("/api/v1/me/emergencies", post(rights::emergency))
+        .route("/api/v1/me/apps", get(me::apps))
+        .route("/api/v1/me/instances", get(me::instances))
+        .route("/api/v1/me/instances/{id}", delete(me::stop))
+        .route("/api/v1/me/sessions", get(credentials::sessions))
+        .route("/api/v1/me/sessions/{id}", delete(credentials::end_session))
+        .route("/api/v1/me/tokens", get(credentials::tokens).post(credentials::create_token))
+        .route("/api/v1/me/tokens/{id}", delete(credentials::revoke_token))
+        .route("/api/v1/me/password", put(credentials::change_password))
+        .route("/api/v1/me/trail", get(trail::list))
+        .route("/api/v1/me/trail/export", get(trail::export))
+        .route("/api/v1/me/access", get(rights::access))
+        .route("/api/v1/me/data", get(rights::data))
+        .route("/api/v1/me/consents", get(rights::consents))
+        .route("/api/v1/me/consents/{purpose}", put(rights::give).delete(rights::withdraw))
+        .route("/api/v1/me/emergencies", get(rights::emergencies).post(rights::emergency))
+        .merge(only_for(ADMIN, managing))
+        .merge(only_for(AUDITOR, auditing))
+        .method_not_allowed_fallback(async || {
+            Fault::new(StatusCode::METHOD_NOT_ALLOWED, "This route does not take that method.")
+        })
         .route_layer(middleware::from_fn_with_state(monitor.clone(), identify))
         .route("/api/v1/openapi.json", get(async || Json(Document::openapi())))
 }
 
 /// The routes under `/control` are between one version's command line and its server only.
 pub(crate) fn for_operator() -> Router<Arc<Monitor>> {
-    let sync = async |State(monitor): Shared| monitor.sync().await.map_err(Fault::from);
+    let sync = async |State(monitor): Shared| monitor.sync().await.map(Json).map_err(Fault::from);
     // Output carries its instance's label, and the role admin gives no clearance.
     let output =
         async |State(monitor): Shared, Extension(by): Extension<Actor>, Path(id): Path<String>| {
             monitor.output(&id, &by).await.map_err(Fault::from)
         };
     let forget = async |State(monitor): Shared, Path(id): Path<i64>| {
-        monitor.forget(labels::UserId(id)).await
+        monitor.forget(labels::UserId(id)).await.map_err(Fault::from)
     };
     let name_operator = async |mut request: Request| {
         let name =
@@ -104,34 +166,35 @@ fn management() -> Router<Arc<Monitor>> {
         .route("/api/v1/reload", post(apps::reload))
         .route("/api/v1/instances", get(instances::list).post(instances::start))
         .route("/api/v1/instances/{id}", get(instances::show).delete(instances::stop))
-        .method_not_allowed_fallback(async || {
-            Fault(Problem::new(
-                StatusCode::METHOD_NOT_ALLOWED,
-                "This route does not take that method.",
-            ))
-        })
+        .route("/api/v1/nodes", get(nodes::list))
+        .route("/api/v1/nodes/{name}/drain", put(nodes::drain).delete(nodes::resume))
 }
 
 async fn identify(State(monitor): Shared, request: Request, next: Next) -> Result<Response, Fault> {
     let (mut head, body) = request.into_parts();
     let unknown = || Problem::from(Denied::SignInNeeded);
     let place: &Place = head.extensions.get().ok_or_else(unknown)?;
-    let identity = caller(&monitor, &head, place).await?.ok_or_else(unknown)?;
-    head.extensions.insert(Actor::User(identity.user.clone()));
-    head.extensions.insert(identity);
+    caller(&monitor, &head, place).await?.ok_or_else(unknown)?.attach(&mut head);
     let mut response = next.run(Request::from_parts(head, body)).await;
     response.headers_mut().insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
     Ok(response)
 }
 
-async fn admins_only(request: Request, next: Next) -> Result<Response, Fault> {
-    let identity = request.extensions().get::<Arc<Identity>>();
-    if !identity.is_some_and(|identity| identity.user.roles.contains("admin")) {
-        return Err(
-            Problem::new(StatusCode::FORBIDDEN, "Managing needs the role \"admin\".").into()
-        );
-    }
-    Ok(next.run(request).await)
+/// It goes within the layer that identifies the caller.
+pub(crate) fn only_for(role: &'static str, routes: Router<Arc<Monitor>>) -> Router<Arc<Monitor>> {
+    routes.route_layer(middleware::from_fn(
+        move |caller: Caller, request: Request, next: Next| async move {
+            match caller.has_role(role) {
+                true => Ok(next.run(request).await),
+                false => Err(Fault::new(
+                    StatusCode::FORBIDDEN,
+                    format!(
+                        "This needs the role {role:?}. Ask the operator if you should have it."
+                    ),
+                )),
+            }
+        },
+    ))
 }
 
 /// Carries a change through even if its caller hangs up meanwhile.

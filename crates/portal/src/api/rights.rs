@@ -1,111 +1,188 @@
-//! A person's trail, and emergency access.
+//! A person's say over her data, and emergency access to another's.
 
-use std::sync::Arc;
-use std::time::{Duration, SystemTime};
-
-use audit::{Event, Row};
-use axum::extract::rejection::{JsonRejection, QueryRejection};
-use axum::extract::{Query, State};
-use axum::{Extension, Json};
+use axum::Json;
+use axum::response::Response;
 use http::StatusCode;
-use identity::Identity;
+use labels::{Ceiling, Rule, Scope, World};
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
-use web::Problem;
 
-use super::{Fault, FaultBody, Shared, finish};
+use super::download::Download;
+use super::input::{At, Body, Params, limit};
+use super::{Fault, FaultBody, finish};
+use crate::caller::Caller;
 
-const PAGE: usize = 1000;
-const MAX_PAGE: usize = 10_000;
-
-/// Something that was done with the caller's data, or tried. It holds no text that an app chose.
+/// Who could read the caller's data now. It comes from the rules, whether or not she has such data.
 #[derive(Serialize, ToSchema)]
-pub(super) struct TrailEntry {
-    /// Its place in the audit log.
-    seq: u64,
-    /// RFC 3339.
-    time: String,
-    /// Such as `read`, `write`, `refused`, `release` or `emergency`.
-    event: String,
-    /// What kind of read, write or change it was.
-    action: String,
-    /// Null for an operator, a schedule, or a class's instance as a whole.
-    user: Option<String>,
-    /// Whether it was done at the command line.
-    operator: bool,
-    app: Option<String>,
-    /// Those of its tags that are not about somebody else.
-    tags: Vec<String>,
-    purpose: Option<String>,
-    /// Whether only an emergency allowed it.
-    emergency: bool,
-    /// What the user gave as her reason for an emergency.
-    reason: Option<String>,
+pub(crate) struct Access {
+    /// By the users' names.
+    pub readers: Vec<Reader>,
+    /// The name to go on after. Null at the end.
+    pub after: Option<String>,
+    /// The rules by which somebody could open her data in an emergency.
+    pub emergency: Vec<String>,
+    /// The releases that would use her records.
+    pub releases: Vec<String>,
+    /// The services outside ppce that are trusted with personal data.
+    pub services: Vec<String>,
+}
+
+/// One user's way to one category of data.
+#[derive(Serialize, ToSchema)]
+pub(crate) struct Reader {
+    pub user: String,
+    pub category: String,
+    pub rule: String,
+    /// Whether it is an emergency that she has open.
+    pub emergency: bool,
+    /// Null if the category is open to any purpose.
+    pub purposes: Option<Vec<String>>,
+    pub collections: Vec<String>,
+    pub apps: Vec<String>,
 }
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
-pub(super) struct Page {
-    /// Only entries with a lower `seq`.
-    before: Option<u64>,
-    /// From 1 to 10,000. The default is 1,000.
-    limit: Option<usize>,
+pub(crate) struct ByName {
+    /// Only users whose names come after this.
+    pub after: Option<String>,
+    /// How many users, from 1 to 10,000. The default is 1,000.
+    pub limit: Option<usize>,
+}
+
+/// A purpose that needs the caller's consent.
+#[derive(Serialize, ToSchema)]
+pub(crate) struct Consent {
+    pub purpose: String,
+    pub given: bool,
+    /// Those that it opens.
+    pub categories: Vec<String>,
 }
 
 /// An emergency to declare.
-#[derive(Deserialize, ToSchema)]
+#[derive(Clone, Default, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
-pub(super) struct NewEmergency {
-    person: String,
+pub(crate) struct NewEmergency {
+    pub person: String,
     /// The person will see it.
-    reason: String,
+    pub reason: String,
 }
 
 #[derive(Serialize, ToSchema)]
-pub(super) struct Emergency {
-    person: String,
+pub(crate) struct Emergency {
+    pub person: String,
     /// RFC 3339.
-    expires: String,
+    pub expires: String,
 }
 
-/// List who has read the caller's data
+/// List who could read the caller's data now, and by which rule
+#[utoipa::path(get, path = "/api/v1/me/access", operation_id = "show_access", params(ByName), responses((status = OK, description = "The readers", body = Access)))]
+pub(crate) async fn access(
+    caller: Caller,
+    Params(page): Params<ByName>,
+) -> Result<Json<Access>, Fault> {
+    let (readers, after) =
+        caller.monitor.readers(caller.user().id, page.after, limit(page.limit)?).await?;
+    let reader =
+        |monitor::Reader { user, category, rule, emergency, purposes, collections, apps }| Reader {
+            user,
+            category,
+            rule,
+            emergency,
+            purposes,
+            collections,
+            apps,
+        };
+    Ok(Json(caller.monitor.look(|config, facts| {
+        let world = World { policy: &config.policy, facts };
+        let releases =
+            config.releases.values().filter(|it| world.covers(&it.policy, caller.user()));
+        let services = config.policy.services.iter().filter(|(_, it)| !it.holds.is_empty());
+        Access {
+            readers: readers.into_iter().map(reader).collect(),
+            after,
+            emergency: config.policy.emergency.iter().map(Rule::to_string).collect(),
+            releases: releases.map(|it| it.name.clone()).collect(),
+            services: services.map(|(name, _)| name.clone()).collect(),
+        }
+    })))
+}
+
+/// List the purposes that need the caller's consent
+#[utoipa::path(get, path = "/api/v1/me/consents", operation_id = "list_consents", responses((status = OK, description = "By purpose", body = [Consent])))]
+pub(crate) async fn consents(caller: Caller) -> Json<Vec<Consent>> {
+    Json(caller.monitor.look(|config, people| {
+        let given =
+            people.person(caller.user().id).map(|it| it.consents.clone()).unwrap_or_default();
+        // One that was given under an earlier policy can still be withdrawn.
+        let mut purposes = config.policy.purposes_by_consent();
+        purposes.extend(given.iter().map(String::as_str));
+        let consent = |purpose: &str| {
+            let asks = |it: &labels::Category| {
+                it.purposes.as_ref().and_then(|all| all.get(purpose))
+                    == Some(&labels::Basis::Consent)
+            };
+            let categories = config
+                .policy
+                .categories
+                .iter()
+                .filter(|(_, it)| asks(it))
+                .map(|(name, _)| name.clone());
+            Consent {
+                purpose: purpose.to_owned(),
+                given: given.contains(purpose),
+                categories: categories.collect(),
+            }
+        };
+        purposes.into_iter().map(consent).collect()
+    }))
+}
+
+/// Give consent for a purpose
 #[utoipa::path(
-    get, path = "/api/v1/me/trail", operation_id = "show_trail", params(Page),
+    put, path = "/api/v1/me/consents/{purpose}", operation_id = "give_consent", params(("purpose" = String, Path)),
     responses(
-        (status = OK, description = "Newest first", body = [TrailEntry]),
-        (status = BAD_REQUEST, description = "A parameter is wrong", body = FaultBody),
+        (status = NO_CONTENT, description = "It is in force"),
+        (status = NOT_FOUND, description = "Nothing needs consent for it", body = FaultBody),
     ),
 )]
-pub(super) async fn trail(
-    State(monitor): Shared,
-    Extension(identity): Extension<Arc<Identity>>,
-    page: Result<Query<Page>, QueryRejection>,
-) -> Result<Json<Vec<TrailEntry>>, Fault> {
-    let wrong = || {
-        Problem::new(
-            StatusCode::BAD_REQUEST,
-            "`before` is a number, and `limit` one from 1 to 10000.",
-        )
-    };
-    let Query(Page { before, limit }) = page.map_err(|_| wrong())?;
-    let limit =
-        Some(limit.unwrap_or(PAGE)).filter(|it| (1..=MAX_PAGE).contains(it)).ok_or_else(wrong)?;
-    let hers =
-        |tag: &String| tag.split_once(':').is_none_or(|(_, name)| name == identity.user.name);
-    let show = |Row { seq, entry }| TrailEntry {
-        seq,
-        time: entry.time,
-        event: entry.event.name(),
-        action: entry.action,
-        user: entry.user,
-        operator: entry.operator.is_some(),
-        app: entry.app,
-        tags: entry.tags.into_iter().filter(hers).collect(),
-        purpose: entry.purpose,
-        emergency: entry.emergency,
-        reason: entry.reason.filter(|_| entry.event == Event::Emergency),
-    };
-    Ok(Json(monitor.trail(identity.user.id, before, limit).await?.into_iter().map(show).collect()))
+pub(crate) async fn give(caller: Caller, At(purpose): At<String>) -> Result<StatusCode, Fault> {
+    set_consent(caller, purpose, true).await
+}
+
+/// Withdraw consent, which ends the instances that rest on it
+#[utoipa::path(
+    delete, path = "/api/v1/me/consents/{purpose}", operation_id = "withdraw_consent", params(("purpose" = String, Path)),
+    responses(
+        (status = NO_CONTENT, description = "It is withdrawn"),
+        (status = NOT_FOUND, description = "Nothing needs consent for it", body = FaultBody),
+    ),
+)]
+pub(crate) async fn withdraw(caller: Caller, At(purpose): At<String>) -> Result<StatusCode, Fault> {
+    set_consent(caller, purpose, false).await
+}
+
+/// Download the caller's own records, as far as she is cleared for them
+#[utoipa::path(
+    get, path = "/api/v1/me/data", operation_id = "export_data",
+    responses((status = OK, description = "A record on each line", content_type = "application/jsonl", body = String)),
+)]
+pub(super) async fn data(caller: Caller) -> Result<Response, Fault> {
+    Download::begin(&caller)?.send("data.jsonl", caller.monitor.copy_own(caller.user()).await?)
+}
+
+/// List the emergencies that the caller has open
+#[utoipa::path(get, path = "/api/v1/me/emergencies", operation_id = "list_emergencies", responses((status = OK, description = "Those that last", body = [Emergency])))]
+pub(crate) async fn emergencies(caller: Caller) -> Json<Vec<Emergency>> {
+    Json(caller.monitor.look(|_, people| {
+        let all = people.person(caller.user().id).into_iter().flat_map(|it| &it.emergencies);
+        let open = all.filter(|(_, until)| **until > store::now_ms());
+        open.map(|(person, until)| Emergency {
+            person: people.name_of(*person),
+            expires: store::time(until / 1000),
+        })
+        .collect()
+    }))
 }
 
 /// Open one person's data to the caller for a short time
@@ -117,17 +194,47 @@ pub(super) async fn trail(
         (status = FORBIDDEN, description = "The policy does not allow it, or there is no such person", body = FaultBody),
     ),
 )]
-pub(super) async fn emergency(
-    State(monitor): Shared,
-    Extension(identity): Extension<Arc<Identity>>,
-    new: Result<Json<NewEmergency>, JsonRejection>,
+pub(crate) async fn emergency(
+    caller: Caller,
+    Body(NewEmergency { person, reason }): Body<NewEmergency>,
 ) -> Result<(StatusCode, Json<Emergency>), Fault> {
-    let Json(NewEmergency { person, reason }) = new?;
     let name = person.clone();
     let until =
-        finish(async move { monitor.open_emergency(&identity.user, &name, &reason).await }).await?;
-    let expires = humantime::format_rfc3339_seconds(
-        SystemTime::UNIX_EPOCH + Duration::from_millis(until.unsigned_abs()),
-    );
-    Ok((StatusCode::CREATED, Json(Emergency { person, expires: expires.to_string() })))
+        finish(async move { caller.monitor.open_emergency(caller.user(), &name, &reason).await })
+            .await?;
+    Ok((StatusCode::CREATED, Json(Emergency { person, expires: store::time(until / 1000) })))
+}
+
+/// Whether there is anybody whose data she could open in an emergency.
+pub(crate) fn has_emergency_rights(caller: &Caller) -> bool {
+    caller.monitor.look(|config, facts| {
+        let own = Ceiling {
+            world: World { policy: &config.policy, facts },
+            scope: Scope::User(caller.user()),
+            purpose: None,
+        };
+        let related = facts.person(caller.user().id).into_iter().flat_map(|it| it.relations.keys());
+        related.chain([&caller.user().id]).any(|person| own.may_declare_emergency(*person))
+    })
+}
+
+async fn set_consent(caller: Caller, purpose: String, given: bool) -> Result<StatusCode, Fault> {
+    if !consents(caller.clone())
+        .await
+        .iter()
+        .any(|it| it.purpose == purpose && (!given || !it.categories.is_empty()))
+    {
+        return Err(Fault::new(
+            StatusCode::NOT_FOUND,
+            format!("Nothing needs your consent for {purpose:?}."),
+        ));
+    }
+    let user = caller.user().clone();
+    let change = move |accounts: &identity::Accounts, _: &config::Config| {
+        Ok(accounts.store.change(|change| {
+            accounts.set_consent_within(change, (user.id, &user.name), &purpose, given)
+        })?)
+    };
+    caller.monitor.amend(caller.actor(), change).await?;
+    Ok(StatusCode::NO_CONTENT)
 }

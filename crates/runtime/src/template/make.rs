@@ -81,7 +81,8 @@ impl Maker<'_> {
             let frozen =
                 self.bounded(sandbox_of(original)?.freeze(self.server.needs_hooks())).await;
             let frozen = frozen.map_err(prefix("it cannot be cloned: "))?;
-            best = match Template::load(TEMPLATE, &self.recipe.host.ids, frozen).await {
+            best = match Template::load(TEMPLATE, &self.server.ids(&self.recipe.host), frozen).await
+            {
                 Ok(template) => {
                     let new = self.try_out(template).await?;
                     Ok(best.ok().filter(|old| old.cost() < new.cost()).unwrap_or(new))
@@ -123,7 +124,7 @@ impl Maker<'_> {
         who: &str,
         work: impl AsyncFnOnce(&Machine) -> Result<T, Error>,
     ) -> Result<T, Error> {
-        let machine = Machine::new(self.recipe.clone(), Body::Server(running));
+        let machine = Machine::new(self.recipe.clone(), Body::Server(running), false);
         let failed = |why: String| Error::new(format!("{who}{why}{}", machine.diagnosis()));
         let work = async {
             let late = format!("it was not ready within its `start_timeout` of {:?}", self.limit);

@@ -164,7 +164,7 @@ impl App {
                 format!("run {}", name(|it| &it.program)),
                 Some(match cause.kind() {
                     io::ErrorKind::NotFound => {
-                        "its interpreter or loader is not in the sandbox; add it to `mounts`"
+                        "its interpreter or loader is not in the sandbox; add it to `mounts`, or to the image"
                     }
                     io::ErrorKind::PermissionDenied => unreadable,
                     _ => "it must be a program for this machine, or a script with a #! line",

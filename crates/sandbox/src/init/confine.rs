@@ -79,11 +79,11 @@ pub(super) struct Rules(RulesetCreated);
 
 impl Rules {
     /// For a root that has been assembled and not yet entered.
-    pub fn new() -> Result<Rules, Error> {
+    pub fn new(writable: bool) -> Result<Rules, Error> {
         let handled = Ruleset::default().handle_access(AccessFs::from_all(LANDLOCK));
         let created = handled.and_then(|it| it.scope(Scope::from_all(LANDLOCK))?.create());
         Rules(created.map_err(landlock_failed)?)
-            .allow("/", AccessFs::from_read(LANDLOCK))?
+            .allow("/", if writable { own() } else { AccessFs::from_read(LANDLOCK) })?
             .allow("/dev", make_bitflags!(AccessFs::{WriteFile | Truncate | IoctlDev}))?
             .allow("/dev/shm", own())?
             .allow("/tmp", own())?

@@ -59,7 +59,7 @@ impl Files {
             let (fd, Ids { uid, gid, .. }) = (device.as_raw_fd(), ids);
             let options =
                 CString::new(format!("fd={fd},rootmode=40000,user_id={uid},group_id={gid}"))?;
-            std::fs::create_dir(inside(DATA))?;
+            std::fs::create_dir_all(inside(DATA))?;
             mount("ppce", inside(DATA), "fuse", MountFlags::NOSUID | MountFlags::NODEV, &*options)?;
             let (access, kind) =
                 (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED | MapFlags::NORESERVE);

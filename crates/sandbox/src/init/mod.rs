@@ -65,7 +65,7 @@ fn live(child: &mut Child<'_>) -> Result<Exit, Error> {
     child.await_ids()?;
     spread::release(app.pid);
     let mut root = Root::assemble(&prepare, child.ids)?;
-    let mut rules = Rules::new()?;
+    let mut rules = Rules::new(root.writable)?;
     let output = standard_streams(child.ids).context("set up its output")?;
     app.await_cgroup()?;
     let dials = child.dials()?;

@@ -13,7 +13,7 @@ use rustix::mount::{MountFlags, UnmountFlags, mount, mount_bind, mount_remount, 
 
 use crate::protocol::Prepare;
 use crate::view::{Action, EMPTY, Layer, Step};
-use crate::{Context, Error, HOME, Ids, Run};
+use crate::{Context, Error, HOME, Ids, ImageRoot, Run};
 
 const DEVICES: [&str; 6] = ["null", "zero", "full", "random", "urandom", "tty"];
 const INERT: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
@@ -23,6 +23,7 @@ const MAX_TERMINALS: u32 = 64;
 pub(super) struct Root {
     /// Numbers the entries of the stage that steps have made.
     made: usize,
+    pub writable: bool,
 }
 
 impl Root {
@@ -32,16 +33,20 @@ impl Root {
             mount("tmpfs", &prepare.stage, "tmpfs", INERT, c"mode=755,size=1g,nr_inodes=1m")?;
             std::env::set_current_dir(&prepare.stage)?;
             fs::create_dir("root")?;
-            mount_bind("root", "root")?;
+            prepare
+                .image
+                .as_ref()
+                .map_or_else(|| Ok(mount_bind("root", "root")?), |it| image(it, ids))?;
             fs::create_dir_all(inside(EMPTY))
         };
         stage().context("mount its root").map_err(|error| error.help(super::NAMESPACE_REMEDY))?;
-        scratch(ids).context("make /tmp")?;
+        let writable = prepare.image.as_ref().is_some_and(|it| it.writable);
+        scratch(ids, writable).context("make /tmp")?;
         devices().context("make /dev")?;
         processes().context("mount /proc").map_err(|error| {
             error.help("a container must leave /proc unmasked; see `ppce doctor`")
         })?;
-        let mut root = Root { made: 0 };
+        let mut root = Root { made: 0, writable };
         prepare.steps.iter().try_for_each(|step| root.step(step))?;
         Ok(root)
     }
@@ -65,10 +70,12 @@ impl Root {
         limit().context("limit /tmp")
     }
 
-    /// Makes it this process's root, read-only, and lets go of the host's.
+    /// Makes it this process's root, and lets go of the host's.
     pub fn enter(self) -> Result<(), Error> {
         let enter = || {
-            mount_remount("root", MountFlags::BIND | MountFlags::RDONLY | INERT, "")?;
+            if !self.writable {
+                mount_remount("root", MountFlags::BIND | MountFlags::RDONLY | INERT, "")?;
+            }
             rustix::process::chdir("root")?;
             rustix::process::pivot_root(".", ".")?;
             unmount(".", UnmountFlags::DETACH)
@@ -139,9 +146,24 @@ impl Root {
     }
 }
 
-fn scratch(ids: &Ids) -> io::Result<()> {
+/// Whatever is made in the root from here on goes to the stage, and never to the image.
+fn image(image: &ImageRoot, ids: &Ids) -> io::Result<()> {
+    let lower = open(&image.path, OFlags::PATH | OFlags::DIRECTORY)?;
+    ["upper", "work"].iter().try_for_each(fs::create_dir)?;
+    std::os::unix::fs::chown("upper", Some(ids.uid), Some(ids.gid))?;
+    let layers = format!(
+        "lowerdir=/proc/self/fd/{},upperdir=upper,workdir=work,userxattr",
+        lower.as_raw_fd()
+    );
+    Ok(mount("overlay", "root", "overlay", INERT, &*CString::new(layers)?)?)
+}
+
+/// A root that is `writable` has a /tmp of its own, with what its image has there.
+fn scratch(ids: &Ids, writable: bool) -> io::Result<()> {
     for (name, target, mode) in
         [("tmp", "/tmp", 0o1777), ("shm", "/dev/shm", 0o1777), ("home", HOME, 0o700)]
+            .into_iter()
+            .skip(writable.into())
     {
         folder(Path::new(name), mode)?;
         fs::create_dir_all(inside(target))?;

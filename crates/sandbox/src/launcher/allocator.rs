@@ -6,9 +6,13 @@ use mimalloc::MiMalloc;
 
 use super::EXECUTABLE;
 
-/// The program's allocator: mimalloc, which makes the gateway faster, but libc's in a launcher,
-/// where mimalloc's many pages would have to be copied at each fork.
+/// The program's allocator: mimalloc for small blocks, which makes the gateway faster, and libc's
+/// for the rest. A launcher has only libc's, as mimalloc's many pages would be copied at each fork.
 pub struct Allocator;
+
+/// mimalloc puts small blocks on pages that large ones have left dirty, and so can never give those
+/// back. With all sizes in it, a busy server's memory creeps up to several times what it holds.
+const MAX_SMALL: usize = 8 << 10;
 
 /// Decided at the first allocation, which comes before `main`, and so without allocating.
 static IN_LAUNCHER: LazyLock<bool> = LazyLock::new(|| {
@@ -19,22 +23,71 @@ static IN_LAUNCHER: LazyLock<bool> = LazyLock::new(|| {
     }
 });
 
-macro_rules! pass_on {
-    ($(fn $name:ident($($argument:ident: $kind:ty),*) $(-> $result:ty)?;)*) => {$(
-        #[inline]
-        unsafe fn $name(&self, $($argument: $kind),*) $(-> $result)? {
-            // SAFETY: the caller's promise is passed on.
-            unsafe { if *IN_LAUNCHER { System.$name($($argument),*) } else { MiMalloc.$name($($argument),*) } }
-        }
-    )*};
+#[inline]
+fn is_small(size: usize) -> bool {
+    size <= MAX_SMALL && !*IN_LAUNCHER
 }
 
-// SAFETY: one of two sound allocators serves every call in a process.
+macro_rules! by_size {
+    ($size:expr, $name:ident($($argument:expr),*)) => {
+        if is_small($size) { MiMalloc.$name($($argument),*) } else { System.$name($($argument),*) }
+    };
+}
+
+// SAFETY: a block's size decides which of two sound allocators has it, and a caller must give that
+// size again to free it. The callers' other promises are passed on.
 unsafe impl GlobalAlloc for Allocator {
-    pass_on! {
-        fn alloc(layout: Layout) -> *mut u8;
-        fn alloc_zeroed(layout: Layout) -> *mut u8;
-        fn realloc(pointer: *mut u8, layout: Layout, size: usize) -> *mut u8;
-        fn dealloc(pointer: *mut u8, layout: Layout);
+    #[inline]
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        // SAFETY: as above.
+        unsafe { by_size!(layout.size(), alloc(layout)) }
+    }
+
+    #[inline]
+    unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
+        // SAFETY: as above.
+        unsafe { by_size!(layout.size(), alloc_zeroed(layout)) }
+    }
+
+    #[inline]
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        // SAFETY: as above.
+        unsafe { by_size!(layout.size(), dealloc(pointer, layout)) }
+    }
+
+    #[inline]
+    unsafe fn realloc(&self, pointer: *mut u8, layout: Layout, size: usize) -> *mut u8 {
+        // SAFETY: as above. The caller promises that `size` makes a layout with the old alignment.
+        unsafe {
+            if is_small(layout.size()) == is_small(size) {
+                return by_size!(size, realloc(pointer, layout, size));
+            }
+            let moved = self.alloc(Layout::from_size_align_unchecked(size, layout.align()));
+            if !moved.is_null() {
+                moved.copy_from_nonoverlapping(pointer, size.min(layout.size()));
+                self.dealloc(pointer, layout);
+            }
+            moved
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_block_keeps_its_bytes_and_alignment_as_it_moves_between_the_allocators() {
+        let layout = |size| Layout::from_size_align(size, 64).unwrap();
+        // SAFETY: each call is given the block's present layout, and no size is under 100.
+        unsafe {
+            let (mut block, mut size) = (Allocator.alloc_zeroed(layout(100)), 100);
+            block.add(99).write(7);
+            for next in [MAX_SMALL, MAX_SMALL + 1, 1 << 20, MAX_SMALL, 100] {
+                (block, size) = (Allocator.realloc(block, layout(size), next), next);
+                assert_eq!((block.read(), block.add(99).read(), block.addr() % 64), (0, 7, 0));
+            }
+            Allocator.dealloc(block, layout(size));
+        }
     }
 }

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use rustix::net::SocketType;
 use tokio::sync::{SetOnce, mpsc};
 
-use super::{Command, EXECUTABLE, Event, Exit, Setup};
+use super::{Command, EXECUTABLE, Event, Exit, Needs, Setup};
 use crate::channel::{self, Channel};
 use crate::{Cgroups, Context, Error, Ids};
 
@@ -57,7 +57,7 @@ impl Launcher {
 
     /// Asks for a child with `channel` as its only descriptor. This does not wait: a failure shows
     /// as the child's exit.
-    pub fn spawn(&self, channel: OwnedFd, cgroup: bool) -> Result<Process, Error> {
+    pub fn spawn(&self, channel: OwnedFd, needs: Needs) -> Result<Process, Error> {
         let (id, fate) = (self.next_id.fetch_add(1, Ordering::Relaxed), Arc::<Fate>::default());
         let mut current = self.current.lock();
         let link = match current.take().filter(|link| link.children.lock().is_some()) {
@@ -67,7 +67,7 @@ impl Launcher {
         let mut children = link.children.lock();
         children.as_mut().ok_or_else(launcher_died)?.insert(id, fate.clone());
         // Straight away if there is room, so that the fork goes on while the caller does the rest.
-        let command = Command::Spawn { id, cgroup };
+        let command = Command::Spawn { id, needs };
         if link
             .channel
             .upgrade()

@@ -7,6 +7,7 @@
 mod allocator;
 mod child;
 mod client;
+pub(crate) mod code;
 mod process;
 
 use std::fmt;
@@ -37,6 +38,14 @@ pub struct Kind {
     pub main: fn(Child<'_>) -> i32,
 }
 
+/// What differs between the children of one launcher.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Needs {
+    pub cgroup: bool,
+    /// See [`Ids::seen_as`].
+    pub user: Option<(u32, u32)>,
+}
+
 /// How an instance ended.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Exit {
@@ -48,17 +57,17 @@ pub enum Exit {
 
 /// The first message to a launcher.
 #[derive(Serialize, Deserialize)]
-struct Setup {
+pub(crate) struct Setup {
     ids: Ids,
     cgroups: Cgroups,
 }
 
 #[derive(Serialize, Deserialize)]
-enum Command {
+pub(crate) enum Command {
     /// Comes with the child's end of its channel.
     Spawn {
         id: u64,
-        cgroup: bool,
+        needs: Needs,
     },
     Kill {
         id: u64,
@@ -66,7 +75,7 @@ enum Command {
 }
 
 #[derive(Serialize, Deserialize)]
-enum Event {
+pub(crate) enum Event {
     Spawned { id: u64, pid: u32 },
     Exited { id: u64, exit: Exit },
 }
@@ -83,7 +92,7 @@ impl Exit {
     pub fn code(&self) -> i32 {
         match self {
             Exit::Status(status) => *status,
-            Exit::Signal(signal) => 128 + signal,
+            Exit::Signal(signal) => signal.saturating_add(128),
             Exit::Failed(_) => 1,
         }
     }
@@ -99,5 +108,16 @@ impl fmt::Display for Exit {
             Exit::Signal(signal) => write!(f, "was killed by signal {signal}"),
             Exit::Failed(error) => write!(f, "could not be set up: {error}"),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Exit;
+
+    /// A sandbox's first process reports the number.
+    #[test]
+    fn any_signal_gives_a_failing_status() {
+        assert_eq!([9, i32::MAX].map(|it| Exit::Signal(it).code()), [137, i32::MAX]);
     }
 }

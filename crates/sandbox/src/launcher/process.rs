@@ -10,7 +10,7 @@ use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, wait};
 
 use super::child::{self, Child, Progress, child_signals};
-use super::{Command, Event, Exit, Kind, NAMESPACE_REMEDY, Setup};
+use super::{Command, Event, Exit, Kind, NAMESPACE_REMEDY, Needs, Setup};
 use crate::error::check;
 use crate::{Cgroups, Context, Error, channel, spread};
 
@@ -72,14 +72,14 @@ impl State<'_> {
 
     fn obey(&mut self, command: &Command, channel: Option<OwnedFd>, buffer: &mut [u8]) {
         match *command {
-            Command::Spawn { id, cgroup } => match self.spawn(id, cgroup, channel, buffer) {
+            Command::Spawn { id, needs } => match self.spawn(id, needs, channel, buffer) {
                 Ok(pid) => {
                     self.pids.insert(id, pid);
-                    self.children.insert(pid, (id, cgroup));
+                    self.children.insert(pid, (id, needs.cgroup));
                     self.tell(&Event::Spawned { id, pid: pid.as_raw_pid().cast_unsigned() });
                 }
                 Err(error) => {
-                    self.leftovers.extend(cgroup.then_some(id));
+                    self.leftovers.extend(needs.cgroup.then_some(id));
                     self.tell(&Event::Exited { id, exit: Exit::Failed(error) });
                 }
             },
@@ -95,11 +95,12 @@ impl State<'_> {
     fn spawn(
         &self,
         id: u64,
-        limited: bool,
+        Needs { cgroup: limited, user }: Needs,
         channel: Option<OwnedFd>,
         buffer: &mut [u8],
     ) -> Result<Pid, Error> {
         let channel = channel.ok_or(rustix::io::Errno::MFILE).context("pass a channel")?;
+        let ids = self.setup.ids.seen_as(user);
         let cgroup = if limited { self.cgroup(id) } else { Cgroups::default() };
         let create = || {
             cgroup.create().or_else(|_| {
@@ -119,7 +120,7 @@ impl State<'_> {
         };
 
         let Some(pid) = self.fork(into.as_ref())? else {
-            let child = Child::new(channel, progress, &self.setup.ids, cgroup, buffer);
+            let child = Child::new(channel, progress, &ids, cgroup, buffer);
             let main = std::panic::AssertUnwindSafe(|| child.map_or(1, self.kind.main));
             let status = std::panic::catch_unwind(main).unwrap_or(1);
             // SAFETY: it ends the child, which must not return into the launcher's loop.
@@ -130,7 +131,7 @@ impl State<'_> {
         let finish = || {
             if let Some(event) = &progress.ids_mapped {
                 spread::to_another_core(pid);
-                let mapped = self.setup.ids.map(pid.as_raw_pid()).context("map user ids");
+                let mapped = ids.map(pid.as_raw_pid()).context("map user ids");
                 mapped.map_err(|error| error.help(NAMESPACE_REMEDY))?;
                 signal(event)?;
             }

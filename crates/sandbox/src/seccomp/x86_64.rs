@@ -105,6 +105,33 @@ pub(crate) fn file_server() -> Filter {
     filter
 }
 
+/// All that a helper may call freely. It can neither open a file nor make or connect a socket.
+#[rustfmt::skip]
+const HELPER: &[i64] = &[
+    // The sockets and files that it is handed, and memory files for long messages.
+    SYS_read, SYS_write, SYS_readv, SYS_writev, SYS_recvfrom, SYS_recvmsg, SYS_shutdown, SYS_close,
+    SYS_pread64, SYS_pwrite64, SYS_fstat, SYS_memfd_create,
+    // Its event loop.
+    SYS_epoll_ctl, SYS_epoll_wait, SYS_epoll_pwait, SYS_poll, SYS_ppoll, SYS_futex,
+    // What Rust's standard library needs.
+    SYS_brk, SYS_mremap, SYS_munmap, SYS_madvise, SYS_getrandom, SYS_clock_gettime, SYS_exit_group,
+];
+
+pub(crate) fn helper() -> Filter {
+    let mut filter = Filter::new(Action::Fail(ENOSYS));
+    HELPER.iter().for_each(|call| filter.set(*call, Action::Allow));
+    filter.allow_if(SYS_mmap, &[Test::Lacks(2, PROT_EXEC.cast_unsigned())]);
+    // That flag makes a send connect.
+    filter.allow_if(SYS_sendto, &[Test::Lacks(3, MSG_FASTOPEN.cast_unsigned())]);
+    filter.allow_if(SYS_sendmsg, &[Test::Lacks(2, MSG_FASTOPEN.cast_unsigned())]);
+    filter.allow_if(SYS_ioctl, &[Test::Int(1, FIONBIO as i32)]);
+    filter.allow_if(SYS_setsockopt, &[Test::Int(1, SOL_SOCKET), Test::Int(2, SO_LINGER)]);
+    for command in [F_GETFD, F_GETFL, F_GET_SEALS, F_DUPFD_CLOEXEC] {
+        filter.allow_if(SYS_fcntl, &[Test::Int(1, command)]);
+    }
+    filter
+}
+
 /// The allow-list. The launcher takes it once and each sandbox inherits it, at no cost.
 pub(crate) fn inherited() -> Filter {
     let mut filter = Filter::new(Action::Fail(ENOSYS));

@@ -6,16 +6,19 @@
 
 mod command;
 mod etc;
+mod image;
 mod mount_table;
 mod paths;
 mod steps;
 
+use std::borrow::Cow;
 use std::ffi::OsString;
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
+pub use image::{ImageRoot, ImageWish};
 pub(crate) use mount_table::mount_table;
 pub(crate) use steps::{Action, Layer, Step};
 
@@ -59,6 +62,7 @@ pub struct Plan {
     pub visible: Vec<PathBuf>,
     /// Variables that the program needs in order to find its parts, `PATH` among them.
     pub environment: Vec<(String, OsString)>,
+    pub image: Option<ImageRoot>,
     pub(crate) steps: Vec<Step>,
 }
 
@@ -73,7 +77,11 @@ impl Base {
         }
         let (etc, mut steps) = (scratch.join("etc"), planner.steps);
         steps.push(Step::etc(&etc, Vec::new()));
-        Ok(Base { hidden, etc, prepare: Prepare { stage: scratch.join("stage"), steps } })
+        Ok(Base {
+            hidden,
+            etc,
+            prepare: Prepare { stage: scratch.join("stage"), steps, image: None },
+        })
     }
 
     /// Writes the working files. Sandboxes can be made from then on.
@@ -85,39 +93,81 @@ impl Base {
         write().context(format_args!("write {}", self.etc.display()))
     }
 
+    /// Refuses to show `visible`, and the system's folders unless it `has_image`, if `secret` would show
+    /// there. Only names that were known at the start are hidden, and a link may come to lead to another.
+    pub fn check_secret(
+        &self,
+        secret: &Path,
+        visible: &[PathBuf],
+        has_image: bool,
+    ) -> Result<(), Error> {
+        let paths::Resolved { real, links } = paths::resolve(secret);
+        let is_hidden = |it: &PathBuf| real.starts_with(it) && (real != *it || links.is_empty());
+        let system = SYSTEM.iter().map(Path::new).filter(|_| !has_image);
+        let around =
+            visible.iter().map(PathBuf::as_path).chain(system).find(|it| real.starts_with(it));
+        let Some(around) = around.filter(|_| !self.hidden.iter().any(is_hidden)) else {
+            return Ok(());
+        };
+        let (why, help) = match links.is_empty() {
+            true => ("is hidden only from the start on", "move it elsewhere, or restart ppce"),
+            false => {
+                ("leads there through a link, so its successor would show", "move it elsewhere")
+            }
+        };
+        let (around, secret) = (around.display(), secret.display());
+        Err(Error::new(format!("the app sees {around}, and the secret {secret} {why}")).help(help))
+    }
+
     /// On failure, also names the setting that is at fault.
     pub fn plan(&self, wish: &Wish<'_>) -> Result<Plan, (&'static str, Error)> {
         let mut needs = Needs::default();
-        let dir = wish.dir.map(|dir| {
-            let real = self.add(dir, &mut needs)?;
-            let not_folder = || Error::new(format!("{} is not a folder", dir.display()));
-            real.is_dir()
-                .then_some(real)
-                .ok_or_else(|| not_folder().help("name the folder around it"))
-        });
-        let dir = dir.transpose().map_err(|error| ("dir", error))?;
-        for path in wish.mounts {
-            self.add(path, &mut needs).map_err(|error| ("mounts", error))?;
-        }
+        let dir = self.add_all(wish.dir, wish.mounts, &mut needs)?;
         let plan = || {
             let program = needs.program(wish.program, dir.as_deref(), &wish.search)?;
             let visible = needs.outermost(&SYSTEM);
             visible.iter().try_for_each(|path| self.check(path))?;
             let steps = self.steps(&visible, &needs)?;
             let (dir, environment) = (dir.unwrap_or_else(|| EMPTY.into()), needs.environment());
-            Ok(Plan { program, dir, visible, environment, steps })
+            Ok(Plan { program, dir, visible, environment, image: None, steps })
         };
         plan().map_err(|error| ("command", error))
     }
 
-    pub(crate) fn prepare(&self) -> &Prepare {
-        &self.prepare
+    pub(crate) fn prepare(&self, image: Option<&ImageRoot>) -> Cow<'_, Prepare> {
+        let Some(image) = image.cloned() else { return Cow::Borrowed(&self.prepare) };
+        Cow::Owned(Prepare {
+            stage: self.prepare.stage.clone(),
+            steps: Vec::new(),
+            image: Some(image),
+        })
+    }
+
+    /// Notes `dir` and `mounts`, and returns where `dir` really is.
+    fn add_all(
+        &self,
+        dir: Option<&Path>,
+        mounts: &[PathBuf],
+        needs: &mut Needs,
+    ) -> Result<Option<PathBuf>, (&'static str, Error)> {
+        let dir = dir.map(|dir| {
+            let real = self.add(dir, needs)?;
+            let not_folder = || Error::new(format!("{} is not a folder", dir.display()));
+            real.is_dir()
+                .then_some(real)
+                .ok_or_else(|| not_folder().help("name the folder around it"))
+        });
+        let dir = dir.transpose().map_err(|error| ("dir", error))?;
+        for path in mounts {
+            self.add(path, needs).map_err(|error| ("mounts", error))?;
+        }
+        Ok(dir)
     }
 
     fn add(&self, path: &Path, needs: &mut Needs) -> Result<PathBuf, Error> {
+        let help = "name a path on the host, whole or relative to the configuration file";
         let kind = fs::metadata(path).context(format_args!("find {}", path.display()));
-        let kind =
-            kind.map_err(|error| error.help("paths are relative to the configuration file"))?;
+        let kind = kind.map_err(|error| error.help(help))?;
         if !kind.is_dir() && !kind.is_file() {
             return Err(Error::new(format!("{} is neither a file nor a folder", path.display()))
                 .help("a socket, pipe or device would join instances to each other; remove it"));

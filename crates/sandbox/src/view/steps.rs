@@ -9,7 +9,7 @@ use crate::{Context, Error};
 
 /// Up to this size, copying a file is quicker than mounting it.
 const COPY_UP_TO: u64 = 128 << 10;
-const OPEN: u32 = 0o755;
+pub(super) const OPEN: u32 = 0o755;
 
 /// One step in assembling a root. Paths hold no links, and mean the same inside as outside.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

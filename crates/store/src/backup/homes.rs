@@ -23,9 +23,9 @@ const MAX_DEPTH: usize = 256;
 const MAX_NAMED: usize = 100;
 
 /// Names the first things that it could not read. One user's home must not fail everybody's backup.
-pub(super) fn add(archive: &mut Builder<impl Write>, state: &Path) -> Result<Vec<String>, Error> {
+pub(super) fn add(archive: &mut Builder<impl Write>, root: &Path) -> Result<Vec<String>, Error> {
     let mut left_out = Vec::new();
-    add_entry(archive, File::open(state)?.as_fd(), Path::new(FOLDER), &mut left_out)?;
+    add_entry(archive, File::open(root)?.as_fd(), Path::new(FOLDER), &mut left_out)?;
     Ok(left_out)
 }
 

@@ -1,20 +1,24 @@
 //! A backup is a tar archive of the state, between a first entry that gives its format and a last
-//! that gives the SHA-256 of all before it.
+//! that gives the SHA-256 of all before it. That of a cluster is the same, so either kind
+//! of store takes it.
 
 mod homes;
 mod restore;
 mod sparse;
+mod transfer;
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::{self, BufWriter, Read, Write};
-use std::path::PathBuf;
+use std::path::Path;
 
 use sha2::{Digest, Sha256};
 use tar::{Builder, EntryType, Header};
 
 pub use restore::{Restored, restore};
 
-use crate::{Error, MAIN_FILE, Store, bodies, log, now};
+use crate::sql::Connection;
+use crate::{Error, MAIN_FILE, Store, bodies, log, now, pieces};
 
 const FIRST: &str = "ppce-backup";
 const FORMAT: &str = "1\n";
@@ -38,7 +42,13 @@ impl Store {
         add(&mut archive, FIRST, FORMAT.len() as u64, FORMAT.as_bytes())?;
         // Each part is copied after what it must cover: a home before its label, a change before
         // its entry in the log.
-        let left_out = homes::add(&mut archive, &self.state)?;
+        let mut left_out = homes::add(&mut archive, self.homes_root())?;
+        let own = self.seat.as_ref().map(|seat| &seat.node);
+        let nodes =
+            self.homes()?.into_iter().filter_map(|home| home.node).filter(|it| Some(it) != own);
+        left_out.extend(
+            BTreeSet::from_iter(nodes).iter().map(|node| format!("the homes on node {node}")),
+        );
         self.add_databases(&mut archive)?;
         self.sweep()?;
         let sum = hex::encode(archive.get_ref().1.clone().finalize());
@@ -47,16 +57,22 @@ impl Store {
         Ok(left_out)
     }
 
-    /// The folders in the state that hold another store, from a restore.
-    pub fn other_stores(&self) -> Result<Vec<PathBuf>, Error> {
-        let entries = std::fs::read_dir(&self.state)?.flatten();
+    /// The folders, and schemas in PostgreSQL, that hold another store, from a restore.
+    pub fn other_stores(&self) -> Result<Vec<String>, Error> {
         let is_other = |name: &str| {
             [restore::UNPACKED, restore::REPLACED].iter().any(|it| name.starts_with(it))
         };
-        Ok(entries
-            .filter(|it| is_other(&it.file_name().to_string_lossy()))
-            .map(|it| it.path())
-            .collect())
+        let mut others = Vec::new();
+        for folder in BTreeSet::from([&*self.state, self.homes_root()]) {
+            let entries = std::fs::read_dir(folder)?.flatten();
+            let found = entries.filter(|it| is_other(&it.file_name().to_string_lossy()));
+            others.extend(found.map(|it| it.path().display().to_string()));
+        }
+        if self.db.is_shared() {
+            let sql = "SELECT 'the schema ' || nspname FROM pg_namespace WHERE nspname LIKE 'ppce_replaced_%'";
+            others.extend(self.db.read(|db| db.all(sql, &[], |row| row.get(0)))?);
+        }
+        Ok(others)
     }
 
     /// Hold a lock on the folder of bodies, so that they are those of a backup that was killed.
@@ -73,26 +89,51 @@ impl Store {
         self.remove_copies()?;
         let copies = self.state.join(COPIES);
         crate::private_folder(&copies)?;
-        let mut add_all = || {
-            self.db.copy_to(&copies.join(MAIN_FILE))?;
-            self.log.db.copy_to(&copies.join(log::FILE))?;
-            let main = rusqlite::Connection::open(copies.join(MAIN_FILE))?;
-            let mut query = main.prepare("SELECT file FROM records WHERE file IS NOT NULL")?;
-            let mut add_file = |folder: &std::path::Path, name: &str| {
-                let file = File::open(folder.join(name))?;
-                add(archive, name, file.metadata()?.len(), file)
-            };
-            for name in query.query_map([], |row| row.get::<_, String>(0))? {
-                add_file(&self.state, &format!("{}/{}", bodies::FOLDER, name?))?;
-            }
-            add_file(&self.state, log::KEY_FILE)?;
-            add_file(&copies, log::FILE)?;
-            Ok(add_file(&copies, MAIN_FILE)?)
-        };
-        let result = add_all();
+        let result = self.copy_databases(archive, &copies).and_then(|()| {
+            let key = self.log.key_text.as_bytes();
+            add(archive, log::KEY_FILE, key.len() as u64, key)?;
+            add_file(archive, log::FILE, File::open(copies.join(log::FILE))?)?;
+            add_file(archive, MAIN_FILE, File::open(copies.join(MAIN_FILE))?)
+        });
         self.remove_copies()?;
         result
     }
+
+    /// Copies both to files in `copies`, and adds the long bodies that the first names.
+    fn copy_databases(
+        &self,
+        archive: &mut Builder<impl Write>,
+        copies: &Path,
+    ) -> Result<(), Error> {
+        let (main, log) = (copies.join(MAIN_FILE), copies.join(log::FILE));
+        let path = |name: &str| format!("{}/{name}", bodies::FOLDER);
+        let long = "SELECT file, size FROM records WHERE file IS NOT NULL";
+        if self.db.is_shared() {
+            self.db.snapshot(|db| {
+                transfer::to_file(db, main, self.db.schema)?.read(|copy| {
+                    copy.each(long, &[], |row| {
+                        let (name, size) =
+                            (row.get::<String>(0)?, row.get::<i64>(1)?.cast_unsigned());
+                        add_file(archive, &path(&name), pieces::fetch(db, &name, size, copies)?)
+                    })
+                })
+            })?;
+            return self
+                .log
+                .db
+                .snapshot(|db| transfer::to_file(db, log, self.log.db.schema).map(drop));
+        }
+        self.db.copy_to(&main)?;
+        self.log.db.copy_to(&log)?;
+        Connection::Sqlite(rusqlite::Connection::open(main)?).each(long, &[], |row| {
+            let name = path(&row.get::<String>(0)?);
+            add_file(archive, &name, File::open(self.state.join(&name))?)
+        })
+    }
+}
+
+fn add_file(archive: &mut Builder<impl Write>, name: &str, file: File) -> Result<(), Error> {
+    Ok(add(archive, name, file.metadata()?.len(), file)?)
 }
 
 fn add(

@@ -7,12 +7,13 @@ use audit::Actor;
 use sha2::{Digest, Sha256};
 use tar::Archive;
 
-use super::{FIRST, FORMAT, Hashing, LAST};
+use super::{FIRST, FORMAT, Hashing, LAST, transfer};
 use crate::{Error, MAIN_FILE, Store, bodies, homes, log, now_ms, private_folder};
 
 /// What makes up a store. The main database comes last, as its presence shows that the rest is there.
-const PARTS: [&str; 9] = [
+const PARTS: [&str; 10] = [
     homes::FOLDER,
+    homes::MARK,
     bodies::FOLDER,
     log::KEY_FILE,
     "audit.db-wal",
@@ -30,20 +31,26 @@ pub(super) const REPLACED: &str = "replaced-";
 pub struct Restored {
     pub entries: u64,
     /// Where the store that was there is now.
-    pub replaced: Option<PathBuf>,
+    pub replaced: Vec<PathBuf>,
+    /// The same for the schemas of a cluster.
+    pub schemas: Option<String>,
+    /// The nodes whose homes the backup lacks.
+    pub lacking: Vec<String>,
 }
 
-/// Makes `state` what it was at a backup. No server may be using it. Nothing there changes until the
-/// backup has been checked, and a store that is there is moved aside. `owner` gets the homes.
+/// Makes `state`, or else `cluster`, what it was at a backup. No server may be using it. Nothing there
+/// changes until the backup has been checked, and a store that is there is moved aside. `owner` gets
+/// the homes.
 pub fn restore(
     mut file: File,
-    state: &Path,
+    (state, cluster): (&Path, Option<&Store>),
     owner: Option<(u32, u32)>,
     by: &Actor,
 ) -> Result<Restored, Error> {
     check(&mut file)?;
     private_folder(state)?;
-    let new = tempfile::Builder::new().prefix(UNPACKED).tempdir_in(state)?;
+    let root = cluster.map_or(state, Store::homes_root);
+    let new = tempfile::Builder::new().prefix(UNPACKED).tempdir_in(root)?;
     file.rewind()?;
     let mut archive = Archive::new(BufReader::with_capacity(1 << 20, file));
     archive.set_preserve_permissions(false);
@@ -54,26 +61,51 @@ pub fn restore(
     let store = Store::open(new.path())?;
     let entries = store.log.verify(&[], |_, _| {})?.size;
     store.log.append(&[by.manages("restore", format!("a backup with {entries} entries"))])?;
+    let (now, lacking, mut schemas) = (now_ms(), store.nodes_of_absent_homes()?, None);
+    if let Some(cluster) = cluster {
+        let aside = (!cluster.is_unused()?).then(|| format!("_replaced_{now}"));
+        transfer::to_cluster(&store, cluster, aside.as_deref())?;
+        schemas = aside.map(|it| {
+            format!("{}{it} and {}{it}", cluster.db.schema.name, cluster.log.db.schema.name)
+        });
+    }
     drop(store);
-    rustix::fs::syncfs(File::open(state)?).map_err(io::Error::from)?;
+    rustix::fs::syncfs(File::open(root)?).map_err(io::Error::from)?;
 
-    let present = |folder: &Path, part: &str| folder.join(part).symlink_metadata().is_ok();
-    let replaced = PARTS
-        .iter()
-        .any(|part| present(state, part))
-        .then(|| state.join(format!("{REPLACED}{}", now_ms())));
-    if let Some(aside) = &replaced {
-        private_folder(aside)?;
-        for part in PARTS.iter().rev().filter(|part| present(state, part)) {
-            fs::rename(state.join(part), aside.join(part))?;
-        }
+    let mut replaced = Vec::from_iter(move_aside(state, now)?);
+    if root != state {
+        replaced.extend(move_aside(root, now)?);
     }
     fs::set_permissions(new.path().join(bodies::FOLDER), fs::Permissions::from_mode(0o700))?;
-    for part in PARTS.iter().filter(|part| present(new.path(), part)) {
-        fs::rename(new.path().join(part), state.join(part))?;
+    let parts = if cluster.is_some() { &[homes::FOLDER][..] } else { &PARTS };
+    for part in parts.iter().filter(|part| is_present(new.path(), part)) {
+        fs::rename(new.path().join(part), root.join(part))?;
     }
-    File::open(state)?.sync_all()?;
-    Ok(Restored { entries, replaced })
+    if let Some(cluster) = cluster {
+        homes::write_mark(root, &cluster.mark()?)?;
+    }
+    File::open(root)?.sync_all()?;
+    Ok(Restored { entries, replaced, schemas, lacking })
+}
+
+/// None if the folder holds nothing of a store.
+fn move_aside(folder: &Path, now: i64) -> io::Result<Option<PathBuf>> {
+    // Only an empty one goes.
+    let _ = fs::remove_dir(folder.join(bodies::FOLDER));
+    if !PARTS.iter().any(|part| *part != homes::MARK && is_present(folder, part)) {
+        let _ = fs::remove_file(folder.join(homes::MARK));
+        return Ok(None);
+    }
+    let aside = folder.join(format!("{REPLACED}{now}"));
+    private_folder(&aside)?;
+    for part in PARTS.iter().rev().filter(|part| is_present(folder, part)) {
+        fs::rename(folder.join(part), aside.join(part))?;
+    }
+    Ok(Some(aside))
+}
+
+fn is_present(folder: &Path, part: &str) -> bool {
+    folder.join(part).symlink_metadata().is_ok()
 }
 
 fn check(file: &mut File) -> Result<(), Error> {

@@ -6,8 +6,10 @@
 use std::collections::BTreeSet;
 
 use labels::UserId;
-use rusqlite::{Connection, Row, params};
 use serde::Deserialize;
+
+use crate::Error;
+use crate::sql::{Connection, Row, values};
 
 /// The most entries that are past the index.
 const MAX_BEHIND: u64 = 512;
@@ -27,6 +29,13 @@ pub(super) struct Page {
     pub limit: usize,
 }
 
+impl Page {
+    pub fn newest(before: Option<u64>, limit: usize) -> Page {
+        let before = before.and_then(|it| i64::try_from(it).ok()).unwrap_or(i64::MAX);
+        Page { after: 0, before, newest_first: true, limit }
+    }
+}
+
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Named {
@@ -41,27 +50,25 @@ pub(super) fn subjects(line: &[u8]) -> impl Iterator<Item = i64> + use<> {
 }
 
 /// How many entries the index covers.
-pub(super) fn covered(db: &Connection) -> rusqlite::Result<i64> {
-    db.prepare_cached("SELECT indexed FROM head")?.query_row([], |row| row.get(0))
+pub(super) fn covered(db: &Connection) -> Result<i64, Error> {
+    db.number("SELECT indexed FROM head", &[])
 }
 
 /// Call it when the log has grown from `before` entries to `size`.
-pub(super) fn keep_up(db: &Connection, before: u64, size: u64) -> rusqlite::Result<()> {
+pub(super) fn keep_up(db: &Connection, before: u64, size: u64) -> Result<(), Error> {
     if before / MAX_BEHIND == size / MAX_BEHIND {
         return Ok(());
     }
     let mut new = Vec::new();
-    for found in db
-        .prepare_cached("SELECT seq, line FROM entries WHERE seq > ?")?
-        .query_map([covered(db)?], numbered)?
-    {
-        let (seq, line) = found?;
-        new.extend(subjects(line.as_bytes()).map(|subject| [subject, seq.cast_signed()]));
-    }
+    db.each("SELECT seq, line FROM entries WHERE seq > ?", &[&covered(db)?], |row| {
+        let seq: i64 = row.get(0)?;
+        new.extend(subjects(row.bytes(1)?).map(|subject| (subject, seq)));
+        Ok(())
+    })?;
     new.sort_unstable();
-    let mut add = db.prepare_cached("INSERT OR IGNORE INTO subjects VALUES (?, ?)")?;
-    new.into_iter().try_for_each(|row| add.execute(row).map(drop))?;
-    db.execute("UPDATE head SET indexed = size", []).map(drop)
+    let add = "INSERT INTO subjects VALUES (?, ?) ON CONFLICT DO NOTHING";
+    db.run_each(add, &new, |(subject, seq)| [subject, seq])?;
+    db.run("UPDATE head SET indexed = size", &[]).map(drop)
 }
 
 /// The entries' numbers and lines. `db` must show one moment.
@@ -69,7 +76,7 @@ pub(super) fn find(
     db: &Connection,
     filter: Filter,
     page: &Page,
-) -> rusqlite::Result<Vec<(u64, String)>> {
+) -> Result<Vec<(u64, String)>, Error> {
     let Page { after, before, newest_first, limit } = *page;
     let (order, most) =
         (if newest_first { "DESC" } else { "ASC" }, i64::try_from(limit).unwrap_or(i64::MAX));
@@ -77,23 +84,20 @@ pub(super) fn find(
         let sql = format!(
             "SELECT seq, line FROM entries WHERE seq > ? AND seq < ? ORDER BY seq {order} LIMIT ?"
         );
-        db.prepare_cached(&sql)?
-            .query_map([after, before, most], numbered)?
-            .collect::<Result<Vec<_>, _>>()
+        db.all(&sql, values![after, before, most], numbered)
     };
     let wanted = [filter.person.map(|it| it.0), filter.user.map(|it| it.0.wrapping_neg())];
     let Some(first) = wanted[0].or(wanted[1]) else { return plain(after, most) };
 
     let covered = covered(db)?;
     let sql = format!(
-        "SELECT found.seq, line FROM subjects AS found CROSS JOIN entries USING (seq)
-         WHERE subject = ?1 AND found.seq > ?3 AND found.seq < ?4
+        "SELECT found.seq, line FROM subjects AS found CROSS JOIN entries
+         WHERE entries.seq = found.seq AND subject = ?1 AND found.seq > ?3 AND found.seq < ?4
          AND (?2 IS NULL OR EXISTS (SELECT 1 FROM subjects WHERE subject = ?2 AND seq = found.seq))
          ORDER BY found.seq {order} LIMIT ?5"
     );
-    let values = params![first, wanted[1], after, before.min(covered.saturating_add(1)), most];
-    let older: Vec<_> =
-        db.prepare_cached(&sql)?.query_map(values, numbered)?.collect::<Result<_, _>>()?;
+    let values = values![first, wanted[1], after, before.min(covered.saturating_add(1)), most];
+    let older = db.all(&sql, values, numbered)?;
     let mut newer = plain(after.max(covered), i64::MAX)?;
     newer.retain(|(_, line)| {
         wanted.iter().flatten().all(|it| subjects(line.as_bytes()).any(|own| own == *it))
@@ -102,6 +106,6 @@ pub(super) fn find(
     Ok(start.into_iter().chain(rest).take(limit).collect())
 }
 
-fn numbered(row: &Row<'_>) -> rusqlite::Result<(u64, String)> {
-    Ok((row.get::<_, i64>(0)?.cast_unsigned(), row.get(1)?))
+fn numbered(row: &Row<'_>) -> Result<(u64, String), Error> {
+    Ok((row.get::<i64>(0)?.cast_unsigned(), row.get(1)?))
 }

@@ -1,10 +1,10 @@
 use std::hash::{BuildHasher, RandomState};
 
 use audit::{Damage, Head, Verifier};
-use rusqlite::Connection;
 
 use super::{Log, index};
 use crate::Error;
+use crate::sql::{Connection, values};
 
 /// Sums of a keyed hash over ranges of entries. They compare two sets of rows that come in different
 /// orders, in constant memory.
@@ -52,11 +52,10 @@ impl Log {
 /// A trail is read through the index, so a row that is missing there would hide an entry.
 fn check_index(db: &Connection, mut sums: Sums<'_>) -> Result<(), Error> {
     loop {
-        let mut query = db.prepare("SELECT subject, seq FROM subjects")?;
-        let mut rows = query.query([])?;
-        while let Some(row) = rows.next()? {
-            sums.add(row.get(0)?, row.get::<_, i64>(1)?.cast_unsigned(), u64::wrapping_sub);
-        }
+        db.each("SELECT subject, seq FROM subjects", &[], |row| {
+            sums.add(row.get(0)?, row.get::<i64>(1)?.cast_unsigned(), u64::wrapping_sub);
+            Ok(())
+        })?;
         let Some((first, end)) = sums.first_difference() else { return Ok(()) };
         if end - first == 1 {
             return Err(Damage::Index(first).into());
@@ -74,16 +73,10 @@ fn each_entry(
     range: (i64, i64),
     mut visit: impl FnMut(u64, &[u8]) -> Result<(), Error>,
 ) -> Result<(), Error> {
-    let mut query =
-        db.prepare("SELECT seq, line FROM entries WHERE seq BETWEEN ? AND ? ORDER BY seq")?;
-    let mut rows = query.query(range)?;
-    while let Some(row) = rows.next()? {
-        visit(
-            row.get::<_, i64>(0)?.cast_unsigned(),
-            row.get_ref(1)?.as_bytes().unwrap_or_default(),
-        )?;
-    }
-    Ok(())
+    let sql = "SELECT seq, line FROM entries WHERE seq BETWEEN ? AND ? ORDER BY seq";
+    db.each(sql, values![range.0, range.1], |row| {
+        visit(row.get::<i64>(0)?.cast_unsigned(), row.bytes(1)?)
+    })
 }
 
 impl<'a> Sums<'a> {

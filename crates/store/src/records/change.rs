@@ -1,10 +1,10 @@
 //! Writing, moving and deleting records.
 
 use labels::UserId;
-use rusqlite::{Params, params};
 
 use super::{AT, BETWEEN, LAST, NOT_FOLDER, look};
 use crate::key::MAX_KEY;
+use crate::sql::{Values, values};
 use crate::{Change, Conflict, Content, Error, Folder, Found, Key, Meta, Version, now_ms};
 
 pub const CONTENT_TYPE_RULE: &str = "a content type has 1 to 255 characters of ASCII";
@@ -18,7 +18,7 @@ pub struct NewRecord {
 }
 
 /// What must be at a key for a change to go ahead.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum Expect {
     Anything,
     Nothing,
@@ -70,11 +70,8 @@ impl Change<'_> {
             author: new.author,
             modified: now_ms(),
         };
-        let file = new.content.file.take().map(|(path, _)| {
-            let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
-            self.added.push(name.clone());
-            name
-        });
+        let file = new.content.hand_over(self.db)?;
+        self.added.extend(file.clone());
         self.insert(folder, &key.0, &meta, file.as_deref(), &new.content.bytes)?;
         Ok(meta)
     }
@@ -134,7 +131,7 @@ impl Change<'_> {
         );
         self.run(
             &sql,
-            params![from.collection, from.id(), old.0, to.collection, to.id(), new.0, content_type],
+            values![from.collection, from.id(), old.0, to.collection, to.id(), new.0, content_type],
         )
         .map(drop)
     }
@@ -142,8 +139,8 @@ impl Change<'_> {
     /// Deletes all of a person's records, and says how many there were.
     pub fn erase(&mut self, person: UserId) -> Result<usize, Error> {
         let hers = "collection IN (SELECT name FROM collections) AND person = ?";
-        let count = self.delete_where(&format!("{hers} AND {NOT_FOLDER}"), [person.0])?;
-        self.delete_where(hers, [person.0]).map(|_| count)
+        let count = self.delete_where(&format!("{hers} AND {NOT_FOLDER}"), &[&person])?;
+        self.delete_where(hers, &[&person]).map(|_| count)
     }
 
     fn move_folder(
@@ -152,7 +149,7 @@ impl Change<'_> {
         (to, new): (&Folder, &Key),
     ) -> Result<(), Error> {
         let room = MAX_KEY + old.0.len() - new.0.len();
-        if self.any_under(from, old, &format!("length(CAST(rtrim(key, '/') AS BLOB)) > {room}"))? {
+        if self.any_under(from, old, &format!("octet_length(rtrim(key, '/')) > {room}"))? {
             return Err(Conflict::TooLong.into());
         }
         let sql = "UPDATE records SET collection = ?5, person = ?6, key = ?7 || substr(key, length(?3) + 1)
@@ -160,7 +157,7 @@ impl Change<'_> {
         let (old, new) = (old.as_folder(), new.as_folder());
         self.run(
             sql,
-            params![
+            values![
                 from.collection,
                 from.id(),
                 old,
@@ -190,7 +187,7 @@ impl Change<'_> {
         let prefix = key.as_folder();
         self.delete_where(
             BETWEEN,
-            params![folder.collection, folder.id(), prefix, prefix.clone() + LAST],
+            values![folder.collection, folder.id(), prefix, prefix.clone() + LAST],
         )?;
         self.delete_at(folder, &prefix)
     }
@@ -198,12 +195,7 @@ impl Change<'_> {
     fn any_under(&self, folder: &Folder, key: &Key, condition: &str) -> Result<bool, Error> {
         let (sql, prefix) =
             (format!("SELECT 1 FROM records WHERE {BETWEEN} AND {condition}"), key.as_folder());
-        Ok(self.db.prepare(&sql)?.exists(params![
-            folder.collection,
-            folder.id(),
-            prefix,
-            prefix.clone() + LAST
-        ])?)
+        self.db.exists(&sql, values![folder.collection, folder.id(), prefix, prefix.clone() + LAST])
     }
 
     fn mark_folder(&self, folder: &Folder, key: &Key) -> Result<(), Error> {
@@ -222,15 +214,15 @@ impl Change<'_> {
     ) -> Result<(), Error> {
         let Meta { content_type, size, version, author, modified } = meta;
         let (size, bytes) = (size.cast_signed(), file.is_none().then_some(bytes));
-        let values = params![
+        let values = values![
             folder.collection,
             folder.id(),
             key,
             content_type,
             size,
             version.0,
-            author,
-            modified,
+            *author,
+            *modified,
             file,
             bytes
         ];
@@ -238,15 +230,12 @@ impl Change<'_> {
     }
 
     fn delete_at(&mut self, folder: &Folder, key: &str) -> Result<(), Error> {
-        self.delete_where(AT, params![folder.collection, folder.id(), key]).map(drop)
+        self.delete_where(AT, values![folder.collection, folder.id(), key]).map(drop)
     }
 
-    fn delete_where(&mut self, condition: &str, values: impl Params) -> Result<usize, Error> {
-        let mut query = self
-            .db
-            .prepare_cached(&format!("DELETE FROM records WHERE {condition} RETURNING file"))?;
-        let files: Vec<Option<String>> =
-            query.query_map(values, |row| row.get(0))?.collect::<Result<_, _>>()?;
+    fn delete_where(&mut self, condition: &str, values: Values<'_>) -> Result<usize, Error> {
+        let sql = format!("DELETE FROM records WHERE {condition} RETURNING file");
+        let files = self.db.all(&sql, values, |row| row.get::<Option<String>>(0))?;
         let count = files.len();
         self.obsolete.extend(files.into_iter().flatten());
         Ok(count)

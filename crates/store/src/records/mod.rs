@@ -1,6 +1,7 @@
 //! Records, and how they are read.
 
 mod change;
+mod scrub;
 
 use std::fmt;
 use std::fs::File;
@@ -8,18 +9,18 @@ use std::io::ErrorKind;
 use std::sync::LazyLock;
 
 use labels::{Address, UserId};
-use rusqlite::{Connection, OptionalExtension, Row, params};
 
 pub use change::{CONTENT_TYPE_RULE, Expect, NewRecord, is_content_type};
 
-use crate::{Body, Error, Key, Store};
+use crate::sql::{Connection, Row, values};
+use crate::{Body, Error, Key, Store, pieces};
 
 /// The columns that [`meta`] reads.
 const META: &str = "content_type, size, version, author, modified";
 const AT: &str = "collection = ?1 AND person = ?2 AND key = ?3";
 /// The rows from one key up to another.
 const BETWEEN: &str = "collection = ?1 AND person = ?2 AND key > ?3 AND key < ?4";
-const NOT_FOLDER: &str = "substr(key, -1) <> '/'";
+const NOT_FOLDER: &str = "key NOT LIKE '%/'";
 /// Sorts after each character of a key.
 const LAST: &str = "\u{10ffff}";
 const PAGE: usize = 256;
@@ -32,10 +33,10 @@ pub struct Folder {
 }
 
 /// Names a body by its hash. A counter would tell a reader how much others have written.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Version(pub [u8; 16]);
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Meta {
     pub content_type: String,
     pub size: u64,
@@ -91,14 +92,25 @@ impl Store {
         static SQL: LazyLock<String> =
             LazyLock::new(|| format!("SELECT {META}, file, bytes FROM records WHERE {AT}"));
         let row = |row: &Row<'_>| {
-            Ok((meta(row)?, row.get::<_, Option<String>>(5)?, row.get::<_, Option<Vec<u8>>>(6)?))
+            Ok((meta(row)?, row.get::<Option<String>>(5)?, row.get::<Option<Vec<u8>>>(6)?))
         };
-        let mut missed = None;
+        let (mut missed, values) = (None, values![folder.collection, folder.id(), key.0]);
         loop {
-            let values = params![folder.collection, folder.id(), key.0];
-            let found =
-                self.db.read(|db| db.prepare_cached(&SQL)?.query_row(values, row).optional())?;
-            let Some((meta, file, bytes)) = found else { return Ok(None) };
+            let Some((meta, file, bytes)) = self.db.read(|db| db.find(&SQL, values, row))? else {
+                return Ok(None);
+            };
+            if file.is_some() && self.db.is_shared() {
+                return self.db.long_snapshot(|db| {
+                    let Some((meta, file, bytes)) = db.find(&SQL, values, row)? else {
+                        return Ok(None);
+                    };
+                    let file = file.map(|name| pieces::fetch(db, &name, meta.size, &self.bodies.0));
+                    let body = file
+                        .transpose()?
+                        .map_or(Body::Bytes(bytes.unwrap_or_default()), Body::File);
+                    Ok(Some(Record { meta, body }))
+                });
+            }
             let body = match file.as_ref().map(|name| File::open(self.bodies.0.join(name))) {
                 None => Body::Bytes(bytes.unwrap_or_default()),
                 // It has been replaced since the row was read.
@@ -128,16 +140,15 @@ impl Store {
         let sql = format!(
             "SELECT {META}, key FROM records WHERE {BETWEEN} AND {NOT_FOLDER} ORDER BY key LIMIT ?5"
         );
-        let values = params![
+        let values = values![
             folder.collection,
             folder.id(),
             prefix.clone() + after,
             prefix.clone() + LAST,
             limit as i64
         ];
-        let row =
-            |row: &Row<'_>| Ok((row.get::<_, String>(5)?.split_off(prefix.len()), meta(row)?));
-        self.db.read(|db| db.prepare_cached(&sql)?.query_map(values, row)?.collect())
+        let row = |row: &Row<'_>| Ok((row.get::<String>(5)?.split_off(prefix.len()), meta(row)?));
+        self.db.read(|db| db.all(&sql, values, row))
     }
 
     /// As [`Store::keys`], but one level only. The name of a folder ends in a slash.
@@ -151,14 +162,12 @@ impl Store {
         let prefix = under.map(Key::as_folder).unwrap_or_default();
         let sql = format!("SELECT key FROM records WHERE {BETWEEN} ORDER BY key LIMIT 1");
         self.db.snapshot(|db| {
-            let (mut query, mut names) = (db.prepare_cached(&sql)?, Vec::<String>::new());
+            let mut names = Vec::<String>::new();
             while names.len() < limit {
                 let last = names.last().map_or(after, String::as_str);
                 let past = format!("{prefix}{last}{}", if last.ends_with('/') { LAST } else { "" });
-                let values = params![folder.collection, folder.id(), past, prefix.clone() + LAST];
-                let Some(mut key) =
-                    query.query_row(values, |row| row.get::<_, String>(0)).optional()?
-                else {
+                let values = values![folder.collection, folder.id(), past, prefix.clone() + LAST];
+                let Some(mut key) = db.find(&sql, values, |row| row.get::<String>(0))? else {
                     break;
                 };
                 names.push(key.split_off(prefix.len()));
@@ -199,49 +208,29 @@ impl Store {
         let sql = "SELECT name FROM collections WHERE EXISTS
                    (SELECT 1 FROM records WHERE collection = name AND person = ?) ORDER BY name";
         let folder = |row: &Row<'_>| Ok(Folder { collection: row.get(0)?, person: Some(person) });
-        self.db.read(|db| db.prepare(sql)?.query_map([person.0], folder)?.collect())
+        self.db.read(|db| db.all(sql, &[&person], folder))
     }
 
     /// The people who have anything in a collection.
     pub fn people_in(&self, collection: &str) -> Result<Vec<UserId>, Error> {
-        let sql = "SELECT DISTINCT person FROM records WHERE collection = ? AND person > 0";
-        self.db.read(|db| {
-            db.prepare(sql)?.query_map([collection], |row| row.get(0).map(UserId))?.collect()
-        })
-    }
-
-    /// Leaves no trace of deleted records in any file of the store. SQLite's `secure_delete` would
-    /// not do: it leaves the copies that it makes when it moves rows between pages.
-    pub fn scrub(&self) -> Result<(), Error> {
-        {
-            let db = self.db.writer()?;
-            // Otherwise the working copy would go to /var/tmp.
-            db.pragma_update(None, "temp_store_directory", self.state.to_string_lossy())?;
-            db.execute_batch("VACUUM")?;
-            let hindered: bool =
-                db.query_row("PRAGMA wal_checkpoint(TRUNCATE)", [], |row| row.get(0))?;
-            if hindered {
-                return Err(Error::Busy);
-            }
-        }
-        self.sweep()
+        let sql = "SELECT DISTINCT person FROM records WHERE collection = ? AND person > 0 ORDER BY person";
+        self.db.read(|db| db.all(sql, &[&collection], |row| row.user(0)))
     }
 }
 
-fn look(db: &Connection, folder: &Folder, key: &Key) -> rusqlite::Result<Option<Found>> {
-    let mut query = db.prepare_cached(&format!("SELECT {META} FROM records WHERE {AT}"))?;
-    let mut at =
-        |key: &str| query.query_row(params![folder.collection, folder.id(), key], meta).optional();
+fn look(db: &Connection, folder: &Folder, key: &Key) -> Result<Option<Found>, Error> {
+    let sql = format!("SELECT {META} FROM records WHERE {AT}");
+    let at = |key: &str| db.find(&sql, values![folder.collection, folder.id(), key], meta);
     Ok(match at(&key.0)? {
         Some(meta) => Some(Found::Record(meta)),
         None => at(&key.as_folder())?.map(|_| Found::Folder),
     })
 }
 
-fn meta(row: &Row<'_>) -> rusqlite::Result<Meta> {
+fn meta(row: &Row<'_>) -> Result<Meta, Error> {
     Ok(Meta {
         content_type: row.get(0)?,
-        size: row.get::<_, i64>(1)?.cast_unsigned(),
+        size: row.get::<i64>(1)?.cast_unsigned(),
         version: Version(row.get(2)?),
         author: row.get(3)?,
         modified: row.get(4)?,

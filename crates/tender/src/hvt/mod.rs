@@ -1,6 +1,8 @@
 //! The tender for hvt images. The guest runs in a KVM virtual machine with one processor and no
 //! devices. All that it can ask for goes through a hypercall, which this confined process answers.
 
+#[cfg(feature = "fuzz")]
+pub(crate) mod fuzz;
 mod hypercall;
 mod paging;
 mod x86_64;

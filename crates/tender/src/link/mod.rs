@@ -2,6 +2,8 @@
 //!
 //! Every guest is 10.0.0.2 on a link of its own, so no packet can reach anybody else.
 
+#[cfg(feature = "fuzz")]
+pub(crate) mod fuzz;
 mod stack;
 mod stream;
 mod wire;
@@ -13,7 +15,6 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use rustix::net::{SocketType, sockopt};
 use sandbox::channel;
-use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::sync::Notify;
 
@@ -26,7 +27,7 @@ use stack::Stack;
 /// A guest's write to a full socket fails, so ask for as much room as the kernel gives.
 const SOCKET_BUFFER: usize = 4 << 20;
 
-/// The server's end. One task must run [`Link::drive`].
+/// ppce's end. One task must run [`Link::drive`].
 #[derive(Clone)]
 pub struct Link(Arc<Shared>);
 
@@ -38,16 +39,19 @@ struct Shared {
 }
 
 impl Link {
-    /// A new link, and its other end for a guest's net device. The guest may connect to `doors`.
-    pub fn new(doors: &[u16]) -> io::Result<(Link, Attachment)> {
+    /// The two ends of a new link: for [`Link::on`], and for a guest's net device.
+    pub fn ends() -> io::Result<(OwnedFd, Attachment)> {
         let (ours, theirs) = channel::pair(SocketType::SEQPACKET)?;
         rustix::io::ioctl_fionbio(&theirs, true)?;
         sockopt::set_socket_send_buffer_size(&theirs, SOCKET_BUFFER)?;
-        let stack = Mutex::new(Stack::new(&ours, doors));
-        let link =
-            Link(Arc::new(Shared { fd: channel::watch(ours)?, stack, sooner: Notify::new() }));
         let properties = Properties::Net { mac: wire::GUEST_MAC.0, mtu: wire::MTU as u16 };
-        Ok((link, Attachment { fd: theirs, properties }))
+        Ok((ours, Attachment { fd: theirs, properties }))
+    }
+
+    /// The guest may connect to `doors`.
+    pub fn on(end: OwnedFd, doors: &[u16]) -> io::Result<Link> {
+        let stack = Mutex::new(Stack::new(&end, doors));
+        Ok(Link(Arc::new(Shared { fd: channel::watch(end)?, stack, sooner: Notify::new() })))
     }
 
     /// Connects to a port of the guest. A guest that is still booting finds the SYN waiting.
@@ -68,11 +72,11 @@ impl Link {
                     None => std::future::pending().await,
                 }
             };
-            let interest =
-                if blocked { Interest::READABLE | Interest::WRITABLE } else { Interest::READABLE };
+            let room = async { Box::pin(channel::room(fd.get_ref())).await };
             let ready = tokio::select! {
                 biased;
-                ready = fd.ready(interest) => ready.ok(),
+                ready = fd.readable() => ready.ok(),
+                () = room, if blocked => None,
                 () = sooner.notified() => continue,
                 () = timer => None,
             };

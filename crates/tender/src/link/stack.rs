@@ -95,6 +95,12 @@ impl Stack {
         self.sockets.remove(handle);
     }
 
+    /// Lets time pass.
+    #[cfg(feature = "fuzz")]
+    pub fn age(&mut self, by: Duration) {
+        self.started = self.started.checked_sub(by).unwrap_or(self.started);
+    }
+
     pub fn is_closed(&self) -> bool {
         self.closed
     }

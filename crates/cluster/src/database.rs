@@ -1,0 +1,56 @@
+//! Opens the store of a cluster.
+
+use std::path::Path;
+
+use config::Cluster;
+use store::{Postgres, Seat, Store};
+
+use crate::{Error, Node, trust};
+
+/// How a server's connections show in `pg_stat_activity`, before its name.
+const SERVER: &str = "ppce node ";
+const MIN_SECRET: usize = 32;
+
+pub fn connect(settings: &Cluster, state: &Path, is_server: bool) -> Result<Store, Error> {
+    let read = |key: &str, file: &Option<std::path::PathBuf>| {
+        let text = file.as_deref().map(fetch::secret).transpose();
+        text.map_err(|why| Error::Unfit(format!("`cluster.{key}`: {why}")))
+    };
+    let (password, secret) = (
+        read("password_file", &settings.password_file)?,
+        read("secret_file", &settings.secret_file)?,
+    );
+    if secret.as_ref().is_some_and(|it| it.len() < MIN_SECRET) {
+        return Err(Error::Unfit(format!(
+            "`cluster.secret_file` holds fewer than {MIN_SECRET} characters\n  help: `openssl rand -hex 32` makes a secret"
+        )));
+    }
+    // Were it made here, each node would have its own, and users would lose sight of their homes.
+    if let Some(shared) = settings.shared.as_ref().filter(|it| !it.is_dir()) {
+        return Err(Error::Unfit(format!(
+            "`cluster.shared`: {} is not a folder\n  help: mount it on each node",
+            shared.display()
+        )));
+    }
+    let name = if is_server { format!("{SERVER}{}", settings.node) } else { "ppce".to_owned() };
+    let server = Postgres::new(
+        &settings.database,
+        password,
+        trust::for_servers(settings)?,
+        &name,
+        Node::silence(settings),
+    )
+    .map_err(|error| Error::Unfit(format!("`cluster.database`: {error}")))?;
+    let seat = Seat { node: settings.node.clone(), shared: settings.shared.clone() };
+    Ok(Store::connect(state, server, secret.as_deref(), seat)?)
+}
+
+/// Those that have the store open.
+pub fn serving_nodes(store: &Store) -> Result<Vec<String>, Error> {
+    Ok(store
+        .clients()?
+        .iter()
+        .filter_map(|it| it.strip_prefix(SERVER))
+        .map(str::to_owned)
+        .collect())
+}

@@ -1,0 +1,178 @@
+//! Container images, and the registries that they come from.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::path::PathBuf;
+
+use crate::spec::{RegistrySpec, Text};
+use crate::{AppSpec, Config, Invalid, units};
+
+/// What Docker Hub is called in a reference.
+pub const DOCKER_HUB: &str = "docker.io";
+
+/// What an app takes from an image.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Image {
+    pub source: ImageSource,
+    /// In place of the image's own arguments.
+    pub args: Option<Vec<String>>,
+    /// In place of the image's own user.
+    pub user: Option<String>,
+    /// Whether `port` is written, and so comes before the image's.
+    pub has_port: bool,
+    pub registry: Registry,
+    /// The most bytes that it may unpack to.
+    pub max_size: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum ImageSource {
+    /// `version` is a tag or a digest.
+    Registry {
+        host: String,
+        name: String,
+        version: String,
+    },
+    Layout {
+        folder: PathBuf,
+        tag: Option<String>,
+    },
+    Archive {
+        file: PathBuf,
+        tag: Option<String>,
+    },
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Registry {
+    /// A user name, and the file with the password.
+    pub credentials: Option<(String, PathBuf)>,
+    pub ca: Option<PathBuf>,
+}
+
+/// The settings that hold for all images.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Images {
+    pub registries: BTreeMap<String, Registry>,
+    max_size: u64,
+}
+
+impl Images {
+    pub fn new(
+        specs: BTreeMap<String, RegistrySpec>,
+        max_size: Option<&Text>,
+        config: &Config,
+    ) -> Result<Images, Invalid> {
+        let mut registries = BTreeMap::new();
+        for (host, spec) in specs {
+            let blame = |invalid: Invalid| invalid.within("registries", &host);
+            let credentials = match (spec.username, spec.password_file) {
+                (Some(name), Some(file)) => Some((name, config.path(&file))),
+                (None, None) => None,
+                (name, _) => {
+                    let key = if name.is_some() { "password_file" } else { "username" };
+                    return Err(blame(Invalid::missing(key, "give both, or neither")));
+                }
+            };
+            if !is_host(&host) {
+                let invalid = Invalid::new(&host, "this is not a registry's host").help(
+                    "write [registries.\"registry.example.org\"], with any port and no scheme",
+                );
+                return Err(invalid.under("registries"));
+            }
+            let ca = spec.ca.map(|path| config.path(&path));
+            registries.insert(host.to_ascii_lowercase(), Registry { credentials, ca });
+        }
+        let max_size = max_size.map(|text| units::size("max_image", text)).transpose()?;
+        Ok(Images { registries, max_size: max_size.unwrap_or(32 << 30) })
+    }
+}
+
+impl Image {
+    pub(crate) fn new(text: &str, spec: &AppSpec, config: &Config) -> Result<Image, Invalid> {
+        let place = |rest: &str| match rest.split_once(':') {
+            Some((path, tag)) => (config.path(path), Some(tag.to_owned())),
+            None => (config.path(rest), None),
+        };
+        let source = if let Some((folder, tag)) = text.strip_prefix("oci:").map(place) {
+            ImageSource::Layout { folder, tag }
+        } else if let Some((file, tag)) = text.strip_prefix("docker-archive:").map(place) {
+            ImageSource::Archive { file, tag }
+        } else {
+            reference(text.strip_prefix("docker://").unwrap_or(text)).ok_or_else(|| {
+                Invalid::new("image", format!("{text:?} does not name an image")).help(
+                    "write registry/name:tag or name@sha256:… in small letters, oci:FOLDER:TAG or docker-archive:FILE",
+                )
+            })?
+        };
+        let registry = match &source {
+            ImageSource::Registry { host, .. } => config.images.registries.get(host).cloned(),
+            _ => None,
+        };
+        Ok(Image {
+            source,
+            args: spec.args.clone(),
+            user: spec.user.clone().map(|Text(user)| user),
+            has_port: spec.port.is_some(),
+            registry: registry.unwrap_or_default(),
+            max_size: config.images.max_size,
+        })
+    }
+}
+
+/// Whether `text` is `sha256:` and 64 small hexadecimal digits.
+pub fn is_digest(text: &str) -> bool {
+    let is_digit = |byte: u8| matches!(byte, b'0'..=b'9' | b'a'..=b'f');
+    text.strip_prefix("sha256:").is_some_and(|hex| hex.len() == 64 && hex.bytes().all(is_digit))
+}
+
+/// As Docker reads it. A digest comes before a tag beside it.
+fn reference(text: &str) -> Option<ImageSource> {
+    let (text, digest) = text.split_once('@').map_or((text, None), |(a, b)| (a, Some(b)));
+    let (host, rest) = match text.split_once('/') {
+        Some((host, rest)) if host.contains(['.', ':']) || host == "localhost" => (host, rest),
+        _ => (DOCKER_HUB, text),
+    };
+    let (name, tag) = rest.split_once(':').unwrap_or((rest, "latest"));
+    let is_word = |word: &str| {
+        word.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_')
+            && word.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-._".contains(&byte))
+    };
+    // Docker Hub is not asked for what was meant as a file.
+    let is_file = [".tar", ".tgz", ".tar.gz"].iter().any(|it| text.ends_with(it))
+        || text.starts_with('.')
+        || text.starts_with("oci-archive:");
+    let is_valid = text.len() <= 512
+        && !is_file
+        && is_host(host)
+        && name.split('/').all(is_word)
+        && name == name.to_ascii_lowercase()
+        && is_word(tag)
+        && digest.is_none_or(is_digest);
+    let library = if host == DOCKER_HUB && !name.contains('/') { "library/" } else { "" };
+    is_valid.then(|| ImageSource::Registry {
+        host: host.to_ascii_lowercase(),
+        name: format!("{library}{name}"),
+        version: digest.unwrap_or(tag).to_owned(),
+    })
+}
+
+fn is_host(text: &str) -> bool {
+    let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-.:[]".contains(&byte);
+    !text.is_empty() && !text.ends_with(':') && text.bytes().all(is_plain)
+}
+
+impl fmt::Display for ImageSource {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (kind, path, tag) = match self {
+            ImageSource::Registry { host, name, version } => {
+                let mark = if is_digest(version) { '@' } else { ':' };
+                return write!(f, "{host}/{name}{mark}{version}");
+            }
+            ImageSource::Layout { folder, tag } => ("oci", folder, tag),
+            ImageSource::Archive { file, tag } => ("docker-archive", file, tag),
+        };
+        write!(f, "{kind}:{}", path.display())?;
+        tag.iter().try_for_each(|tag| write!(f, ":{tag}"))
+    }
+}

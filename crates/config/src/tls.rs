@@ -1,0 +1,90 @@
+//! The `[tls]` table.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+use crate::spec::{Switch, Text, TlsSpec};
+use crate::{Config, Invalid, names};
+
+const LETS_ENCRYPT: &str = "https://acme-v02.api.letsencrypt.org/directory";
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Tls {
+    pub source: Certificates,
+    /// Where plain HTTP is answered, with a redirect or with the proof that ACME asks for.
+    pub redirect: Option<SocketAddr>,
+    pub hsts: bool,
+}
+
+/// Where the certificate comes from.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Certificates {
+    Files { certificate: PathBuf, key: PathBuf },
+    SelfSigned,
+    Acme(Acme),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Acme {
+    pub directory: String,
+    pub email: Option<String>,
+    /// Who vouches for the directory's own certificate, besides the system's authorities.
+    pub ca: Option<PathBuf>,
+}
+
+impl Tls {
+    pub(crate) fn new(spec: TlsSpec, config: &Config) -> Result<Tls, Invalid> {
+        let usual = SocketAddr::new(config.listen.ip(), 80);
+        let redirect = match &spec.redirect {
+            None => (config.listen.port() == 443).then_some(usual),
+            Some(Switch::Flag(on)) => on.then_some(usual),
+            Some(Switch::Set(Text(text))) => Some(
+                Config::parse_listen(text)
+                    .map_err(|why| Invalid::new("redirect", why).help("or write false"))?,
+            ),
+        };
+        redirect.iter().try_for_each(|address| config.check_free("redirect", *address))?;
+        let source = source(&spec, config)?;
+        if matches!(source, Certificates::Acme(_)) && redirect.is_none() && config.dns.is_none() {
+            return Err(Invalid::new(
+                "acme",
+                "the authority has no way to see that the names are yours",
+            )
+            .help("set `redirect` to where port 80 arrives, or add [dns]"));
+        }
+        // It would outlast a trial by a year, for each server on that host.
+        let hsts = spec.hsts.unwrap_or(source != Certificates::SelfSigned);
+        Ok(Tls { source, redirect, hsts })
+    }
+}
+
+fn source(spec: &TlsSpec, config: &Config) -> Result<Certificates, Invalid> {
+    let directory = match &spec.acme {
+        None | Some(Switch::Flag(false)) => None,
+        Some(Switch::Flag(true)) => Some(LETS_ENCRYPT.to_owned()),
+        Some(Switch::Set(Text(url))) => Some(names::url("acme", url)?),
+    };
+    let choices = "give `certificate` and `key`, or `acme`, or `self_signed = true`";
+    for (key, is_set) in [("email", spec.email.is_some()), ("ca", spec.ca.is_some())] {
+        if is_set && directory.is_none() {
+            return Err(Invalid::new(key, "it is for `acme`").help("remove it"));
+        }
+    }
+    match (&spec.certificate, &spec.key, spec.self_signed, directory) {
+        (Some(certificate), Some(key), false, None) => {
+            Ok(Certificates::Files { certificate: config.path(certificate), key: config.path(key) })
+        }
+        (None, None, true, None) => Ok(Certificates::SelfSigned),
+        (None, None, false, Some(directory)) => Ok(Certificates::Acme(Acme {
+            directory,
+            email: spec.email.clone(),
+            ca: spec.ca.as_deref().map(|path| config.path(path)),
+        })),
+        (Some(_), None, false, None) => Err(Invalid::missing("key", "name the key's PEM file")),
+        (None, _, false, None) => Err(Invalid::missing("certificate", choices)),
+        (.., directory) => {
+            let key = if directory.is_some() { "acme" } else { "self_signed" };
+            Err(Invalid::new(key, "the certificate has two sources").help(choices))
+        }
+    }
+}

@@ -1,0 +1,196 @@
+//! Users whom an identity provider vouches for. Each is known by its issuer and her subject there, so
+//! a name that changes hands at the provider inherits nothing.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use audit::{Entry, Event};
+use config::{Claims, Oidc, Rights};
+use labels::{Policy, User};
+use serde::{Deserialize, Serialize};
+use store::{Change, Grant, Subject};
+
+use crate::secret::digest;
+use crate::sessions::cookie;
+use crate::{Accounts, Checked, Error, Fields, SignedIn, fold};
+
+/// What a provider has said of somebody, and the settings to read that by.
+pub struct Vouched<'a> {
+    pub settings: &'a Oidc,
+    pub policy: &'a Policy,
+    pub subject: &'a str,
+    pub claims: &'a Claims,
+    /// In seconds since 1970.
+    pub issued: i64,
+}
+
+/// Which rights the provider has decided. They are taken back when it no longer does.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+struct Managed {
+    level: bool,
+    roles: BTreeSet<String>,
+    relations: BTreeSet<String>,
+}
+
+impl Accounts {
+    /// Opens a session that lasts until `expires`, with a cookie for `host`.
+    pub fn sign_in_vouched(
+        &self,
+        vouched: &Vouched<'_>,
+        grant: &Grant,
+        expires: i64,
+        host: &str,
+    ) -> Result<SignedIn, Error> {
+        let (user, session) = self.with_user(vouched, |change, user| {
+            change.log([Entry::new(Event::SignIn, "provider").by(Some(user))]);
+            Ok((user.id, change.add_grant(user.id, &vouched.settings.issuer, grant, expires)?))
+        })?;
+        cookie(&self.store, user, session, host)
+    }
+
+    /// Extends a session until `expires`.
+    pub fn refresh_vouched(
+        &self,
+        vouched: &Vouched<'_>,
+        grant: &Grant,
+        expires: i64,
+    ) -> Result<(), Error> {
+        // She may have been removed while the provider was being asked, and must not come back by that.
+        if self.store.grant(grant.session)?.is_none() {
+            return Ok(());
+        }
+        self.with_user(vouched, |change, _| Ok(change.change_grant(grant, Some(expires))?))
+    }
+
+    /// Has an access token that has been verified stand for her until `expires`.
+    pub fn accept_vouched(
+        &self,
+        vouched: &Vouched<'_>,
+        token: &str,
+        expires: i64,
+    ) -> Result<(), Error> {
+        self.with_user(vouched, |change, user| {
+            change.log([Entry::new(Event::SignIn, "access token").by(Some(user))]);
+            Ok(change.add_access_token(&digest(token.as_bytes()), user.id, expires)?)
+        })
+    }
+
+    /// Finds or adds her, brings her rights up to date, and does `work`, all as one change.
+    fn with_user<T>(
+        &self,
+        vouched: &Vouched<'_>,
+        work: impl FnOnce(&mut Change<'_>, &User) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        let Vouched { settings, subject, .. } = vouched;
+        let rights = settings
+            .rights(vouched.claims)
+            .ok_or(Error::Unwelcome("no `allow` rule of [oidc] matches"))?;
+        self.store.change(|change| {
+            if change.subject(&settings.issuer, subject)?.is_none() {
+                self.welcome(change, vouched)?;
+            }
+            let known = change.subject(&settings.issuer, subject)?.ok_or(Error::Wrong)?;
+            // An old token must not bring back what a newer one has taken.
+            if vouched.issued >= known.as_of {
+                self.apply(change, vouched, &known, rights)?;
+            }
+            work(change, &known.user)
+        })
+    }
+
+    fn welcome(&self, change: &mut Change<'_>, vouched: &Vouched<'_>) -> Result<(), Error> {
+        let Vouched { settings, subject, .. } = vouched;
+        let taken = Error::Unwelcome(
+            "another user has the name; an operator can link the two with `ppce user set --subject`",
+        );
+        let named = settings.name(vouched.claims);
+        let id = match self.store.account(&fold(named.unwrap_or(subject)))? {
+            Some(account) if settings.link_by_name && named.is_some() => {
+                let what =
+                    format!("{}; subject {subject:?} at {}", account.user.name, settings.issuer);
+                change.log([self.by.manages("user set", what).about(account.user.id)]);
+                account.user.id
+            }
+            Some(_) => return Err(taken),
+            None => {
+                let checked =
+                    Checked::new(named.unwrap_or(subject), Fields::default(), vouched.policy);
+                self.add_within(
+                    change,
+                    &checked.map_err(|_| {
+                        Error::Unwelcome("the claim in `name_claim` cannot be a name")
+                    })?,
+                )?
+            }
+        };
+        if change.link(&settings.issuer, subject, id)? { Ok(()) } else { Err(taken) }
+    }
+
+    fn apply(
+        &self,
+        change: &mut Change<'_>,
+        vouched: &Vouched<'_>,
+        known: &Subject,
+        mut rights: Rights,
+    ) -> Result<(), Error> {
+        let (user, policy) = (&known.user, vouched.policy);
+        let before: Managed = serde_json::from_str(&known.managed).map_err(store::Error::from)?;
+        let now = Managed {
+            level: rights.level.is_some(),
+            roles: rights.roles.keys().cloned().collect(),
+            relations: rights.relations.keys().cloned().collect(),
+        };
+        let managed = serde_json::to_string(&now).map_err(store::Error::from)?;
+        change.set_managed(&vouched.settings.issuer, vouched.subject, &managed, vouched.issued)?;
+
+        let own =
+            user.roles.iter().filter(|it| !before.roles.contains(*it) && !now.roles.contains(*it));
+        let given = rights.roles.iter().filter(|(_, has)| **has).map(|(role, _)| role);
+        let roles = Some(own.chain(given).cloned().collect()).filter(|it| *it != user.roles);
+        let level = (before.level || now.level)
+            .then(|| policy.effective_level(rights.level.flatten().as_deref()).to_owned());
+        let level = level.filter(|it| it != policy.effective_level(user.level.as_deref()));
+        if roles.is_some() || level.is_some() {
+            let checked =
+                Checked::new(&user.name, Fields { level, roles, ..Fields::default() }, policy)?;
+            self.set_for(change, user.id, &checked)?;
+        }
+        before
+            .relations
+            .into_iter()
+            .for_each(|relation| _ = rights.relations.entry(relation).or_default());
+        rights
+            .relations
+            .iter()
+            .try_for_each(|(relation, names)| self.relate(change, user, relation, names))
+    }
+
+    /// A name that nobody has yet is passed over.
+    fn relate(
+        &self,
+        change: &mut Change<'_>,
+        user: &User,
+        relation: &str,
+        names: &BTreeSet<String>,
+    ) -> Result<(), Error> {
+        let mut stale: BTreeMap<String, User> =
+            change.related(user.id, relation)?.into_iter().map(|it| (fold(&it.name), it)).collect();
+        let mut changes = Vec::new();
+        for folded in names.iter().map(|name| fold(name)).collect::<BTreeSet<_>>() {
+            if stale.remove(&folded).is_none() {
+                changes.extend(self.store.account(&folded)?.map(|account| (account.user, true)));
+            }
+        }
+        for (person, holds) in changes.into_iter().chain(stale.into_values().map(|it| (it, false)))
+        {
+            self.set_relation_within(
+                change,
+                (user.id, &user.name),
+                relation,
+                (person.id, &person.name),
+                holds,
+            )?;
+        }
+        Ok(())
+    }
+}

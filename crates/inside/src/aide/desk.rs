@@ -1,0 +1,153 @@
+//! The server's side: it answers one aide, with the instance's guard as its only authority.
+
+use std::fs::File;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use monitor::{Counts, Edit, Fault, Guard};
+use parking_lot::Mutex;
+use sandbox::channel::Channel;
+use sandbox::rpc;
+use slab::Slab;
+use store::{Body, Record};
+use tokio::sync::OwnedSemaphorePermit;
+
+use super::{Ask, Told};
+use crate::call::Reached;
+use crate::records::MAX_PAGE;
+use crate::reply::Failure;
+use crate::{bodies, service, warden};
+
+/// The longest body that comes in a message.
+pub(super) const MAX_INLINE: usize = 8 << 10;
+
+struct Desk {
+    guard: Arc<Guard>,
+    /// The limit on the instance's connections bounds them.
+    loans: Mutex<Slab<Loan>>,
+}
+
+struct Loan {
+    counts: Option<Arc<Counts>>,
+    _right: Box<dyn Send + Sync>,
+    _place: OwnedSemaphorePermit,
+}
+
+/// A socket that is shut down when the right to it is given back, whoever else still holds it.
+struct Lent(OwnedFd);
+
+impl Drop for Lent {
+    fn drop(&mut self) {
+        let _ = rustix::net::shutdown(&self.0, rustix::net::Shutdown::Both);
+    }
+}
+
+pub(crate) async fn serve(guard: Arc<Guard>, channel: OwnedFd) {
+    let Ok(channel) = Channel::new(channel) else { return };
+    let desk = Arc::new(Desk { guard, loans: Mutex::default() });
+    rpc::serve(&Arc::new(channel), |(ask, mut fds): (Ask, Vec<OwnedFd>)| {
+        let (desk, file) = (desk.clone(), fds.pop().map(File::from));
+        async move {
+            match desk.answer(ask, file).await {
+                Ok((told, fd)) => (Ok(told), Vec::from_iter(fd)),
+                Err(failure) => (Err(failure), Vec::new()),
+            }
+        }
+    })
+    .await;
+}
+
+impl Desk {
+    async fn answer(
+        &self,
+        ask: Ask,
+        file: Option<File>,
+    ) -> Result<(Told, Option<OwnedFd>), Failure> {
+        let guard = &self.guard;
+        let told = match ask {
+            Ask::Whoami => guard.whoami().map(|(whom, label)| Told::Whoami(whom, label))?,
+            Ask::Shelf(collection) => Told::Shelf(guard.shelf(&collection)?),
+            Ask::Read(place, key) => match guard.read(&place, key).await? {
+                Some(Record { meta, body: Body::Bytes(bytes) }) => Told::Record(meta, Some(bytes)),
+                Some(Record { meta, body: Body::File(file) }) => {
+                    return Ok((Told::Record(meta, None), Some(file.into())));
+                }
+                None => Told::Done,
+            },
+            Ask::Names { target, after, limit } => {
+                Told::Names(warden::names(guard, target, after, limit.min(MAX_PAGE + 1)).await?)
+            }
+            Ask::Scratch(place, key) => {
+                guard.may_write(&place, Some(&key), true).await?;
+                return Ok((Told::Done, Some(guard.scratch_file().await?.into())));
+            }
+            Ask::Put { place, key, content_type, expect, bytes } => {
+                guard.may_write(&place, Some(&key), true).await?;
+                let content = match (bytes, file) {
+                    _ if content_type.as_ref().is_some_and(|it| !store::is_content_type(it)) => {
+                        return Err(Failure::invalid(store::CONTENT_TYPE_RULE));
+                    }
+                    (Some(bytes), _) if bytes.len() <= MAX_INLINE => {
+                        guard.draft().finish_with(&bytes[..]).map_err(Fault::from)?
+                    }
+                    (None, Some(file)) => bodies::copy_of(file, guard.draft()).await?,
+                    _ => return Err(Failure::unavailable("the body did not arrive")),
+                };
+                guard
+                    .edit(&place, key, Edit::Put { content, content_type, expect })
+                    .await?
+                    .map_or(Told::Done, Told::Stored)
+            }
+            Ask::Delete(place, key, expect) => {
+                guard.edit(&place, key, Edit::Delete(expect)).await.map(|_| Told::Done)?
+            }
+            Ask::Call { app, path: None } if guard.judges_paths_of(&app) => Told::NeedsPath,
+            Ask::Call { app, path } => return self.call(&app, path.as_deref()).await,
+            Ask::Connect(name) => return self.connect(&name).await,
+            Ask::Return(id, [sent, received]) => {
+                let loan = self.loans.lock().try_remove(id);
+                if let Some(counts) = loan.as_ref().and_then(|loan| loan.counts.as_ref()) {
+                    counts.sent.fetch_add(sent, Relaxed);
+                    counts.received.fetch_add(received, Relaxed);
+                }
+                Told::Done
+            }
+        };
+        Ok((told, None))
+    }
+
+    async fn call(
+        &self,
+        app: &str,
+        path: Option<&str>,
+    ) -> Result<(Told, Option<OwnedFd>), Failure> {
+        let _place = self.place()?;
+        let (Reached { terms, counts, _held }, stream) =
+            warden::call(&self.guard, app, path).await?;
+        let socket = stream.into_socket().map_err(Failure::unavailable)?;
+        let _right = Box::new((Lent(socket.try_clone().map_err(Failure::unavailable)?), _held));
+        let id = self.loans.lock().insert(Loan { counts: Some(counts), _right, _place });
+        Ok((Told::Lent(id, Some(terms)), Some(socket)))
+    }
+
+    async fn connect(&self, name: &str) -> Result<(Told, Option<OwnedFd>), Failure> {
+        let (_place, line) = (self.place()?, self.guard.connect(name).await?);
+        let service = service::dial(name, &line).await.map_err(Failure::unavailable)?;
+        let copy = || service.as_fd().try_clone_to_owned().map_err(Failure::unavailable);
+        if !line.hold(copy()?) {
+            return Err(Fault::Ended.into());
+        }
+        let (socket, _right) = (copy()?, Box::new((Lent(copy()?), line)));
+        Ok((
+            Told::Lent(self.loans.lock().insert(Loan { counts: None, _right, _place }), None),
+            Some(socket),
+        ))
+    }
+
+    fn place(&self) -> Result<OwnedSemaphorePermit, Failure> {
+        self.guard
+            .count_connection()
+            .ok_or_else(|| Failure::unavailable("the instance has too many connections"))
+    }
+}

@@ -1,0 +1,72 @@
+//! What a person is told of who can read her data. Telling her too little hides a reader.
+
+use ppce_labels::*;
+
+use crate::clinic::*;
+use crate::model::{Model, set};
+
+const HER: UserId = UserId(1);
+
+/// What a change opens of her data to the trainer, who is not hers: categories, and by an emergency.
+fn opened(start: fn(&mut Model), change: fn(&mut Model)) -> (usize, bool) {
+    let mut before = clinic();
+    start(&mut before);
+    let mut after = before.clone();
+    change(&mut after);
+    let (about, allow) = (Some("training".into()), Allow::Rules(rules(&["role:staff"])));
+    let page =
+        App { about, allow, label: before.policy.label("internal").unwrap(), ..App::default() };
+    let apps = [("page", &page)];
+    let [old, new] = [&before, &after].map(|it| it.world().reach(&it.users[TRAINER], HER, &apps));
+    (after.world().gained(&old, &new).len(), new.opens_more_than(&old))
+}
+
+fn give(model: &mut Model, role: &str) {
+    model.users[TRAINER].roles.insert(role.into());
+}
+
+fn lower(model: &mut Model) {
+    model.users[TRAINER].level = None;
+}
+
+fn raise(model: &mut Model) {
+    model.users[TRAINER].level = Some("internal".into());
+}
+
+#[test]
+fn each_way_to_come_nearer_to_her_data_is_a_gain() {
+    assert_eq!(opened(|_| (), |_| ()), (0, false));
+    assert_eq!(opened(|it| give(it, "medic"), |_| ()), (0, false));
+    assert_eq!(opened(lower, |it| give(it, "medic")), (1, false));
+    assert_eq!(opened(|it| _ = it.emergencies.insert((2, 1)), |it| give(it, "medic")), (1, false));
+    assert_eq!(opened(|it| give(it, "medic"), |it| give(it, "staff")), (1, true));
+    assert_eq!(opened(|it| (give(it, "medic"), lower(it)).1, raise), (1, true));
+}
+
+#[test]
+fn so_is_what_an_emergency_would_open() {
+    assert_eq!(opened(lower, raise), (0, true));
+    assert_eq!(opened(|_| (), |it| give(it, "staff")), (0, true));
+    assert_eq!(opened(lower, |it| give(it, "staff")), (0, false));
+    assert_eq!(opened(|it| it.users[TRAINER].roles.clear(), |it| give(it, "trainer")), (0, true));
+    assert_eq!(opened(|it| it.users[TRAINER].roles.clear(), |it| give(it, "staff")), (0, false));
+}
+
+#[test]
+fn an_app_shows_her_data_by_a_record_a_path_or_a_service() {
+    let mut model = clinic();
+    let plain = App { purpose: Some("care".into()), ..App::default() };
+    let shows =
+        |app: &App, user: usize| model.world().shows(app, &model.users[user], "training", HER);
+    assert!(!shows(&plain, MEDIC));
+    for app in [
+        App { reads: set(&["sessions"]), ..plain.clone() },
+        App { about: Some("training".into()), ..plain.clone() },
+        App { uses: set(&["db"]), ..plain.clone() },
+    ] {
+        assert!(shows(&app, MEDIC) && !shows(&app, TRAINER));
+    }
+    assert_eq!(model.world().purposes("training", HER), Some(vec!["care"]));
+    model.consents.insert(HER.0);
+    assert_eq!(model.world().purposes("training", HER), Some(vec!["care", "research"]));
+}

@@ -1,0 +1,32 @@
+//! What a registry is signed in to with.
+
+use std::env::var_os;
+use std::path::PathBuf;
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use config::{DOCKER_HUB, Registry};
+use serde_json::Value;
+
+/// As a Basic header has them. The settings come before what `docker login` or `podman login` left.
+pub(crate) fn find(host: &str, settings: &Registry) -> Result<Option<String>, String> {
+    if let Some((name, file)) = &settings.credentials {
+        return Ok(Some(STANDARD.encode(format!("{name}:{}", fetch::secret(file)?))));
+    }
+    let under = |variable, path: &str| var_os(variable).map(|it| PathBuf::from(it).join(path));
+    let files = [
+        var_os("REGISTRY_AUTH_FILE").map(PathBuf::from),
+        under("XDG_RUNTIME_DIR", "containers/auth.json"),
+        under("DOCKER_CONFIG", "config.json").or_else(|| under("HOME", ".docker/config.json")),
+    ];
+    Ok(files.into_iter().flatten().find_map(|file| {
+        let all: Value = serde_json::from_slice(&std::fs::read(file).ok()?).ok()?;
+        let (_, entry) = all.get("auths")?.as_object()?.iter().find(|(key, _)| names(key, host))?;
+        entry.get("auth")?.as_str().map(str::to_owned)
+    }))
+}
+
+fn names(key: &str, host: &str) -> bool {
+    let key = key.split_once("://").map_or(key, |(_, rest)| rest.split('/').next().unwrap_or(rest));
+    key == host || (key, host) == ("index.docker.io", DOCKER_HUB)
+}

@@ -1,0 +1,185 @@
+//! The caller's sessions, tokens and password.
+
+use axum::Json;
+use http::StatusCode;
+use serde::{Deserialize, Serialize};
+use store::SessionInfo;
+use utoipa::ToSchema;
+
+use super::input::{At, Body};
+use super::{Fault, FaultBody};
+use crate::caller::Caller;
+
+/// A user makes no token for herself once she has this many.
+const MAX_TOKENS: usize = 100;
+
+/// A sign-in from one browser. Its times are in RFC 3339.
+#[derive(Serialize, ToSchema)]
+pub(crate) struct Session {
+    pub id: String,
+    pub created: Option<String>,
+    pub expires: String,
+    /// The portal's, and those of the apps that it has opened.
+    pub hosts: Vec<String>,
+    /// Whether this request came with it.
+    pub current: bool,
+}
+
+#[derive(Serialize, ToSchema)]
+pub(crate) struct Token {
+    pub id: String,
+    /// RFC 3339.
+    pub created: String,
+}
+
+#[derive(Serialize, ToSchema)]
+pub(crate) struct NewToken {
+    pub id: String,
+    /// It is shown only this once.
+    pub token: String,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct NewPassword {
+    pub current: String,
+    pub new: String,
+}
+
+/// What she can do for herself.
+pub(crate) struct Powers {
+    pub changes_password: bool,
+    /// A token would outlast her account at an identity provider.
+    pub makes_tokens: bool,
+}
+
+/// List the caller's sessions
+#[utoipa::path(get, path = "/api/v1/me/sessions", operation_id = "list_sessions", responses((status = OK, description = "Newest first", body = [Session])))]
+pub(crate) async fn sessions(caller: Caller) -> Result<Json<Vec<Session>>, Fault> {
+    let row = |SessionInfo { session, handle, created, hosts }| Session {
+        id: handle,
+        created: created.map(store::time),
+        expires: store::time(session.expires),
+        hosts,
+        current: caller.identity.session == Some(session.id),
+    };
+    Ok(Json(stored_sessions(&caller).await?.into_iter().map(row).collect()))
+}
+
+/// End one of the caller's sessions, with all its streams
+#[utoipa::path(
+    delete, path = "/api/v1/me/sessions/{id}", operation_id = "end_session", params(("id" = String, Path)),
+    responses((status = NO_CONTENT, description = "It has ended"), (status = NOT_FOUND, description = "She has no such session", body = FaultBody)),
+)]
+pub(crate) async fn end_session(caller: Caller, At(id): At<String>) -> Result<StatusCode, Fault> {
+    let found = stored_sessions(&caller).await?.into_iter().find(|it| it.handle == id);
+    let found = found.ok_or_else(|| {
+        Fault::new(StatusCode::NOT_FOUND, "You have no such session. It may have ended already.")
+    })?;
+    crate::sign_out::end(&caller.monitor, found.session.id).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+/// List the caller's tokens
+#[utoipa::path(get, path = "/api/v1/me/tokens", operation_id = "list_tokens", responses((status = OK, description = "Oldest first", body = [Token])))]
+pub(crate) async fn tokens(caller: Caller) -> Result<Json<Vec<Token>>, Fault> {
+    let user = caller.user().id;
+    let all = caller.monitor.search(move |store| store.tokens(Some(user))).await?;
+    Ok(Json(
+        all.into_iter().map(|it| Token { id: it.id, created: store::time(it.created) }).collect(),
+    ))
+}
+
+/// Make a token for the caller
+#[utoipa::path(
+    post, path = "/api/v1/me/tokens", operation_id = "create_token",
+    responses(
+        (status = CREATED, description = "The token", body = NewToken),
+        (status = FORBIDDEN, description = "She signs in through an identity provider", body = FaultBody),
+        (status = CONFLICT, description = "She has too many", body = FaultBody),
+    ),
+)]
+pub(crate) async fn create_token(caller: Caller) -> Result<(StatusCode, Json<NewToken>), Fault> {
+    if !powers(&caller).await?.makes_tokens {
+        let text = "You sign in through an identity provider. Use its access tokens, or ask the operator for a token.";
+        return Err(Fault::new(StatusCode::FORBIDDEN, text));
+    } else if tokens(caller.clone()).await?.len() >= MAX_TOKENS {
+        return Err(Fault::new(
+            StatusCode::CONFLICT,
+            format!("You have {MAX_TOKENS} tokens. Revoke one first."),
+        ));
+    }
+    let user = caller.user().clone();
+    let token = caller
+        .monitor
+        .amend(caller.actor(), move |accounts, _| Ok(accounts.create_token_for(&user)?))
+        .await?;
+    let token = token.expose().to_owned();
+    Ok((StatusCode::CREATED, Json(NewToken { id: identity::token_id(&token), token })))
+}
+
+/// Revoke one of the caller's tokens, with all its streams
+#[utoipa::path(
+    delete, path = "/api/v1/me/tokens/{id}", operation_id = "revoke_token", params(("id" = String, Path)),
+    responses((status = NO_CONTENT, description = "It is revoked"), (status = NOT_FOUND, description = "She has no such token", body = FaultBody)),
+)]
+pub(crate) async fn revoke_token(caller: Caller, At(id): At<String>) -> Result<StatusCode, Fault> {
+    if !tokens(caller.clone()).await?.iter().any(|it| it.id == id) {
+        return Err(Fault::new(
+            StatusCode::NOT_FOUND,
+            "You have no such token. It may have been revoked already.",
+        ));
+    }
+    caller
+        .monitor
+        .amend(caller.actor(), move |accounts, _| Ok(accounts.revoke_token(&id)?))
+        .await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+/// Change the caller's password, which ends all her sessions
+#[utoipa::path(
+    put, path = "/api/v1/me/password", operation_id = "change_password", request_body = NewPassword,
+    responses(
+        (status = NO_CONTENT, description = "It is changed"),
+        (status = BAD_REQUEST, description = "The new one is empty or too long", body = FaultBody),
+        (status = FORBIDDEN, description = "The current one is wrong, or she has none", body = FaultBody),
+        (status = TOO_MANY_REQUESTS, description = "There have been too many attempts", body = FaultBody),
+    ),
+)]
+pub(crate) async fn change_password(
+    caller: Caller,
+    Body(NewPassword { current, new }): Body<NewPassword>,
+) -> Result<StatusCode, Fault> {
+    caller.place.check_secrecy()?;
+    if !powers(&caller).await?.changes_password {
+        return Err(Fault::new(StatusCode::FORBIDDEN, "You do not sign in with a password here."));
+    }
+    match caller
+        .monitor
+        .sessions()
+        .change_password(caller.user(), (&current, &new), caller.place.peer)
+        .await
+    {
+        Err(identity::Error::Wrong) => {
+            Err(Fault::new(StatusCode::FORBIDDEN, "The current password is wrong."))
+        }
+        changed => Ok(changed?),
+    }?;
+    caller.monitor.enforce().await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+pub(crate) async fn powers(caller: &Caller) -> Result<Powers, Fault> {
+    let user = caller.user().id;
+    let (has_password, is_linked) = caller.monitor.search(move |store| store.ways_in(user)).await?;
+    Ok(Powers {
+        changes_password: has_password && caller.monitor.site().config.takes_passwords(),
+        makes_tokens: !is_linked,
+    })
+}
+
+async fn stored_sessions(caller: &Caller) -> Result<Vec<SessionInfo>, Fault> {
+    let user = caller.user().id;
+    Ok(caller.monitor.search(move |store| store.sessions(user)).await?)
+}

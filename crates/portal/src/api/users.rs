@@ -1,0 +1,210 @@
+//! Users and their relations. In a path, a name is written as in the address of a record.
+
+use std::collections::BTreeSet;
+
+use audit::Actor;
+use axum::extract::State;
+use axum::{Extension, Json};
+use http::StatusCode;
+use identity::{Fields, fold, unescape};
+use labels::{Policy, User};
+use serde::{Deserialize, Serialize};
+use utoipa::{IntoParams, ToSchema};
+
+use super::input::{At, Body, Params, limit};
+use super::rights::ByName;
+use super::{Fault, FaultBody, Shared};
+use crate::caller::Caller;
+
+#[derive(Serialize, ToSchema)]
+#[schema(as = User)]
+pub(crate) struct UserRow {
+    pub name: String,
+    pub level: String,
+    pub roles: Vec<String>,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct NewUser {
+    pub name: String,
+    /// The default is the lowest.
+    pub level: Option<String>,
+    pub roles: Option<BTreeSet<String>>,
+    pub password: Option<String>,
+}
+
+/// What is left out stays as it is.
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct UserChange {
+    pub level: Option<String>,
+    /// They replace those that she had.
+    pub roles: Option<BTreeSet<String>>,
+    /// It ends her sessions.
+    pub password: Option<String>,
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub(crate) struct Like {
+    /// Only users who have this in their name, or as a role.
+    pub like: Option<String>,
+}
+
+/// `user` is, say, the trainer of `person`.
+#[derive(Serialize, ToSchema)]
+pub(crate) struct Relation {
+    pub user: String,
+    pub relation: String,
+    pub person: String,
+}
+
+impl UserRow {
+    fn new(user: &User, policy: &Policy) -> UserRow {
+        let level = policy.effective_level(user.level.as_deref()).to_owned();
+        UserRow { name: user.name.clone(), level, roles: user.roles.iter().cloned().collect() }
+    }
+}
+
+/// List the users
+#[utoipa::path(get, path = "/api/v1/users", operation_id = "list_users", params(ByName, Like), responses((status = OK, description = "By name", body = [UserRow])))]
+pub(crate) async fn list(
+    State(monitor): Shared,
+    Params(page): Params<ByName>,
+    Params(Like { like }): Params<Like>,
+) -> Result<Json<Vec<UserRow>>, Fault> {
+    let (limit, like) = (limit(page.limit)?, like.unwrap_or_default());
+    let part = fold(&like);
+    Ok(Json(monitor.look(|config, people| {
+        let found = people
+            .people(page.after.as_deref())
+            .filter(|it| it.folded.contains(&part) || it.user.roles.contains(like.trim()));
+        found.take(limit).map(|it| UserRow::new(&it.user, &config.policy)).collect()
+    })))
+}
+
+/// Show one user
+#[utoipa::path(
+    get, path = "/api/v1/users/{name}", operation_id = "show_user", params(("name" = String, Path)),
+    responses((status = OK, description = "The user", body = UserRow), (status = NOT_FOUND, description = "There is no such user", body = FaultBody)),
+)]
+pub(crate) async fn show(
+    State(monitor): Shared,
+    At(name): At<String>,
+) -> Result<Json<UserRow>, Fault> {
+    monitor.look(|config, people| {
+        Ok(Json(UserRow::new(people.find(&unescape(&name))?, &config.policy)))
+    })
+}
+
+/// Add a user, which shows in the trail of each person whose data she can read
+#[utoipa::path(
+    post, path = "/api/v1/users", operation_id = "add_user", request_body = NewUser,
+    responses(
+        (status = CREATED, description = "The user", body = UserRow),
+        (status = BAD_REQUEST, description = "A field is wrong", body = FaultBody),
+        (status = CONFLICT, description = "The name is taken", body = FaultBody),
+    ),
+)]
+pub(crate) async fn add(
+    caller: Caller,
+    Body(NewUser { name, level, roles, password }): Body<NewUser>,
+) -> Result<(StatusCode, Json<UserRow>), Fault> {
+    let fields = fields(&caller, UserChange { level, roles, password })?;
+    caller.monitor.add_user(name.clone(), fields, caller.actor()).await?;
+    Ok((StatusCode::CREATED, show(State(caller.monitor), At(identity::escape(&name))).await?))
+}
+
+/// Change a user, which shows in the trail of each person whom it exposes
+#[utoipa::path(
+    patch, path = "/api/v1/users/{name}", operation_id = "change_user", params(("name" = String, Path)), request_body = UserChange,
+    responses(
+        (status = OK, description = "The change is in force", body = UserRow),
+        (status = BAD_REQUEST, description = "A field is wrong", body = FaultBody),
+        (status = NOT_FOUND, description = "There is no such user", body = FaultBody),
+    ),
+)]
+pub(crate) async fn change(
+    caller: Caller,
+    At(name): At<String>,
+    Body(change): Body<UserChange>,
+) -> Result<Json<UserRow>, Fault> {
+    caller.monitor.set_user(unescape(&name), fields(&caller, change)?, caller.actor()).await?;
+    show(State(caller.monitor), At(name)).await
+}
+
+/// Remove a user, with her sessions and tokens; her records stay
+#[utoipa::path(
+    delete, path = "/api/v1/users/{name}", operation_id = "remove_user", params(("name" = String, Path)),
+    responses((status = NO_CONTENT, description = "She is removed"), (status = NOT_FOUND, description = "There is no such user", body = FaultBody)),
+)]
+pub(crate) async fn remove(
+    State(monitor): Shared,
+    Extension(by): Extension<Actor>,
+    At(name): At<String>,
+) -> Result<StatusCode, Fault> {
+    monitor.amend(by, move |accounts, _| Ok(accounts.remove(&unescape(&name))?)).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+/// List what a user is to others, and what they are to her
+#[utoipa::path(
+    get, path = "/api/v1/users/{name}/relations", operation_id = "list_relations", params(("name" = String, Path)),
+    responses((status = OK, description = "By user", body = [Relation]), (status = NOT_FOUND, description = "There is no such user", body = FaultBody)),
+)]
+pub(crate) async fn relations(
+    State(monitor): Shared,
+    At(name): At<String>,
+) -> Result<Json<Vec<Relation>>, Fault> {
+    monitor.look(|_, people| {
+        let id = people.find(&unescape(&name))?.id;
+        let hers = people.relations().filter(|(user, _, person)| user.id == id || person.id == id);
+        let row = |(user, relation, person): (&User, &str, &User)| Relation {
+            user: user.name.clone(),
+            relation: relation.to_owned(),
+            person: person.name.clone(),
+        };
+        Ok(Json(hers.map(row).collect()))
+    })
+}
+
+/// Make a user, say, the trainer of a person, which shows in that person's trail
+#[utoipa::path(
+    put, path = "/api/v1/users/{name}/relations/{relation}/{person}", operation_id = "add_relation",
+    params(("name" = String, Path), ("relation" = String, Path), ("person" = String, Path)),
+    responses((status = NO_CONTENT, description = "It is in force"), (status = NOT_FOUND, description = "There is no such user", body = FaultBody)),
+)]
+pub(crate) async fn relate(
+    caller: Caller,
+    At(names): At<[String; 3]>,
+) -> Result<StatusCode, Fault> {
+    caller.monitor.set_relation(names.map(|it| unescape(&it)), true, caller.actor()).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+/// Remove a relation, which ends the instances that rest on it
+#[utoipa::path(
+    delete, path = "/api/v1/users/{name}/relations/{relation}/{person}", operation_id = "remove_relation",
+    params(("name" = String, Path), ("relation" = String, Path), ("person" = String, Path)),
+    responses((status = NO_CONTENT, description = "It is removed"), (status = NOT_FOUND, description = "There is no such relation", body = FaultBody)),
+)]
+pub(crate) async fn unrelate(
+    caller: Caller,
+    At(names): At<[String; 3]>,
+) -> Result<StatusCode, Fault> {
+    match caller.monitor.set_relation(names.map(|it| unescape(&it)), false, caller.actor()).await? {
+        true => Ok(StatusCode::NO_CONTENT),
+        false => Err(Fault::new(StatusCode::NOT_FOUND, "There is no such relation.")),
+    }
+}
+
+fn fields(
+    caller: &Caller,
+    UserChange { level, roles, password }: UserChange,
+) -> Result<Fields, Fault> {
+    if password.is_some() {
+        caller.place.check_secrecy()?;
+    }
+    Ok(Fields { level, roles, password, subject: None })
+}

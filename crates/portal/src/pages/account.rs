@@ -1,0 +1,79 @@
+//! Her rights, sessions, tokens and password.
+
+use askama::Template;
+use http::StatusCode;
+use serde::Deserialize;
+use web::{Answer, page};
+
+use super::Desk;
+use crate::api::Fault;
+use crate::api::credentials::{self, NewPassword, Powers, Session, Token};
+use crate::api::input::{At, Body, Posted};
+use crate::api::me::{self, Me};
+
+#[derive(Template)]
+#[template(path = "account.html")]
+struct Account {
+    me: Me,
+    powers: Powers,
+    sessions: Vec<Session>,
+    tokens: Vec<Token>,
+    new_token: Option<String>,
+}
+
+#[derive(Template)]
+#[template(path = "password_changed.html")]
+struct PasswordChanged;
+
+#[derive(Deserialize)]
+#[serde(tag = "action", rename_all = "snake_case")]
+pub(super) enum Action {
+    EndSession { target: String },
+    CreateToken,
+    RevokeToken { target: String },
+    Password { current: String, new: String, again: String },
+}
+
+pub(super) async fn show(desk: Desk) -> Result<Answer, Fault> {
+    render(&desk, None).await
+}
+
+pub(super) async fn submit(desk: Desk, Posted(action): Posted<Action>) -> Result<Answer, Fault> {
+    let caller = desk.caller.clone();
+    let done = match action {
+        Action::EndSession { target } => {
+            credentials::end_session(caller, At(target)).await.map(|_| desk.back("ended"))
+        }
+        Action::RevokeToken { target } => {
+            credentials::revoke_token(caller, At(target)).await.map(|_| desk.back("revoked"))
+        }
+        Action::CreateToken => match credentials::create_token(caller).await {
+            Ok((_, new)) => render(&desk, Some(new.0.token)).await,
+            Err(fault) => Err(fault),
+        },
+        Action::Password { new, again, .. } if new != again => {
+            Err(Fault::wrong("The two new passwords differ."))
+        }
+        Action::Password { current, new, .. } => {
+            let changed =
+                credentials::change_password(caller, Body(NewPassword { current, new })).await;
+            changed.map(|_| page(StatusCode::OK, "Your password is changed", &PasswordChanged))
+        }
+    };
+    match done {
+        Err(fault) => show(desk.failed(fault)).await,
+        done => done,
+    }
+}
+
+async fn render(desk: &Desk, new_token: Option<String>) -> Result<Answer, Fault> {
+    let caller = || desk.caller.clone();
+    let mut powers = credentials::powers(&desk.caller).await?;
+    powers.changes_password &= desk.caller.place.check_secrecy().is_ok();
+    let (sessions, tokens) =
+        (credentials::sessions(caller()).await?.0, credentials::tokens(caller()).await?.0);
+    Ok(desk.page(
+        "Your account",
+        &Account { me: me::show(caller()).await.0, powers, sessions, tokens, new_token },
+    ))
+}

@@ -1,0 +1,143 @@
+//! Helpers: processes of ppce's own that each do one job, for one connection, instance or key. A
+//! helper can open nothing, so it has only the descriptors that it is handed.
+
+use std::convert::Infallible;
+use std::ffi::CStr;
+use std::pin::Pin;
+use std::sync::{LazyLock, OnceLock};
+
+use rustix::net::SocketType;
+use rustix::process::{Resource, Rlimit, setrlimit};
+use rustix::thread::CapabilitySet;
+use serde::{Deserialize, Serialize};
+
+use crate::channel::{self, Channel};
+use crate::init::confine;
+use crate::seccomp::{self, Program};
+use crate::{Child, Context, Error, Kind, Launcher, Needs, Process, serve};
+
+/// Far more than the buffers of all the streams that one may have.
+const MAX_MEMORY: u64 = 512 << 20;
+
+/// Compiled once, in the launcher.
+static FILTER: LazyLock<Program> = LazyLock::new(|| seccomp::x86_64::helper().compile());
+static WORK: OnceLock<Work> = OnceLock::new();
+
+/// What a helper does, from when it is confined.
+pub type Work = fn(Role, Channel) -> Pin<Box<dyn Future<Output = ()>>>;
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub enum Role {
+    /// Serves one client's connection.
+    Relay,
+    /// Runs one instance's TCP stack and API.
+    Aide,
+    /// Holds one certificate's key.
+    Signer,
+}
+
+/// The server's side of a helper. Dropping `process` kills it.
+pub struct Helper {
+    pub process: Process,
+    pub channel: std::os::fd::OwnedFd,
+}
+
+impl Helper {
+    pub fn spawn(launcher: &Launcher, role: Role) -> Result<Helper, Error> {
+        let (channel, theirs) = channel::pair(SocketType::SEQPACKET).context("make a channel")?;
+        channel::send(&channel, &role, &[]).context("describe a helper")?;
+        Ok(Helper { process: launcher.spawn(theirs, Needs::default())?, channel })
+    }
+}
+
+impl Role {
+    fn name(self) -> &'static CStr {
+        match self {
+            Role::Relay => c"ppce-relay",
+            Role::Aide => c"ppce-aide",
+            Role::Signer => c"ppce-signer",
+        }
+    }
+}
+
+/// Runs the launcher of helpers.
+pub fn helper_main(work: Work) -> Result<(), Error> {
+    WORK.get_or_init(|| work);
+    LazyLock::force(&FILTER);
+    let _ = crate::launcher::code::move_to_huge_pages();
+    rustix::thread::disable_transparent_huge_pages(true).context("turn huge pages off")?;
+    serve(&Kind { namespaces: false, main })
+}
+
+fn main(mut child: Child<'_>) -> i32 {
+    let Err(_) = live(&mut child);
+    1
+}
+
+fn live(child: &mut Child<'_>) -> Result<Infallible, Error> {
+    let role: Role = child.receive()?.0;
+    rustix::thread::set_name(role.name()).context("name it")?;
+    let most = Some(MAX_MEMORY);
+    setrlimit(Resource::Data, Rlimit { current: most, maximum: most }).context("set a limit")?;
+    child.drop_root()?;
+    confine::keep_only(CapabilitySet::empty()).context("drop capabilities")?;
+    // SAFETY: an ignored signal runs no code.
+    unsafe { libc::signal(libc::SIGPIPE, libc::SIG_IGN) };
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    let (runtime, channel) = (runtime.context("start")?, child.channel.try_clone());
+    FILTER.install().context("install a seccomp filter")?;
+    runtime.block_on(async {
+        let channel = channel.and_then(Channel::new).context("watch its channel")?;
+        if let Some(work) = WORK.get() {
+            work(role, channel).await;
+        }
+        // SAFETY: it ends the process, which has nothing to tidy.
+        unsafe { libc::_exit(0) }
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use libc::*;
+
+    use super::*;
+
+    #[test]
+    fn a_helper_can_reach_nothing_that_it_is_not_handed() {
+        let filter = &*FILTER;
+        let code = i64::from(PROT_EXEC);
+        // With these arguments each would fail in another way, or do no harm.
+        let calls = [
+            SYS_open,
+            SYS_openat,
+            SYS_socket,
+            SYS_socketpair,
+            SYS_connect,
+            SYS_accept4,
+            SYS_execve,
+            SYS_clone3,
+            SYS_ptrace,
+            SYS_process_vm_readv,
+            SYS_pidfd_open,
+            SYS_tgkill,
+            SYS_mmap,
+            SYS_mprotect,
+            SYS_io_uring_setup,
+        ];
+        // SAFETY: the child makes only system calls, and none of them has a pointer that is valid.
+        unsafe {
+            let child = fork();
+            if child == 0 {
+                let is_refused = |call: &i64| {
+                    syscall(*call, -1i64, 0i64, code, 0i64, 0i64, 0i64) == -1
+                        && *__errno_location() == ENOSYS
+                };
+                let is_confined =
+                    rustix::thread::set_no_new_privs(true).is_ok() && filter.install().is_ok();
+                _exit(i32::from(!(is_confined && calls.iter().all(is_refused))));
+            }
+            let mut status = -1;
+            assert_eq!((waitpid(child, &raw mut status, 0), status), (child, 0));
+        }
+    }
+}

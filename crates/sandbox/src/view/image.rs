@@ -1,0 +1,114 @@
+//! What a sandbox sees when its root is a container image.
+
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{FileType, Mode, OFlags, ResolveFlags, Stat, fstat, openat2};
+use serde::{Deserialize, Serialize};
+
+use super::command::Needs;
+use super::steps::{OPEN, Planner};
+use super::{Action, Base, Plan, Step};
+use crate::{DATA, Error};
+
+/// An unpacked image. It has no /dev, /proc or /ppce, and its /tmp, /etc and /etc/ppce are no links.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ImageRoot {
+    pub path: PathBuf,
+    /// The user and group id that the app has inside.
+    pub user: (u32, u32),
+    /// Whether an instance can write to it, in a layer of its own that counts as scratch space.
+    pub writable: bool,
+}
+
+/// What an app's settings and its image ask for.
+pub struct ImageWish<'a> {
+    pub root: ImageRoot,
+    pub program: &'a str,
+    /// The `PATH` on which it is looked for.
+    pub search: &'a str,
+    /// The image's own working folder, which counts unless there is a `dir`.
+    pub working: &'a Path,
+    pub dir: Option<&'a Path>,
+    pub mounts: &'a [PathBuf],
+    pub files: bool,
+    pub hooks: bool,
+}
+
+impl Base {
+    /// On failure, also names the setting that is at fault.
+    pub fn plan_image(&self, wish: ImageWish<'_>) -> Result<Plan, (&'static str, Error)> {
+        let (mut needs, root) = (Needs::default(), &wish.root);
+        let dir = self.add_all(wish.dir, wish.mounts, &mut needs)?;
+        let visible = needs.outermost(&[]);
+        let mut planner = Planner::new(&self.hidden).map_err(|error| ("image", error))?;
+        let show = |path: &PathBuf| root.check_place(path).and_then(|()| planner.show(path));
+        visible.iter().try_for_each(show).map_err(|error| ("mounts", error))?;
+        if wish.files {
+            root.check_place(Path::new(DATA)).map_err(|error| ("files", error))?;
+        }
+        let mut steps = planner.steps;
+        let mut add = |target: &Path, action| {
+            steps.push(Step { target: target.to_owned(), action, found: false })
+        };
+        if wish.hooks {
+            let source = self.etc.join("ppce");
+            add(Path::new("/etc/ppce"), Action::Overlay { source, mode: OPEN, layer: Vec::new() });
+        }
+        let is_shown = |path: &Path| visible.iter().any(|it| path.starts_with(it));
+        if dir.is_none() && !is_shown(wish.working) && root.look(wish.working).is_none() {
+            root.check_place(wish.working).map_err(|error| ("image", error))?;
+            add(wish.working, Action::Folder(0o777));
+        }
+        let dir = dir.unwrap_or_else(|| wish.working.to_owned());
+
+        let places = if wish.program.contains('/') { "." } else { wish.search };
+        let runs = |path: &PathBuf| {
+            let found = if is_shown(path) { rustix::fs::stat(path).ok() } else { root.look(path) };
+            found.is_some_and(|it| {
+                FileType::from_raw_mode(it.st_mode).is_file() && it.st_mode & 0o111 != 0
+            })
+        };
+        let program = places
+            .split(':')
+            .map(|it| dir.join(it).join(wish.program).components().collect())
+            .find(runs);
+        let program = program.ok_or_else(|| {
+            let error = Error::new(format!("the image has no program {:?}", wish.program));
+            (
+                "image",
+                error.help(format!(
+                    "it is looked for in {}; `command` can name another",
+                    wish.search
+                )),
+            )
+        })?;
+        Ok(Plan { program, dir, visible, environment: Vec::new(), image: Some(wish.root), steps })
+    }
+}
+
+impl ImageRoot {
+    /// Opens a path as an instance would find it.
+    pub fn open(root: &Path, path: &Path, flags: OFlags) -> Option<std::os::fd::OwnedFd> {
+        let root = rustix::fs::open(root, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).ok()?;
+        openat2(root, path, flags | OFlags::CLOEXEC, Mode::empty(), ResolveFlags::IN_ROOT).ok()
+    }
+
+    fn look(&self, path: &Path) -> Option<Stat> {
+        fstat(ImageRoot::open(&self.path, path, OFlags::PATH)?).ok()
+    }
+
+    /// The root is assembled from outside, where a link in the image would lead into the host.
+    fn check_place(&self, path: &Path) -> Result<(), Error> {
+        let (mut way, shown) = (self.path.clone(), path.display());
+        for part in path.components().skip(1) {
+            way.push(part);
+            if part == std::path::Component::ParentDir || way.is_symlink() {
+                return Err(Error::new(format!("in the image, {shown} is reached through a link"))
+                    .help(
+                        "use a place that is a plain folder there, or that the image does not have",
+                    ));
+            }
+        }
+        Ok(())
+    }
+}

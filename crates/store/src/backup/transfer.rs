@@ -1,0 +1,121 @@
+//! Copies all rows between SQLite and PostgreSQL. SQLite's schema says which tables there are.
+
+use std::fs::File;
+use std::path::PathBuf;
+
+use crate::log::SHARED_KEY;
+use crate::schema::Schema;
+use crate::sql::{Connection, Database, Param, Row, Values, values};
+use crate::{Error, Store, pieces};
+
+/// Rows that are held at a time.
+const BATCH: usize = 512;
+/// The tables whose rows are told apart by the order in which they were added.
+const ORDERED: [&str; 3] = ["apps", "cookies", "tokens"];
+/// Those whose ids are never used again.
+const COUNTED: [&str; 3] = ["users", "sessions", "homes"];
+
+/// Makes a file of what `from` shows.
+pub(super) fn to_file(
+    from: &Connection,
+    file: PathBuf,
+    schema: &'static Schema,
+) -> Result<Database, Error> {
+    let copy = Database::open(file, "PRAGMA synchronous = OFF", schema)?;
+    copy.write(|to| {
+        let sql = "SELECT name, sql FROM sqlite_schema WHERE type = 'trigger'";
+        let triggers: Vec<(String, String)> =
+            to.all(sql, &[], |row| Ok((row.get(0)?, row.get(1)?)))?;
+        triggers.iter().try_for_each(|(name, _)| to.batch(&format!("DROP TRIGGER {name}")))?;
+        for table in copy_rows(from, to)?.iter().filter(|it| COUNTED.contains(&it.as_str())) {
+            let last = from.number(&format!("SELECT last_value FROM {table}_id_seq"), &[])?;
+            to.run("DELETE FROM sqlite_sequence WHERE name = ?", &[table])?;
+            to.run("INSERT INTO sqlite_sequence VALUES (?, ?)", values![table, last])?;
+        }
+        triggers.iter().try_for_each(|(_, sql)| to.batch(sql))
+    })?;
+    copy.maintain(|db| db.number("PRAGMA wal_checkpoint(TRUNCATE)", &[]))?;
+    Ok(copy)
+}
+
+/// Puts `from` in the place of what a cluster has, all or nothing. That goes to two schemas whose
+/// names end in `aside`, or without it is dropped.
+pub(super) fn to_cluster(from: &Store, to: &Store, aside: Option<&str>) -> Result<(), Error> {
+    let replace = |db: &Connection, from: &Database| {
+        let Schema { name, lock, .. } = from.schema;
+        db.batch(&format!("SELECT pg_advisory_xact_lock({lock}); SET LOCAL search_path = {name}"))?;
+        db.batch(&match aside {
+            Some(aside) => format!("ALTER SCHEMA {name} RENAME TO {name}{aside}"),
+            None => format!("DROP SCHEMA {name} CASCADE"),
+        })?;
+        from.schema.migrate(db)?;
+        from.snapshot(|from| copy_rows(from, db))
+    };
+    to.db.write(|db| {
+        replace(db, &from.db)?;
+        from.db.read(|file| {
+            file.each("SELECT name, seq FROM sqlite_sequence WHERE seq > 0", &[], |row| {
+                let (sequence, last) =
+                    (format!("{}_id_seq", row.get::<String>(0)?), row.get::<i64>(1)?);
+                db.number("SELECT setval(?::regclass, ?)", values![sequence, last]).map(drop)
+            })?;
+            file.each("SELECT file FROM records WHERE file IS NOT NULL", &[], |row| {
+                let name: String = row.get(0)?;
+                let (mut body, mut seq) = (File::open(from.bodies.0.join(&name))?, 0);
+                while pieces::add_next(db, &name, seq, &mut body)? {
+                    seq += 1;
+                }
+                Ok(())
+            })
+        })?;
+        db.run("UPDATE homes SET node = ?", &[&to.seat.as_ref().map(|seat| &seat.node)])?;
+        replace(db, &from.log.db)?;
+        to.seal.set(db, SHARED_KEY, from.log.key_text.as_bytes())
+    })
+}
+
+/// Returns the tables' names.
+fn copy_rows(from: &Connection, to: &Connection) -> Result<Vec<String>, Error> {
+    let sqlite = from.pick(from, to);
+    // A table is made after those that it refers to.
+    let sql = "SELECT name FROM sqlite_schema WHERE type = 'table' AND name NOT LIKE 'sqlite%' ORDER BY rowid";
+    let tables: Vec<String> = sqlite.all(sql, &[], |row| row.get(0))?;
+    for table in &tables {
+        let sql = "SELECT name, type FROM pragma_table_info(?) ORDER BY cid";
+        let columns =
+            sqlite.all(sql, &[table], |row| Ok((row.get::<String>(0)?, row.get::<String>(1)?)))?;
+        let (names, kinds): (Vec<String>, Vec<String>) = columns.into_iter().unzip();
+        if !names
+            .iter()
+            .chain([table])
+            .all(|it| it.bytes().all(|b| b.is_ascii_lowercase() || b == b'_'))
+        {
+            return Err(Error::Unfit(format!("the table {table:?} is not ppce's")));
+        }
+        let (marks, names) = (vec!["?"; names.len()].join(", "), names.join(", "));
+        let insert = format!("INSERT INTO {table} ({names}) VALUES ({marks})");
+        let mut rows: Vec<Vec<Box<dyn Param>>> = Vec::new();
+        let flush = |rows: &mut Vec<Vec<Box<dyn Param>>>| {
+            let rows = std::mem::take(rows);
+            let rows: Vec<Vec<&dyn Param>> =
+                rows.iter().map(|it| it.iter().map(Box::as_ref).collect()).collect();
+            to.run_all(&insert, &rows.iter().map(Vec::as_slice).collect::<Vec<Values<'_>>>())
+        };
+        to.batch(&format!("DELETE FROM {table}"))?;
+        let order = if ORDERED.contains(&table.as_str()) { "ORDER BY rowid" } else { "" };
+        from.each(&format!("SELECT {names} FROM {table} {order}"), &[], |row| {
+            rows.push(kinds.iter().enumerate().map(|it| cell(row, it)).collect::<Result<_, _>>()?);
+            if rows.len() < BATCH { Ok(()) } else { flush(&mut rows) }
+        })?;
+        flush(&mut rows)?;
+    }
+    Ok(tables)
+}
+
+fn cell(row: &Row<'_>, (column, kind): (usize, &String)) -> Result<Box<dyn Param>, Error> {
+    Ok(match kind.as_str() {
+        "INTEGER" => Box::new(row.get::<Option<i64>>(column)?),
+        "TEXT" => Box::new(row.get::<Option<String>>(column)?),
+        _ => Box::new(row.get::<Option<Vec<u8>>>(column)?),
+    })
+}

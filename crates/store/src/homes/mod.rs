@@ -1,0 +1,134 @@
+//! Kept homes, and the label of each.
+
+mod place;
+
+use std::path::{Path, PathBuf};
+
+use labels::{Label, Tag, UserId};
+
+pub(crate) use place::{MARK, write_mark};
+
+use crate::sql::{Row, Values, values};
+use crate::{Change, Error, Store, now};
+
+pub(crate) const FOLDER: &str = "homes";
+
+#[derive(Clone, Debug)]
+pub struct Home {
+    pub id: i64,
+    pub app: String,
+    pub user: UserId,
+    /// On another node, it is relative to that node's state.
+    pub folder: PathBuf,
+    /// When, in seconds since 1970. None while it is the one that its user gets.
+    pub set_aside: Option<i64>,
+    pub label: Label,
+    /// The node that has it, in a cluster with no shared folder.
+    pub node: Option<String>,
+}
+
+impl Store {
+    pub fn homes(&self) -> Result<Vec<Home>, Error> {
+        self.homes_where("true", &[])
+    }
+
+    /// The home that a user gets in an app. If she has none, a new one is named, but not made.
+    pub fn home(&self, app: &str, user: UserId) -> Result<Home, Error> {
+        loop {
+            if let Some(home) = self.find_home(app, user)? {
+                return Ok(home);
+            }
+            // Her first is APP/USER, and each later one has a number too.
+            let add = "INSERT INTO homes (app, user, node, folder) SELECT ?1, ?2, ?3, ?1 || '/' || ?2 || coalesce('-' || max(id), '')
+                       FROM homes WHERE app = ?1 AND user = ?2 ON CONFLICT (app, user) WHERE set_aside IS NULL DO NOTHING";
+            let node = self.seat.as_ref().map(|seat| &seat.node);
+            self.db.write(|db| db.run(add, values![app, user, node]))?;
+        }
+    }
+
+    pub fn find_home(&self, app: &str, user: UserId) -> Result<Option<Home>, Error> {
+        Ok(self
+            .homes_where("app = ? AND user = ? AND set_aside IS NULL", values![app, user])?
+            .pop())
+    }
+
+    pub fn homes_set_aside(&self) -> Result<Vec<i64>, Error> {
+        let sql = "SELECT id FROM homes WHERE set_aside IS NOT NULL";
+        self.db.read(|db| db.all(sql, &[], |row| row.get(0)))
+    }
+
+    /// Joins `by` to a home's label, durably.
+    pub fn raise_home(&self, home: i64, by: &Label) -> Result<(), Error> {
+        let sql = "INSERT INTO home_tags VALUES (?, ?) ON CONFLICT DO NOTHING";
+        let rows: Vec<(i64, String)> = by.tags().map(|tag| (home, encode(tag))).collect();
+        self.db.write(|db| db.run_each(sql, &rows, |(home, tag)| [home, tag]))
+    }
+
+    fn homes_where(&self, condition: &str, values: Values<'_>) -> Result<Vec<Home>, Error> {
+        let is_pinned = self.seat.as_ref().is_some_and(|seat| seat.shared.is_none());
+        let home = |row: &Row<'_>| {
+            let node = row.get::<Option<String>>(5)?.filter(|_| is_pinned);
+            let is_here =
+                node.is_none() || node.as_ref() == self.seat.as_ref().map(|seat| &seat.node);
+            let root = if is_here { self.homes_root() } else { Path::new("") };
+            Ok(Home {
+                id: row.get(0)?,
+                app: row.get(1)?,
+                user: row.user(2)?,
+                folder: root.join(FOLDER).join(row.get::<String>(3)?),
+                set_aside: row.get(4)?,
+                node,
+                label: decode_label(&row.get::<String>(6)?)?,
+            })
+        };
+        self.db.read(|db| {
+            let tags = db.pick("json_group_array(tag)", "coalesce(json_agg(tag), '[]')::text");
+            let sql = format!(
+                "SELECT id, app, user, folder, set_aside, node, (SELECT {tags} FROM home_tags WHERE home = id)
+                 FROM homes WHERE {condition} ORDER BY id"
+            );
+            db.all(&sql, values, home)
+        })
+    }
+}
+
+impl Change<'_> {
+    /// Sets aside the home that a user gets in an app, if she has one.
+    pub fn set_home_aside(&self, app: &str, user: UserId) -> Result<(), Error> {
+        let sql = "UPDATE homes SET set_aside = ? WHERE app = ? AND user = ? AND set_aside IS NULL";
+        self.run(sql, values![now(), app, user.0])?;
+        self.revise()
+    }
+
+    /// Makes it the one that its user gets, and sets aside the one that she had.
+    pub fn restore_home(&self, home: &Home) -> Result<(), Error> {
+        self.set_home_aside(&home.app, home.user)?;
+        self.run("UPDATE homes SET set_aside = NULL WHERE id = ?", &[&home.id]).map(drop)
+    }
+}
+
+pub(crate) fn encode(tag: &Tag) -> String {
+    match tag {
+        Tag::Level(name) => format!("level:{name}"),
+        Tag::Compartment(name) => format!("compartment:{name}"),
+        Tag::Personal { category, person } => format!("person:{}:{category}", person.0),
+    }
+}
+
+/// Reads a JSON array of encoded tags.
+pub(crate) fn decode_label(json: &str) -> Result<Label, Error> {
+    let decode = |text: &String| match text.split_once(':')? {
+        ("level", name) => Some(Tag::Level(name.to_owned())),
+        ("compartment", name) => Some(Tag::Compartment(name.to_owned())),
+        ("person", rest) => {
+            let (id, category) = rest.split_once(':')?;
+            Some(Tag::Personal { category: category.to_owned(), person: UserId(id.parse().ok()?) })
+        }
+        _ => None,
+    };
+    let tags: Vec<String> = serde_json::from_str(json)?;
+    tags.iter()
+        .map(decode)
+        .collect::<Option<_>>()
+        .ok_or_else(|| Error::Database("a stored tag is malformed".into()))
+}

@@ -1,0 +1,41 @@
+//! Leaves no trace of deleted records.
+
+use std::time::Instant;
+
+use crate::sql::{Connection, PATIENCE};
+use crate::{Error, Store};
+
+impl Store {
+    /// Clears them from each file of the store, or from PostgreSQL's tables. SQLite's `secure_delete`
+    /// would not do: it leaves the copies that it makes when it moves rows between pages.
+    pub fn scrub(&self) -> Result<(), Error> {
+        self.sweep()?;
+        self.db.maintain(|db| {
+            if self.db.is_shared() {
+                outlast_others(db)?;
+                return db.batch("VACUUM (FULL, ANALYZE) records, pieces");
+            }
+            db.batch("VACUUM")?;
+            let is_hindered = db.number("PRAGMA wal_checkpoint(TRUNCATE)", &[])? != 0;
+            if is_hindered { Err(Error::Busy) } else { Ok(()) }
+        })
+    }
+}
+
+/// PostgreSQL keeps a deleted row for as long as any transaction that began before might look for it.
+fn outlast_others(db: &Connection) -> Result<(), Error> {
+    let now = db.number("SELECT pg_current_xact_id()::xid::text::bigint", &[])?;
+    let older =
+        "SELECT FROM pg_stat_activity, age(?::text::xid) AS own WHERE age(backend_xid) > own
+                 OR age(backend_xmin) > own AND coalesce(datname = current_database(), true)";
+    let deadline = Instant::now() + PATIENCE;
+    while db.exists(older, &[&now])? {
+        if Instant::now() > deadline {
+            return Err(Error::Lost(
+                "PostgreSQL has a long transaction that may still see them".into(),
+            ));
+        }
+        std::thread::sleep(PATIENCE / 200);
+    }
+    Ok(())
+}

@@ -1,0 +1,235 @@
+//! Connections to PostgreSQL. One thread does their I/O, so that any other may block on them.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::pin::pin;
+use std::time::Duration;
+
+use bytes::BytesMut;
+use futures_util::TryStreamExt;
+use futures_util::future::try_join_all;
+use pollster::block_on;
+use rusqlite::types::ValueRef;
+use tokio::runtime::{Builder, Handle};
+use tokio::sync::oneshot;
+use tokio_postgres::config::{Host, SslMode, TargetSessionAttrs};
+use tokio_postgres::types::{FromSql, IsNull, ToSql, Type, to_sql_checked};
+use tokio_postgres::{Client, Config, Statement};
+use tokio_postgres_rustls::MakeRustlsConnect;
+
+use super::value::Value;
+use super::{PATIENCE, Row, Values, dialect};
+use crate::Error;
+
+type BoxError = Box<dyn std::error::Error + Send + Sync>;
+
+/// Statements that are sent before the first answer is awaited.
+const PIPELINE: usize = 1024;
+/// Those that one connection keeps prepared.
+const MAX_PREPARED: usize = 256;
+
+/// How to reach a database.
+pub struct Postgres {
+    config: Config,
+    tls: MakeRustlsConnect,
+    silence: Duration,
+    runtime: Handle,
+    /// Dropping it ends the thread.
+    _running: oneshot::Sender<()>,
+}
+
+pub(crate) struct Connection {
+    client: Client,
+    prepared: RefCell<HashMap<String, Statement>>,
+}
+
+/// A column of any of the types that are in use.
+pub(super) struct Cell<'a>(pub ValueRef<'a>);
+
+impl Postgres {
+    /// Unless `url` says `sslmode=disable`, TLS is required beyond this machine. `name` shows in
+    /// `pg_stat_activity`. Each side gives the other up after `silence`.
+    pub fn new(
+        url: &str,
+        password: Option<String>,
+        tls: rustls::ClientConfig,
+        name: &str,
+        silence: Duration,
+    ) -> Result<Postgres, Error> {
+        // The certificate and its name are always checked.
+        let url = ["verify-full", "verify-ca"].iter().fold(url.to_owned(), |url, it| {
+            url.replace(&format!("sslmode={it}"), "sslmode=require")
+        });
+        let mut config: Config = url.parse().map_err(|it| Error::Unfit(describe(&it)))?;
+        let is_near = |host: &Host| match host {
+            Host::Tcp(name) => {
+                name == "localhost"
+                    || name.parse().is_ok_and(|it: std::net::IpAddr| it.is_loopback())
+            }
+            Host::Unix(_) => true,
+        };
+        if config.get_ssl_mode() == SslMode::Prefer {
+            let is_near =
+                config.get_hosts().iter().all(is_near) && config.get_hostaddrs().is_empty();
+            config.ssl_mode(if is_near { SslMode::Disable } else { SslMode::Require });
+        }
+        password.map(|password| config.password(password));
+        let second = Duration::from_secs(1);
+        config.application_name(name).connect_timeout(silence).tcp_user_timeout(silence);
+        config.keepalives_idle(second).keepalives_interval(second);
+        config.target_session_attrs(TargetSessionAttrs::ReadWrite);
+
+        // The thread that looks up its name is kept, as there may be none to spare later.
+        let runtime =
+            Builder::new_current_thread().enable_all().thread_keep_alive(Duration::MAX).build()?;
+        let (_running, stopped) = oneshot::channel();
+        let handle = runtime.handle().clone();
+        std::thread::Builder::new()
+            .name("ppce-postgres".into())
+            .spawn(move || runtime.block_on(stopped))?;
+        Ok(Postgres {
+            config,
+            tls: MakeRustlsConnect::new(tls),
+            silence,
+            runtime: handle,
+            _running,
+        })
+    }
+
+    fn hosts(&self) -> String {
+        let ports = self.config.get_ports();
+        let port = |place: usize| ports.get(place).or(ports.first()).unwrap_or(&5432);
+        let shown = self.config.get_hosts().iter().zip((0..).map(port)).map(|it| match it {
+            (Host::Tcp(name), port) => format!("{name}:{port}"),
+            (Host::Unix(folder), _) => folder.display().to_string(),
+        });
+        shown.collect::<Vec<_>>().join(" or ")
+    }
+
+    pub(super) fn connect(&self, schema: &str) -> Result<Connection, Error> {
+        let (config, tls) = (self.config.clone(), self.tls.clone());
+        let connect = async move {
+            let connected = tokio::time::timeout(PATIENCE, config.connect(tls)).await;
+            let (client, connection) = connected
+                .map_err(|_| "it does not answer".to_owned())?
+                .map_err(|it| describe(&it))?;
+            tokio::spawn(connection);
+            Ok(client)
+        };
+        let client = block_on(self.runtime.spawn(connect)).unwrap_or_else(|it| Err(it.to_string()));
+        let db = Connection {
+            client: client.map_err(|why| Error::Unreachable(self.hosts(), why))?,
+            prepared: RefCell::default(),
+        };
+        // A node that has been cut off must not keep the write lock, and a commit must be on the disk.
+        db.batch(&format!(
+            "SET search_path = {schema}; SET lock_timeout = {}; SET jit = off;
+             SET tcp_keepalives_idle = 1; SET tcp_keepalives_interval = 1; SET tcp_user_timeout = {};
+             SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off'",
+            PATIENCE.as_millis(),
+            self.silence.as_millis()
+        ))?;
+        Ok(db)
+    }
+}
+
+impl Connection {
+    pub(super) fn is_closed(&self) -> bool {
+        self.client.is_closed()
+    }
+
+    pub(super) fn batch(&self, sql: &str) -> Result<(), Error> {
+        Ok(block_on(self.client.batch_execute(sql))?)
+    }
+
+    pub(super) fn run(&self, sql: &str, rows: &[Values<'_>]) -> Result<usize, Error> {
+        let Some(first) = rows.first() else { return Ok(0) };
+        let (statement, mut changed) = (self.prepare(sql, first)?, 0);
+        for rows in rows.chunks(PIPELINE) {
+            let sent = rows.iter().map(|row| self.client.execute_raw(&statement, bound(row)));
+            changed += block_on(try_join_all(sent))?.iter().sum::<u64>();
+        }
+        Ok(changed as usize)
+    }
+
+    pub(super) fn each(
+        &self,
+        sql: &str,
+        values: Values<'_>,
+        visit: &mut dyn FnMut(&Row<'_>) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        let statement = self.prepare(sql, values)?;
+        let mut rows = pin!(block_on(self.client.query_raw(&statement, bound(values)))?);
+        while let Some(row) = block_on(rows.try_next())? {
+            visit(&Row::Postgres(&row))?;
+        }
+        Ok(())
+    }
+
+    fn prepare(&self, sql: &str, values: Values<'_>) -> Result<Statement, Error> {
+        let mut prepared = self.prepared.borrow_mut();
+        if let Some(statement) = prepared.get(sql) {
+            return Ok(statement.clone());
+        }
+        let kind = |value| match value {
+            Value::Integer(_) => Type::INT8,
+            Value::Text(_) => Type::TEXT,
+            Value::Bytes(_) => Type::BYTEA,
+        };
+        let types: Vec<Type> = bound(values).map(kind).collect();
+        let statement = block_on(self.client.prepare_typed(&dialect::translate(sql), &types))?;
+        if prepared.len() >= MAX_PREPARED {
+            prepared.clear();
+        }
+        prepared.insert(sql.to_owned(), statement.clone());
+        Ok(statement)
+    }
+}
+
+fn bound<'a>(values: Values<'a>) -> impl ExactSizeIterator<Item = Value<'a>> {
+    values.iter().map(|it| it.value())
+}
+
+/// Without the server's detail, which may quote a row.
+pub(crate) fn describe(error: &tokio_postgres::Error) -> String {
+    match (error.as_db_error(), std::error::Error::source(error)) {
+        (Some(own), _) => own.message().to_owned(),
+        (None, Some(cause)) => format!("{error}: {cause}"),
+        (None, None) => error.to_string(),
+    }
+}
+
+impl ToSql for Value<'_> {
+    fn to_sql(&self, kind: &Type, out: &mut BytesMut) -> Result<IsNull, BoxError> {
+        match self {
+            Value::Integer(number) => number.to_sql_checked(kind, out),
+            Value::Text(text) => text.map(dialect::escape).to_sql_checked(kind, out),
+            Value::Bytes(bytes) => bytes.to_sql_checked(kind, out),
+        }
+    }
+
+    fn accepts(_: &Type) -> bool {
+        true
+    }
+
+    to_sql_checked!();
+}
+
+impl<'a> FromSql<'a> for Cell<'a> {
+    fn from_sql(kind: &Type, raw: &'a [u8]) -> Result<Cell<'a>, BoxError> {
+        Ok(Cell(match *kind {
+            Type::INT8 => ValueRef::Integer(i64::from_sql(kind, raw)?),
+            Type::BOOL => ValueRef::Integer(bool::from_sql(kind, raw)?.into()),
+            Type::BYTEA => ValueRef::Blob(raw),
+            _ => ValueRef::Text(raw),
+        }))
+    }
+
+    fn from_sql_null(_: &Type) -> Result<Cell<'a>, BoxError> {
+        Ok(Cell(ValueRef::Null))
+    }
+
+    fn accepts(kind: &Type) -> bool {
+        matches!(*kind, Type::INT8 | Type::BOOL | Type::BYTEA | Type::TEXT | Type::NAME)
+    }
+}

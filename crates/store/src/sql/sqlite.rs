@@ -1,0 +1,64 @@
+use std::fs::OpenOptions;
+use std::io::ErrorKind;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+
+use rusqlite::types::ValueRef;
+use rusqlite::{Connection, Params, params_from_iter};
+
+use super::value::Value;
+use super::{PATIENCE, Row, Values};
+use crate::Error;
+
+/// Makes the file if need be. `settings` are pragmas, which come first.
+pub(super) fn open_writer(path: &Path, settings: &str) -> Result<Connection, Error> {
+    // Only a new file is opened here: closing one that SQLite holds would drop its locks.
+    match OpenOptions::new().write(true).create_new(true).mode(0o600).open(path) {
+        Err(cause) if cause.kind() != ErrorKind::AlreadyExists => {
+            return Err(Error::Open { path: path.to_owned(), cause });
+        }
+        _ => {}
+    }
+    let writer = connect(path)?;
+    writer.execute_batch(settings)?;
+    // Savepoints and VACUUM make copies of records, which would otherwise go to /var/tmp.
+    if let Some(folder) = path.parent().and_then(Path::to_str) {
+        writer.pragma_update(None, "temp_store_directory", folder)?;
+    }
+    writer.execute_batch(
+        "PRAGMA journal_mode = WAL; PRAGMA foreign_keys = ON; PRAGMA journal_size_limit = 16777216;",
+    )?;
+    Ok(writer)
+}
+
+pub(super) fn connect(path: &Path) -> Result<Connection, Error> {
+    let db = Connection::open(path)?;
+    db.busy_timeout(PATIENCE)?;
+    db.set_prepared_statement_cache_capacity(128);
+    Ok(db)
+}
+
+pub(super) fn bound(values: Values<'_>) -> impl Params {
+    params_from_iter(values.iter().map(|it| {
+        let value = match it.value() {
+            Value::Integer(number) => number.map(ValueRef::Integer),
+            Value::Text(text) => text.map(ValueRef::from),
+            Value::Bytes(bytes) => bytes.map(ValueRef::Blob),
+        };
+        value.unwrap_or(ValueRef::Null)
+    }))
+}
+
+pub(super) fn each(
+    db: &Connection,
+    sql: &str,
+    values: Values<'_>,
+    visit: &mut dyn FnMut(&Row<'_>) -> Result<(), Error>,
+) -> Result<(), Error> {
+    let mut statement = db.prepare_cached(sql)?;
+    let mut rows = statement.query(bound(values))?;
+    while let Some(row) = rows.next()? {
+        visit(&Row::Sqlite(row))?;
+    }
+    Ok(())
+}

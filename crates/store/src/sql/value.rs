@@ -1,0 +1,84 @@
+//! What goes into statements, and what comes out.
+
+use labels::UserId;
+use rusqlite::types::{FromSql, ValueRef};
+
+use super::{dialect, postgres};
+use crate::Error;
+
+/// A null has a type too, as PostgreSQL needs to know it.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Value<'a> {
+    Integer(Option<i64>),
+    Text(Option<&'a str>),
+    Bytes(Option<&'a [u8]>),
+}
+
+pub(crate) trait Param {
+    fn value(&self) -> Value<'_>;
+}
+
+pub(crate) type Values<'a> = &'a [&'a dyn Param];
+
+macro_rules! values {
+    ($($value:expr),* $(,)?) => { &[$(&$value as &dyn $crate::sql::Param),*] };
+}
+pub(crate) use values;
+
+pub(crate) enum Row<'a> {
+    Sqlite(&'a rusqlite::Row<'a>),
+    Postgres(&'a tokio_postgres::Row),
+}
+
+macro_rules! params {
+    ($kind:ident, |$it:ident| $convert:expr, $($type:ty),*) => {$(
+        impl Param for $type {
+            fn value(&self) -> Value<'_> {
+                let $it = self;
+                Value::$kind(Some($convert))
+            }
+        }
+
+        impl Param for Option<$type> {
+            fn value(&self) -> Value<'_> {
+                Value::$kind(self.as_ref().map(|$it| $convert))
+            }
+        }
+    )*};
+}
+
+params!(Integer, |it| *it, i64);
+params!(Integer, |it| i64::from(*it), u32);
+params!(Integer, |it| it.0, UserId);
+params!(Text, |it| &it[..], &str, String, &String);
+params!(Bytes, |it| &it[..], &[u8], Vec<u8>, [u8; 16], &[u8; 32]);
+
+impl Row<'_> {
+    /// A truth value reads as 0 or 1.
+    pub fn get<T: FromSql>(&self, column: usize) -> Result<T, Error> {
+        let read = |value| T::column_result(value).map_err(|error| Error::Database(error.into()));
+        match self {
+            Row::Sqlite(row) => read(row.get_ref(column)?),
+            Row::Postgres(row) => match row.try_get::<_, postgres::Cell<'_>>(column)?.0 {
+                ValueRef::Text(text) => {
+                    let text = dialect::unescape(text);
+                    T::column_result(ValueRef::Text(&text)).map_err(|it| Error::Database(it.into()))
+                }
+                other => read(other),
+            },
+        }
+    }
+
+    pub fn user(&self, column: usize) -> Result<UserId, Error> {
+        self.get(column).map(UserId)
+    }
+
+    /// Those of a text, whether or not it is UTF-8.
+    pub fn bytes(&self, column: usize) -> Result<&[u8], Error> {
+        let value = match self {
+            Row::Sqlite(row) => row.get_ref(column)?,
+            Row::Postgres(row) => row.try_get::<_, postgres::Cell<'_>>(column)?.0,
+        };
+        Ok(value.as_bytes().unwrap_or_default())
+    }
+}

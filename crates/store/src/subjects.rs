@@ -1,0 +1,181 @@
+//! What comes from an identity provider: whom it knows users as, and its tokens.
+
+use labels::{User, UserId};
+
+use crate::sql::{Row, values};
+use crate::users::{USER, user};
+use crate::{Change, Digest, Error, Store, now};
+
+/// Beyond this a user's oldest are forgotten, and verified again if they return.
+const ACCESS_TOKENS_PER_USER: u32 = 1024;
+const GRANT: &str = "session, subject, id_token, refresh_token, due, last";
+
+pub struct Subject {
+    pub user: User,
+    /// Which of her rights the provider last decided, and when.
+    pub managed: String,
+    pub as_of: i64,
+}
+
+/// What keeps a session from a provider going. Times are in seconds since 1970.
+#[derive(Clone)]
+pub struct Grant {
+    pub session: i64,
+    pub subject: String,
+    pub id_token: String,
+    pub refresh_token: Option<String>,
+    pub due: i64,
+    /// When it ends, however often it is refreshed.
+    pub last: i64,
+}
+
+impl Change<'_> {
+    pub fn subject(&self, issuer: &str, subject: &str) -> Result<Option<Subject>, Error> {
+        let sql = format!(
+            "SELECT {USER}, managed, as_of FROM subjects JOIN users ON users.id = user WHERE issuer = ? AND subject = ?"
+        );
+        let found = |row: &Row<'_>| {
+            Ok(Subject { user: user(row)?, managed: row.get(4)?, as_of: row.get(5)? })
+        };
+        self.db.find(&sql, values![issuer, subject], found)
+    }
+
+    /// False if she has a subject there already, or somebody has this one.
+    pub fn link(&self, issuer: &str, subject: &str, user: UserId) -> Result<bool, Error> {
+        let sql = "INSERT INTO subjects VALUES (?, ?, ?, '{}', 0) ON CONFLICT DO NOTHING";
+        Ok(self.run(sql, values![issuer, subject, user.0])? > 0)
+    }
+
+    /// Also ends all that she has through that provider.
+    pub fn unlink(&self, issuer: &str, user: UserId) -> Result<(), Error> {
+        self.run("DELETE FROM subjects WHERE issuer = ? AND user = ?", values![issuer, user.0])?;
+        self.run(
+            "DELETE FROM sessions WHERE user = ? AND id IN (SELECT session FROM grants)",
+            &[&user],
+        )?;
+        self.run("DELETE FROM access_tokens WHERE user = ?", &[&user])?;
+        self.revise()
+    }
+
+    pub fn set_managed(
+        &self,
+        issuer: &str,
+        subject: &str,
+        managed: &str,
+        as_of: i64,
+    ) -> Result<(), Error> {
+        let sql = "UPDATE subjects SET managed = ?, as_of = ? WHERE issuer = ? AND subject = ?";
+        self.run(sql, values![managed, as_of, issuer, subject]).map(drop)
+    }
+
+    /// All to whom `user` is, say, the trainer.
+    pub fn related(&self, user: UserId, relation: &str) -> Result<Vec<User>, Error> {
+        let sql = format!(
+            "SELECT {USER} FROM relations JOIN users ON users.id = person WHERE user = ? AND relation = ?"
+        );
+        self.db.all(&sql, values![user, relation], self::user)
+    }
+
+    /// Opens a session that lasts until `expires` unless it is extended, and returns its id.
+    pub fn add_grant(
+        &self,
+        user: UserId,
+        issuer: &str,
+        grant: &Grant,
+        expires: i64,
+    ) -> Result<i64, Error> {
+        crate::credentials::prune_sessions(self.db, user)?;
+        let sql = "INSERT INTO sessions (user, expires) VALUES (?, ?) RETURNING id";
+        let session = self.db.number(sql, values![user, expires])?;
+        let Grant { subject, id_token, refresh_token, due, last, .. } = grant;
+        let values = values![session, issuer, subject, id_token, *refresh_token, *due, *last];
+        self.run("INSERT INTO grants VALUES (?, ?, ?, ?, ?, ?, ?)", values).map(|_| session)
+    }
+
+    /// With `expires` it also extends the session, unless that has ended.
+    pub fn change_grant(&self, grant: &Grant, expires: Option<i64>) -> Result<(), Error> {
+        let sql = "UPDATE grants SET id_token = ?, refresh_token = ?, due = ? WHERE session = ?";
+        self.run(sql, values![grant.id_token, grant.refresh_token, grant.due, grant.session])?;
+        let Some(expires) = expires else { return Ok(()) };
+        self.run(
+            "UPDATE sessions SET expires = ? WHERE id = ? AND expires > ?",
+            values![expires, grant.session, now()],
+        )?;
+        self.revise()
+    }
+
+    pub fn add_access_token(
+        &self,
+        digest: &Digest,
+        user: UserId,
+        expires: i64,
+    ) -> Result<(), Error> {
+        self.run("DELETE FROM access_tokens WHERE expires <= ?", &[&now()])?;
+        let prune = "DELETE FROM access_tokens WHERE user = ?1 AND rowid IN (
+                     SELECT rowid FROM access_tokens WHERE user = ?1 ORDER BY expires DESC LIMIT -1 OFFSET ?2)";
+        self.run(prune, values![user, ACCESS_TOKENS_PER_USER - 1])?;
+        let add = "INSERT INTO access_tokens VALUES (?1, ?2, ?3)
+                   ON CONFLICT (digest) DO UPDATE SET user = ?2, expires = ?3";
+        self.run(add, values![digest, user, expires]).map(drop)
+    }
+}
+
+impl Store {
+    /// Each user's subject at a provider.
+    pub fn subjects(&self, issuer: &str) -> Result<Vec<(UserId, String)>, Error> {
+        let row = |row: &Row<'_>| Ok((UserId(row.get(0)?), row.get(1)?));
+        self.db.read(|db| {
+            db.all("SELECT user, subject FROM subjects WHERE issuer = ?", &[&issuer], row)
+        })
+    }
+
+    pub fn grant(&self, session: i64) -> Result<Option<Grant>, Error> {
+        let sql = format!("SELECT {GRANT} FROM grants WHERE session = ?");
+        self.db.read(|db| db.find(&sql, &[&session], grant))
+    }
+
+    /// Those of live sessions that are to be refreshed now, longest due first.
+    pub fn due_grants(&self, issuer: &str, limit: u32) -> Result<Vec<Grant>, Error> {
+        let sql = format!(
+            "SELECT {GRANT} FROM grants JOIN sessions ON id = session
+             WHERE refresh_token IS NOT NULL AND due <= ?1 AND expires > ?1 AND issuer = ?2 ORDER BY due LIMIT ?3"
+        );
+        self.db.read(|db| db.all(&sql, values![now(), issuer, limit], grant))
+    }
+
+    /// Whose it is, and until when.
+    pub fn user_by_access_token(&self, digest: &Digest) -> Result<Option<(User, i64)>, Error> {
+        let sql = format!(
+            "SELECT {USER}, expires FROM access_tokens JOIN users ON users.id = user WHERE digest = ? AND expires > ?"
+        );
+        let found = |row: &Row<'_>| Ok((user(row)?, row.get(4)?));
+        self.db.read(|db| db.find(&sql, values![digest, now()], found))
+    }
+
+    /// For when the provider's settings have changed. It ends the sessions from any other provider and
+    /// those that cannot be refreshed, has the rest refreshed at once, and has access tokens verified
+    /// anew.
+    pub fn adopt_issuer(&self, issuer: Option<&str>) -> Result<(), Error> {
+        let any = "SELECT 1 FROM grants UNION ALL SELECT 1 FROM access_tokens";
+        if !self.db.read(|db| db.exists(any, &[]))? {
+            return Ok(());
+        }
+        self.change(|change| {
+            change.run("DELETE FROM sessions WHERE id IN (SELECT session FROM grants WHERE issuer IS DISTINCT FROM ? OR refresh_token IS NULL)", &[&issuer])?;
+            change.run("UPDATE grants SET due = 0", &[])?;
+            change.run("DELETE FROM access_tokens", &[])?;
+            change.revise()
+        })
+    }
+}
+
+fn grant(row: &Row<'_>) -> Result<Grant, Error> {
+    Ok(Grant {
+        session: row.get(0)?,
+        subject: row.get(1)?,
+        id_token: row.get(2)?,
+        refresh_token: row.get(3)?,
+        due: row.get(4)?,
+        last: row.get(5)?,
+    })
+}

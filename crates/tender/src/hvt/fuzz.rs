@@ -1,0 +1,77 @@
+use std::fs::File;
+use std::hash::{BuildHasher, RandomState};
+use std::os::unix::fs::FileExt;
+
+use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::net::{RecvFlags, SendFlags, recv, send};
+
+use super::hypercall::Hypercalls;
+use crate::boot::Order;
+use crate::image::{LOWEST, Layout, PAGE, Segment};
+use crate::memory::{BOOT_INFO, Memory};
+use crate::process::Guest;
+use crate::{Link, Target};
+
+const CODE_END: u64 = LOWEST + PAGE;
+const SIZE: u64 = LOWEST + 4 * PAGE;
+const DISK: u64 = 2048;
+/// A word is one of these, plus or minus a little.
+const EDGES: [u64; 8] =
+    [0, BOOT_INFO.start, BOOT_INFO.end, LOWEST, CODE_END, SIZE, 1 << 32, 1 << 63];
+/// Where the tender keeps what a guest may neither read nor write, such as its page tables.
+const KEPT: [u64; 2] = [BOOT_INFO.end, LOWEST - 64];
+
+/// Makes a hypercall of each 19 bytes: a port, the address of a block, and the block's five words.
+pub fn hypercalls(bytes: &[u8]) {
+    let file = |size| {
+        let file = File::from(memfd_create("fuzz", MemfdFlags::CLOEXEC).unwrap());
+        file.set_len(size).map(|()| file).unwrap()
+    };
+    let (disk, (peer, net)) = (file(DISK), Link::ends().unwrap());
+    let block = crate::Attachment::block(disk.try_clone().unwrap(), 512).unwrap();
+    let (start, end) = (LOWEST, CODE_END);
+    let code = Segment { start, filled: end, end, read: true, write: false, execute: true };
+    let layout = Layout { target: Target::Hvt, entry: start, end, segments: vec![code] };
+    let (limits, command_line, devices) = Default::default();
+    let guest = Guest {
+        order: Order { layout, memory: SIZE, limits, command_line, devices },
+        devices: [net, block].map(|it| (it.properties, it.fd)).into(),
+    };
+    let loaded = Memory::load(&guest.order, file(CODE_END).into()).unwrap();
+    let view = || Memory { ..loaded };
+    let secret = RandomState::new().hash_one(0).to_le_bytes();
+    KEPT.iter().for_each(|at| view().low(*at..at + 64).copy_from_slice(&secret.repeat(8)));
+    let is_shown = |bytes: &[u8]| bytes.windows(8).any(|it| it == secret);
+
+    let (mut calls, mut seen) = (Hypercalls::new(&guest, view()), vec![0; 64 << 10]);
+    for [port, words @ ..] in bytes.as_chunks::<19>().0 {
+        let word = |&[edge, low, high]: &[u8; 3]| {
+            EDGES[usize::from(edge % 8)].wrapping_add_signed(i16::from_le_bytes([low, high]).into())
+        };
+        let words: Vec<u64> = words.as_chunks().0.iter().map(word).collect();
+        let at = u64::from(words[0] as u32);
+        for (word, at) in words[1..].iter().zip((at..).step_by(8)) {
+            view()
+                .writable(at, 8)
+                .into_iter()
+                .for_each(|it| it.copy_from_slice(&word.to_le_bytes()));
+        }
+        // With a frame waiting and room to send, no call waits.
+        let _ = send(&peer, &[1; 100], SendFlags::DONTWAIT);
+        let _ = calls.answer(0x500 + u16::from(port % 10), at);
+        while let Ok((length, _)) = recv(&peer, &mut seen[..], RecvFlags::DONTWAIT) {
+            assert!(!is_shown(&seen[..length]));
+        }
+    }
+    let length = disk.read_at(&mut seen, 0).unwrap();
+    assert!(length as u64 == DISK && !is_shown(&seen[..length]));
+    assert!(KEPT.iter().all(|at| *view().low(*at..at + 64) == secret.repeat(8)));
+    // SAFETY: this is the mapping that `load` made, and it is not used again.
+    unsafe {
+        rustix::mm::munmap(
+            std::ptr::with_exposed_provenance_mut(loaded.base as usize),
+            SIZE as usize,
+        )
+    }
+    .unwrap();
+}

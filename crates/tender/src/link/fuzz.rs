@@ -1,0 +1,73 @@
+use std::collections::HashMap;
+use std::time::Duration;
+
+use smoltcp::wire::{Ipv4Packet, TcpPacket};
+
+use super::Link;
+use super::stack::Stack;
+use super::wire::{FRAME, GUEST, HOST};
+
+const DOOR: u16 = 80;
+
+/// Takes steps of a kind, a length and that many bytes: frames from a guest, and between them what
+/// the server does with its connections.
+pub fn frames(mut bytes: &[u8]) {
+    let (ours, guest) = Link::ends().unwrap();
+    rustix::io::ioctl_fionbio(&ours, true).unwrap();
+    let (mut stack, mut handles) = (Stack::new(&ours, &[DOOR]), Vec::new());
+    // By the host's port and the guest's, the host's last sequence and acknowledgement numbers.
+    let mut numbers = HashMap::new();
+    while let [kind, length, rest @ ..] = bytes {
+        let step;
+        (step, bytes) = rest.split_at(rest.len().min((*length).into()));
+        let chosen = usize::from(kind / 8).checked_rem(handles.len());
+        match (kind % 8, chosen) {
+            (0, _) => _ = rustix::io::write(&guest.fd, &[&[0], step].concat()),
+            (1, _) => _ = rustix::io::write(&guest.fd, &segment(step, &numbers)),
+            (2, _) => handles.extend(stack.open(DOOR)),
+            (3, _) => stack.age(Duration::from_millis(1 << (kind / 16))),
+            (4, Some(n)) => _ = stack.socket(handles[n]).send_slice(&step.repeat(step.len())),
+            (5, Some(n)) => _ = stack.socket(handles[n]).recv(|all| (all.len(), ())),
+            (6, Some(n)) => stack.socket(handles[n]).close(),
+            (_, Some(n)) => {
+                stack.socket(handles[n]).abort();
+                stack.flush(&ours);
+                stack.remove(handles.swap_remove(n));
+            }
+            _ => {}
+        }
+        assert_eq!(stack.exchange(&ours), Some(true));
+        stack.plan();
+        for (port, handle) in stack.accepted.drain(..) {
+            assert_eq!(port, DOOR);
+            handles.push(handle);
+        }
+        let mut frame = [0; FRAME + 1];
+        while let Ok(length) = rustix::io::read(&guest.fd, &mut frame) {
+            assert!(length <= FRAME);
+            if let Ok(packet) = Ipv4Packet::new_checked(&frame[14..length])
+                && let Ok(it) = TcpPacket::new_checked(packet.payload())
+            {
+                let last = [it.ack_number().0, (it.seq_number() + it.segment_len()).0];
+                numbers.insert([it.src_port(), it.dst_port()], last);
+            }
+        }
+    }
+}
+
+/// A well-formed frame round a TCP segment, whose numbers count from those that are due.
+fn segment(given: &[u8], numbers: &HashMap<[u16; 2], [i32; 2]>) -> Vec<u8> {
+    let mut tcp = given.to_vec();
+    tcp.resize(given.len().max(20), 0);
+    let own = u16::from(tcp[1] % 4);
+    let ports = [[DOOR, 5000 + own], [32_769 + own, DOOR], [81, 5000]][usize::from(tcp[0] % 3)];
+    tcp[..4].copy_from_slice([ports[1], ports[0]].map(u16::to_be_bytes).as_flattened());
+    let due = numbers.get(&ports).copied().unwrap_or_default();
+    for (field, due) in tcp[4..12].as_chunks_mut().0.iter_mut().zip(due) {
+        *field = i32::from_be_bytes(*field).wrapping_add(due).to_be_bytes();
+    }
+    tcp[12] = tcp[12].max(5 << 4);
+    let [high, low] = (20 + tcp.len() as u16).to_be_bytes();
+    let ip = [0x45, 0, high, low, 0, 0, 0, 0, 64, 6, 0, 0];
+    [&[0; 12][..], &[8, 0], &ip, &GUEST.octets(), &HOST.octets(), &tcp].concat()
+}

@@ -1,0 +1,26 @@
+use std::pin::Pin;
+
+use bytes::Bytes;
+use http::Request;
+use http_body_util::{BodyExt, Full};
+use instant_acme::{BodyWrapper, BytesResponse, Error, HttpClient};
+
+/// Carries the ACME library's requests.
+pub(super) struct Transport(pub fetch::Client);
+
+impl HttpClient for Transport {
+    fn request(
+        &self,
+        request: Request<BodyWrapper<Bytes>>,
+    ) -> Pin<Box<dyn Future<Output = Result<BytesResponse, Error>> + Send>> {
+        let client = self.0.clone();
+        Box::pin(async move {
+            let (head, body) = request.into_parts();
+            let Ok(body) = body.collect().await;
+            let request = Request::from_parts(head, body.to_bytes().to_vec());
+            let sent = tokio::task::spawn_blocking(move || client.send(request)).await;
+            let answer = sent.unwrap_or_else(|error| Err(error.to_string()));
+            Ok(answer.map_err(|why| Error::Other(why.into()))?.map(Full::<Bytes>::from).into())
+        })
+    }
+}

@@ -1,0 +1,28 @@
+//! The protocol's settings, which are the same under both relays.
+
+use std::sync::Arc;
+
+use rustls::ServerConfig;
+use rustls::crypto::aws_lc_rs;
+use rustls::pki_types::CertificateDer;
+use rustls::server::NoServerSessionStorage;
+use rustls::sign::{CertifiedKey, SigningKey, SingleCertAndKey};
+
+/// Only a process that serves all clients anyway `resumes`, as a ticket's key opens their sessions.
+pub(crate) fn new(
+    chain: Vec<CertificateDer<'static>>,
+    key: Arc<dyn SigningKey>,
+    resumes: bool,
+) -> Result<Arc<ServerConfig>, rustls::Error> {
+    let mut settings = ServerConfig::builder_with_provider(Arc::new(aws_lc_rs::default_provider()))
+        .with_safe_default_protocol_versions()?
+        .with_no_client_auth()
+        .with_cert_resolver(Arc::new(SingleCertAndKey::from(CertifiedKey::new(chain, key))));
+    settings.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec(), b"http/1.0".to_vec()];
+    settings.session_storage = Arc::new(NoServerSessionStorage {});
+    settings.send_tls13_tickets = usize::from(resumes);
+    if resumes {
+        settings.ticketer = aws_lc_rs::Ticketer::new()?;
+    }
+    Ok(Arc::new(settings))
+}

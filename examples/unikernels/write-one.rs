@@ -1,0 +1,14 @@
+//! Replaces one record of the user's own at each request. The benchmark measures it.
+
+#![no_std]
+#![no_main]
+
+use ppce_guest::{Folder, Response, serve};
+
+serve!(|request| {
+    let person = request.user().unwrap_or_default();
+    match Folder::of("records", &person).put("0", "text/plain", [b'x'; 200]) {
+        Ok(_) => Response::text("stored\n"),
+        Err(error) => error.into(),
+    }
+});
