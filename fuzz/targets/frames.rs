@@ -1,0 +1,5 @@
+//! Frames from a guest.
+
+#![no_main]
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| tender::fuzz::frames(bytes));

@@ -1,0 +1,5 @@
+//! A container image's indexes, manifest, configuration and archive.
+
+#![no_main]
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| oci::fuzz::manifests(bytes));

@@ -1,0 +1,20 @@
+//! Messages between the server and its launchers, sandboxes, relays, aides and file servers.
+
+#![no_main]
+
+use std::sync::LazyLock;
+
+use tokio::runtime::{Builder, Runtime};
+
+static RUNTIME: LazyLock<Runtime> =
+    LazyLock::new(|| Builder::new_current_thread().enable_io().build().unwrap());
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    let Some((kind, bytes)) = bytes.split_first() else { return };
+    match kind % 4 {
+        0 => sandbox::fuzz::messages(bytes),
+        1 => RUNTIME.block_on(gateway::fuzz::messages(bytes)),
+        2 => RUNTIME.block_on(inside::fuzz(bytes)),
+        _ => drop(sandbox::fuzz::plain::<files::protocol::Ask>(bytes)),
+    }
+});

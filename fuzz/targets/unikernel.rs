@@ -1,0 +1,5 @@
+//! A Solo5 image and its manifest.
+
+#![no_main]
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| tender::fuzz::unikernel(bytes));
