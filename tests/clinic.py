@@ -1,6 +1,8 @@
 """An installation with a policy about people's data, and ways to look at what it did."""
 
 import json
+import sqlite3
+from contextlib import closing, contextmanager
 from copy import deepcopy
 from urllib.parse import quote
 
@@ -59,6 +61,13 @@ class Clinic(Ppce):
     def open(self, apps, **more):
         return self.fill(apps, **more).start("serve")
 
+    def staffed(self, apps, **more):
+        """Serves, with an admin and an auditor who have no other role."""
+        self.fill(apps, **more)
+        self.add_user("ada", "--role", "admin")
+        self.add_user("aud", "--role", "auditor")
+        return self.start("serve")
+
     def load(self, records):
         lines = (json.dumps({"address": address, "body": body}) for address, body in records.items())
         self.run("data", "import", "-", "--replace", stdin="\n".join(lines))
@@ -69,9 +78,9 @@ class Clinic(Ppce):
     def addresses(self, *start):
         return [row["address"] for row in self.listing("data", "list", *start)]
 
-    def api(self, path, user="alice", method="GET", body=None, headers=None, app="app", under=""):
+    def api(self, path, user="alice", method="GET", body=None, headers=None, app="app", under="", over=None):
         """Has a relay app make a request to its instance API."""
-        return self.ask(app, f"{under}/relay{path}", user, method, body, headers)
+        return self.ask(app, f"{under}/relay{path}", user, method, body, headers, over)
 
     def read(self, address, user="alice", **more):
         return self.api(f"/data/{quote(address)}", user, **more)
@@ -90,10 +99,22 @@ class Clinic(Ppce):
         return [row for row in rows if wanted.items() <= row.items()]
 
     def declare(self, user, person, reason="collapsed on the pitch"):
-        body, headers = json.dumps({"person": person, "reason": reason}), {"Content-Type": "application/json"}
-        return self.ask(None, "/api/v1/me/emergencies", user, "POST", body, headers)
+        return self.portal("/me/emergencies", user, "POST", {"person": person, "reason": reason})
+
+    @contextmanager
+    def write_lock(self):
+        """Holds up all changes, as an import does."""
+        if self.cluster:
+            with self.postgres.connect(self.database) as db:
+                db.run("SELECT pg_advisory_lock(:lock)", lock=0x7070_6365_0001)
+                yield
+        else:
+            with closing(sqlite3.connect(self.folder / "state/ppce.db")) as db:
+                db.execute("BEGIN IMMEDIATE")
+                yield
 
     def state_bytes(self):
         """All that the state holds. Reading it here drops none of the server's locks."""
         files = (path for path in (self.folder / "state").rglob("*") if "run" not in path.parts)
-        return b"".join(path.read_bytes() for path in files if path.is_file())
+        tables = self.postgres.bytes_of(self.database) if self.cluster else b""
+        return b"".join(path.read_bytes() for path in files if path.is_file()) + tables

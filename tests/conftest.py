@@ -5,16 +5,47 @@ import subprocess
 import sysconfig
 import tempfile
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 from clinic import Clinic
-from harness import IN_VM, IS_ROOT, ORDINARY, ROOT, Ppce, probe, program
+from harness import IN_VM, IS_ROOT, ORDINARY, ROOT, Ppce, need, probe, program
+from nodes import Nodes
+from providers import Provider
+from servers import Etcd, Postgres
 
 # A virtual machine runs all its tests under one account, and there is a machine for each.
 HAS_TWO_ACCOUNTS = IS_ROOT and not IN_VM
-collect_ignore = ["test_vm.py" if IN_VM else "vm"]
+collect_ignore = ["test_vm.py" if IN_VM else "vm", "occasional", "mutants"]
+
+
+def pytest_generate_tests(metafunc):
+    marked = metafunc.definition.get_closest_marker
+    kinds = ["private"] * bool(marked("both_relays"))
+    kinds += ["postgres"] * bool(marked("both_databases") and not marked("one_machine") and not IN_VM)
+    if kinds and "set_up" in metafunc.fixturenames:
+        metafunc.parametrize("set_up", ["shared", *kinds])
+
+
+@pytest.fixture
+def set_up(request):
+    """The shared relay on SQLite, the private one, or the one node of a cluster."""
+    kind = os.environ.get("PPCE_TEST_SET_UP", "shared")
+    return "shared" if kind == "postgres" and request.node.get_closest_marker("one_machine") else kind
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with Postgres() as server:
+        yield server.start()
+
+
+@pytest.fixture(scope="session")
+def etcd():
+    with Etcd() as server:
+        yield server.start()
 
 
 @pytest.fixture(scope="session")
@@ -26,13 +57,22 @@ def binary():
 
 
 @pytest.fixture
-def install(binary):
+def install(request, binary, set_up):
     """Makes installations, and stops their servers afterwards."""
     with ExitStack() as stack:
 
         def make(uid=None, kind=Ppce):
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="ppce-test-"))
             ppce = kind(binary, Path(folder), uid)
+            if set_up == "postgres":
+                ppce.postgres, etcd = map(request.getfixturevalue, ["postgres", "etcd"])
+                ppce.cluster = {
+                    "etcd": [etcd.url],
+                    "database": ppce.postgres.new_database(),
+                    "peer_listen": 0,
+                }
+            else:
+                ppce.relay = set_up
             stack.callback(finish, ppce)
             return ppce
 
@@ -54,6 +94,11 @@ def ppce(install):
 @pytest.fixture
 def clinic(install):
     return install(kind=Clinic)
+
+
+@pytest.fixture
+def nodes(etcd, postgres, install):
+    return Nodes(install, [etcd], postgres)
 
 
 @pytest.fixture(params=["sandbox", "unikernel"])
@@ -95,6 +140,32 @@ def echo():
         server.shutdown()
 
 
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import expect, sync_playwright
+
+    expect.set_options(timeout=60_000)
+    with sync_playwright() as playwright:
+        only_here = "--host-resolver-rules=MAP *localhost 127.0.0.1, MAP 127.0.0.1 127.0.0.1, MAP * ~NOTFOUND"
+        chromium = shutil.which("chromium") or playwright.chromium.executable_path
+        need(Path(chromium).exists(), "Chromium")
+        yield playwright.chromium.launch(executable_path=chromium, args=["--disable-quic", only_here])
+
+
+@pytest.fixture
+def new_page(browser):
+    """Opens a page in a profile of its own."""
+    yield lambda: browser.new_context(ignore_https_errors=True).new_page()
+    for context in browser.contexts:
+        context.close()
+
+
+@pytest.fixture
+def provider():
+    with Provider() as running:
+        yield running
+
+
 @pytest.fixture(scope="session")
 def packages():
     """The folders of the Python and the Node packages, where any user can read them."""
@@ -114,21 +185,32 @@ def node():
     return os.path.realpath(shutil.which("node", path="/usr/bin:/usr/local/bin") or program("node"))
 
 
+SPT, HVT = ["guests"], ["guests-hvt", "--features", "hvt"]
+
+
 def build_guests(folder, *flags):
     """Gives the path of a unikernel, by its name. A virtual machine finds them built."""
     target = ROOT / "target" / folder
     command = ["cargo", "build", "-q", "--release", "--locked", "--examples", "--target-dir", target, *flags]
-    environment = {name: value for name, value in os.environ.items() if "RUSTFLAGS" not in name}
+    outer = ["RUSTFLAGS", "BUILD_DIR"]
+    environment = {name: it for name, it in os.environ.items() if not any(word in name for word in outer)}
     for project in [] if IN_VM else ["tests/guests", "examples/unikernels"]:
         subprocess.run(command, cwd=ROOT / project, env=environment, check=True)
     return {path.name: path for path in target.glob("*/release/examples/*")}.__getitem__
 
 
+def pytest_sessionstart(session):
+    """Beside other tests, the builds could take up all the time that one has."""
+    if session.config.getoption("numprocesses", None):
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(lambda kind: build_guests(*kind), [SPT, HVT]))
+
+
 @pytest.fixture(scope="session")
 def guest():
-    return build_guests("guests")
+    return build_guests(*SPT)
 
 
 @pytest.fixture(scope="session")
 def hvt():
-    return build_guests("guests-hvt", "--features", "hvt")
+    return build_guests(*HVT)

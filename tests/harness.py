@@ -1,18 +1,22 @@
 """Drives the real binary from outside."""
 
 import http.client
+import itertools
 import json
 import os
 import re
 import shutil
 import signal
 import socket
+import sqlite3
+import ssl
 import subprocess
 import tempfile
 import time
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from urllib.parse import urlencode, urlsplit
+from urllib.parse import urlencode, urljoin, urlsplit
 
 import pytest
 
@@ -24,6 +28,8 @@ ORDINARY = 54321
 IN_VM = os.environ.get("PPCE_TEST_VM")
 # How many times longer everything may take.
 SLOWNESS = 8 if IN_VM else 1
+# Each of the processes that run tests side by side has its own.
+PORTS = itertools.count(20_000 + 1000 * int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]))
 PASSWORD = "correct horse"
 PROBE = ["/usr/bin/python3", "-S", "probe.py"]
 NAVIGATE = {"Accept": "text/html", "Sec-Fetch-Mode": "navigate", "Sec-Fetch-Dest": "document"}
@@ -117,6 +123,8 @@ def name_of(pid):
 def toml(value):
     if isinstance(value, dict):
         return "{" + ", ".join(f"{json.dumps(key)} = {toml(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ", ".join(map(toml, value)) + "]"
     return json.dumps(value, default=str, ensure_ascii=False)
 
 
@@ -184,6 +192,39 @@ class Answer:
         return [value for key, value in self.json["headers"] if key.lower() == name.lower()]
 
 
+def fetch(port, path, method="GET", body=None, headers=None):
+    """Asks a server on loopback."""
+    with closing(http.client.HTTPConnection("127.0.0.1", port, timeout=60)) as connection:
+        connection.request(method, path, body, headers or {})
+        response = connection.getresponse()
+        return Answer(response.status, response.reason, response.headers, response.read())
+
+
+def free_port():
+    """One below those that the kernel hands out, so that nothing else here takes it meanwhile."""
+    while True:
+        with socket.socket() as trial, suppress(OSError):
+            trial.bind(("127.0.0.1", port := next(PORTS)))
+            return port
+
+
+def listens(port):
+    with socket.socket() as client:
+        return client.connect_ex(("127.0.0.1", port)) == 0
+
+
+@contextmanager
+def running(command, port, seconds=30, **options):
+    """Runs a server, from when it listens."""
+    with subprocess.Popen(command, **options) as process:
+        try:
+            until(lambda: listens(port) or process.poll() is not None, seconds)
+            assert process.poll() is None
+            yield process
+        finally:
+            process.kill()
+
+
 class Ppce:
     """One installation, in a folder of its own."""
 
@@ -193,6 +234,9 @@ class Ppce:
     def __init__(self, binary, folder, uid=None):
         self.binary, self.folder, self.uid = binary, folder, uid
         self.domain, self.tokens, self.process, self.port = "localhost", {}, None, None
+        self.relay, self.scheme, self.authority = "shared", "http", folder / "state/tls/authority.pem"
+        # The table [cluster], and the server of its database.
+        self.cluster = self.postgres = None
         self.environment = {"PATH": os.environ["PATH"], "SERVER_SECRET": "hunter2-of-the-server"}
         self.delegated = bool(IN_VM) and uid is None
         shutil.copytree(ROOT / "tests/apps", folder / "apps")
@@ -223,15 +267,27 @@ class Ppce:
 
     def configure(self, apps, **top):
         self.domain = top.get("domain", "localhost")
-        lines = [
-            f"{key} = {toml(value)}" for key, value in {"listen": "127.0.0.1:0", "prepared": 1, **top}.items()
-        ]
+        top = {"listen": "127.0.0.1:0", "prepared": 1, "relay": self.relay, **top}
+        top |= {"cluster": self.cluster} if self.cluster else {}
+        lines = [f"{key} = {toml(value)}" for key, value in top.items()]
         for name, settings in apps.items():
             if "command" in settings and not settings.get("home"):
                 settings = self.extra | settings
             lines += [f"[apps.{name}]", *(f"{key} = {toml(value)}" for key, value in settings.items())]
         (self.folder / "ppce.new").write_text("\n".join(lines) + "\n")
         (self.folder / "ppce.new").rename(self.folder / "ppce.toml")
+
+    def sql(self, statements, log=False):
+        """Changes the main database or the audit log's, behind ppce's back."""
+        if self.cluster:
+            with self.postgres.connect(self.database) as db:
+                return db.run(f"SET search_path = ppce{'_log' * log}; {statements}")
+        with closing(sqlite3.connect(self.folder / f"state/{'audit' if log else 'ppce'}.db")) as db:
+            db.executescript(statements)
+
+    @property
+    def database(self):
+        return urlsplit(self.cluster["database"]).path[1:]
 
     def add_user(self, name, *flags):
         # Hashing it is slow in an emulator, and no test there signs in.
@@ -254,7 +310,8 @@ class Ppce:
         for line in self.process.stdout:
             self.printed += line
             if line.startswith("ppce: listening on "):
-                self.ip, self.port = (url := urlsplit(line.split()[-1])).hostname, url.port
+                url = urlsplit(line.split()[-1])
+                self.scheme, self.ip, self.port = url.scheme, url.hostname, url.port
                 self.tokens.update(re.findall(r"  (\w+) +http\S+\n.* token (\S+)", self.printed))
                 return self
         raise AssertionError(f"the server did not start: {self.log()}")
@@ -284,18 +341,34 @@ class Ppce:
         return f"{name}:{self.port}"
 
     def url(self, app, path="/"):
-        return f"http://{self.host(app)}{path}"
+        return f"{self.scheme}://{self.host(app)}{path}"
 
     def headers(self, app, user, more=None):
         bearer = {"Authorization": f"Bearer {self.tokens[user]}"} if user else {}
         return {"Host": self.host(app), **bearer, **(more or {})}
 
-    def connect(self):
-        return http.client.HTTPConnection(self.ip, self.port, timeout=60 * SLOWNESS)
+    def logged_port(self, what):
+        return int(re.findall(rf"{what} (?:is|are) at [\w:/.]+:(\d+)", self.log())[-1])
+
+    def dial(self, app=None, protocols=(), seconds=30):
+        """A socket, which has checked the certificate if there is TLS."""
+        stream = socket.create_connection((self.ip, self.port), timeout=seconds * SLOWNESS)
+        stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if self.scheme == "http":
+            return stream
+        context = ssl.create_default_context(cafile=self.authority)
+        context.set_alpn_protocols(protocols)
+        return context.wrap_socket(stream, server_hostname=self.host(app).split(":")[0])
+
+    def connect(self, app=None):
+        connection = http.client.HTTPConnection(self.ip, self.port, timeout=60 * SLOWNESS)
+        if self.scheme == "https":
+            connection.sock = self.dial(app, seconds=60)
+        return connection
 
     def ask(self, app, path="/", user="alice", method="GET", body=None, headers=None, over=None):
         """Makes a request to an app, or to the portal if `app` is None."""
-        connection = over or self.connect()
+        connection = over or self.connect(app)
         try:
             connection.request(method, path, body, self.headers(app, user, headers))
             response = connection.getresponse()
@@ -304,9 +377,16 @@ class Ppce:
             if not over:
                 connection.close()
 
+    def portal(self, path, user="alice", method="GET", body=None):
+        """Makes a request to the portal's API."""
+        kind = {"Content-Type": "application/json"}
+        return self.ask(
+            None, f"/api/v1{path}", user, method, None if body is None else json.dumps(body), kind
+        )
+
     def send(self, app, path, user="alice", method="GET", headers=None):
         """Sends the head of a request, and returns the socket."""
-        stream = socket.create_connection((self.ip, self.port), timeout=30 * SLOWNESS)
+        stream = self.dial(app)
         lines = "".join(f"{name}: {value}\r\n" for name, value in self.headers(app, user, headers).items())
         stream.sendall(f"{method} {path} HTTP/1.1\r\n{lines}\r\n".encode())
         return stream
@@ -341,20 +421,30 @@ class Jar:
         app = None if url.hostname == self.ppce.domain else url.hostname
         headers = {**NAVIGATE, **self.cookie(app), "Content-Type": "application/x-www-form-urlencoded"}
         method, body = ("GET", None) if form is None else ("POST", urlencode(form))
-        answer = self.ppce.ask(app, url.path + "?" * bool(url.query) + url.query, None, method, body, headers)
+        path = url.path + "?" * bool(url.query) + url.query
+        if url.port == self.ppce.port:
+            answer = self.ppce.ask(app, path, None, method, body, headers)
+        else:
+            cookie = "; ".join(f"{name}={value}" for name, value in self.cookies.get(url.netloc, {}).items())
+            answer = fetch(url.port, path, method, body, {**headers, "Cookie": cookie})
         for cookie in answer.headers.get_all("Set-Cookie", []):
             name, value = cookie.split(";")[0].split("=", 1)
             held = self.cookies.setdefault(url.netloc, {})
             held.pop(name, None) if "Max-Age=0" in cookie else held.update({name: value})
         return answer
 
-    def go(self, url, form=None):
-        for _ in range(10):
+    def go(self, url, form=None, stop=None):
+        """Returns the last answer, or the first address that has `stop` in it."""
+        for _ in range(20):
+            if stop and stop in url:
+                return url
             self.url, answer = url, self.step(url, form)
-            if answer.status not in (303, 307):
+            if "Refresh" in answer.headers:
+                continue
+            if answer.status not in (302, 303, 307):
                 return answer
             to, form = answer.headers["Location"], form if answer.status == 307 else None
-            url = to if to.startswith("http") else f"http://{urlsplit(url).netloc}{to}"
+            url = urljoin(url, to)
         raise AssertionError("the redirects do not end")
 
     def sign_in(self, name, app=None):

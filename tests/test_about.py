@@ -3,6 +3,7 @@
 import sys
 from pathlib import Path
 
+import pytest
 from clinic import ABOUT, ALL
 from harness import probe
 
@@ -11,6 +12,7 @@ def app(**settings):
     return probe(about=ABOUT, purpose="care", **settings)
 
 
+@pytest.mark.both_relays
 def test_a_path_that_names_a_person_is_checked_and_on_record(clinic):
     clinic.open({"app": app()})
     assert clinic.ask("app", "/players/Alice/chart?secret=query", "tom").status == 200
@@ -40,6 +42,14 @@ def test_a_path_that_names_a_person_is_checked_and_on_record(clinic):
     assert len(clinic.trail("bob", event="refused")) == 3 and b"query" not in clinic.state_bytes()
 
 
+@pytest.mark.both_relays
+def test_each_path_on_a_kept_connection_is_judged(clinic):
+    clinic.open({"app": app()})
+    over, names = clinic.connect("app"), ["alice", "alice", "bob"] * 3
+    statuses = [clinic.ask("app", f"/players/{name}", "tom", over=over).status for name in names]
+    assert statuses == [200, 200, 403] * 3
+
+
 def test_the_path_is_matched_as_the_app_receives_it(clinic):
     clinic.open({"app": app(path="/gym")})
     assert [clinic.ask("app", f"/gym/players/{name}", "tom").status for name in ["alice", "bob"]] == [
@@ -50,6 +60,7 @@ def test_the_path_is_matched_as_the_app_receives_it(clinic):
     assert "with /gym in front" in clinic.write().run("check", status=2).stderr
 
 
+@pytest.mark.both_relays
 def test_each_person_gets_an_instance_that_reaches_her_alone(clinic):
     clinic.open({"app": probe(about=ABOUT, per="person", **ALL)})
     hers, his, again, nobodys = (

@@ -5,13 +5,13 @@ import hashlib
 import io
 import json
 import shutil
-import sqlite3
 import subprocess
-from contextlib import closing
 
 import pytest
 from clinic import ABOUT, ALL, READS
 from harness import Jar, closes, hello, probe
+
+pytestmark = pytest.mark.both_databases
 
 
 def root_of(leaves):
@@ -20,11 +20,6 @@ def root_of(leaves):
         return hashlib.sha256(b"\0" + leaves[0]).digest()
     half = 1 << (len(leaves) - 1).bit_length() - 1
     return hashlib.sha256(b"\1" + root_of(leaves[:half]) + root_of(leaves[half:])).digest()
-
-
-def tamper(clinic, sql):
-    with closing(sqlite3.connect(clinic.folder / "state/audit.db")) as db:
-        db.executescript(sql)
 
 
 def test_each_kind_of_event_is_on_record_and_no_secret_is(clinic):
@@ -116,7 +111,7 @@ def test_an_export_is_the_leaves_of_the_signed_tree_and_verifies_elsewhere(clini
         ),
         ("DELETE FROM subjects WHERE seq = 4", "entry 4 has been hidden"),
         ("UPDATE head SET indexed = size + 1", "hidden"),
-        ("DELETE FROM head", "missing or damaged"),
+        ("DELETE FROM head", "damaged"),
     ],
     ids=["edit", "remove", "reorder", "cut", "cut with the head", "hide", "hide the last", "headless"],
 )
@@ -125,7 +120,7 @@ def test_tampering_is_caught_and_located_and_later_entries_do_not_hide_it(clinic
     clinic.fill().run("user", "import", "-", stdin="\n".join(["name", *map(str, range(600))]))
     clinic.get("reports/one")
     assert "intact" in clinic.run("audit", "verify").stdout
-    tamper(clinic, sql)
+    clinic.sql(sql, log=True)
     assert found in clinic.run("audit", "verify", status=1).stderr
     subprocess.run([clinic.binary, "user", "add", "later"], capture_output=True, **clinic.options())
     assert subprocess.run(
@@ -133,6 +128,7 @@ def test_tampering_is_caught_and_located_and_later_entries_do_not_hide_it(clinic
     ).returncode
 
 
+@pytest.mark.one_machine
 def test_a_head_kept_elsewhere_catches_a_log_that_was_rolled_back(clinic):
     state = clinic.fill().folder / "state"
     shutil.copytree(state, clinic.folder / "earlier")
@@ -149,7 +145,7 @@ def test_a_head_kept_elsewhere_catches_a_log_that_was_rolled_back(clinic):
 
 def test_nothing_is_read_or_written_without_its_entry(clinic):
     clinic.open({"app": probe(about=ABOUT, **ALL)})
-    tamper(clinic, "CREATE TRIGGER broken BEFORE INSERT ON entries BEGIN SELECT raise(FAIL, 'broken'); END")
+    clinic.sql("ALTER TABLE entries RENAME TO broken", log=True)
     answers = [
         clinic.read("sessions/alice/one"),
         clinic.put("sessions/alice/new", "x"),
@@ -158,7 +154,7 @@ def test_nothing_is_read_or_written_without_its_entry(clinic):
     assert [it.status for it in answers] == [503] * 3 and "audit log" in answers[0].text
     assert clinic.run("data", "get", "sessions/alice/one", status=1).stdout == ""
     clinic.run("consent", "give", "alice", "research", status=1)
-    tamper(clinic, "DROP TRIGGER broken")
+    clinic.sql("ALTER TABLE broken RENAME TO entries", log=True)
     assert clinic.read("sessions/alice/").json == ["one"] and clinic.listing("consent", "list") == []
     assert len(clinic.entries(event="use")) == 1 and not clinic.entries(action="get")
 
@@ -186,3 +182,15 @@ def test_an_emergency_opens_one_person_for_a_short_time_and_she_sees_it(clinic):
     assert clinic.read("injuries/bob/one", "tom").status == 200
     assert closes(clinic.stream("app", "/events", "tom"), 15)
     assert clinic.read("injuries/bob/one", "tom").status == 403
+
+
+def test_a_user_is_on_record_once_and_a_stranger_never(clinic):
+    about = {"about": ABOUT, "purpose": "care"}
+    clinic.open({"app": probe(**READS), "all": hello(per="class", allow=["anyone"], **about)})
+    assert [clinic.ask("all", "/players/bob", it).status for it in [None, "alice"]] == [403, 403]
+    assert [it["user"] for it in clinic.entries(event="refused")] == ["alice"]
+    assert [clinic.read("sessions/alice/one").status for _ in range(2)] == [200, 200]
+    assert [it["target"] for it in clinic.entries(action="get")] == ["sessions/alice/one"] * 2
+    assert [it["user"] for it in clinic.entries(event="use")] == ["alice"]
+    assert clinic.ask("all", "/players/bob", "mia").status == 200
+    assert clinic.trail("bob", action="request", user="mia")

@@ -1,34 +1,15 @@
 """In Chromium, under a domain where all apps are one site."""
 
-import shutil
 import sys
 import tomllib
 from pathlib import Path
 
 import pytest
-from harness import PASSWORD, ROOT, asking, need, probe, until
-from playwright.sync_api import expect, sync_playwright
+from harness import PASSWORD, ROOT, asking, probe, until
+from playwright.sync_api import expect
 from test_clinic import serve_in_python
 
 DOMAIN = "ppce.localhost"
-expect.set_options(timeout=60_000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
-        only_here = "--host-resolver-rules=MAP *localhost 127.0.0.1, MAP * ~NOTFOUND"
-        chromium = shutil.which("chromium") or playwright.chromium.executable_path
-        need(Path(chromium).exists(), "Chromium")
-        yield playwright.chromium.launch(executable_path=chromium, args=["--disable-quic", only_here])
-
-
-@pytest.fixture
-def new_page(browser):
-    """Opens a page in a profile of its own."""
-    yield lambda: browser.new_context().new_page()
-    for context in browser.contexts:
-        context.close()
 
 
 def sign_in(page, url, name):
@@ -39,9 +20,14 @@ def sign_in(page, url, name):
     page.wait_for_url(lambda address: "/login" not in address and "/.ppce/" not in address)
 
 
-@pytest.mark.parametrize("domain", [DOMAIN, "localhost"])
-def test_the_next_user_of_a_browser_finds_nothing(ppce, new_page, domain):
-    ppce.serve({"app": probe()}, domain=domain)
+@pytest.mark.both_relays
+@pytest.mark.parametrize(
+    "top",
+    [{"domain": DOMAIN}, {}, {"domain": DOMAIN, "tls": {"self_signed": True}}],
+    ids=["one site", "localhost", "tls"],
+)
+def test_the_next_user_of_a_browser_finds_nothing(ppce, new_page, top):
+    ppce.serve({"app": probe()}, **top)
     page = new_page()
     cookies = ["Set-Cookie: plain=alice", "Set-Cookie: deep=alice; Path=/deep; HttpOnly"]
     cached = ppce.url("app", asking("/page", ["Cache-Control: max-age=600"]))
@@ -53,7 +39,9 @@ def test_the_next_user_of_a_browser_finds_nothing(ppce, new_page, domain):
     )
     fetch = "path => fetch(path).then(answer => answer.text())"
     assert "deep=alice" in page.evaluate(fetch, "/deep/") and "alice" in page.evaluate(fetch, data)
-    [old] = [cookie["value"] for cookie in page.context.cookies(cached) if cookie["name"] == "ppce_session"]
+    [old] = [
+        "{name}={value}".format(**it) for it in page.context.cookies(cached) if "ppce_session" in it["name"]
+    ]
 
     page.goto(ppce.url(None))
     page.get_by_role("button", name="Sign out").click()
@@ -65,7 +53,7 @@ def test_the_next_user_of_a_browser_finds_nothing(ppce, new_page, domain):
     expect(page.get_by_role("heading")).to_have_text("bob")
     assert "alice" not in page.evaluate(fetch, "/deep/") + page.evaluate(fetch, data)
     assert page.evaluate("[localStorage.length, sessionStorage.length, document.cookie]") == [0, 0, ""]
-    assert ppce.ask("app", user=None, headers={"Cookie": f"ppce_session={old}"}).status == 401
+    assert ppce.ask("app", user=None, headers={"Cookie": old}).status == 401
 
 
 def test_one_apps_page_cannot_act_on_another(ppce, new_page):
@@ -99,15 +87,20 @@ def run_cell(page, url, code, expected, folder=""):
     expect(page.locator(".jp-Notebook-ExecutionIndicator[data-status=idle]")).to_be_visible()
     cell = page.locator(".jp-Notebook .cm-content").first
 
-    def holds_code():
-        # Jupyter may still replace the editor as the notebook loads.
-        cell.fill(code)
-        page.wait_for_timeout(500)
-        return cell.inner_text() == code
+    output = page.locator(".jp-OutputArea-output")
 
-    until(holds_code, 60)
-    page.keyboard.press("Shift+Enter")
-    expect(page.locator(".jp-OutputArea-output")).to_have_text(expected)
+    def has_run():
+        # Jupyter may still replace the editor as the notebook loads, and then the code is lost.
+        if cell.inner_text() != code:
+            cell.fill(code)
+            page.wait_for_timeout(500)
+        if "[ ]" in page.locator(".jp-InputPrompt").first.inner_text() and cell.inner_text() == code:
+            cell.press("Shift+Enter")
+        page.wait_for_timeout(1000)
+        return output.count()
+
+    until(has_run, 120)
+    expect(output).to_have_text(expected)
 
 
 @pytest.mark.timeout(300)

@@ -2,10 +2,12 @@
 
 from pathlib import Path
 
+import pytest
 from clinic import ABOUT, ALL, READS
 from harness import alive, hello, probe, until
 
 
+@pytest.mark.both_relays
 def test_a_callee_is_the_callers_own_under_one_label_and_ends_with_it(clinic, relay):
     clinic.open({"app": relay(calls=["inner"], **ALL), "inner": relay(reads=["sessions"], spares=1)})
     read = "/call/inner/relay/data/sessions/alice/one"
@@ -26,6 +28,7 @@ def test_a_callee_is_the_callers_own_under_one_label_and_ends_with_it(clinic, re
     assert clinic.ps(app="inner", user="bob")
 
 
+@pytest.mark.both_relays
 def test_calls_and_bytes_are_counted_and_the_callee_hears_only_ppces_word(clinic, relay):
     clinic.open({"app": relay(calls=["inner"]), "inner": probe(user_header="X-Remote-User")})
     names = ["X-Ppce-User", "X-Remote-User", "X-Ppce-Roles", "X_Ppce_User"]
@@ -39,6 +42,7 @@ def test_calls_and_bytes_are_counted_and_the_callee_hears_only_ppces_word(clinic
     assert clinic.ps(app="app")[0]["calls"] == [{"app": "inner", **counts}]
 
 
+@pytest.mark.both_relays
 def test_a_call_must_be_declared_and_the_callee_must_admit_the_user(clinic):
     callees = {
         "staff": hello(allow=["role:medic"]),
@@ -117,3 +121,17 @@ def test_a_call_that_raises_the_label_is_on_record_though_the_callee_is_full(cli
     assert [clinic.api("/call/chart/players/alice", user).status for user in ["alice", "tom"]] == [200, 503]
     assert "training:alice" in clinic.label("tom")
     assert sorted(row["user"] for row in clinic.trail("alice", event="read")) == ["alice", "tom"]
+
+
+def test_each_call_that_names_a_person_is_on_record(clinic):
+    clinic.open({"app": probe(calls=["chart"], purpose="care"), "chart": hello(about=ABOUT)})
+    people = ["alice", "bob"]
+    assert [clinic.api(f"/call/chart/players/{it}", "mia").text for it in people] == ["hello 1", "hello 2"]
+    assert [len(clinic.trail(it, event="read", user="mia")) for it in people] == [1, 1]
+
+
+def test_a_reload_replaces_a_callee(clinic):
+    clinic.open({"app": probe(calls=["inner"]), "inner": hello()})
+    assert clinic.api("/call/inner/").text == "hello 1"
+    clinic.write({"inner": probe()}).run("reload")
+    assert clinic.api("/call/inner/").json["path"] == "/"

@@ -113,7 +113,9 @@ def test_users_and_tokens_are_managed_with_no_server(ppce):
     ppce.configure({})
     ppce.add_user("alice", "--level", "secret", "--role", "a", "--role", "b")
     ppce.run("user", "set", "Alice", "--role", "c")
-    assert ppce.listing("user", "list") == [{"name": "alice", "level": "secret", "roles": ["c"]}]
+    assert ppce.listing("user", "list") == [
+        {"name": "alice", "level": "secret", "roles": ["c"], "subject": None}
+    ]
     assert "choose from" in ppce.run("user", "set", "alice", "--level", "top", status=2).stderr
     [token] = ppce.listing("token", "list")
     ppce.run("token", "revoke", token["id"])
@@ -198,21 +200,8 @@ def test_the_api_manages_apps_and_instances(ppce):
     assert (api(ppce, "POST", "/reload").status, api(ppce, "DELETE", "/apps/app").status) == (200, 204)
 
 
-def test_each_documented_route_is_for_admins_only(ppce):
-    ppce.serve({"app": hello()})
-    document = api(ppce, "GET", "/openapi.json", user=None).json
-    validate(document)
-    routes = [
-        (method.upper(), path[7:])
-        for path, methods in document["paths"].items()
-        for method in methods
-        if not path.startswith("/api/v1/me")
-    ]
-    assert len(routes) == 9
-    for method, path in routes:
-        assert [
-            api(ppce, method, re.sub("{.*}", "x", path), user=user).status for user in [None, "alice"]
-        ] == [401, 403]
+def test_the_api_is_described_and_has_none_of_the_operators_routes(ppce):
+    validate(api(ppce.serve({"app": hello()}), "GET", "/openapi.json", user=None).json)
     assert ppce.ask(None, f"/control/output/{ppce.ask('app').instance}").status == 404
     assert ppce.ask(None, "/healthz", None, headers={"Host": "127.0.0.1"}).text == "ok\n"
 
@@ -221,5 +210,13 @@ def test_the_manual_names_every_key_of_an_app(ppce):
     keys = api(ppce.serve({}), "GET", "/openapi.json", user=None).json["components"]["schemas"]["AppSpec"][
         "properties"
     ]
-    manual = (ROOT / "docs/configuration.md").read_text()
+    manual = "".join((ROOT / f"docs/{name}.md").read_text() for name in ["configuration", "balancing"])
     assert len(keys) > 20 and not [key for key in keys if f"| `{key}` |" not in manual]
+
+
+def test_a_reload_displaces_no_registered_app_and_a_start_does(ppce):
+    ppce.serve({}).run("app", "add", "early", "--unikernel", "builtin:hello")
+    ppce.configure({"filed": hello(host="early.localhost")})
+    assert "early" in ppce.run("reload", status=2).stderr
+    ppce.stop()
+    assert "early" in ppce.start("serve").log() and "reloaded" in ppce.run("reload").stderr

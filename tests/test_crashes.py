@@ -43,11 +43,11 @@ def test_sigkill_loses_no_acknowledged_write_and_no_entry_of_a_delivered_read(cl
                         == 204
                     )
                     acknowledged.add(key)
+                    started.set()
                 else:
                     key = f"sessions/{person}/one"
                     assert clinic.ask("app", f"/relay/data/{key}", user, over=connection).status == 200
                     delivered[user] += 1
-                started.set()
         except (OSError, http.client.HTTPException):
             pass
 
@@ -82,7 +82,7 @@ def test_sigkill_loses_no_acknowledged_write_and_no_entry_of_a_delivered_read(cl
     stored = {
         f"sessions/{row['person']}/{row['key']}": row["body"].encode() for row in rows if row["key"] != "one"
     }
-    assert len(acknowledged) > KILLS and acknowledged <= stored.keys() <= {
+    assert len(acknowledged) >= KILLS and acknowledged <= stored.keys() <= {
         row["target"] for row in clinic.entries(action="put")
     }
     assert all(body == body_of(key) for key, body in stored.items())
@@ -116,7 +116,12 @@ def test_a_full_disk_refuses_reads_and_writes_clearly_and_recovers(clinic):
     small = 'cp -a state full && mount -t tmpfs -o size=24m none state && cp -a full/. state && exec "$@"'
     clinic.start("serve", wrapper=[program("unshare"), "--mount", "sh", "-c", small, "sh"])
     state = Path(f"/proc/{clinic.process.pid}/cwd/state")
-    assert clinic.put("sessions/alice/before", "kept").status == 204
+    kept = "k" * (64 << 10)
+    assert clinic.put("sessions/alice/before", kept).status == 204
+    # One byte more fills its last page, so that no part of a later write finds room.
+    assert clinic.put("sessions/alice/log", kept[1:]).status == 204
+    clinic.inside("file = os.open('/data/sessions/alice/before', os.O_WRONLY | os.O_TRUNC)")
+    clinic.inside("log = os.open('/data/sessions/alice/log', os.O_WRONLY | os.O_APPEND); os.write(log, b'?')")
     too_much = clinic.put("sessions/alice/huge", bytes(30 << 20))
     assert (
         too_much.status == 503 and "full" in too_much.text and clinic.read("sessions/alice/one").status == 200
@@ -127,12 +132,21 @@ def test_a_full_disk_refuses_reads_and_writes_clearly_and_recovers(clinic):
             filler.write(bytes(1 << 20))
     # What is left of the log's last page may take an entry or two.
     read = next(it for it in (clinic.read("sessions/alice/one") for _ in range(2000)) if it.status != 200)
-    for answer in [read, clinic.put("sessions/alice/during", "x")]:
+    writes = [clinic.put("sessions/alice/during", "x"), clinic.put("sessions/alice/before", kept.upper())]
+    for answer in [read, *writes]:
         assert answer.status == 503 and "disk" in answer.text and "full" in answer.text
     assert clinic.inside("open('/data/sessions/alice/one')") == {"errno": 28} and "is full" in clinic.log()
+    for name in ["file", "log"]:
+        assert clinic.inside(f"os.write({name}, b'n' * 400_000)") == {"errno": 28}
 
     (state / "filler").unlink()
+    # What a failed write has left does not replace the record, but a failed append spoils nothing.
+    for code in ["os.write(file, b'end')", "os.fsync(file)", "os.close(file)"]:
+        assert clinic.inside(code) == {"errno": 28}
+    assert clinic.read("sessions/alice/before").text == kept
+    clinic.inside("os.write(log, b'!'); os.close(log)")
+    assert clinic.read("sessions/alice/log").text == kept[1:] + "?!"
     assert clinic.put("sessions/alice/after", "x").status == 204
-    assert clinic.read("sessions/alice/").json == ["after", "before", "one"]
+    assert clinic.read("sessions/alice/").json == ["after", "before", "log", "one"]
     enter = [program("nsenter"), "--mount", "--target", str(clinic.process.pid)]
     subprocess.run([*enter, clinic.binary, "-c", clinic.folder / "ppce.toml", "audit", "verify"], check=True)

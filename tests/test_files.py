@@ -115,6 +115,21 @@ with open("{HERS}/large", "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap
     assert files.inside(code) == [zlib.crc32(body)] * 2 + ["end"]
 
 
+def test_large_reads_at_any_offset_are_not_copied_through_the_file_server(files):
+    need(IS_ROOT, "root, to count what the file server reads")
+    body, pick = random.Random(1).randbytes(40 << 20), random.Random(2).randrange
+    files.run("data", "put", "sessions/alice/large", stdin=body)
+    parts = [(pick(len(body)), (1 << pick(17, 22)) + pick(-1, 2)) for _ in range(40)]
+    code = f"""
+import zlib
+with open("{HERS}/large", "rb") as file:
+    result = [zlib.crc32(os.pread(file.fileno(), length, at)) for at, length in {parts}]"""
+    assert files.inside(code) == [zlib.crc32(body[at : at + length]) for at, length in parts]
+    [server] = file_servers(files, "alice")
+    copied = int(re.search(r"rchar: (\d+)", Path(f"/proc/{server}/io").read_text())[1])
+    assert copied < sum(length for _, length in parts) / 4
+
+
 def test_writing_follows_the_write_rule_up_to_the_close(files):
     assert files.inside("open('/data/injuries/alice/x', 'w')") == EACCES
     assert files.inside("os.mkdir('/data/sessions/carol')") == files.inside("open('/data/x', 'w')") == EACCES
@@ -187,17 +202,27 @@ def test_a_file_server_starts_late_is_confined_and_is_replaced_if_it_dies(files)
     assert shell(files, "echo again > new; cat new") == "again\n" and file_servers(files, "bob") == [his]
 
 
+@pytest.mark.one_machine
 def test_a_request_that_a_file_server_dies_with_gets_an_error(files):
     files.inside(f"import threading; open('{HERS}/one').close(); file = open('{HERS}/new', 'w'); ended = []")
     [server] = file_servers(files, "alice")
-    with closing(sqlite3.connect(files.folder / "state/ppce.db")) as db:
-        # The save now waits for the database.
-        db.execute("BEGIN IMMEDIATE")
+    with files.write_lock():
         close = "def close():\n try: file.close()\n except OSError as error: ended.append(error.errno)\n"
         files.inside(close + "threading.Thread(target=close).start()")
         time.sleep(0.5)
         os.kill(server, signal.SIGKILL)
         assert until(lambda: files.inside("result = ended")) == [5]
+
+
+def test_a_file_that_would_be_too_long_is_not_saved_in_part(files):
+    for failing in ["os.pwrite(file, b'x', 5 << 30)", "os.ftruncate(file, 5 << 30)"]:
+        files.inside(f"file = os.open('{HERS}/one', os.O_WRONLY | os.O_TRUNC); os.write(file, b'start')")
+        assert [files.inside(code) for code in [failing, "os.close(file)"]] == [{"errno": 27}] * 2
+        assert files.get("sessions/alice/one") == "secret of sessions/alice"
+    files.inside(f"file = os.open('{HERS}/one', os.O_WRONLY)")
+    assert files.inside("os.pwrite(file, b'x', 5 << 30)") == {"errno": 27}
+    files.inside("os.ftruncate(file, 0); os.write(file, b'anew'); os.close(file)")
+    assert files.get("sessions/alice/one") == "anew"
 
 
 def test_an_app_can_save_to_data_as_it_is_stopped(files):
@@ -225,3 +250,17 @@ def test_an_ordinary_user_needs_the_device_and_is_told_so(install, mode):
         assert shell(clinic, f"cat {HERS}/one") == "secret of sessions/alice"
     else:
         assert clinic.ask("app").status == 502 and "chmod 666 /dev/fuse" in clinic.log()
+
+
+def test_a_look_is_on_record_though_a_read_came_first(files):
+    files.read("sessions/alice/one")
+    assert not files.entries(action="look")
+    assert files.inside(f"result = os.path.exists('{HERS}/one')") and files.entries(action="look")
+
+
+def test_a_write_is_refused_at_the_open_and_only_then_is_on_record(files):
+    path = "/data/injuries/alice/new"
+    assert files.inside("result = os.access('/data/injuries/alice', os.W_OK)") is False
+    assert not files.entries(event="refused")
+    assert files.inside(f"held = os.open('{path}', os.O_CREAT | os.O_WRONLY)") == EACCES
+    assert files.entries(event="refused", action="put")

@@ -4,7 +4,6 @@ import hashlib
 import http.client
 import re
 import socket
-import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -12,9 +11,11 @@ from pathlib import Path
 from urllib.parse import urljoin
 
 import pytest
-from harness import UPGRADE, Jar, asking, closes, hello, probe, program, until
+from harness import UPGRADE, Jar, asking, closes, fetch, hello, probe, program, until
+from servers import nginx
 from websockets.sync.client import connect
 
+pytestmark = pytest.mark.both_relays
 BLOCK = bytes(range(256)) * 4096
 
 
@@ -47,6 +48,10 @@ def test_requests_and_answers_pass_as_they_were_sent(ppce):
 def test_one_connection_carries_each_user_to_her_own_instance(ppce):
     ppce.serve({"app": hello()})
     over = ppce.connect()
+    if ppce.relay == "private":
+        statuses = [ppce.ask("app", user=user, over=over).status for user in ["alice", None, "alice", "bob"]]
+        assert statuses == [200, 401, 200, 421] and not ppce.ps(user="bob")
+        return
     texts = [ppce.ask("app", user=user, over=over).text for user in ["alice", "alice", "bob", "alice"]]
     assert texts == ["hello 1", "hello 2", "hello 1", "hello 3"]
     assert ppce.ask("app", user=None, over=over).status == 401
@@ -60,29 +65,15 @@ def test_an_app_that_closes_its_connections_unannounced_loses_no_request(ppce):
 
 def test_a_caching_proxy_never_gives_bob_her_body(ppce):
     ppce.serve({"app": probe(env={"DELAY": "0.5"})})
-    folder, nginx = ppce.folder, program("nginx")
-    temporary = "".join(
-        f"{kind}_temp_path {folder}/{kind};" for kind in ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
-    )
-    (folder / "nginx.conf").write_text(f"""
-        daemon off; master_process off; pid {folder}/nginx.pid; events {{}}
-        http {{ access_log off; {temporary} proxy_cache_path {folder}/cache keys_zone=all:1m;
-          server {{ listen unix:{folder}/nginx.sock; location / {{
-            proxy_pass http://127.0.0.1:{ppce.port}; proxy_set_header Host app.localhost;
-            proxy_cache all; proxy_cache_valid any 10m; }} }} }}""")
+    cache = f"proxy_cache_path {ppce.folder}/cache keys_zone=all:1m;"
+    proxy = f"""proxy_pass http://127.0.0.1:{ppce.port}; proxy_set_header Host app.localhost;
+        proxy_cache all; proxy_cache_valid any 10m;"""
     path = asking("/script.js", ["X-Accel-Expires: 600", "Cache-Control: public, max-age=600, s-maxage=600"])
-    with subprocess.Popen([nginx, "-e", "stderr", "-c", folder / "nginx.conf"]) as proxy:
-        try:
-            until((folder / "nginx.pid").exists)
-            for user in ["alice", "bob"]:
-                over = ppce.connect()
-                over.sock = socket.socket(socket.AF_UNIX)
-                over.sock.connect(str(folder / "nginx.sock"))
-                answer = ppce.ask("app", path, user, over=over)
-                assert answer.received("X-Ppce-User") == [user]
-                assert answer.headers["Cache-Control"] == "private, max-age=600"
-        finally:
-            proxy.kill()
+    with nginx(ppce.folder, proxy, cache) as port:
+        for user in ["alice", "bob"]:
+            answer = fetch(port, path, headers=ppce.headers("app", user))
+            assert answer.received("X-Ppce-User") == [user]
+            assert answer.headers["Cache-Control"] == "private, max-age=600"
 
 
 @pytest.mark.parametrize("user", ["carol", None])
@@ -311,3 +302,9 @@ def test_slow_clients_are_cut_off_and_slow_apps_are_not(ppce):
         until(lambda: ppce.ps(user="bob", state="idle"), 5)
         assert closes(reader, 5) and slow_app.result().status == 200
     assert not closes(quiet, 0.1)
+
+
+def test_a_kept_connection_shares_no_fresh_instance(ppce):
+    ppce.serve({"app": hello(per="request")})
+    over = ppce.connect()
+    assert [ppce.ask("app", over=over).text for _ in range(3)] == ["hello 1"] * 3

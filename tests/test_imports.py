@@ -34,8 +34,8 @@ def imports(clinic, what, content, *flags, status=0):
 def test_users_come_out_the_same_however_the_file_was_saved(clinic, spelling):
     assert "imported 2 users" in imports(clinic.write(), "user", SPELLINGS[spelling])
     assert clinic.listing("user", "list") == [
-        {"name": "Bjørn", "level": "internal", "roles": ["medic", "trainer"]},
-        {"name": "Doe, Jané", "level": "public", "roles": []},
+        {"name": "Bjørn", "level": "internal", "roles": ["medic", "trainer"], "subject": None},
+        {"name": "Doe, Jané", "level": "public", "roles": [], "subject": None},
     ]
 
 
@@ -106,6 +106,7 @@ def test_the_other_columns_become_a_json_record(clinic):
     assert clinic.get("reports/one") == '{"N":123456789012345678901234567890}'
 
 
+@pytest.mark.both_databases
 def test_passwords_relations_and_consents_are_imported_and_replaced(clinic):
     clinic.open({})
     table = "name,password,trainer,consents,email\nann,correct horse,tom;bo,Research,a@b\nbo,,,,\n"
@@ -132,6 +133,7 @@ def test_a_terminal_gets_a_progress_bar(clinic):
     assert b"%, " in os.read(ours, 1 << 16)
 
 
+@pytest.mark.both_databases
 def test_more_large_records_than_descriptors(clinic):
     rows = (json.dumps({"key": f"{n}.json", "text": "x" * 70_000}) for n in range(100))
     (clinic.fill().folder / "file").write_text("\n".join(rows))

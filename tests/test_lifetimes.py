@@ -280,3 +280,14 @@ def test_sigterm_lets_requests_finish_and_apps_save(ppce):
         ppce.stop()
         assert request.result().status == 200
     assert list(ppce.folder.glob("state/homes/app/*/saved")) and not any(map(alive, pids))
+
+
+def test_reload_reads_an_unchanged_apps_files_again(ppce, guest):
+    image = ppce.folder / "image"
+    image.write_bytes(guest("hello").read_bytes())
+    ppce.serve({"app": {"unikernel": "image"}}, dns={"listen": "127.0.0.1:0"})
+    assert "warning" not in ppce.run("reload").stderr
+    image.write_text("junk")
+    ppce.run("app", "add", "other", "--unikernel", "builtin:hello")
+    assert ppce.ask("app").status == 200
+    assert "unikernel" in ppce.run("reload", status=2).stderr

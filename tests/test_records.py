@@ -3,16 +3,18 @@
 import hashlib
 import random
 import re
-import sqlite3
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from pathlib import Path
 from urllib.parse import quote
 
+import pytest
 from clinic import ALL, READS
 from harness import closes, probe, until
 
+pytestmark = pytest.mark.both_databases
 
+
+@pytest.mark.both_relays
 def test_a_record_is_written_read_replaced_and_deleted(clinic, relay):
     clinic.open({"app": relay(**ALL)})
     address, body = "sessions/alice/2026/blå bær?.bin", bytes(range(256))
@@ -46,6 +48,7 @@ def test_a_record_is_written_read_replaced_and_deleted(clinic, relay):
     )
 
 
+@pytest.mark.both_relays
 def test_a_buggy_app_is_refused_the_wrong_person_as_it_is_an_unknown_one(clinic, relay):
     clinic.open({"app": relay(**ALL)})
     for path in ["sessions/{}/one", "sessions/{}/none", "sessions/{}/"]:
@@ -83,6 +86,7 @@ def test_a_write_needs_a_rule_and_a_declaration(clinic):
     assert clinic.label("tom") == ["internal", "training:alice"]
 
 
+@pytest.mark.both_relays
 def test_a_write_is_judged_when_it_commits(clinic):
     clinic.open({"app": probe(**ALL)})
     begin = """
@@ -95,6 +99,7 @@ result = stream.recv(100).decode()"""
     assert clinic.addresses("reports") == ["reports/one"]
 
 
+@pytest.mark.both_relays
 def test_listings_are_paged_and_name_only_people_within_the_ceiling(clinic, relay):
     clinic.open({"app": relay(**READS)})
     people = [f"p{number:04}" for number in range(2500)]
@@ -203,24 +208,29 @@ def test_a_class_reads_only_by_its_roles_and_all_whom_it_serves_are_on_record(cl
         return sorted(row["user"] or "" for row in clinic.trail("alice", event="read"))
 
     with clinic.stream("app", "/events", "mona"):
+        clinic.ask("app", user="mona")
         assert clinic.read("injuries/alice/one", "mia").status == 200
     assert readers() == ["", "mia", "mona"]
     for _ in range(2):
         clinic.ask("app", user="max")
     assert readers() == ["", "max", "mia", "mona"]
+    assert sorted(it["user"] for it in clinic.entries(event="use")) == ["alice", "max", "mia", "milo", "mona"]
 
 
+@pytest.mark.both_relays
 def test_a_gigabyte_passes_each_way_and_is_never_held(clinic):
     clinic.open({"app": probe(**ALL)})
-    code = """
+    # PostgreSQL writes each byte twice.
+    size = 160 if clinic.cluster else 1024
+    code = f"""
 import hashlib, http.client
 api = http.client.HTTPConnection(os.environ["PPCE_URL"][7:])
-api.request("PUT", "/data/sessions/alice/scan", (bytes([n % 251]) * 2**20 for n in range(1024)))
+api.request("PUT", "/data/sessions/alice/scan", (bytes([n % 251]) * 2**20 for n in range({size})))
 (stored := api.getresponse()).read()
 api.request("GET", "/data/sessions/alice/scan")
 result = [stored.headers["ETag"], hashlib.file_digest(api.getresponse(), "sha256").hexdigest()]"""
     digest = hashlib.sha256()
-    for number in range(1024):
+    for number in range(size):
         digest.update(bytes([number % 251]) * 2**20)
     assert clinic.inside(code) == [f'"{digest.hexdigest()[:32]}"', digest.hexdigest()]
     peak = re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{clinic.process.pid}/status").read_text())
@@ -257,15 +267,15 @@ def test_a_configuration_that_would_lower_records_is_refused_until_it_is_confirm
 
 def test_a_write_that_waits_for_the_database_is_judged_again(clinic):
     clinic.open({"app": probe(**ALL)})
-    with closing(sqlite3.connect(clinic.folder / "state/ppce.db")) as db, ThreadPoolExecutor() as pool:
-        db.execute("BEGIN IMMEDIATE")
+    with ThreadPoolExecutor() as pool, clinic.write_lock():
         write = pool.submit(clinic.put, "reports/slow", "x", "mia")
         until(lambda: clinic.label("mia"))
         assert clinic.read("injuries/alice/one", "mia").status == 200
-        db.rollback()
-        assert write.result().status == 403
+    assert write.result().status == 403
+    assert [row["event"] for row in clinic.entries(target="reports/slow")] == ["refused"]
 
 
+@pytest.mark.both_relays
 def test_an_instance_has_a_limit_on_connections_and_others_do_not_feel_it(clinic):
     clinic.open({"app": probe()})
     code = """

@@ -9,6 +9,8 @@ import pytest
 from clinic import READS
 from harness import probe, until
 
+pytestmark = pytest.mark.both_databases
+
 BASE = {"from": "sessions", "to": "reports", "group": "role:player", "purpose": "research", "min_people": 3}
 LOAD = {**BASE, "field": "load", "clamp": [0, 1000]}
 NOISY = {**LOAD, "aggregate": "sum", "epsilon": 0.5, "budget": 2.0}

@@ -11,6 +11,8 @@ import pytest
 from clinic import ALL, READS, Clinic
 from harness import alive, probe, until
 
+pytestmark = pytest.mark.both_databases
+
 
 def test_an_export_has_all_of_hers_alone_and_can_be_imported(clinic):
     large = random.Random(1).randbytes(200_000)
@@ -162,6 +164,7 @@ for _ in range(20):
 
 
 @pytest.mark.parametrize("damage", ["cut", "flipped", "other"])
+@pytest.mark.one_machine
 def test_a_restore_loses_nothing(clinic, damage):
     clinic.fill().run("backup", "good")
     clinic.load({"reports/later": "since the backup"})

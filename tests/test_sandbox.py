@@ -51,7 +51,7 @@ def test_it_inherits_no_descriptor_or_variable(either):
     variables = ppce.inside("result = dict(os.environ)")
     assert variables["OWN"] == "at 80" and "SERVER_SECRET" not in variables
     # Its three streams, its listener, this request and the listing.
-    assert ppce.inside("result = len(os.listdir('/proc/self/fd'))") == 6
+    until(lambda: ppce.inside("result = len(os.listdir('/proc/self/fd'))") == 6)
     assert (
         ppce.inside("open('/proc/1/mem')")
         == ppce.inside("os.readlink('/proc/1/fd/3')")

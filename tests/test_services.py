@@ -1,50 +1,15 @@
 """Services: the only way out of an instance."""
 
-import glob
-import os
-import shutil
-import signal
-import socket
-import subprocess
 import sys
-import tempfile
 
 import pytest
 from clinic import ABOUT, READS
-from harness import IS_ROOT, TALK, need, probe, until
-
-
-@pytest.fixture
-def postgres():
-    """The address of a PostgreSQL server of its own."""
-    programs = [os.path.dirname(path) for path in glob.glob("/usr/lib/postgresql/*/bin/initdb")]
-    need(programs, "PostgreSQL")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    with tempfile.TemporaryDirectory() as folder:
-        options = {"cwd": folder, **({"user": "nobody", "extra_groups": []} if IS_ROOT else {})}
-        if IS_ROOT:
-            shutil.chown(folder, "nobody")
-        subprocess.run(
-            [f"{programs[0]}/initdb", "-D", "db", "-U", "app", "-A", "trust", "-N"], check=True, **options
-        )
-        settings = ["-D", "db", "-h", "127.0.0.1", "-p", str(port), "-k", "", "-F"]
-        with subprocess.Popen([f"{programs[0]}/postgres", *settings], **options) as server:
-            try:
-                until(
-                    lambda: (
-                        not subprocess.call(
-                            [f"{programs[0]}/pg_isready", "-q", "-h", "127.0.0.1", "-p", str(port)]
-                        )
-                    )
-                )
-                yield f"127.0.0.1:{port}"
-            finally:
-                server.send_signal(signal.SIGINT)
+from harness import TALK, probe
 
 
 def test_an_app_with_its_own_postgresql_is_checked_by_its_urls(clinic, postgres):
-    services = {"db": {"address": postgres, "port": 5432, "label": ["internal"], "holds": ["training"]}}
+    address = f"{postgres.host}:{postgres.port}"
+    services = {"db": {"address": address, "port": 5432, "label": ["internal"], "holds": ["training"]}}
     app = probe(about=ABOUT, per="person", uses=["db"], **READS) | {"command": [sys.executable, "probe.py"]}
     clinic.open({"app": app}, services=services)
 
@@ -71,6 +36,7 @@ except (pg8000.native.InterfaceError, ConnectionError):
     assert "trusted to keep people apart" in clinic.run("check").stdout
 
 
+@pytest.mark.both_relays
 def test_a_connection_is_cut_before_the_label_passes_the_services(clinic, echo):
     services = {"log": {"address": echo.address, "port": 443, "label": ["internal"]}}
     clinic.open({"app": probe(uses=["log"], **READS)}, services=services)
@@ -97,6 +63,7 @@ def test_only_a_declared_service_within_the_ceiling_is_reached(clinic, echo):
     assert clinic.inside("result = talk(line, 'more')", "tom") == "" and echo.heard == b"hi"
 
 
+@pytest.mark.both_relays
 def test_a_unikernel_reaches_a_service_in_the_same_way(clinic, echo, guest):
     services = {"log": {"address": echo.address, "port": 514, "label": ["internal"]}}
     clinic.open({"app": {"unikernel": guest("relay"), "uses": ["log"], **READS}}, services=services)
@@ -115,6 +82,7 @@ def test_two_things_on_one_port_are_refused_with_the_remedy(clinic):
     assert "`port` in [services.b]" in clinic.run("check", status=2).stderr
 
 
+@pytest.mark.both_relays
 def test_a_path_that_names_a_person_cuts_a_service_that_may_not_hold_her_data(clinic, echo):
     services = {"log": {"address": echo.address, "port": 514, "label": []}}
     clinic.open({"app": probe(uses=["log"], about=ABOUT, purpose="care")}, services=services)

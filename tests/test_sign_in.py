@@ -2,13 +2,13 @@
 
 import base64
 import os
-import sqlite3
 import time
 from urllib.parse import quote, unquote, urlencode
 
 import pytest
 from harness import NAVIGATE, PASSWORD, UPGRADE, Jar, alive, closes, hello, probe, until
 
+pytestmark = pytest.mark.both_relays
 STREAMS = [("/socket", UPGRADE), ("/events", {}), ("/download?mib=9999&pause=0.05", {})]
 
 
@@ -62,6 +62,7 @@ def test_signing_in_never_leads_to_another_site(ppce):
         assert jar.step(ppce.url(None, f"/login?{query}")).headers["Location"] == expected
 
 
+@pytest.mark.both_databases
 def test_a_cookie_holds_on_its_own_origin_only(ppce):
     ppce.serve({"app": hello(), "other": hello()})
     jar = Jar(ppce).sign_in("alice", "app")
@@ -96,6 +97,7 @@ def test_another_origin_cannot_use_the_cookie(ppce):
     assert post_login(ppce, "alice", PASSWORD, {"Origin": own}).status == 403
 
 
+@pytest.mark.both_databases
 def test_a_pass_works_once_and_only_in_the_browser_that_asked(ppce):
     ppce.serve({"app": probe()})
     mallory, victim = Jar(ppce).sign_in("bob"), Jar(ppce)
@@ -137,6 +139,7 @@ def test_a_name_stays_text_in_pages(ppce):
         assert "alert(1)" in page and "<script>" not in page
 
 
+@pytest.mark.one_machine
 def test_secrets_are_stored_hashed_and_for_the_owner_only(ppce):
     ppce.serve({"app": hello()})
     cookie = Jar(ppce).sign_in("alice", "app").cookies[ppce.host("app")]["ppce_session"]
@@ -159,6 +162,7 @@ def test_a_token_is_taken_as_a_basic_password_and_hidden_from_the_app(ppce):
     assert ppce.ask("app", user=None, headers=own).received("Authorization") == ["token the-apps-own"]
 
 
+@pytest.mark.both_databases
 def test_logout_closes_open_streams_of_that_session_only(ppce):
     ppce.serve({"app": probe()})
     here, elsewhere = (Jar(ppce).sign_in("alice", "app") for _ in range(2))
@@ -212,19 +216,19 @@ def test_a_change_of_policy_closes_streams(ppce):
     assert [row["user"] for row in ppce.ps()] == ["bob"]
 
 
+@pytest.mark.both_databases
 def test_a_revocation_that_the_server_is_not_told_of_is_noticed(ppce):
     ppce.serve({"app": probe()})
     doomed = open_streams(ppce, "alice")
-    with sqlite3.connect(ppce.folder / "state/ppce.db") as db:
-        db.execute("DELETE FROM tokens")
+    ppce.sql("DELETE FROM tokens")
     assert all_close(doomed)
 
 
+@pytest.mark.both_databases
 def test_a_failing_store_lets_nobody_in(ppce):
     ppce.serve({"app": probe()})
     doomed = open_streams(ppce, "alice")
-    with sqlite3.connect(ppce.folder / "state/ppce.db") as db:
-        db.executescript("DROP TABLE revision; DROP TABLE tokens")
+    ppce.sql("DROP TABLE revision; DROP TABLE tokens")
     assert all_close(doomed) and ppce.ask("app").status == 503
 
 
@@ -253,6 +257,7 @@ def test_any_printable_name_works(ppce):
     assert Jar(ppce).sign_in("bjørn a\u030as", "app").go(ppce.url("app")).status == 200
 
 
+@pytest.mark.both_databases
 def test_a_reused_name_inherits_no_instance_or_home(ppce):
     ppce.serve({"app": probe(home=True)})
     ppce.inside("open(os.environ['HOME'] + '/diary', 'w').close()")

@@ -45,6 +45,7 @@ def abort(client):
     client.close()
 
 
+@pytest.mark.both_relays
 def test_redis_is_fresh_for_each_connection_or_is_shared(unprivileged):
     redis = {"command": [program("redis-server"), "--port", "{port}", "--save", ""], **OPEN}
     ppce = unprivileged.serve({"fresh": redis | {"per": "request"}, "shared": redis | {"per": "class"}})
@@ -61,6 +62,7 @@ def test_redis_is_fresh_for_each_connection_or_is_shared(unprivileged):
 
 
 @pytest.mark.parametrize("start", [{"env": {"DELAY": "1"}}, {"spares": 1}, {"clone": True}])
+@pytest.mark.both_relays
 def test_what_is_sent_during_the_start_arrives_whole_and_the_answer_follows_a_half_close(ppce, start):
     ppce.serve({"app": lines(**start)})
     data = random.Random(1).randbytes(20_000_000)
@@ -71,6 +73,7 @@ def test_what_is_sent_during_the_start_arrives_whole_and_the_answer_follows_a_ha
         assert read_all(client) == b"hello\n" + hashlib.sha256(sent).hexdigest().encode() * 50_000
 
 
+@pytest.mark.both_relays
 def test_an_app_that_has_finished_sending_still_hears_all(ppce):
     with begin(ppce.serve({"app": lines(per="class")}).address_of("app"), b"listen") as client:
         [row] = ppce.ps()
@@ -90,6 +93,7 @@ def test_a_crowd_of_connections_each_gets_a_unikernel(ppce, spares):
     until(lambda: len(ppce.ps()) == spares)
 
 
+@pytest.mark.both_relays
 def test_a_reset_passes_both_ways_and_frees_the_instance(ppce):
     address = ppce.serve({"app": lines()}).address_of("app")
     with pytest.raises(ConnectionResetError):
@@ -102,6 +106,7 @@ def test_a_reset_passes_both_ways_and_frees_the_instance(ppce):
     until(lambda: not ppce.ps())
 
 
+@pytest.mark.both_relays
 def test_a_client_that_gets_no_instance_is_reset(ppce):
     ppce.serve({"app": lines(max_instances=1), "broken": {"command": ["false"], **OPEN}})
     with begin(ppce.address_of("app"), b"echo") as first:
@@ -110,6 +115,7 @@ def test_a_client_that_gets_no_instance_is_reset(ppce):
     assert echoes(begin(ppce.address_of("app"), b"echo"))
 
 
+@pytest.mark.both_relays
 def test_it_is_not_served_over_http_and_its_clients_are_visitors(clinic):
     clinic.open({"app": probe(**OPEN, reads=["sessions"], purpose="care")})
     assert clinic.ask("app").status == 404
@@ -120,6 +126,7 @@ def test_it_is_not_served_over_http_and_its_clients_are_visitors(clinic):
     assert read_all(client).split()[1] == b"403"
 
 
+@pytest.mark.both_relays
 def test_a_reload_loses_no_connection_and_a_change_of_rights_cuts_it(ppce):
     address = ppce.serve({"app": lines(per="class")}).address_of("app")
     held = begin(address, b"echo")
@@ -136,6 +143,25 @@ def test_a_reload_loses_no_connection_and_a_change_of_rights_cuts_it(ppce):
     assert ppce.ask("app").status == 200
     with pytest.raises(ConnectionRefusedError):
         socket.create_connection(address)
+
+
+def test_an_app_that_moves_is_gone_from_its_old_address(ppce):
+    old = ppce.serve({"app": lines()}).address_of("app")
+    ppce.configure({"app": lines(tcp="127.0.0.2:0")})
+    ppce.run("reload")
+    new = ppce.address_of("app")
+    assert new[0] == "127.0.0.2" and echoes(begin(new, b"echo"))
+    with pytest.raises(ConnectionRefusedError):
+        socket.create_connection(old)
+
+
+def test_a_reload_gives_no_app_the_free_port_that_another_got(ppce):
+    ppce.serve({"app": lines(), "other": lines()})
+    before = [ppce.address_of(app) for app in ["app", "other"]]
+    ppce.configure({"another": lines(), "app": lines(), "other": lines()})
+    ppce.run("reload")
+    assert [ppce.address_of(app) for app in ["app", "other"]] == before
+    assert len({*before, ppce.address_of("another")}) == 3
 
 
 def test_an_address_that_is_taken_refuses_the_change_and_spares_other_apps(ppce):

@@ -10,7 +10,7 @@ def echo(socket):
         socket.send(message)
 
 
-with serve(
-    echo, "127.0.0.1", int(os.environ["PORT"]), subprotocols=["second"], max_size=None, ping_interval=0.2
-) as server:
+# A conformance suite offers no subprotocol, and expects no ping.
+options = {} if "PLAIN" in os.environ else {"subprotocols": ["second"], "ping_interval": 0.2}
+with serve(echo, "127.0.0.1", int(os.environ["PORT"]), max_size=None, **options) as server:
     server.serve_forever()
