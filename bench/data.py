@@ -21,11 +21,11 @@ POLICY = """
 read = ["self", "role:medic"]
 [collections.records]
 label = ["notes"]
+write = ["self"]
 """
-READER = {
-    "unikernel": ROOT / "target/guests/x86_64-unknown-linux-gnu/release/examples/read-one",
-    "reads": ["records"],
-}
+GUESTS = ROOT / "target/guests/x86_64-unknown-linux-gnu/release/examples"
+READER = {"unikernel": GUESTS / "read-one", "reads": ["records"]}
+WRITER = {**READER, "unikernel": GUESTS / "write-one", "writes": ["records"]}
 CLIENTS = 32
 
 
@@ -107,8 +107,7 @@ def scale(bench: Bench) -> Iterator[Row]:
     sizes, pick = [most // 10, most], random.Random(1).randrange
     rigs = [with_records(bench, people, 10, tokens=100) for people in sizes]
     for ppce, people in zip(rigs, sizes, strict=True):
-        fill = [ROOT / "target/release/examples/fill_log", ppce.file.with_name("state"), str(100 * people)]
-        subprocess.run(list(map(str, fill)), check=True)
+        fill_log(ppce, 100 * people)
         ppce.run("user", "set", "0", "--role", "medic")
         ppce.policy += (
             f'[apps.about]\nunikernel = "{HELLO}"\nabout = {{ path = "/{{person}}", category = "notes" }}'
@@ -139,6 +138,38 @@ def scale(bench: Bench) -> Iterator[Row]:
     yield Row(path, f"{large:.1f} MB, for {took:.0f} s", f"at a tenth: {small:.1f} MB", large / small, 1.1)
     for ppce in rigs:
         shutil.rmtree(ppce.file.parent)
+
+
+def trail(bench: Bench) -> Iterator[Row]:
+    rigs, sizes = [bench.ppce(1, POLICY) for _ in range(2)], [1000, 100_000]
+    with ExitStack() as stack:
+        for ppce, size in zip(rigs, sizes, strict=True):
+            fill_log(ppce, size)
+            stack.enter_context(ppce.serving(0, unikernel=HELLO))
+        for name, path in {
+            "A page": "/trail?before={}",
+            "A filter that matches nothing": "/trail?user=nobody",
+        }.items():
+
+            def take(ppce: Ppce, size: int, path: str = path) -> float:
+                return ppce.first_byte(0, path.format(random.randrange(200, size)), "localhost")
+
+            peer, ours = in_turn(
+                bench.samples // 10, *(partial(take, *it) for it in zip(rigs, sizes, strict=True))
+            )
+            yield Row(
+                f"{name}, in a trail of {sizes[1]:,} entries",
+                str(ours),
+                f"of {sizes[0]:,}: {peer}",
+                ours.median,
+                100,
+                "ms",
+            )
+
+
+def fill_log(ppce: Ppce, entries: int) -> None:
+    fill = [ROOT / "target/release/examples/fill_log", ppce.file.with_name("state"), entries]
+    subprocess.run(list(map(str, fill)), check=True)
 
 
 def verify(ppce: Ppce) -> tuple[float, float]:

@@ -18,7 +18,7 @@ from rig import HELLO, Bench, Ppce, in_turn, wait_for, wrk
 
 def starts(bench: Bench) -> Iterator[Row]:
     paths: list[tuple[str, float, int, dict[str, object]]] = [
-        ("New unikernel, nothing prepared", 0.30, 0, {"unikernel": HELLO}),
+        ("New unikernel, nothing prepared", 0.2, 0, {"unikernel": HELLO}),
         ("New unikernel, from spares", 0.10, 0, {"unikernel": HELLO, "spares": 8}),
         ("New sandbox, nothing prepared", 0.7, 0, {"command": [bench.tiny]}),
         ("New sandbox, prepared", 0.35, 8, {"command": [bench.tiny]}),
@@ -81,7 +81,7 @@ def warm(bench: Bench) -> Iterator[Row]:
         ]
     ours, *peers = (statistics.median(rates) for rates in zip(*rounds, strict=True))
     path, peer = "Warm requests a second, 32 connections", max(peers)
-    yield Row(path, f"{ours:,.0f}", f"nginx {peer:,.0f}", ours / peer, 0.8, higher_is_better=True)
+    yield Row(path, f"{ours:,.0f}", f"nginx {peer:,.0f}", ours / peer, 1, higher_is_better=True)
 
 
 def many(bench: Bench) -> Iterator[Row]:

@@ -3,12 +3,21 @@
 import argparse
 import sys
 import tempfile
+import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from balancing import balance
+from cluster import cluster
 from copies import copies, copy_crowd, copy_load, copy_memory, copy_rate, copy_soak
-from data import files, read, reads, scale
+from cost import cost
+from data import files, read, reads, scale, trail
+from deployment import image, tls
+from endurance import endurance
 from instances import datasette, many, rate, starts, warm
+from measuring import agreement, prediction
+from neighbours import neighbours
+from notebooks import notebooks
 from report import Row, chart, table
 from rig import ROOT, Bench
 from summoning import connections, dns, summons
@@ -18,6 +27,10 @@ PARTS: dict[str, Callable[[Bench], Iterator[Row]]] = {
     for part in [starts, rate, datasette, warm, many, read, reads, files, scale]
     + [copies, copy_rate, copy_memory, copy_crowd, copy_load, copy_soak]
     + [dns, summons, connections]
+    + [tls, image]
+    + [trail, balance, agreement, prediction]
+    + [cluster]
+    + [cost, notebooks, neighbours, endurance]
 }
 
 
@@ -30,16 +43,24 @@ def main() -> None:
     parser.add_argument("--binary", type=Path, default=ROOT / "target/release/ppce")
     options = parser.parse_args()
     rows: list[Row] = []
+    failed: list[str] = []
     # /tmp may be in memory, where an fsync costs nothing.
     with tempfile.TemporaryDirectory(prefix="ppce-bench-", dir="/var/tmp") as folder:
         Path(folder).chmod(0o755)
         bench = Bench(options.binary, Path(folder), options.quick, options.app, options.chart)
         for name in options.only or PARTS:
             print(f"measuring: {name}", file=sys.stderr)
-            rows += PARTS[name](bench)
+            try:
+                rows += PARTS[name](bench)
+            except Exception:
+                # The other parts' figures took long to get.
+                traceback.print_exc()
+                failed.append(name)
     print(table(rows))
     chart(rows, options.chart)
     print(f"the chart is in {options.chart}", file=sys.stderr)
+    if failed:
+        sys.exit(f"these parts failed: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

@@ -2,7 +2,9 @@
 
 import http.client
 import json
+import random
 import re
+import ssl
 import statistics
 import subprocess
 import tempfile
@@ -42,10 +44,12 @@ class Times:
 
 
 def in_turn(count: int, *takers: Callable[[], float], pause: float = PAUSE) -> list[Times]:
-    """Samples each taker in turn, so that a change in the machine's speed falls on all alike."""
+    """Samples each taker in turn, so that a change in the machine's speed falls on all alike. The order
+    is shuffled, as the kernel is still tidying up after one when the next begins."""
     samples: list[list[float]] = [[] for _ in takers]
+    pairs, order = list(zip(samples, takers, strict=True)), random.Random(1)
     for _ in range(count):
-        for taken, take in zip(samples, takers, strict=True):
+        for taken, take in order.sample(pairs, len(pairs)):
             time.sleep(pause)
             taken.append(take())
     return [Times.of(taken) for taken in samples]
@@ -58,6 +62,7 @@ def wrk(
     seconds: int,
     tokens: list[str] | None = None,
     path: str = "/",
+    scheme: str = "http",
 ) -> float:
     """Requests a second, all of which must succeed. With `tokens`, each connection has one of its own."""
     flags = [word for header in headers for word in ["-H", header]]
@@ -75,7 +80,7 @@ def wrk(
             f"-d{seconds}s",
             "--timeout=30s",
             *flags,
-            f"http://127.0.0.1:{port}{path}",
+            f"{scheme}://127.0.0.1:{port}{path}",
         ]
         report = subprocess.check_output(["wrk", *load], text=True)
     rate = re.search(r"Requests/sec:\s+([\d.]+)", report)
@@ -84,9 +89,20 @@ def wrk(
     return float(rate[1])
 
 
+def trusting_all() -> ssl.SSLContext:
+    """Checking a certificate would add the same to each time."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    # A system may prefer a slower curve, which would hide what ppce adds.
+    context.set_ecdh_curve("prime256v1")
+    return context
+
+
 def toml(value: object) -> str:
     if isinstance(value, dict):
         return "{" + ", ".join(f"{key} = {toml(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ", ".join(map(toml, value)) + "]"
     return json.dumps(value, default=str)
 
 
@@ -131,10 +147,17 @@ class Ppce:
     def first_byte(self, user: int = 0, path: str = "/", host: str = "app.localhost") -> float:
         return time_request(self.port, self.request(user, path, host))
 
-    def get(self, path: str) -> bytes:
+    def ask(
+        self, path: str, user: int = 0, host: str = "app.localhost", method: str = "GET", body: str = ""
+    ) -> tuple[int, bytes]:
         with closing(http.client.HTTPConnection("127.0.0.1", self.port)) as connection:
-            connection.request("GET", path, headers=dict(line.split(": ") for line in self.headers()))
-            return connection.getresponse().read()
+            headers = dict(line.split(": ") for line in self.headers(user, host))
+            connection.request(method, path, body or None, headers)
+            answer = connection.getresponse()
+            return answer.status, answer.read()
+
+    def get(self, path: str) -> bytes:
+        return self.ask(path)[1]
 
     @contextmanager
     def serving(self, prepared: int = 0, **app: object) -> Iterator["Ppce"]:
@@ -156,8 +179,12 @@ class Bench:
         self.apps, self.chart = apps, chart
         self.binary, self.folder, self.made = binary, folder, 0
         self.samples, self.seconds, self.crowd = (150, 3, 500) if quick else (1000, 30, 5000)
-        self.tiny = folder / "tiny"
-        subprocess.run(["cc", "-O2", "-static", "-s", "-o", self.tiny, ROOT / "bench/tiny.c"], check=True)
+        self.tiny = self.compile("tiny")
+
+    def compile(self, name: str) -> Path:
+        built = self.folder / name
+        subprocess.run(["cc", "-O2", "-static", "-s", "-o", built, ROOT / f"bench/{name}.c"], check=True)
+        return built
 
     def ppce(self, users: int = 1, policy: str = "") -> Ppce:
         self.made += 1
