@@ -95,8 +95,11 @@ def test_nothing_is_stored_outside_a_transaction_that_sqlite_gives_up(clinic, ap
 
 
 @pytest.mark.one_machine
-def test_sqlite_puts_no_copy_of_a_record_outside_the_state(clinic, guest):
+@pytest.mark.parametrize("name", ["café".encode(), "café".encode("latin-1")], ids=["utf-8", "latin-1"])
+def test_sqlite_puts_no_copy_of_a_record_outside_the_state(clinic, guest, name):
     (outside := clinic.folder / "outside").mkdir()
+    clinic.folder /= os.fsdecode(name)
+    clinic.folder.mkdir()
     clinic.environment["SQLITE_TMPDIR"] = str(outside)
     # Its working files have no name, so they show in no listing.
     libc, in_modify = ctypes.CDLL(None), 2

@@ -22,8 +22,10 @@ pub(super) fn open_writer(path: &Path, settings: &str) -> Result<Connection, Err
     let writer = connect(path)?;
     writer.execute_batch(settings)?;
     // Savepoints and VACUUM make copies of records, which would otherwise go to /var/tmp.
-    if let Some(folder) = path.parent().and_then(Path::to_str) {
-        writer.pragma_update(None, "temp_store_directory", folder)?;
+    match path.parent().and_then(Path::to_str) {
+        Some(folder) => writer.pragma_update(None, "temp_store_directory", folder)?,
+        // A pragma takes only UTF-8.
+        None => writer.pragma_update(None, "temp_store", "MEMORY")?,
     }
     writer.execute_batch(
         "PRAGMA journal_mode = WAL; PRAGMA foreign_keys = ON; PRAGMA journal_size_limit = 16777216;",
