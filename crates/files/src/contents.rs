@@ -78,15 +78,8 @@ impl Server<'_> {
         };
         let appended_from =
             (flags & (libc::O_APPEND | libc::O_EXCL) == libc::O_APPEND).then_some(0);
-        let draft = Draft {
-            file: self.scratch()?,
-            size: 0,
-            replaces,
-            is_new: true,
-            is_dirty: true,
-            appended_from,
-            failure: None,
-        };
+        let draft =
+            Draft { is_new: true, ..Draft::new(self.scratch()?, 0, replaces, appended_from) };
         let modified = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_millis() as u64);
         self.nodes.child(parent, name).into_iter().for_each(|stale| self.nodes.detach(stale));
         let id =

@@ -29,6 +29,11 @@ pub(crate) struct Draft {
 }
 
 impl Draft {
+    /// A changed version of a record that exists.
+    pub fn new(file: File, size: u64, replaces: Replaces, appended_from: Option<u64>) -> Self {
+        Self { file, size, replaces, is_new: false, is_dirty: true, appended_from, failure: None }
+    }
+
     /// Takes note of a change that has failed. An append is only undone, as it spoils nothing.
     fn fail(&mut self, errno: Errno) -> Errno {
         if self.appended_from.is_none() || self.file.set_len(self.size).is_err() {
@@ -130,16 +135,7 @@ impl Server<'_> {
         draft.file.seek(SeekFrom::Start(from)).map_err(errno)?;
         let added =
             io::copy(&mut (&draft.file).take(draft.size - from), &mut file).map_err(errno)?;
-        let replaces = Replaces::Only(stat.version);
-        *draft = Draft {
-            file,
-            size: stat.size + added,
-            replaces,
-            is_new: false,
-            is_dirty: true,
-            appended_from: Some(stat.size),
-            failure: None,
-        };
+        *draft = Draft::new(file, stat.size + added, Replaces::Only(stat.version), Some(stat.size));
         Ok(())
     }
 
@@ -149,16 +145,8 @@ impl Server<'_> {
             return Err(draft.map_or(Errno::FBIG, |draft| draft.fail(Errno::FBIG)));
         }
         if size == 0 && !self.nodes.get(id)?.open.has_draft() {
-            let (file, replaces) = (self.scratch()?, Replaces::Anything);
-            self.nodes.get(id)?.open.draft = Some(Draft {
-                file,
-                size,
-                replaces,
-                is_new: false,
-                is_dirty: true,
-                appended_from: None,
-                failure: None,
-            });
+            let draft = Draft::new(self.scratch()?, 0, Replaces::Anything, None);
+            self.nodes.get(id)?.open.draft = Some(draft);
         }
         let draft = self.draft(id)?;
         draft.file.set_len(size).map_err(|it| draft.fail(errno(it)))?;
@@ -176,16 +164,8 @@ impl Server<'_> {
             let mut file = self.scratch()?;
             let Node { stat: Stat { size, version, .. }, open, .. } = self.nodes.get(id)?;
             open.saved.iter().try_for_each(|saved| saved.copy_to(&mut file))?;
-            let (size, replaces) = (*size, Replaces::Only(*version));
-            open.draft = Some(Draft {
-                file,
-                size,
-                replaces,
-                is_new: false,
-                is_dirty: false,
-                appended_from: Some(size),
-                failure: None,
-            });
+            let copy = Draft::new(file, *size, Replaces::Only(*version), Some(*size));
+            open.draft = Some(Draft { is_dirty: false, ..copy });
         }
         self.nodes.get(id)?.open.draft.as_mut().ok_or(Errno::IO)
     }
