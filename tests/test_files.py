@@ -172,6 +172,33 @@ def test_changes_by_others_are_seen_and_none_is_lost(files):
     assert files.inside(code) is None and files.addresses("sessions/alice") == ["sessions/alice/one"]
 
 
+@pytest.mark.parametrize(
+    "name, flags, then",
+    [("one", "0", "os.truncate(path, 0)"), ("one", "os.O_TRUNC", ""), ("new", "os.O_CREAT | os.O_TRUNC", "")],
+    ids=["rotated", "emptied", "made"],
+)
+def test_a_log_that_was_emptied_loses_no_later_append(files, name, flags, then):
+    files.inside(f"path = '{HERS}/{name}'; log = os.open(path, os.O_WRONLY | os.O_APPEND | {flags}); {then}")
+    files.inside("os.write(log, b'A'); os.fsync(log)")
+    assert shell(files, f"printf B >> {HERS}/{name}", "tom") == ""
+    assert files.inside("os.write(log, b'C'); os.close(log)") is None
+    assert files.get(f"sessions/alice/{name}") == "ABC"
+
+
+def test_a_file_that_is_emptied_replaces_what_others_saved_unless_it_was_to_be_new(files):
+    files.inside(f"file = os.open('{HERS}/one', os.O_WRONLY); os.write(file, b'draft')")
+    files.put("sessions/alice/one", "theirs", "tom")
+    assert files.inside("os.fsync(file)") == {"errno": 116}
+    assert files.inside("os.ftruncate(file, 0); os.pwrite(file, b'mi', 0); os.fsync(file)") is None
+    files.put("sessions/alice/one", "theirs", "tom")
+    assert files.inside("os.pwrite(file, b'ne', 2); os.close(file)") is None
+    assert files.get("sessions/alice/one") == "mine"
+    files.inside(f"file = os.open('{HERS}/lock', os.O_WRONLY | os.O_CREAT | os.O_EXCL)")
+    files.put("sessions/alice/lock", "theirs", "tom")
+    assert "errno" in files.inside("os.ftruncate(file, 0); os.write(file, b'mine'); os.close(file)")
+    assert files.get("sessions/alice/lock") == "theirs"
+
+
 def test_a_refused_redirect_leaves_the_record_as_it_was(files):
     assert "denied" in shell(files, f"cat /data/injuries/alice/one > {HERS}/one")
     assert shell(files, ": > /data/sessions/bob/one", "bob") == ""

@@ -22,6 +22,8 @@ pub(crate) struct Draft {
     /// There is no record yet that it stands for.
     pub is_new: bool,
     pub is_dirty: bool,
+    /// Its writers began from nothing, so what they write, other than by appending, replaces anything.
+    pub was_emptied: bool,
     /// Where its unsaved part begins, if it has only been appended to.
     pub appended_from: Option<u64>,
     /// Why a change to it has failed. It is then not what its writer meant, and is not saved.
@@ -29,9 +31,9 @@ pub(crate) struct Draft {
 }
 
 impl Draft {
-    /// A changed version of a record that exists.
     pub fn new(file: File, size: u64, replaces: Replaces, appended_from: Option<u64>) -> Self {
-        Self { file, size, replaces, is_new: false, is_dirty: true, appended_from, failure: None }
+        let (is_new, is_dirty, was_emptied) = (false, true, replaces == Replaces::Anything);
+        Self { file, size, replaces, is_new, is_dirty, was_emptied, appended_from, failure: None }
     }
 
     /// Takes note of a change that has failed. An append is only undone, as it spoils nothing.
@@ -103,15 +105,12 @@ impl Server<'_> {
             draft.check()?;
             // Somebody else may have moved or removed a folder above it.
             let path = path?;
-            match self
-                .monitor
-                .exchange(&Ask::Save { path, replaces: draft.replaces }, Some(&draft.file))
-            {
+            let overwrites = draft.was_emptied && draft.appended_from.is_none();
+            let replaces = if overwrites { Replaces::Anything } else { draft.replaces };
+            match self.monitor.exchange(&Ask::Save { path, replaces }, Some(&draft.file)) {
                 Ok((Reply::Found(stat), _)) => {
-                    if draft.replaces != Replaces::Anything {
-                        (draft.replaces, draft.appended_from) =
-                            (Replaces::Only(stat.version), Some(draft.size));
-                    }
+                    (draft.replaces, draft.appended_from) =
+                        (Replaces::Only(stat.version), Some(draft.size));
                     (draft.is_new, draft.is_dirty) = (false, false);
                     return self.nodes.set_stat(id, stat);
                 }
@@ -151,6 +150,8 @@ impl Server<'_> {
         let draft = self.draft(id)?;
         draft.file.set_len(size).map_err(|it| draft.fail(errno(it)))?;
         draft.failure.take_if(|_| size == 0);
+        // A new one may have been opened with O_EXCL.
+        draft.was_emptied |= size == 0 && !draft.is_new;
         (draft.size, draft.is_dirty, draft.appended_from) = (size, true, None);
         Ok(())
     }
