@@ -264,6 +264,14 @@ def test_a_refusal_and_a_failed_start_tell_no_secret(clinic):
     assert (known.status, known.text) == (403, unknown.text) and "<h1>" in known.text
 
 
+def test_a_missing_page_leads_to_the_portal_where_a_link_can(clinic):
+    clinic.open({"app": hello()})
+    for app, leads in [(None, True), ("app", True), ("none", False)]:
+        missing = clinic.ask(app, "/.ppce/nothing", headers=NAVIGATE)
+        assert (missing.status, 'href="/.ppce/home"' in missing.text) == (404, leads)
+        assert (clinic.ask(app, "/.ppce/home").status == 303) == leads
+
+
 def test_the_tour_is_only_in_the_demo_and_on_loopback(install):
     def enter(ppce, name, more=None):
         return ppce.ask(None, "/tour", None, "POST", f"name={name}&app=&path=/", FORM | (more or {})).status

@@ -96,7 +96,7 @@ impl Monitor {
                     person.iter().fold(entry, |entry, it| entry.on(&it.name).about(it.id)),
                 ])
                 .await;
-            return Err(Error::Refused(why.to_owned()));
+            return Err(Error::Refused(format!("{why}; check the name, or ask the operator")));
         };
         let until = store::now_ms() + duration.as_millis() as i64;
         identity::blocking(move || accounts.open_emergency(&user, &person, &reason, until)).await?;

@@ -17,6 +17,8 @@ pub struct Problem {
     pub status: StatusCode,
     pub text: String,
     retry_after: Option<Duration>,
+    /// A host that ppce does not know has no path that leads to the portal.
+    leads_home: bool,
 }
 
 impl Problem {
@@ -27,6 +29,7 @@ impl Problem {
             status,
             text: text.into(),
             retry_after: at_limit.then_some(Duration::from_secs(1)),
+            leads_home: true,
         }
     }
 
@@ -127,7 +130,10 @@ impl From<Denied> for Problem {
                 StatusCode::SERVICE_UNAVAILABLE,
                 "The audit log cannot be written just now, so nothing can be shown. Tell the operator.",
             ),
-            Denied::NoSuchApp => (StatusCode::NOT_FOUND, "There is no app at this address."),
+            Denied::NoSuchApp => {
+                let none = Problem::new(StatusCode::NOT_FOUND, "There is no app at this address.");
+                return Problem { leads_home: false, ..none };
+            }
             Denied::Misdirected => (
                 StatusCode::MISDIRECTED_REQUEST,
                 "This connection has served another user. Try again, on a new one.",
