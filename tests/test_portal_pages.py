@@ -86,7 +86,12 @@ def test_the_tour(demo, tab):
         ("Open alice's injuries", "sprained ankle"),
         ("Open the squad's average", "The mean load is about"),
     ]:
-        expect(step(button).locator("body")).to_contain_text(words, ignore_case=True)
+        opened = step(button)
+        expect(opened.locator("body")).to_contain_text(words, ignore_case=True)
+        opened.set_viewport_size({"width": 360, "height": 700})
+        assert opened.evaluate("document.documentElement.scrollWidth") <= 360, button
+        if folder := os.environ.get("PPCE_SCREENSHOTS"):
+            opened.screenshot(path=Path(folder, f"{button}.png"))
     check(step("Try alice's training"), "refusal")
     emergency = step("Declare an emergency")
     emergency.get_by_label("Person").fill("alice")

@@ -3,7 +3,8 @@
 use ppce_guest::{Error, Folder, Response, String, Value, Vec, escape, format};
 
 const STYLE: &str = "body{font:17px/1.5 system-ui;max-width:38em;margin:2em auto;padding:0 1em}\
-                     td,th{padding:.2em 1.5em .2em 0;text-align:left}svg{max-width:100%}";
+                     td,th{padding:.2em min(1.5em,2vw) .2em 0;text-align:left}svg{max-width:100%}\
+                     table{display:block;overflow-x:auto;font-size:min(1em,4vw)}";
 
 /// `content` is HTML.
 pub fn page(title: &str, content: &str) -> Response {
