@@ -172,7 +172,9 @@ def copy_soak(bench: Bench) -> Iterator[Row]:
             wait_for(lambda: len(ppce.ps("spare")) == 16)
             time.sleep(1)
             own = [ppce.pid, *children(ppce.pid)]
-            return sum(map(private_memory, own)) / 1e6, sum(len(os.listdir(f"/proc/{it}/fd")) for it in own)
+            # The template is frozen, and so large that it would hide any growth.
+            memory = sum(written_memory(it) for it in own if name_of(it) != "ppce-template")
+            return memory / 1e6, sum(len(os.listdir(f"/proc/{it}/fd")) for it in own)
 
         (memory, descriptors), (later, open_later) = after(count // 10), after(count - count // 10)
     path = f"{app.name}: after {len(seen):,} requests, ppce's"
@@ -192,11 +194,16 @@ def below(pid: int) -> list[int]:
 
 
 def name_of(pid: int) -> str:
-    return read(f"/proc/{pid}/comm") or "ppce, which has gone"
+    return read(f"/proc/{pid}/comm").strip() or "ppce, which has gone"
 
 
 def private_memory(pid: int) -> int:
     return 1024 * sum(map(int, re.findall(r"Private_\w+:\s+(\d+)", read(f"/proc/{pid}/smaps_rollup"))))
+
+
+def written_memory(pid: int) -> int:
+    """Leaves out the program's file, whose pages count as private only while no other process has them."""
+    return 1024 * sum(map(int, re.findall(r"Anonymous:\s+(\d+)", read(f"/proc/{pid}/smaps_rollup"))))
 
 
 def read(path: str) -> str:
