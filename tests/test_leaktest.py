@@ -1,11 +1,10 @@
 """`ppce leaktest`."""
 
 import json
-import os
 
 import pytest
 from clinic import ABOUT, READS
-from harness import TALK, descendants, probe
+from harness import TALK, probe
 
 
 def keeper(keep="", show="", **settings):
@@ -87,12 +86,12 @@ def test_it_finds_repeated_random_values(unprivileged, show, per):
 def test_it_works_under_the_policy_beside_a_running_server_and_touches_no_real_data(clinic):
     app = probe(allow=["role:medic"], label=["tactics"], about=ABOUT, per="person", calls=["chart"], **READS)
     clinic.open({"app": app | {"per": "user"}, "chart": probe(), "other": probe(command=["no-such-program"])})
-    before, others = clinic.listing("audit", "list"), descendants(os.getpid())
+    before = clinic.listing("audit", "list")
     steps = ["/players/{user}", "/relay/data/injuries/", "/relay/call/chart/"]
     [result] = clinic.listing("leaktest", "app", *(f"--path={step}" for step in steps))
     # As a medic he may list her name, which is no leak.
     assert result["result"] == "pass" and result["configured"]["instances"] == 2
-    assert clinic.listing("audit", "list") == before and set(descendants(os.getpid())) <= set(others)
+    assert clinic.listing("audit", "list") == before and clinic.ps() == []
 
 
 def test_a_test_that_could_not_run_is_no_pass(ppce):
