@@ -1,7 +1,9 @@
 """When instances start and end."""
 
+import ctypes
 import hashlib
 import os
+import re
 import signal
 import time
 from collections import Counter
@@ -143,6 +145,38 @@ def test_a_killed_launcher_takes_its_instances_along_and_is_replaced(ppce, kind)
     until(lambda: not any(map(alive, rest)) and not ppce.ps())
     assert ppce.ask("app").status == 200
     assert not cgroups_named(f"ppce-{launcher}")
+
+
+def ptrace(request, pid, data=None):
+    assert ctypes.CDLL(None).ptrace(request, pid, None, data) == 0
+
+
+def has_set_an_event(pid):
+    return any(
+        re.search(r"eventfd-count: +1", it.read_text()) for it in Path(f"/proc/{pid}/fdinfo").iterdir()
+    )
+
+
+@pytest.mark.parametrize(("kind", "has_ids"), [(hello, False), (probe, False), (probe, True)])
+def test_a_child_that_has_not_yet_run_does_not_outlive_its_launcher(ppce, kind, has_ids):
+    seize, tell_child, step, detach, stop_at_fork = 0x4206, 0x4201, 24, 17, ctypes.c_long(2)
+    ppce.serve({"app": kind()})
+    launcher, *_ = until(lambda: len(pids := descendants(ppce.process.pid)) >= 2 and pids)
+    ptrace(seize, launcher, stop_at_fork)
+    with ThreadPoolExecutor() as pool:
+        # It takes the one that is prepared, and the launcher forks the next.
+        pool.submit(ppce.ask, "app")
+        os.waitpid(launcher, 0)
+        ptrace(tell_child, launcher, ctypes.byref(child := ctypes.c_long()))
+        while has_ids and not has_set_an_event(launcher):
+            ptrace(step, launcher)
+            os.waitpid(launcher, 0)
+        os.kill(launcher, signal.SIGKILL)
+        for pid in launcher, child.value:
+            os.waitpid(pid, 0)
+        ptrace(detach, child.value)
+        until(lambda: not alive(child.value))
+    until(lambda: ppce.ask("app").status == 200)
 
 
 def test_strangers_start_nothing_and_caps_hold(ppce):

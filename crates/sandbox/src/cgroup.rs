@@ -203,17 +203,17 @@ impl Dials {
 }
 
 impl Entrance {
-    pub fn wait(&self) -> rustix::io::Result<()> {
-        let wait = |made| {
-            rustix::io::retry_on_intr(|| poll(&mut [PollFd::new(made, PollFlags::IN)], None))
-        };
-        self.made.iter().try_for_each(|made| wait(made).map(drop))
+    /// The event that is set once the cgroup is there, unless it was from the start.
+    pub fn made(&self) -> Option<&OwnedFd> {
+        self.made.as_ref()
     }
 
     /// Moves this single-threaded process in, without allocating. Moving oneself as a thread avoids
     /// a global lock that costs milliseconds.
     pub fn enter(&self) -> rustix::io::Result<()> {
-        self.wait()?;
+        if let Some(made) = &self.made {
+            rustix::io::retry_on_intr(|| poll(&mut [PollFd::new(made, PollFlags::IN)], None))?;
+        }
         self.files.iter().try_for_each(|file| {
             let tasks = rustix::fs::open(&**file, OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty())?;
             rustix::io::write(tasks, b"0").map(drop)

@@ -121,6 +121,11 @@ impl Channel {
         }
     }
 
+    /// Hangs up. What has come already can still be received.
+    pub(crate) fn shut_down(&self) -> io::Result<()> {
+        Ok(rustix::net::shutdown(&self.0, rustix::net::Shutdown::Both)?)
+    }
+
     pub async fn receive<T: DeserializeOwned>(&self) -> io::Result<Option<Received<T>>> {
         // What comes this way is a number or one error message, with at most a few paths in it.
         self.0.async_io(Interest::READABLE, |socket| receive(socket, &mut [0; 16 << 10])).await

@@ -168,7 +168,7 @@ impl Sandbox {
     /// The next thing that happens. Connections are handed out meanwhile.
     pub async fn hear(&self) -> Heard {
         let mut exit = None;
-        while let Ok(Some((report, mut fds))) = self.channel.receive().await {
+        while let Ok(Some((report, mut fds))) = self.next_report().await {
             let fd = fds.pop().ok_or_else(|| io::Error::from(rustix::io::Errno::MFILE));
             match report {
                 Report::Prepared => match fd {
@@ -210,6 +210,18 @@ impl Sandbox {
         self.process.kill();
         let outer = self.process.exited().await;
         Heard::Ended(exit.unwrap_or(outer))
+    }
+
+    /// A sandbox whose launcher died before it had its death signal ends only with its channel.
+    async fn next_report(&self) -> io::Result<Option<channel::Received<Report>>> {
+        tokio::select! {
+            biased;
+            report = self.channel.receive() => report,
+            Exit::Failed(_) = self.process.exited() => {
+                self.channel.shut_down()?;
+                self.channel.receive().await
+            }
+        }
     }
 
     async fn ask_for_socket(&self) -> io::Result<OwnedFd> {

@@ -116,8 +116,8 @@ impl App {
         join().context("join its network").map(|()| listener)
     }
 
-    pub fn await_cgroup(&self) -> Result<(), Error> {
-        self.shared.cgroup.wait().context("wait for its cgroup")
+    pub fn await_cgroup(&self, child: &Child<'_>) -> Result<(), Error> {
+        child.await_launcher(self.shared.cgroup.made())
     }
 
     /// Puts this process, and the file servers that it will start, under the app's limits.

@@ -67,7 +67,7 @@ fn live(child: &mut Child<'_>) -> Result<Exit, Error> {
     let mut root = Root::assemble(&prepare, child.ids)?;
     let mut rules = Rules::new(root.writable)?;
     let output = standard_streams(child.ids).context("set up its output")?;
-    app.await_cgroup()?;
+    app.await_cgroup(child)?;
     let dials = child.dials()?;
     // With an app already waiting, the network can go on being made for a while yet.
     let early = (!has_mail(child)).then(|| app.join(&exits)).transpose()?;

@@ -6,7 +6,7 @@ use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{
-    DumpableBehavior, Resource, Rlimit, Signal, set_dumpable_behavior,
+    DumpableBehavior, Pid, Resource, Rlimit, Signal, getppid, set_dumpable_behavior,
     set_parent_process_death_signal, setrlimit,
 };
 
@@ -24,6 +24,8 @@ pub struct Child<'a> {
     pub ids: &'a Ids,
     pub(crate) cgroup: Cgroups,
     progress: Progress,
+    /// None if it is outside the child's pid namespace.
+    launcher: Option<Pid>,
     /// Untouched memory. Clearing a buffer would cost a fault for each of its pages.
     buffer: &'a mut [u8],
 }
@@ -38,11 +40,12 @@ impl<'a> Child<'a> {
     pub(super) fn new(
         channel: OwnedFd,
         progress: Progress,
+        launcher: Option<Pid>,
         ids: &'a Ids,
         cgroup: Cgroups,
         buffer: &'a mut [u8],
     ) -> io::Result<Child<'a>> {
-        set_parent_process_death_signal(Some(Signal::KILL))?;
+        die_with(launcher)?;
         // These are the launcher's channel to the server, and the server's log.
         rustix::stdio::dup2_stdin(rustix::stdio::stdout())?;
         rustix::stdio::dup2_stderr(rustix::stdio::stdout())?;
@@ -50,7 +53,7 @@ impl<'a> Child<'a> {
         // SAFETY: the owners of the others are in the launcher's stack frames, to which a child
         // never returns.
         unsafe { close_all_but(own) }?;
-        Ok(Child { channel, ids, cgroup, progress, buffer })
+        Ok(Child { channel, ids, cgroup, progress, launcher, buffer })
     }
 
     /// The next message from the server.
@@ -70,9 +73,15 @@ impl<'a> Child<'a> {
 
     /// Waits until the launcher has made the id maps of its user namespace.
     pub(crate) fn await_ids(&mut self) -> Result<(), Error> {
-        let Some(mapped) = self.progress.ids_mapped.take() else { return Ok(()) };
+        let mapped = self.progress.ids_mapped.take();
+        self.await_launcher(mapped.as_ref())
+    }
+
+    /// Waits for an event of [`Progress`], unless the server hangs up because the launcher has died.
+    pub(crate) fn await_launcher(&self, event: Option<&OwnedFd>) -> Result<(), Error> {
+        let Some(event) = event else { return Ok(()) };
         let mut fds =
-            [PollFd::new(&mapped, PollFlags::IN), PollFd::new(&self.channel, PollFlags::empty())];
+            [PollFd::new(event, PollFlags::IN), PollFd::new(&self.channel, PollFlags::empty())];
         rustix::io::retry_on_intr(|| poll(&mut fds, None)).context("wait for the launcher")?;
         if fds[0].revents().is_empty() { Err(Error::new("the server is gone")) } else { Ok(()) }
     }
@@ -94,15 +103,21 @@ impl<'a> Child<'a> {
             DumpableBehavior::NotDumpable
         };
         set_dumpable_behavior(tracing).context("forbid tracing")?;
-        // A change of user clears the death signal. If the launcher has died since, the server
-        // has closed this channel or is about to, and it is too late for the signal.
-        set_parent_process_death_signal(Some(Signal::KILL)).context("tie it to the launcher")?;
+        // A change of user clears the death signal.
+        die_with(self.launcher).context("tie it to the launcher")?;
         let mut fds = [PollFd::new(&self.channel, PollFlags::empty())];
         match poll(&mut fds, Some(&Timespec::default())).context("look at its channel")? {
             0 => Ok(()),
             _ => Err(Error::new("the server is gone")),
         }
     }
+}
+
+/// Fails if the launcher has died already, for then no signal comes. In a pid namespace that cannot
+/// be seen, and the server hangs up instead.
+fn die_with(launcher: Option<Pid>) -> rustix::io::Result<()> {
+    set_parent_process_death_signal(Some(Signal::KILL))?;
+    if getppid() == launcher { Ok(()) } else { Err(rustix::io::Errno::SRCH) }
 }
 
 /// Closes each descriptor from 3 on that is not among `kept`.

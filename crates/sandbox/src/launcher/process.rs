@@ -7,7 +7,7 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
-use rustix::process::{Pid, Signal, WaitOptions, kill_process, wait};
+use rustix::process::{Pid, Signal, WaitOptions, getpid, kill_process, wait};
 
 use super::child::{self, Child, Progress, child_signals};
 use super::{Command, Event, Exit, Kind, NAMESPACE_REMEDY, Needs, Setup};
@@ -119,8 +119,9 @@ impl State<'_> {
             cgroup_made: event(limited && into.is_none())?,
         };
 
+        let launcher = (!self.kind.namespaces).then(getpid);
         let Some(pid) = self.fork(into.as_ref())? else {
-            let child = Child::new(channel, progress, &ids, cgroup, buffer);
+            let child = Child::new(channel, progress, launcher, &ids, cgroup, buffer);
             let main = std::panic::AssertUnwindSafe(|| child.map_or(1, self.kind.main));
             let status = std::panic::catch_unwind(main).unwrap_or(1);
             // SAFETY: it ends the child, which must not return into the launcher's loop.
