@@ -64,6 +64,7 @@ impl Server {
         hidden: &[PathBuf],
         tour: Option<Arc<Tour>>,
     ) -> Result<Server, Error> {
+        exit_on_panic();
         let signals = signals()?;
         let most = getrlimit(Resource::Nofile).maximum;
         let _ = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
@@ -234,6 +235,16 @@ async fn start_monitor(
     Ok((monitor, Some(keeper.map_err(Error::usage)?)))
 }
 
+/// A task that has panicked no longer does its job, which may be to cut streams or to write the audit log.
+/// The launchers end all instances when the server has gone.
+fn exit_on_panic() {
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        report(panic);
+        std::process::exit(101);
+    }));
+}
+
 /// Those to terminate, to interrupt and to reload. From then on they do not end the process.
 pub fn signals() -> io::Result<[Signal; 3]> {
     Ok([
@@ -245,7 +256,8 @@ pub fn signals() -> io::Result<[Signal; 3]> {
 
 async fn reload(monitor: Arc<Monitor>) {
     match monitor.reload(&audit::Actor::Operator("SIGHUP".to_owned())).await {
-        Ok(warnings) => {
+        Ok(monitor::Reloaded { warnings, errors }) => {
+            errors.iter().for_each(|error| log(format_args!("error: {error}")));
             warnings.iter().for_each(|warning| log(format_args!("warning: {warning}")));
             log("reloaded");
         }

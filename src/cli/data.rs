@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use clap::{Args, Subcommand, ValueEnum};
+use encoding_rs::Encoding;
 
 use super::Format;
 
@@ -66,15 +67,23 @@ pub enum DataCommand {
     },
     /// Print a record
     Get { address: String },
-    /// Delete a record
-    Delete { address: String },
+    /// Delete a record, or with --recursive all under an address
+    Delete {
+        address: String,
+        /// Delete all records in a collection, or in a folder of one
+        #[arg(long)]
+        recursive: bool,
+        /// Only those that this user wrote, which count against her `record_quota`
+        #[arg(long, value_name = "USER", requires = "recursive")]
+        author: Option<String>,
+    },
     /// List the records, or those in a collection, or in a folder of one
     List {
         address: Option<String>,
         #[command(flatten)]
         format: Format,
     },
-    /// Store each row of a CSV or JSON Lines file as a record, or else none
+    /// Store each row of a CSV, .xlsx or JSON Lines file as a record, or else none
     Import {
         #[command(flatten)]
         source: Source,
@@ -104,11 +113,22 @@ pub struct Subject {
 
 #[derive(Args)]
 pub struct Source {
-    /// A CSV or JSON Lines file, or - for standard input
+    /// A CSV, .xlsx or JSON Lines file, or - for standard input
     pub file: PathBuf,
     /// Replace what is there already
     #[arg(long)]
     pub replace: bool,
+    /// Such as utf-8 or windows-1250; without it, the encoding is detected
+    #[arg(long, value_name = "NAME", value_parser = encoding)]
+    pub encoding: Option<&'static Encoding>,
+    /// The sheet of a workbook, if several have a header
+    #[arg(long, value_name = "NAME")]
+    pub sheet: Option<String>,
+}
+
+fn encoding(label: &str) -> Result<&'static Encoding, &'static str> {
+    Encoding::for_label_no_replacement(label.as_bytes())
+        .ok_or("use a name from the WHATWG Encoding Standard, such as utf-16le or windows-1250")
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -119,10 +139,12 @@ pub enum DecimalMark {
 
 #[derive(Subcommand)]
 pub enum HomeCommand {
-    /// List the kept homes, with their labels
+    /// List the kept homes, with their sizes and labels
     List(Format),
     /// Give a home that was set aside back to its user, and set aside the one that she has
     Restore { id: i64 },
+    /// Delete a home with all its files, and end the instance that uses it
+    Delete { id: i64 },
     /// Make this node's those homes of a stopped node whose folders have been copied here
     Adopt { node: String },
 }

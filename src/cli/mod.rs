@@ -58,7 +58,7 @@ pub enum Command {
     Serve(Listen),
     /// Have the server read the configuration again
     Reload,
-    /// Add, change, remove and list users
+    /// Add, change, disable, remove and list users
     #[command(subcommand)]
     User(UserCommand),
     /// Create, list and revoke bearer tokens
@@ -76,7 +76,7 @@ pub enum Command {
     /// Store, read, import, export and erase records
     #[command(subcommand)]
     Data(DataCommand),
-    /// List kept homes, and restore one that was set aside
+    /// List and delete kept homes, and restore one that was set aside
     #[command(subcommand)]
     Home(HomeCommand),
     /// Say which rule lets a user reach an address, or which tag she lacks
@@ -182,11 +182,15 @@ pub enum UserCommand {
         #[arg(long, conflicts_with = "roles")]
         no_roles: bool,
     },
+    /// End a user's sessions, tokens and instances, and keep her out; her data stays
+    Disable { name: String },
+    /// Let a disabled user sign in again
+    Enable { name: String },
     /// Remove a user, with her sessions and tokens; her records stay until they are erased
     Remove { name: String },
     /// List the users
     List(Format),
-    /// Add each row of a CSV or JSON Lines file as a user, or else none
+    /// Add each row of a CSV, .xlsx or JSON Lines file as a user, or else none
     Import(Source),
 }
 
@@ -213,7 +217,15 @@ pub struct UserFields {
 #[derive(Subcommand)]
 pub enum TokenCommand {
     /// Print a new token for a user
-    Create { user: String },
+    Create {
+        user: String,
+        /// What it is for
+        #[arg(long)]
+        name: Option<String>,
+        /// How long it lasts, such as 12h, or `never` [default: 90d]
+        #[arg(long, value_name = "DURATION")]
+        expires: Option<String>,
+    },
     /// List the tokens, or one user's
     List {
         user: Option<String>,

@@ -16,7 +16,10 @@ pub async fn run(mut config: Config, command: AppCommand) -> Result<(), Error> {
     match (command, Control::find(&config).await?) {
         (AppCommand::Add(new), Some(control)) => {
             let settings = spec(&new)?.to_json();
-            control.send(Method::POST, APPS, &NewApp { name: new.name, settings }).await.map(drop)
+            let row: AppRow =
+                control.ask(Method::POST, APPS, &NewApp { name: new.name, settings }).await?;
+            let help = "the app is registered all the same; `ppce app remove` removes it";
+            row.error.map_or(Ok(()), |error| Err(Error::failed(format!("{error}\n  help: {help}"))))
         }
         (AppCommand::Add(new), None) => {
             let (spec, store) = (spec(&new)?, crate::storage::open(&config)?);

@@ -36,7 +36,7 @@ pub async fn backup(config: &Config, path: &Path) -> Result<(), Error> {
     Control::sync(config).await?;
     let accounts = accounts(config)?;
     accounts.store.log().append(&[accounts.by.manages("backup", absolute.to_string_lossy())])?;
-    let left_out = accounts.store.backup(file.as_file()).map_err(|error| match error {
+    let left_out = accounts.store.backup(file.as_file(), folder).map_err(|error| match error {
         store::Error::Full => {
             Error::failed(format!("the disk of {}, or of the state, is full", path.display()))
         }
@@ -77,13 +77,18 @@ pub fn restore(config: &Config, path: &Path, replace: bool) -> Result<(), Error>
             None => (config.state.display().to_string(), "state"),
         };
         return Err(Error::failed(format!(
-            "{what} holds data, and a restore would undo all since the backup, erasures and withdrawn consents too\n  \
+            "{what} holds data, and a restore would take away the records and users added since the backup\n  \
              help: --replace moves it aside; or give the configuration another `{other}`"
         )));
     }
     let ids = Ids::of_instances(false)?;
-    let restored =
-        store::restore(file, (&config.state, cluster.as_ref()), ids.other_owner(), &operator());
+    let restored = store::restore(
+        file,
+        (&config.state, cluster.as_ref()),
+        ids.other_owner(),
+        &config.policy,
+        &operator(),
+    );
     let restored = restored
         .map_err(|error| Error::failed(format!("cannot restore {}: {error}", path.display())))?;
     for folder in restored.replaced {
@@ -107,6 +112,37 @@ pub fn restore(config: &Config, path: &Path, replace: bool) -> Result<(), Error>
             "what the database had is now in the schemas {schemas}; drop them when you no longer need them"
         );
     }
+    report_carried(restored.carried);
     note!("restored; its audit log of {} entries is intact", restored.entries);
     Ok(())
+}
+
+fn report_carried(carried: Option<store::CarriedOver>) {
+    let Some(store::CarriedOver { counts, erased, log_fault }) = carried else {
+        return note!(
+            "warning: no later state of this installation was here, so ppce cannot know what has been taken away \
+             since the backup\n  help: before you serve, repeat any erasures, withdrawn consents, revoked tokens, \
+             changed passwords and removed or disabled users; privacy budget spent since then is available again"
+        );
+    };
+    let erasures = (!erased.is_empty()).then_some(("erasures", erased.len()));
+    let all: Vec<String> = counts
+        .into_iter()
+        .chain(erasures)
+        .map(|(what, count)| format!("{what}: {count}"))
+        .collect();
+    if !all.is_empty() {
+        note!(
+            "carried over what has been taken away or spent since the backup ({})",
+            all.join(", ")
+        );
+    }
+    if !erased.is_empty() {
+        note!(
+            "warning: restored homes may hold copies of erased data; `ppce data erase` lists them"
+        );
+    }
+    log_fault
+        .iter()
+        .for_each(|why| note!("warning: the audit entries since the backup were not kept: {why}"));
 }

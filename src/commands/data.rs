@@ -41,7 +41,10 @@ pub async fn run(config: &Config, command: DataCommand) -> Result<(), Error> {
     match command {
         DataCommand::Put { address, content_type } => desk.put(&address, content_type).await,
         DataCommand::Get { address } => desk.get(&address),
-        DataCommand::Delete { address } => {
+        DataCommand::Delete { address, recursive: true, author } => {
+            desk.delete_all(&address, author.as_deref())
+        }
+        DataCommand::Delete { address, .. } => {
             let (folder, key, entries) = desk.record_at(&address, Event::Write, "data delete")?;
             let deleted = desk.accounts.store.change(|change| {
                 change.log(entries);
@@ -146,12 +149,7 @@ impl<'a> Desk<'a> {
         let mut listing = Listing::new(json, ["ADDRESS", "SIZE", "TYPE", "AUTHOR", "MODIFIED"]);
         for start in starts {
             let address = Address::parse(start, policy).map_err(Error::usage)?;
-            let folder =
-                |person| Folder { collection: address.collection.clone(), person: Some(person) };
-            let folders = match address.is_personal && address.person.is_none() {
-                true => store.people_in(&address.collection)?.into_iter().map(folder).collect(),
-                false => vec![self.folder(&address)?],
-            };
+            let folders = self.folders(&address)?;
             store.log().append(&self.entries(Event::Read, "data list", start, &folders))?;
             let wanted = |key: &Key| {
                 address
@@ -168,6 +166,39 @@ impl<'a> Desk<'a> {
             }
         }
         listing.finish()
+    }
+
+    fn delete_all(&self, text: &str, author: Option<&str>) -> Result<(), Error> {
+        let address = Address::parse(text, &self.config.policy).map_err(Error::usage)?;
+        let owner = author.map(|name| self.accounts.find_ever(name)).transpose()?.map(|it| it.0);
+        let (folders, store) = (self.folders(&address)?, &self.accounts.store);
+        let count = store.change(|change| {
+            let (mut count, mut changed) = (0, Vec::new());
+            for folder in folders {
+                let deleted = change.delete_all(&folder, address.key.as_ref(), owner)?;
+                changed.extend((deleted > 0).then_some(folder));
+                count += deleted;
+            }
+            change.log(self.entries(Event::Write, "data delete", text, &changed));
+            Ok::<_, store::Error>(count)
+        })?;
+        say!("deleted {}", print::count(count, "record"))
+    }
+
+    /// Those that an address, or the start of one, covers.
+    fn folders(&self, address: &Address) -> Result<Vec<Folder>, Error> {
+        let folder =
+            |person| Folder { collection: address.collection.clone(), person: Some(person) };
+        Ok(match address.is_personal && address.person.is_none() {
+            true => self
+                .accounts
+                .store
+                .people_in(&address.collection)?
+                .into_iter()
+                .map(folder)
+                .collect(),
+            false => vec![self.folder(address)?],
+        })
     }
 
     fn record_at(

@@ -97,9 +97,15 @@ pub async fn demo(listen: Option<SocketAddr>) -> Result<(), Error> {
     server.run(Hangup::Stop).await
 }
 
+fn source(bytes: &[u8]) -> std::io::Result<import::Source> {
+    let mut file = tempfile::tempfile()?;
+    std::io::Write::write_all(&mut file, bytes)?;
+    Ok(import::Source { file, encoding: Some(encoding_rs::UTF_8), sheet: None })
+}
+
 async fn fill(trial: &Trial, server: &Server) -> Result<(), Error> {
     let (accounts, config) = (server.monitor.accounts(super::operator()), &trial.config);
-    import::users(&accounts, &config.policy, USERS, false, &mut |_, _| {})
+    import::users(&accounts, &config.policy, &source(USERS)?, false, &mut |_, _| {})
         .map_err(Error::failed)?;
     for file in RECORDS {
         let options = RecordOptions::default();
@@ -107,7 +113,7 @@ async fn fill(trial: &Trial, server: &Server) -> Result<(), Error> {
             &accounts.store,
             &config.policy,
             &accounts.by,
-            file,
+            &source(file)?,
             &options,
             &mut |_, _| {},
         )

@@ -13,6 +13,8 @@ use crate::Error;
 
 /// Descriptors below which ppce holds fewer than a few thousand instances.
 const ENOUGH_DESCRIPTORS: u64 = 8192;
+/// Many servers take one inotify instance each, so fewer than this limit the number of users.
+const ENOUGH_INOTIFY: u64 = 1024;
 
 #[derive(Serialize)]
 struct Row {
@@ -61,7 +63,7 @@ pub async fn doctor(json: bool) -> Result<u8, Error> {
     Ok(status)
 }
 
-fn others(host: &Host) -> [Row; 8] {
+fn others(host: &Host) -> [Row; 9] {
     let landlock = match sandbox::landlock_version() {
         Some(version) => ok("landlock", format!("version {version}")),
         None => missing("landlock", "sandboxes need it", "add landlock to the boot parameter lsm="),
@@ -86,6 +88,19 @@ fn others(host: &Host) -> [Row; 8] {
             "descriptors",
             format!("only {most}, and an instance takes two"),
             "raise `ulimit -Hn`, or LimitNOFILE",
+        ),
+    };
+    let inotify = match sandbox::inotify_limits() {
+        None => ok("inotify", "the kernel has none to share"),
+        Some((total @ ENOUGH_INOTIFY.., each)) => {
+            ok("inotify", format!("{total} instances, and at most {each} for a sandbox"))
+        }
+        Some((total, each)) => missing(
+            "inotify",
+            format!(
+                "only {total} instances for all sandboxes together, and at most {each} for one"
+            ),
+            "sudo sysctl fs.inotify.max_user_instances=8192",
         ),
     };
     let files = match sandbox::check_fuse() {
@@ -113,6 +128,7 @@ fn others(host: &Host) -> [Row; 8] {
         limit("processes", "pids", "the limit falls back to an rlimit"),
         ok("user", user),
         descriptors,
+        inotify,
     ]
 }
 

@@ -1,7 +1,9 @@
 use config::Config;
-use identity::Directory;
+use http::Method;
+use identity::{Accounts, Directory};
 use labels::{Ceiling, Scope, World};
 use serde::Serialize;
+use store::Home;
 
 use crate::cli::HomeCommand;
 use crate::control::Control;
@@ -18,6 +20,8 @@ struct Row {
     path: String,
     /// Null unless it stays on one node of a cluster.
     node: Option<String>,
+    /// In bytes on disk. Null if it cannot be read from here.
+    size: Option<u64>,
 }
 
 pub async fn run(mut config: Config, command: HomeCommand) -> Result<(), Error> {
@@ -32,12 +36,13 @@ pub async fn run(mut config: Config, command: HomeCommand) -> Result<(), Error> 
                 label: home.label.names(|id| people.name_of(id)),
                 set_aside: home.set_aside.map(store::time),
                 path: home.folder.display().to_string(),
+                size: store::folder_size(&home.folder).ok(),
                 node: home.node,
             });
             print::list(
                 &rows.collect::<Vec<_>>(),
                 format.json,
-                ["ID", "APP", "USER", "SET ASIDE", "PATH", "LABEL"],
+                ["ID", "APP", "USER", "SET ASIDE", "PATH", "SIZE", "LABEL"],
                 |row| {
                     let set_aside = row.set_aside.clone().unwrap_or_default();
                     [
@@ -48,10 +53,20 @@ pub async fn run(mut config: Config, command: HomeCommand) -> Result<(), Error> 
                         row.node
                             .iter()
                             .fold(row.path.clone(), |path, node| format!("{node}:{path}")),
+                        row.size.map(print::size).unwrap_or_default(),
                         row.label.join(", "),
                     ]
                 },
             )
+        }
+        HomeCommand::Delete { id } => {
+            let unknown = || {
+                Error::failed(format!(
+                    "there is no home {id}\n  help: `ppce home list` shows the ids"
+                ))
+            };
+            delete(&config, &accounts, homes.iter().find(|home| home.id == id).ok_or_else(unknown)?)
+                .await
         }
         HomeCommand::Adopt { node } => {
             if config.cluster.as_ref().is_none_or(|it| it.shared.is_some()) {
@@ -120,4 +135,26 @@ pub async fn run(mut config: Config, command: HomeCommand) -> Result<(), Error> 
             Control::sync(&config).await
         }
     }
+}
+
+async fn delete(config: &Config, accounts: &Accounts, home: &Home) -> Result<(), Error> {
+    if let Some(node) =
+        home.node.as_ref().filter(|it| config.cluster.as_ref().is_some_and(|own| own.node != **it))
+    {
+        return Err(Error::failed(format!(
+            "that home is on node {node:?}\n  help: run this there"
+        )));
+    }
+    accounts.store.change(|change| {
+        change.log([accounts
+            .by
+            .manages("home delete", format!("home {}", home.id))
+            .about(home.user)]);
+        if home.set_aside.is_none() { change.set_home_aside(&home.app, home.user) } else { Ok(()) }
+    })?;
+    // An instance that still ran could write to it again.
+    if let Some(control) = Control::find(config).await? {
+        control.send(Method::POST, "/control/settle", &()).await?;
+    }
+    Ok(accounts.store.delete_home(home)?)
 }

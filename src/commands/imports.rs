@@ -1,5 +1,5 @@
 use std::fs::File;
-use std::io::Read;
+use std::io::{self, Read, Seek};
 use std::path::Path;
 
 use config::Config;
@@ -12,15 +12,13 @@ use crate::{Error, print};
 const MAX_FILE: u64 = 8 << 30;
 
 pub fn users(config: &Config, source: &Source) -> Result<(), Error> {
-    let (file, accounts) = (read(&source.file)?, super::accounts(config)?);
-    let imported = import::users(
-        &accounts,
-        &config.policy,
-        &file,
-        source.replace,
-        &mut print::progress("reading users"),
-    );
-    report(source, imported, "user")
+    let accounts = super::accounts(config)?;
+    let (file, progress) = (open(config, source)?, &mut print::progress("reading users"));
+    report(
+        source,
+        import::users(&accounts, &config.policy, &file, source.replace, progress),
+        "user",
+    )
 }
 
 pub async fn records(
@@ -33,8 +31,10 @@ pub async fn records(
         DecimalMark::Point => Mark::Point,
         DecimalMark::Comma => Mark::Comma,
     });
-    let (file, options) =
-        (read(&source.file)?, RecordOptions { collection, replace: source.replace, decimal_mark });
+    let (file, options) = (
+        open(desk.config, source)?,
+        RecordOptions { collection, replace: source.replace, decimal_mark },
+    );
     desk.adopt_policy().await?;
     let (store, by) = (&desk.accounts.store, &desk.accounts.by);
     let imported = import::records(
@@ -48,20 +48,26 @@ pub async fn records(
     report(source, imported, "record")
 }
 
-fn read(path: &Path) -> Result<Vec<u8>, Error> {
-    let mut bytes = Vec::new();
-    let opened = if path == Path::new("-") { super::input() } else { File::open(path) };
-    let length = opened.and_then(|file| match file.metadata()?.len() {
-        length @ MAX_FILE.. => Ok(length),
-        _ => Ok(file.take(MAX_FILE).read_to_end(&mut bytes)? as u64),
-    });
-    match length
+fn open(
+    config: &Config,
+    Source { file: path, encoding, sheet, .. }: &Source,
+) -> Result<import::Source, Error> {
+    let open = || -> io::Result<(u64, File)> {
+        let mut file = if path == Path::new("-") { super::input() } else { File::open(path) }?;
+        if file.metadata()?.is_file() && file.stream_position()? == 0 {
+            return Ok((file.metadata()?.len(), file));
+        }
+        // What comes through a pipe is copied to a file with no name, on the disk that will hold it anyway.
+        let mut copy = tempfile::tempfile_in(&config.state)?;
+        Ok((io::copy(&mut file.take(MAX_FILE), &mut copy)?, copy))
+    };
+    match open()
         .map_err(|error| Error::usage(format!("cannot read {}: {error}", path.display())))?
     {
-        MAX_FILE.. => {
+        (MAX_FILE.., _) => {
             Err(Error::usage(format!("{} is 8 GiB or more\n  help: split it", path.display())))
         }
-        _ => Ok(bytes),
+        (_, file) => Ok(import::Source { file, encoding: *encoding, sheet: sheet.clone() }),
     }
 }
 
@@ -70,13 +76,14 @@ fn report(
     imported: Result<Imported, import::Error>,
     what: &str,
 ) -> Result<(), Error> {
-    let Imported { count, warnings } = imported.map_err(|error| match error {
+    let Imported { count, warnings, encoding } = imported.map_err(|error| match error {
         import::Error::Store(error) => Error::from(error),
-        at_line => {
-            Error::failed(format!("nothing was imported from {}: {at_line}", source.file.display()))
+        other => {
+            Error::failed(format!("nothing was imported from {}: {other}", source.file.display()))
         }
     })?;
     warnings.iter().for_each(|warning| note!("warning: {warning}"));
+    encoding.iter().for_each(|name| note!("read the file as {name}; --encoding names another"));
     note!("imported {}", print::count(count, what));
     Ok(())
 }

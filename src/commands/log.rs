@@ -121,8 +121,13 @@ fn verify_export(file: &Path, export: &Path, heads: &[Head]) -> Result<(), Error
 
 fn cells(Row { seq, entry }: &Row) -> [String; 9] {
     let operator = entry.operator.as_ref().map(|name| format!("operator {name}"));
-    let detail =
-        [entry.emergency.then_some("EMERGENCY"), entry.target.as_deref(), entry.reason.as_deref()];
+    let count = entry.count.map(|count| format!("{count} times"));
+    let detail = [
+        entry.emergency.then_some("EMERGENCY"),
+        count.as_deref(),
+        entry.target.as_deref(),
+        entry.reason.as_deref(),
+    ];
     let detail = detail.into_iter().flatten().collect::<Vec<_>>().join(": ");
     let [user, app, purpose] =
         [entry.user.clone().or(operator), entry.app.clone(), entry.purpose.clone()]

@@ -68,6 +68,12 @@ pub async fn run(cli: Cli) -> Result<u8, Error> {
             let control = Control::connect(&config()?).await?;
             let reloaded: Reloaded = control.ask(Method::POST, "/api/v1/reload", &()).await?;
             reloaded.warnings.iter().for_each(|warning| note!("warning: {warning}"));
+            reloaded.errors.iter().for_each(|error| note!("error: {error}"));
+            if !reloaded.errors.is_empty() {
+                return Err(Error::failed(
+                    "the new configuration is in force, but not every app works",
+                ));
+            }
             note!("reloaded");
         }
         Command::User(command) => users::run(&config()?, command).await?,
@@ -77,7 +83,7 @@ pub async fn run(cli: Cli) -> Result<u8, Error> {
         Command::Emergency(command) => facts::emergency(&config()?, command).await?,
         Command::Data(command) => data::run(&config()?, command).await?,
         Command::Home(command) => homes::run(config()?, command).await?,
-        Command::Explain(asked) => return explain::explain(config()?, &asked),
+        Command::Explain(asked) => return explain::explain(config()?, &asked).await,
         Command::Release(ReleaseCommand::Run { name }) => releases::run(&config()?, &name).await?,
         Command::Audit(command) => log::run(&cli.config, command).await?,
         Command::Backup { file } => backup::backup(&config()?, &file).await?,

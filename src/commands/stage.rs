@@ -122,10 +122,10 @@ impl Subject {
             .monitor
             .site()
             .apps()
-            .find_map(|(app, failure)| failure.map(|_| app.name.clone()));
-        if let Some(app) = failed {
+            .find_map(|(app, failure)| Some((app.name.clone(), failure?)));
+        if let Some((app, why)) = failed {
             server.close().await;
-            return Err(Error::usage(format!("app {app:?} cannot be started")));
+            return Err(Error::usage(format!("app {app:?} cannot be started: {why}")));
         }
         Ok(Stage { server, app: trial.config.apps[name].clone(), rights: self.rights.clone() })
     }

@@ -24,10 +24,13 @@ impl Step {
     }
 
     pub fn content_type(&self) -> Option<&'static str> {
-        match self.body.chars().next()? {
-            '{' | '[' => Some("application/json"),
-            _ => Some("application/x-www-form-urlencoded"),
-        }
+        let kind =
+            if self.is_form() { "application/x-www-form-urlencoded" } else { "application/json" };
+        (!self.body.is_empty()).then_some(kind)
+    }
+
+    pub fn is_form(&self) -> bool {
+        !self.body.is_empty() && !self.body.starts_with(['{', '['])
     }
 }
 

@@ -15,6 +15,9 @@ struct Row {
     level: String,
     roles: Vec<String>,
     subject: Option<String>,
+    disabled: bool,
+    /// The bytes that count against her `record_quota`.
+    stored: u64,
 }
 
 pub async fn run(config: &Config, command: UserCommand) -> Result<(), Error> {
@@ -42,6 +45,8 @@ pub async fn run(config: &Config, command: UserCommand) -> Result<(), Error> {
             }
             accounts.set(&given.name, fields, policy)?;
         }
+        UserCommand::Disable { name } => accounts.set(&name, disabled(true), policy)?,
+        UserCommand::Enable { name } => accounts.set(&name, disabled(false), policy)?,
         UserCommand::Remove { name } => {
             let id = accounts.remove(&name)?.id;
             if !accounts.store.folders_of(id)?.is_empty() {
@@ -59,17 +64,29 @@ pub async fn run(config: &Config, command: UserCommand) -> Result<(), Error> {
                 .map(|oidc| accounts.store.subjects(&oidc.issuer))
                 .transpose()?;
             let mut subjects: HashMap<_, _> = subjects.into_iter().flatten().collect();
+            let usage = accounts.store.usage()?;
             let rows = accounts.store.users()?.into_iter().map(|user| Row {
                 level: policy.effective_level(user.level.as_deref()).to_owned(),
                 subject: subjects.remove(&user.id),
+                disabled: user.disabled,
+                stored: usage.get(&user.id).copied().unwrap_or(0),
                 name: user.name,
                 roles: user.roles.into_iter().collect(),
             });
-            let cells = |row: &Row| [row.name.clone(), row.level.clone(), row.roles.join(", ")];
+            let cells = |row: &Row| {
+                let state = if row.disabled { "disabled" } else { "enabled" }.to_owned();
+                [
+                    row.name.clone(),
+                    row.level.clone(),
+                    row.roles.join(", "),
+                    print::size(row.stored),
+                    state,
+                ]
+            };
             return print::list(
                 &rows.collect::<Vec<_>>(),
                 format.json,
-                ["NAME", "LEVEL", "ROLES"],
+                ["NAME", "LEVEL", "ROLES", "STORED", "STATE"],
                 cells,
             );
         }
@@ -89,7 +106,11 @@ fn fields(config: &Config, given: &UserFields, no_roles: bool) -> Result<Fields,
     };
     let roles =
         (no_roles || !given.roles.is_empty()).then(|| given.roles.iter().cloned().collect());
-    Ok(Fields { level: given.level.clone(), roles, password, subject })
+    Ok(Fields { level: given.level.clone(), roles, password, subject, disabled: None })
+}
+
+fn disabled(disabled: bool) -> Fields {
+    Fields { disabled: Some(disabled), ..Fields::default() }
 }
 
 fn read_password() -> Result<String, Error> {

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 /// A longer label is spread over several entries.
 const MAX_TAGS: usize = 1000;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Event {
     SignIn,
@@ -22,6 +22,8 @@ pub enum Event {
     Emergency,
     /// A change to users, apps, homes or the policy.
     Manage,
+    /// An instance has ended.
+    End,
 }
 
 /// Who does something.
@@ -35,7 +37,7 @@ pub enum Actor {
 }
 
 /// One thing that happened. Its fields are a stored format: add to them, and change none.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Entry {
     /// RFC 3339.
     pub time: String,
@@ -63,6 +65,9 @@ pub struct Entry {
     pub reason: Option<String>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub emergency: bool,
+    /// On a repeated refusal, how many times it has happened since the last entry for it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub count: Option<u64>,
 }
 
 /// An entry with its place in the log, counted from 1.
@@ -91,6 +96,7 @@ impl Entry {
             target: None,
             reason: None,
             emergency: false,
+            count: None,
         }
     }
 
@@ -149,7 +155,7 @@ impl Actor {
 }
 
 impl Event {
-    pub const ALL: [Event; 11] = [
+    pub const ALL: [Event; 12] = [
         Event::Read,
         Event::Write,
         Event::Refused,
@@ -159,6 +165,7 @@ impl Event {
         Event::Manage,
         Event::Call,
         Event::Use,
+        Event::End,
         Event::SignIn,
         Event::SignOut,
     ];

@@ -40,9 +40,9 @@ impl Query {
     pub fn matches(&self, line: &str) -> bool {
         let Ok(entry) = serde_json::from_str::<Gist<'_>>(line) else { return true };
         let same = |wanted: &Option<String>, own: Option<Text<'_>>| {
-            wanted.as_ref().is_none_or(|wanted| {
-                own.is_some_and(|own| own.0.to_lowercase() == wanted.to_lowercase())
-            })
+            wanted
+                .as_ref()
+                .is_none_or(|wanted| own.is_some_and(|own| labels::same_name(&own.0, wanted)))
         };
         self.event.is_none_or(|event| event == entry.event)
             && (entry.emergency || !self.emergency)

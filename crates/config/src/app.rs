@@ -28,6 +28,8 @@ pub struct App {
     pub workload: Workload,
     pub lifetimes: Lifetimes,
     pub balancing: Balancing,
+    /// For each kept home. Without it, the size of the disk decides.
+    pub home_quota: Option<u64>,
 }
 
 /// All that goes into an instance. A change here makes a new version of the app.
@@ -93,6 +95,8 @@ pub struct Lifetimes {
     pub max_spares: u32,
     pub idle: Duration,
     pub max_age: Duration,
+    /// Whether an instance that is busy lives on past `max_age`.
+    pub is_max_age_soft: bool,
     pub start_timeout: Duration,
     pub stop_timeout: Duration,
     pub max_instances: u32,
@@ -112,6 +116,11 @@ impl App {
             name: name.to_owned(),
             registered: false,
             balancing: Balancing::new(&spec, policy.per, lifetimes.max_instances)?,
+            home_quota: spec
+                .home_quota
+                .as_ref()
+                .map(|it| units::size("home_quota", it))
+                .transpose()?,
             policy,
             about,
             route,
@@ -120,6 +129,7 @@ impl App {
             spec,
         };
         tcp::check(&app, config)?;
+        refuse(&[("home_quota", app.home_quota.is_some() && !app.keeps_home())], "`home = true`")?;
         if app.keeps_home() && app.policy.per != Per::User {
             return Err(Invalid::new("home", "a home belongs to one user")
                 .help("set `per = \"user\"`, or remove `home`"));
@@ -314,6 +324,7 @@ fn lifetimes(spec: &AppSpec) -> Result<Lifetimes, Invalid> {
         )?,
         idle: units::duration("idle", spec.idle.as_ref(), 5 * 60)?,
         max_age: units::duration("max_age", spec.max_age.as_ref(), 12 * 3600)?,
+        is_max_age_soft: spec.max_age.is_none() && spec.home == Some(true),
         start_timeout: units::duration("start_timeout", spec.start_timeout.as_ref(), 60)?,
         stop_timeout: units::duration("stop_timeout", spec.stop_timeout.as_ref(), 10)?,
         max_instances,

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use labels::Policy;
+use labels::{Allow, Policy, Rule};
 
 use crate::image::Images;
 use crate::spec::{self, FileSpec, Text};
@@ -28,6 +28,8 @@ pub struct Config {
     pub prepared: u32,
     /// Requests a second for one user while others are being served. 0 stands for any number.
     pub fair_rate: u32,
+    /// For the records that one user has written. Without it, the size of the disk decides.
+    pub record_quota: Option<u64>,
     /// Lets the operator read all memory of instances. No key sets it, and only a leak test does.
     pub inspectable: bool,
     pub client_timeout: Duration,
@@ -138,6 +140,49 @@ impl Config {
             .map_err(|_| format!("{text:?} is not an address and port, such as \"127.0.0.1:8080\""))
     }
 
+    /// The name in each `user:` rule, after the table that has the rule.
+    pub fn user_rules(&self) -> impl Iterator<Item = (String, &str)> {
+        let policy = &self.policy;
+        let compartments =
+            policy.compartments.iter().map(|(name, read)| ("compartments.", &**name, read));
+        let categories =
+            policy.categories.iter().map(|(name, it)| ("categories.", &**name, &it.read));
+        let collections =
+            policy.collections.iter().map(|(name, it)| ("collections.", &**name, &it.write));
+        let releases =
+            self.releases.iter().map(|(name, it)| ("releases.", &**name, &it.policy.group));
+        let apps = self.apps.iter().filter_map(|(name, it)| match &it.policy.allow {
+            Allow::Rules(rules) => Some(("apps.", &**name, rules)),
+            Allow::Anyone | Allow::SignedIn => None,
+        });
+        let all = compartments.chain(categories).chain(collections).chain(releases).chain(apps);
+        all.chain([("emergency", "", &policy.emergency)]).flat_map(|(table, name, rules)| {
+            rules.iter().filter_map(move |rule| match rule {
+                Rule::User(user) => Some((format!("[{table}{name}]"), &**user)),
+                _ => None,
+            })
+        })
+    }
+
+    /// The apps that can show data that ppce does not hold, so that no audit entry says whose data was
+    /// read: those with `backends` or a service, and those that call one of them.
+    pub fn unaudited_apps(&self) -> BTreeSet<&str> {
+        let mut found = BTreeSet::new();
+        loop {
+            let is_unaudited = |app: &&App| {
+                app.backends().is_some()
+                    || !app.policy.uses.is_empty()
+                    || app.policy.calls.iter().any(|callee| found.contains(&**callee))
+            };
+            let all: BTreeSet<&str> =
+                self.apps.values().filter(is_unaudited).map(|app| &*app.name).collect();
+            if all == found {
+                return found;
+            }
+            found = all;
+        }
+    }
+
     pub fn takes_passwords(&self) -> bool {
         self.oidc.as_ref().is_none_or(|oidc| oidc.passwords)
     }
@@ -220,6 +265,11 @@ impl Config {
             state: PathBuf::new(),
             prepared: app::number("prepared", spec.prepared, 8, 0..=1024)?,
             fair_rate: app::number("fair_rate", spec.fair_rate, 4000, 0..=1_000_000)?,
+            record_quota: spec
+                .record_quota
+                .as_ref()
+                .map(|it| units::size("record_quota", it))
+                .transpose()?,
             inspectable: false,
             client_timeout: units::duration("client_timeout", spec.client_timeout.as_ref(), 30)?,
             session: units::duration("session", spec.session.as_ref(), 12 * 3600)?,

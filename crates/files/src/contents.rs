@@ -1,13 +1,14 @@
 //! Opening, reading and closing files.
 
 use std::fs::File;
+use std::os::unix::fs::FileExt;
 use std::time::SystemTime;
 
 use rustix::io::Errno;
 
 use crate::drafts::Draft;
 use crate::nodes::Node;
-use crate::protocol::{Ask, Replaces, Reply, Stat};
+use crate::protocol::{Ask, Replaces, Reply, Stat, Which};
 use crate::server::Server;
 use crate::wire::FOPEN_DIRECT_IO;
 
@@ -25,6 +26,13 @@ pub(crate) struct Open {
     pub draft: Option<Draft>,
     /// This instance has removed or replaced it, so what is written to it is not meant to be kept.
     pub is_removed: bool,
+    /// Where it was, if it is no longer known to be there.
+    pub former_path: Option<String>,
+    pub is_locked: bool,
+    pub was_ever_locked: bool,
+    pub is_kept_to_instance: bool,
+    /// The handles up to this one were opened before a change by somebody else, and may only append.
+    pub outdated_up_to: u64,
 }
 
 pub(crate) enum Saved {
@@ -37,27 +45,43 @@ impl Open {
         self.handles > 0 || self.saved.is_some()
     }
 
-    /// While it is, the instance sees its own copy, whatever others save.
-    pub fn is_being_written(&self) -> bool {
-        self.writers > 0
+    /// Whether it keeps its node when others change it, so that its handles see the change.
+    pub fn follows_changes(&self) -> bool {
+        self.writers > 0 || self.was_ever_locked && self.handles > 0
     }
 
-    pub fn has_draft(&self) -> bool {
-        self.draft.is_some()
+    pub fn has_unsaved(&self) -> bool {
+        self.draft.as_ref().is_some_and(|draft| draft.is_dirty)
     }
 
+    /// Whether it has been made here, and there is no record yet that it stands for.
     pub fn is_new(&self) -> bool {
-        self.draft.as_ref().is_some_and(|draft| draft.is_new)
+        self.draft.as_ref().is_some_and(|draft| draft.base.is_none() && draft.is_dirty)
+    }
+
+    pub fn is_outdated(&self, handle: u64) -> bool {
+        handle <= self.outdated_up_to
+    }
+
+    /// Some bytes of it, as the instance sees them.
+    pub fn read_array<const N: usize>(&self, offset: u64) -> Option<[u8; N]> {
+        match (&self.draft, &self.saved) {
+            (Some(Draft { file, .. }), _) | (None, Some(Saved::File(file))) => {
+                let mut bytes = [0; N];
+                file.read_exact_at(&mut bytes, offset).ok().map(|()| bytes)
+            }
+            (None, Some(Saved::Bytes(bytes))) => {
+                bytes.get(offset as usize..)?.first_chunk().copied()
+            }
+            (None, None) => None,
+        }
     }
 }
 
 impl Node {
     /// As the instance sees it, with what it has written.
     pub fn shown(&self) -> Stat {
-        Stat {
-            size: self.open.draft.as_ref().map_or(self.stat.size, |draft| draft.size),
-            ..self.stat
-        }
+        Stat { size: self.open.draft.as_ref().map_or(self.stat.size, Draft::size), ..self.stat }
     }
 }
 
@@ -69,21 +93,20 @@ impl Server<'_> {
 
     /// The new node and its handle.
     pub fn create(&mut self, parent: u64, name: &str, flags: i32) -> Result<(u64, u64), Errno> {
-        self.monitor
-            .ask(&Ask::MayWrite { path: self.nodes.path_in(parent, name)?, means_to: true })?;
-        let replaces = if flags & libc::O_TRUNC == 0 || flags & libc::O_EXCL != 0 {
-            Replaces::Nothing
-        } else {
-            Replaces::Anything
-        };
-        let appended_from =
-            (flags & (libc::O_APPEND | libc::O_EXCL) == libc::O_APPEND).then_some(0);
-        let draft =
-            Draft { is_new: true, ..Draft::new(self.scratch()?, 0, replaces, appended_from) };
+        let path = self.nodes.path_in(parent, name)?;
+        let allowed = self.monitor.ask(&Ask::MayWrite { path: path.clone(), means_to: true })?;
+        let mut draft = self.new_draft(None, 0)?;
+        draft.is_blind = matches!(allowed, Reply::Unseen);
+        draft.is_rewrite = flags & libc::O_TRUNC != 0;
+        // Only the store can say who was first.
+        if flags & libc::O_EXCL != 0 {
+            draft.base = self.monitor.save(&path, Replaces::Nothing, &draft.file)?;
+        }
+        draft.is_dirty = draft.base.is_none();
         let modified = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_millis() as u64);
+        let stat = draft.base.unwrap_or(Stat { writable: true, modified, ..Stat::default() });
         self.nodes.child(parent, name).into_iter().for_each(|stale| self.nodes.detach(stale));
-        let id =
-            self.nodes.found(parent, name, Stat { writable: true, modified, ..Stat::default() })?;
+        let id = self.nodes.found(parent, name, stat)?;
         self.nodes.get(id)?.open =
             Open { handles: 1, writers: 1, draft: Some(draft), ..Open::default() };
         Ok((id, self.new_handle(true)))
@@ -96,10 +119,16 @@ impl Server<'_> {
         if writes {
             self.monitor.ask(&Ask::MayWrite { path: self.nodes.path(id)?, means_to: true })?;
         }
+        let open = &self.nodes.get(id)?.open;
         if truncates {
             self.resize(id, 0)?;
-        } else if !self.nodes.get(id)?.open.is_being_written() {
+        } else if !open.follows_changes() {
             self.load(id, false)?;
+        } else if !open.has_unsaved() && !open.is_locked {
+            // Each `open` is a read, with an entry in the audit log.
+            self.fetch(id)
+                .map(drop)
+                .or_else(|it| if it == Errno::ACCESS && writes { Ok(()) } else { Err(it) })?;
         }
         let node = self.nodes.get(id)?;
         node.open.handles += 1;
@@ -149,7 +178,32 @@ impl Server<'_> {
         }
         // A mapping may have been written to after the last close.
         let saved = if self.nodes.get(id)?.open.writers == 0 { self.save(id) } else { Ok(()) };
-        saved.and(self.tidy(id))
+        let unlocked = self.unlock(id, Which::OfHandle(handle));
+        saved.and(unlocked).and(self.tidy(id))
+    }
+
+    /// Brings an open file that has no unsaved changes up to date, for all its handles.
+    pub fn refresh(&mut self, id: u64) -> Result<(), Errno> {
+        if self.nodes.get(id)?.open.is_removed {
+            return Ok(());
+        }
+        match self.monitor.ask(&Ask::Look(self.nodes.last_path(id)?)) {
+            Ok(Reply::Found(stat)) if !stat.is_folder => self.take_up(id, stat).map(drop),
+            Ok(_) | Err(Errno::NOENT) => Ok(()),
+            Err(errno) => Err(errno),
+        }
+    }
+
+    /// As [`Server::refresh`], after a look-up that has found `stat`. False if nothing has changed.
+    pub fn take_up(&mut self, id: u64, stat: Stat) -> Result<bool, Errno> {
+        if self.nodes.get(id)?.stat.version == stat.version {
+            return Ok(false);
+        }
+        let (stat, saved) = self.fetch(id)?;
+        let open = &mut self.nodes.get(id)?.open;
+        (open.saved, open.draft) = (Some(saved), None);
+        self.device.forget_attributes(id);
+        self.nodes.set_stat(id, stat).map(|()| true)
     }
 
     /// Reads the record. If it has changed under somebody who has it open, `ESTALE` has the kernel
@@ -165,7 +219,7 @@ impl Server<'_> {
     }
 
     pub fn fetch(&mut self, id: u64) -> Result<(Stat, Saved), Errno> {
-        match self.monitor.exchange(&Ask::Open(self.nodes.path(id)?), None)? {
+        match self.monitor.exchange(&Ask::Open(self.nodes.last_path(id)?), None)? {
             (Reply::Contents(stat, Some(bytes)), _) => Ok((stat, Saved::Bytes(bytes))),
             (Reply::Contents(stat, None), file) => {
                 Ok((stat, Saved::File(file.ok_or(Errno::MFILE)?)))
@@ -178,14 +232,18 @@ impl Server<'_> {
     pub fn tidy(&mut self, id: u64) -> Result<(), Errno> {
         let open = &mut self.nodes.get(id)?.open;
         let ended = open.draft.take_if(|_| open.writers == 0);
-        let never_saved = ended.as_ref().is_some_and(|draft| draft.is_new);
-        if let Some(draft) = ended.filter(|draft| !draft.is_dirty) {
-            open.saved = Some(Saved::File(draft.file));
+        let never_saved = ended.as_ref().is_some_and(|draft| draft.base.is_none());
+        match ended {
+            Some(draft) if draft.is_dirty => self.device.forget_attributes(id),
+            Some(draft) if open.handles > 0 => open.saved = Some(Saved::File(draft.into_file()?)),
+            _ => {}
         }
         open.saved.take_if(|_| open.handles == 0);
+        open.was_ever_locked &= open.handles > 0;
         if never_saved {
             self.nodes.detach(id);
         }
+        self.release_space();
         Ok(())
     }
 

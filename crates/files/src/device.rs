@@ -4,7 +4,9 @@ use std::fs::File;
 use std::io::IoSlice;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
+use std::time::Duration;
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::pipe::{PipeFlags, SpliceFlags, fcntl_setpipe_size, pipe_with, splice};
 
@@ -29,6 +31,18 @@ impl<'a> Device<'a> {
             self.fd,
             &[IoSlice::new(&header.0), IoSlice::new(result.unwrap_or_default())],
         );
+    }
+
+    /// Has the kernel ask for a node's attributes before its next read, and drop its cached pages if they
+    /// have changed. Dropping the pages from here could wait for a read that only this process answers.
+    pub fn forget_attributes(&self, node: u64) {
+        let _ = rustix::io::write(self.fd, &Writer::invalidation(node).0);
+    }
+
+    /// Whether a request comes within this time.
+    pub fn wait(&self, limit: Duration) -> bool {
+        let limit = Timespec::try_from(limit).unwrap_or_default();
+        poll(&mut [PollFd::new(self.fd, PollFlags::IN)], Some(&limit)) == Ok(1)
     }
 
     /// Replies with a part of a file, which must be there.

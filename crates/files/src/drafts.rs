@@ -1,55 +1,132 @@
-//! Writing files. Writes collect in a draft, which is saved as one whole record at each close or
-//! fsync, so that is where a refusal shows.
+//! Writing files. Writes collect in a draft, which is saved as one whole record.
 
+use std::cell::Cell;
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
+use std::rc::Rc;
 
 use rustix::io::Errno;
 
-use crate::contents::{Saved, WRITES};
-use crate::nodes::Node;
-use crate::protocol::{Ask, MAX_SIZE, Replaces, Reply, Stat};
+use crate::contents::Saved;
+use crate::protocol::{Ask, MAX_SIZE, Reply, Stat};
 use crate::server::Server;
+use crate::sqlite;
 
-/// How often an append is tried again on top of what others have saved meanwhile.
-const MAX_REBASES: usize = 100;
+/// What an empty draft takes of the disk.
+const OVERHEAD: u64 = 4096;
+/// The drafts of an instance may take this much without a reservation.
+const UNRESERVED: u64 = 128 << 10;
 
 pub(crate) struct Draft {
     pub file: File,
-    pub size: u64,
-    pub replaces: Replaces,
-    /// There is no record yet that it stands for.
-    pub is_new: bool,
+    size: u64,
+    /// The record that its unsaved changes were made on. None if there was no such record.
+    pub base: Option<Stat>,
     pub is_dirty: bool,
-    /// Its writers began from nothing, so what they write, other than by appending, replaces anything.
-    pub was_emptied: bool,
+    /// It has been emptied since it was last saved.
+    pub is_emptied: bool,
+    /// It has been emptied at some time, so what is written to it, other than by appending, replaces
+    /// what others have written.
+    pub is_rewrite: bool,
+    /// The app cannot see what is stored under its name.
+    pub is_blind: bool,
     /// Where its unsaved part begins, if it has only been appended to.
     pub appended_from: Option<u64>,
     /// Why a change to it has failed. It is then not what its writer meant, and is not saved.
     pub failure: Option<Errno>,
+    space: Rc<Cell<u64>>,
+}
+
+/// The disk space of all drafts.
+#[derive(Default)]
+pub(crate) struct Space {
+    used: Rc<Cell<u64>>,
+    reserved: u64,
 }
 
 impl Draft {
-    pub fn new(file: File, size: u64, replaces: Replaces, appended_from: Option<u64>) -> Self {
-        let (is_new, is_dirty, was_emptied) = (false, true, replaces == Replaces::Anything);
-        Self { file, size, replaces, is_new, is_dirty, was_emptied, appended_from, failure: None }
+    pub fn size(&self) -> u64 {
+        self.size
     }
 
-    /// Takes note of a change that has failed. An append is only undone, as it spoils nothing.
+    /// For its readers, once it has been saved.
+    pub fn into_file(self) -> Result<File, Errno> {
+        self.file.try_clone().map_err(errno)
+    }
+
+    /// Adds a part of another file at its end. The space must have been reserved.
+    pub fn extend(&mut self, mut from: &File, part: Range<u64>) -> Result<(), Errno> {
+        let mut copy = || {
+            from.seek(SeekFrom::Start(part.start))?;
+            self.file.seek(SeekFrom::Start(self.size))?;
+            io::copy(&mut from.take(part.end.saturating_sub(part.start)), &mut self.file)
+        };
+        let added = copy().map_err(errno)?;
+        self.set_size(self.size + added);
+        Ok(())
+    }
+
+    /// The same for the bytes of a record from `start` on.
+    pub fn extend_with_saved(&mut self, saved: &Saved, start: u64) -> Result<(), Errno> {
+        match saved {
+            Saved::File(file) => self.extend(file, start..MAX_SIZE),
+            Saved::Bytes(bytes) => {
+                let bytes = bytes.get(start as usize..).unwrap_or_default();
+                let written = self
+                    .file
+                    .seek(SeekFrom::Start(self.size))
+                    .and_then(|_| self.file.write_all(bytes));
+                written.map_err(errno).map(|()| self.set_size(self.size + bytes.len() as u64))
+            }
+        }
+    }
+
+    pub fn check(&self) -> Result<(), Errno> {
+        self.failure.map_or(Ok(()), Err)
+    }
+
+    fn set_size(&mut self, size: u64) {
+        self.space.set(self.space.get() - self.size + size);
+        self.size = size;
+    }
+
+    /// Takes note of a write that has failed. An append is only undone, as it spoils nothing.
     fn fail(&mut self, errno: Errno) -> Errno {
         if self.appended_from.is_none() || self.file.set_len(self.size).is_err() {
             (self.failure, self.is_dirty) = (Some(errno), true);
         }
         errno
     }
+}
 
-    fn check(&self) -> Result<(), Errno> {
-        self.failure.map_or(Ok(()), Err)
+impl Drop for Draft {
+    fn drop(&mut self) {
+        self.space.set(self.space.get() - self.size - OVERHEAD);
     }
 }
 
 impl Server<'_> {
+    /// An empty draft that has no changes, with space reserved for `size` bytes.
+    pub fn new_draft(&mut self, base: Option<Stat>, size: u64) -> Result<Draft, Errno> {
+        self.reserve(size + OVERHEAD)?;
+        let file = self.monitor.exchange(&Ask::Scratch, None)?.1.ok_or(Errno::MFILE)?;
+        self.space.used.set(self.space.used.get() + OVERHEAD);
+        Ok(Draft {
+            file,
+            size: 0,
+            base,
+            is_dirty: false,
+            is_emptied: false,
+            is_rewrite: false,
+            is_blind: false,
+            appended_from: Some(size),
+            failure: None,
+            space: self.space.used.clone(),
+        })
+    }
+
     pub fn write(
         &mut self,
         id: u64,
@@ -59,133 +136,114 @@ impl Server<'_> {
         appends: bool,
     ) -> Result<(), Errno> {
         self.check_survived(handle)?;
+        if !appends && self.nodes.get(id)?.open.is_outdated(handle) {
+            return Err(Errno::STALE);
+        }
+        self.check_write_rule(id)?;
         let draft = self.draft(id)?;
         draft.check()?;
         // The kernel's idea of where the file ends is older than what others have appended.
-        let offset = if appends { draft.size } else { offset };
+        let (size, offset) = (draft.size, if appends { draft.size } else { offset });
         draft.appended_from.take_if(|_| !appends);
-        let end = offset
-            .checked_add(bytes.len() as u64)
-            .filter(|end| *end <= MAX_SIZE)
-            .ok_or_else(|| draft.fail(Errno::FBIG))?;
-        draft.file.write_all_at(bytes, offset).map_err(|it| draft.fail(errno(it)))?;
-        (draft.size, draft.is_dirty) = (draft.size.max(end), true);
-        Ok(())
-    }
-
-    pub fn truncate(&mut self, id: u64, size: u64) -> Result<(), Errno> {
-        let result = self.resize(id, size);
-        if self.nodes.get(id)?.open.writers > 0 {
-            result
-        } else {
-            result.and_then(|()| self.save(id)).and(self.tidy(id))
-        }
-    }
-
-    pub fn flush(&mut self, id: u64, handle: u64, is_sync: bool) -> Result<(), Errno> {
-        self.check_survived(handle)?;
-        // A shell closes a copy of the descriptor before anything is written. Saving then would
-        // leave the record empty if the write is refused, so that waits for the last close.
-        let is_emptied =
-            |draft: &Draft| draft.size == 0 && !draft.is_new && draft.failure.is_none();
-        let waits = !is_sync && self.nodes.get(id)?.open.draft.as_ref().is_some_and(is_emptied);
-        if handle & WRITES == 0 || waits { Ok(()) } else { self.save(id) }
-    }
-
-    /// Saves a file's draft, if it has anything new and the file has not been removed.
-    pub fn save(&mut self, id: u64) -> Result<(), Errno> {
-        for _ in 0..MAX_REBASES {
-            let path = self.nodes.path(id);
-            let open = &mut self.nodes.get(id)?.open;
-            let Some(draft) =
-                open.draft.as_mut().filter(|draft| draft.is_dirty && !open.is_removed)
-            else {
-                return Ok(());
-            };
-            draft.check()?;
-            // Somebody else may have moved or removed a folder above it.
-            let path = path?;
-            let overwrites = draft.was_emptied && draft.appended_from.is_none();
-            let replaces = if overwrites { Replaces::Anything } else { draft.replaces };
-            match self.monitor.exchange(&Ask::Save { path, replaces }, Some(&draft.file)) {
-                Ok((Reply::Found(stat), _)) => {
-                    (draft.replaces, draft.appended_from) =
-                        (Replaces::Only(stat.version), Some(draft.size));
-                    (draft.is_new, draft.is_dirty) = (false, false);
-                    return self.nodes.set_stat(id, stat);
-                }
-                Ok(_) => return Err(Errno::IO),
-                Err(Errno::STALE | Errno::EXIST) if draft.appended_from.is_some() => {
-                    self.rebase(id)?
-                }
-                Err(errno) => return Err(errno),
-            }
-        }
-        Err(Errno::STALE)
-    }
-
-    /// Moves what was appended to the end of the record as it is now.
-    fn rebase(&mut self, id: u64) -> Result<(), Errno> {
-        let (stat, saved) = self.fetch(id)?;
-        let mut file = self.scratch()?;
-        saved.copy_to(&mut file)?;
+        let end = offset.saturating_add(bytes.len() as u64);
+        let room =
+            if end > MAX_SIZE { Err(Errno::FBIG) } else { self.reserve(end.saturating_sub(size)) };
         let draft = self.draft(id)?;
-        let from = draft.appended_from.unwrap_or(draft.size);
-        draft.file.seek(SeekFrom::Start(from)).map_err(errno)?;
-        let added =
-            io::copy(&mut (&draft.file).take(draft.size - from), &mut file).map_err(errno)?;
-        *draft = Draft::new(file, stat.size + added, Replaces::Only(stat.version), Some(stat.size));
-        Ok(())
+        let written = room.and_then(|()| draft.file.write_all_at(bytes, offset).map_err(errno));
+        written.map_err(|it| draft.fail(it))?;
+        draft.set_size(size.max(end));
+        draft.is_dirty = true;
+        if sqlite::ends_commit(self.nodes.get(id)?, end) { self.save(id) } else { Ok(()) }
     }
 
+    /// `by_name` says that no descriptor will be closed after it, so it is saved at once.
+    pub fn truncate(&mut self, id: u64, size: u64, by_name: bool) -> Result<(), Errno> {
+        self.check_write_rule(id)?;
+        let result = self.resize(id, size);
+        if self.nodes.get(id)?.open.writers > 0 && !by_name {
+            return result;
+        }
+        result.and_then(|()| self.save(id)).and(self.tidy(id))
+    }
+
+    /// A size that is refused changes nothing.
     pub fn resize(&mut self, id: u64, size: u64) -> Result<(), Errno> {
         if size > MAX_SIZE {
-            let draft = self.nodes.get(id)?.open.draft.as_mut();
-            return Err(draft.map_or(Errno::FBIG, |draft| draft.fail(Errno::FBIG)));
+            return Err(Errno::FBIG);
+        } else if size == 0 {
+            return self.empty(id);
         }
-        if size == 0 && !self.nodes.get(id)?.open.has_draft() {
-            let draft = Draft::new(self.scratch()?, 0, Replaces::Anything, None);
-            self.nodes.get(id)?.open.draft = Some(draft);
-        }
+        let growth = size.saturating_sub(self.draft(id)?.size);
+        self.reserve(growth)?;
         let draft = self.draft(id)?;
-        draft.file.set_len(size).map_err(|it| draft.fail(errno(it)))?;
-        draft.failure.take_if(|_| size == 0);
-        // A new one may have been opened with O_EXCL.
-        draft.was_emptied |= size == 0 && !draft.is_new;
-        (draft.size, draft.is_dirty, draft.appended_from) = (size, true, None);
+        draft.file.set_len(size).map_err(errno)?;
+        draft.set_size(size);
+        (draft.is_dirty, draft.appended_from) = (true, None);
+        Ok(())
+    }
+
+    /// Gives back reserved space that the drafts no longer need.
+    pub fn release_space(&mut self) {
+        let Space { used, reserved } = &mut self.space;
+        if *reserved > 2 * used.get() && self.monitor.ask(&Ask::Reserve(used.get())).is_ok() {
+            *reserved = used.get();
+        }
+    }
+
+    /// Emptying removes what the record holds at this moment, and nothing that others write later.
+    fn empty(&mut self, id: u64) -> Result<(), Errno> {
+        let node = self.nodes.get(id)?;
+        let is_blind = node.open.draft.as_ref().is_some_and(|draft| draft.is_blind);
+        // Unless it has writers, it has just been looked up.
+        let base = match node.open.writers == 0 || node.open.is_removed {
+            true => Some(node.stat),
+            false => match self.monitor.ask(&Ask::Look(self.nodes.last_path(id)?)) {
+                Ok(Reply::Found(stat)) => Some(stat),
+                Ok(_) | Err(Errno::NOENT) => None,
+                Err(errno) => return Err(errno),
+            },
+        };
+        let mut draft = self.new_draft(base, 0)?;
+        (draft.is_dirty, draft.is_emptied, draft.is_rewrite, draft.is_blind) =
+            (true, true, true, is_blind);
+        let open = &mut self.nodes.get(id)?.open;
+        (open.draft, open.outdated_up_to) = (Some(draft), 0);
+        Ok(())
+    }
+
+    /// The label may have risen since the file was opened. The first change after a save is refused
+    /// then, because a program may not hear of a save that fails as a lock is released.
+    fn check_write_rule(&mut self, id: u64) -> Result<(), Errno> {
+        let open = &self.nodes.get(id)?.open;
+        if !open.has_unsaved() && !open.is_removed {
+            self.monitor.ask(&Ask::MayWrite { path: self.nodes.last_path(id)?, means_to: true })?;
+        }
+        Ok(())
+    }
+
+    fn reserve(&mut self, more: u64) -> Result<(), Errno> {
+        let needed = self.space.used.get() + more;
+        if needed > self.space.reserved.max(UNRESERVED) {
+            let wanted = needed + needed / 8;
+            self.monitor.ask(&Ask::Reserve(wanted))?;
+            self.space.reserved = wanted;
+        }
         Ok(())
     }
 
     /// A file's draft, which begins as a copy of what is saved.
     fn draft(&mut self, id: u64) -> Result<&mut Draft, Errno> {
-        if !self.nodes.get(id)?.open.has_draft() {
+        if self.nodes.get(id)?.open.draft.is_none() {
             if self.nodes.get(id)?.open.saved.is_none() {
                 self.load(id, false)?;
             }
-            let mut file = self.scratch()?;
-            let Node { stat: Stat { size, version, .. }, open, .. } = self.nodes.get(id)?;
-            open.saved.iter().try_for_each(|saved| saved.copy_to(&mut file))?;
-            let copy = Draft::new(file, *size, Replaces::Only(*version), Some(*size));
-            open.draft = Some(Draft { is_dirty: false, ..copy });
+            let stat = self.nodes.get(id)?.stat;
+            let mut draft = self.new_draft(Some(stat), stat.size)?;
+            let open = &mut self.nodes.get(id)?.open;
+            open.saved.iter().try_for_each(|saved| draft.extend_with_saved(saved, 0))?;
+            open.draft = Some(draft);
         }
         self.nodes.get(id)?.open.draft.as_mut().ok_or(Errno::IO)
-    }
-
-    pub fn scratch(&mut self) -> Result<File, Errno> {
-        self.monitor.exchange(&Ask::Scratch, None)?.1.ok_or(Errno::MFILE)
-    }
-}
-
-impl Saved {
-    fn copy_to(&self, to: &mut File) -> Result<(), Errno> {
-        let copied = match self {
-            Saved::Bytes(bytes) => to.write_all(bytes),
-            Saved::File(file) => {
-                let mut file = file;
-                file.rewind().and_then(|()| io::copy(&mut file, to)).map(drop)
-            }
-        };
-        copied.map_err(errno)
     }
 }
 

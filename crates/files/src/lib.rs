@@ -11,11 +11,14 @@
 mod contents;
 mod device;
 mod drafts;
+mod locks;
 mod monitor;
 mod names;
 mod nodes;
 pub mod protocol;
+mod saving;
 mod server;
+mod sqlite;
 mod wire;
 
 pub const SERVER: sandbox::FileServer =

@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use rustix::io::Errno;
 use sandbox::channel;
 
-use crate::protocol::{Answer, Ask, Reply};
+use crate::protocol::{Answer, Ask, Replaces, Reply, Stat};
 
 pub(crate) struct Monitor {
     channel: OwnedFd,
@@ -22,6 +22,19 @@ impl Monitor {
 
     pub fn ask(&mut self, ask: &Ask) -> Result<Reply, Errno> {
         self.exchange(ask, None).map(|(reply, _)| reply)
+    }
+
+    /// Stores a copy of `file` as a record.
+    pub fn save(
+        &mut self,
+        path: &str,
+        replaces: Replaces,
+        file: &File,
+    ) -> Result<Option<Stat>, Errno> {
+        match self.exchange(&Ask::Save { path: path.to_owned(), replaces }, Some(file))? {
+            (Reply::Found(stat), _) => Ok(Some(stat)),
+            _ => Err(Errno::IO),
+        }
     }
 
     /// Either message may come with a file.

@@ -2,7 +2,7 @@
 
 use rustix::io::Errno;
 
-use crate::protocol::{Ask, Reply, Stat};
+use crate::protocol::{Ask, Reply, Stat, Which};
 use crate::server::Server;
 use crate::wire::Writer;
 
@@ -12,22 +12,28 @@ const MAX_LISTED: usize = 4_000_000;
 impl Server<'_> {
     pub fn look_up(&mut self, parent: u64, name: &str) -> Result<u64, Errno> {
         let known = self.nodes.child(parent, name);
-        let own = known
-            .map(|id| self.nodes.get(id).map(|node| (node.stat, node.open.is_being_written())))
-            .transpose()?;
-        let stat = match own {
-            Some((stat, true)) => stat,
-            _ => match self.monitor.ask(&Ask::Look(self.nodes.path_in(parent, name)?)) {
-                Ok(Reply::Found(stat)) => stat,
-                Ok(_) => own.ok_or(Errno::NOENT)?.0,
-                Err(errno) => {
-                    known
-                        .filter(|_| errno == Errno::NOENT)
-                        .into_iter()
-                        .for_each(|id| self.nodes.detach(id));
-                    return Err(errno);
+        let own = known.map(|id| self.nodes.get(id)).transpose()?;
+        // The instance sees its own copy while it has unsaved changes or a lock.
+        if let Some(node) = own.filter(|it| it.open.has_unsaved() || it.open.is_locked) {
+            let stat = node.stat;
+            return self.nodes.found(parent, name, stat);
+        }
+        let stat = match (self.monitor.ask(&Ask::Look(self.nodes.path_in(parent, name)?)), known) {
+            (Ok(Reply::Found(stat)), Some(id))
+                if !stat.is_folder && self.nodes.get(id)?.open.follows_changes() =>
+            {
+                if self.take_up(id, stat)? && !self.nodes.get(id)?.open.was_ever_locked {
+                    self.nodes.get(id)?.open.outdated_up_to = self.new_handle(true);
                 }
-            },
+                self.nodes.get(id)?.stat
+            }
+            (Ok(Reply::Found(stat)), _) => stat,
+            (Ok(_), _) => self.nodes.get(known.ok_or(Errno::NOENT)?)?.stat,
+            (Err(Errno::NOENT), Some(id)) => {
+                self.nodes.detach(id);
+                return Err(Errno::NOENT);
+            }
+            (Err(errno), _) => return Err(errno),
         };
         self.nodes.found(parent, name, stat)
     }
@@ -86,9 +92,15 @@ impl Server<'_> {
                 Ask::Remove(path)
             })?;
         }
-        self.nodes.get(id)?.open.is_removed = true;
+        self.note_removed(id)?;
         self.nodes.detach(id);
         Ok(())
+    }
+
+    /// A lock belongs to a name, so it goes with the name.
+    fn note_removed(&mut self, id: u64) -> Result<(), Errno> {
+        self.nodes.get(id)?.open.is_removed = true;
+        self.unlock(id, Which::All)
     }
 
     pub fn rename(
@@ -105,8 +117,8 @@ impl Server<'_> {
         let id = self.nodes.child(parent, name).ok_or(Errno::NOENT)?;
         self.save(id)?;
         self.monitor.ask(&Ask::Rename { from, to, replace: flags == 0 })?;
-        if let Some(replaced) = self.nodes.child(new_parent, new_name) {
-            self.nodes.get(replaced)?.open.is_removed = replaced != id;
+        if let Some(replaced) = self.nodes.child(new_parent, new_name).filter(|it| *it != id) {
+            self.note_removed(replaced)?;
         }
         self.nodes.attach(id, new_parent, new_name)
     }

@@ -7,7 +7,7 @@ use rustix::io::Errno;
 use slab::Slab;
 
 use crate::contents::Open;
-use crate::protocol::Stat;
+use crate::protocol::{Stat, Version};
 use crate::wire::{ROOT, Reader, Writer};
 
 const MAX_NODES: usize = 1 << 19;
@@ -22,8 +22,8 @@ const KEPT: u64 = u64::MAX / 2;
 const DETACHED: u64 = u64::MAX;
 
 pub(crate) struct Node {
-    parent: u64,
-    name: String,
+    pub parent: u64,
+    pub name: String,
     pub stat: Stat,
     /// What keeps it: the kernel's look-ups, and the nodes in it.
     references: u64,
@@ -83,6 +83,12 @@ impl<'a> Nodes<'a> {
         Ok(names.join("/"))
     }
 
+    /// Its path, or else the one that it had while it was open.
+    pub fn last_path(&self, id: u64) -> Result<String, Errno> {
+        let former = || self.table.get(id as usize)?.open.former_path.clone();
+        self.path(id).or_else(|errno| former().ok_or(errno))
+    }
+
     pub fn path_in(&self, parent: u64, name: &str) -> Result<String, Errno> {
         match parent {
             _ if name.len() > MAX_NAME => Err(Errno::NAMETOOLONG),
@@ -131,6 +137,9 @@ impl<'a> Nodes<'a> {
     }
 
     pub fn detach(&mut self, id: u64) {
+        if let (Ok(path), Ok(node)) = (self.path(id), self.get(id)) {
+            node.open.former_path = node.open.is_used().then_some(path);
+        }
         let parent = self.unlink(id);
         self.save(id);
         self.forget(parent, 1);
@@ -172,13 +181,16 @@ impl Node {
 
     fn encode(&self) -> Vec<u8> {
         let Stat { is_folder, writable, size, modified, version } = self.stat;
-        let fixed = Writer::default().u64s([self.parent, size, modified]).bytes(&version);
+        let fixed = Writer::default()
+            .u64s([self.parent, size, modified, version.lineage.cast_unsigned()])
+            .bytes(&version.hash);
         fixed.bytes(&[is_folder.into(), writable.into()]).bytes(self.name.as_bytes()).bytes(&[0]).0
     }
 
     fn decode(mut slot: Reader<'_>) -> Result<Node, Errno> {
         let parent = Some(slot.u64()?).filter(|parent| *parent != 0).ok_or(Errno::NOENT)?;
-        let (size, modified, version) = (slot.u64()?, slot.u64()?, slot.array()?);
+        let (size, modified) = (slot.u64()?, slot.u64()?);
+        let version = Version { lineage: slot.u64()?.cast_signed(), hash: slot.array()? };
         let [is_folder, writable] = slot.array()?.map(|byte| byte != 0);
         Ok(Node::new(
             parent,

@@ -7,9 +7,11 @@ use std::os::fd::OwnedFd;
 use rustix::io::Errno;
 
 use crate::device::Device;
+use crate::drafts::Space;
+use crate::locks::{self, Waiting};
 use crate::monitor::Monitor;
 use crate::nodes::{self, Nodes};
-use crate::wire::{FATTR_SIZE, IN_HEADER, MAX_TRANSFER, Request, Writer, op};
+use crate::wire::{FATTR_FH, FATTR_SIZE, IN_HEADER, MAX_TRANSFER, Request, Writer, op};
 
 /// The memory that outlives a server holds a page of settings, the request in hand, and the nodes.
 const SETTINGS: usize = 4096;
@@ -18,6 +20,10 @@ pub(crate) const MEMORY: usize = SETTINGS + REQUEST + nodes::MEMORY;
 /// Places in the settings.
 const MAY_BYPASS: usize = 0;
 const GENERATION: std::ops::Range<usize> = 4..8;
+const WAITING: usize = 8;
+
+/// An open file changes only through this server, which then tells the kernel.
+const OPEN_FILE_SECONDS: u64 = 3600;
 
 pub(crate) struct Server<'a> {
     pub device: Device<'a>,
@@ -30,6 +36,8 @@ pub(crate) struct Server<'a> {
     /// Counts the servers that this mount has had.
     pub generation: u32,
     pub handles: u32,
+    pub space: Space,
+    pub waiting: Waiting<'a>,
 }
 
 pub(crate) fn greet(device: &OwnedFd, memory: &mut [u8]) -> io::Result<()> {
@@ -48,6 +56,8 @@ pub(crate) fn serve(device: &OwnedFd, memory: &mut [u8], channel: OwnedFd) -> io
     let (buffer, table) = rest.split_at_mut(REQUEST);
     let generation = crate::wire::Reader(&settings[GENERATION]).u32()?.wrapping_add(1);
     settings[GENERATION].copy_from_slice(&generation.to_ne_bytes());
+    let (settings, waiting) = settings.split_at_mut(WAITING);
+    let (waiting, left) = Waiting::new(&mut waiting.as_chunks_mut().0[..locks::MAX_WAITING]);
     let mut server = Server {
         device: Device::new(device),
         monitor: Monitor::new(channel),
@@ -56,13 +66,21 @@ pub(crate) fn serve(device: &OwnedFd, memory: &mut [u8], channel: OwnedFd) -> io
         may_bypass: settings[MAY_BYPASS] != 0,
         generation,
         handles: 0,
+        space: Space::default(),
+        waiting,
     };
     // Whoever waits for the request that the last server died with cannot even be killed.
     if let Some(request) = Request::parse(buffer).ok().filter(|request| request.unique != 0) {
         server.device.reply(request.unique, Err(Errno::IO));
     }
+    left.into_iter().for_each(|unique| server.device.reply(unique, Err(Errno::IO)));
+    server.waiting.save();
     while !server.monitor.lost {
         buffer[..IN_HEADER].fill(0);
+        server.retry_locks();
+        if !server.waiting.is_empty() && !server.device.wait(locks::RETRY) {
+            continue;
+        }
         match rustix::io::read(server.device.fd, &mut *buffer) {
             Ok(length) => server.take(Request::parse(&buffer[..length])?),
             Err(Errno::INTR | Errno::NOENT | Errno::AGAIN) => {}
@@ -104,10 +122,13 @@ impl Server<'_> {
             }
             op::GETATTR | op::SETATTR => {
                 // Modes, owners and times are accepted and not kept, so that `cp -p` works.
-                if opcode == op::SETATTR && fields.u32()? & FATTR_SIZE != 0 {
-                    self.truncate(node, fields.skip(12)?.u64()?)?;
+                let valid = if opcode == op::SETATTR { fields.u32()? } else { 0 };
+                if valid & FATTR_SIZE != 0 {
+                    self.truncate(node, fields.skip(12)?.u64()?, valid & FATTR_FH == 0)?;
                 }
-                Writer::attributes(node, &self.nodes.get(node)?.shown(), owner)
+                let found = self.nodes.get(node)?;
+                let seconds = if found.open.is_used() { OPEN_FILE_SECONDS } else { 0 };
+                Writer::attributes(node, &found.shown(), owner, seconds)
             }
             op::ACCESS => self.access(node, fields.u32()?).map(done)?,
             op::MKDIR => self
@@ -148,13 +169,25 @@ impl Server<'_> {
                 self.write(node, handle, offset, bytes, appends)?;
                 Writer::default().u32s([bytes.len() as u32, 0])
             }
-            op::FLUSH | op::FSYNC => {
-                self.flush(node, fields.u64()?, opcode == op::FSYNC).map(done)?
+            op::FSYNC => self.flush(node, fields.u64()?, true).map(done)?,
+            op::FLUSH => {
+                let (handle, lock_owner) = (fields.u64()?, fields.skip(8)?.u64()?);
+                let saved = self.flush(node, handle, false);
+                saved.and(self.unlock_on_close(node, handle, lock_owner)).map(done)?
+            }
+            op::GETLK => self.test_lock(fields.lock(node)?).map(Writer::conflict)?,
+            op::SETLK => self.set_lock(fields.lock(node)?).map(done)?,
+            op::SETLKW => {
+                return Ok(self.wait_for_lock(unique, fields.lock(node)?)?.then(Writer::default));
+            }
+            op::INTERRUPT => {
+                self.interrupt(fields.u64()?);
+                return Ok(None);
             }
             op::RELEASE => self.release(node, fields.u64()?).map(done)?,
             op::STATFS => Writer::statfs(),
             op::SYMLINK | op::LINK | op::MKNOD => return Err(Errno::PERM),
-            // The kernel then does without, and sees to locks by itself.
+            // The kernel then does without.
             _ => return Err(Errno::NOSYS),
         }))
     }

@@ -2,7 +2,7 @@
 
 use rustix::io::Errno;
 
-use crate::protocol::Stat;
+use crate::protocol::{Family, Lock, Mode, Stat};
 
 pub(crate) const ROOT: u64 = 1;
 pub(crate) const IN_HEADER: usize = 40;
@@ -13,9 +13,15 @@ pub(crate) const PAGE: usize = 4096;
 pub(crate) const FOPEN_DIRECT_IO: u32 = 1;
 pub(crate) const FATTR_SIZE: u32 = 1 << 3;
 
+pub(crate) const FATTR_FH: u32 = 1 << 6;
+const LK_FLOCK: u32 = 1;
+const NOTIFY_INVAL_INODE: u32 = 2;
 const ASYNC_READ: u64 = 1;
+const POSIX_LOCKS: u64 = 1 << 1;
 const ATOMIC_O_TRUNC: u64 = 1 << 3;
 const BIG_WRITES: u64 = 1 << 5;
+const FLOCK_LOCKS: u64 = 1 << 10;
+const AUTO_INVAL_DATA: u64 = 1 << 12;
 const MAX_PAGES: u64 = 1 << 22;
 const INIT_EXT: u64 = 1 << 30;
 const DIRECT_IO_ALLOW_MMAP: u64 = 1 << 36;
@@ -43,8 +49,12 @@ pub(crate) mod op {
     pub const OPENDIR: u32 = 27;
     pub const READDIR: u32 = 28;
     pub const RELEASEDIR: u32 = 29;
+    pub const GETLK: u32 = 31;
+    pub const SETLK: u32 = 32;
+    pub const SETLKW: u32 = 33;
     pub const ACCESS: u32 = 34;
     pub const CREATE: u32 = 35;
+    pub const INTERRUPT: u32 = 36;
     pub const BATCH_FORGET: u32 = 42;
     pub const RENAME2: u32 = 45;
 }
@@ -95,6 +105,19 @@ impl<'a> Reader<'a> {
         Ok(self)
     }
 
+    /// `fuse_lk_in`.
+    pub fn lock(&mut self, node: u64) -> Result<Lock, Errno> {
+        let (handle, owner, start, end) = (self.u64()?, self.u64()?, self.u64()?, self.u64()?);
+        let mode = match self.u32()?.cast_signed() {
+            libc::F_RDLCK => Mode::Shared,
+            libc::F_WRLCK => Mode::Exclusive,
+            _ => Mode::Unlocked,
+        };
+        let family =
+            if self.skip(4)?.u32()? & LK_FLOCK == 0 { Family::Fcntl } else { Family::Flock };
+        Ok(Lock { family, mode, start, end, owner, node, handle })
+    }
+
     /// Text that ends in a NUL.
     pub fn name(&mut self) -> Result<&'a str, Errno> {
         let name = std::ffi::CStr::from_bytes_until_nul(self.0).map_err(|_| Errno::INVAL)?;
@@ -130,9 +153,29 @@ impl Writer {
         Writer::default().u64s([node, 0, seconds, seconds]).u32s([0, 0]).attr(node, stat, owner)
     }
 
-    /// `fuse_attr_out`.
-    pub fn attributes(node: u64, stat: &Stat, owner: [u32; 2]) -> Writer {
-        Writer::default().u64s([0, 0]).attr(node, stat, owner)
+    /// `fuse_attr_out`. The kernel may use it for `seconds` without asking again.
+    pub fn attributes(node: u64, stat: &Stat, owner: [u32; 2], seconds: u64) -> Writer {
+        Writer::default().u64s([seconds, 0]).attr(node, stat, owner)
+    }
+
+    /// `fuse_lk_out`.
+    pub fn conflict(lock: Option<Lock>) -> Writer {
+        let (range, kind) = match lock {
+            None => ([0, 0], libc::F_UNLCK),
+            Some(it) if it.mode == Mode::Shared => ([it.start, it.end], libc::F_RDLCK),
+            Some(it) => ([it.start, it.end], libc::F_WRLCK),
+        };
+        Writer::default().u64s(range).u32s([kind.cast_unsigned(), 0])
+    }
+
+    /// `fuse_notify_inval_inode_out` with its header. A negative offset leaves the cached pages alone.
+    pub fn invalidation(node: u64) -> Writer {
+        Writer::default().u32s([OUT_HEADER as u32 + 24, NOTIFY_INVAL_INODE]).u64s([
+            0,
+            node,
+            u64::MAX,
+            0,
+        ])
     }
 
     /// `fuse_open_out`.
@@ -161,6 +204,9 @@ impl Writer {
         let flags = offered
             & (ASYNC_READ
                 | ATOMIC_O_TRUNC
+                | POSIX_LOCKS
+                | FLOCK_LOCKS
+                | AUTO_INVAL_DATA
                 | BIG_WRITES
                 | MAX_PAGES
                 | INIT_EXT
@@ -180,7 +226,12 @@ impl Writer {
     fn attr(self, node: u64, stat: &Stat, [uid, gid]: [u32; 2]) -> Writer {
         let kind = if stat.is_folder { libc::S_IFDIR | 0o555 } else { libc::S_IFREG | 0o444 };
         let mode = if stat.writable { kind | 0o200 } else { kind };
-        let (seconds, nanos) = (stat.modified / 1000, (stat.modified % 1000) as u32 * 1_000_000);
+        // The kernel drops its cached pages when this time changes, so two writes within one millisecond
+        // must differ in it.
+        let below_millis =
+            (stat.version.lineage.cast_unsigned().wrapping_add(stat.size) % 1_000_000) as u32;
+        let (seconds, nanos) =
+            (stat.modified / 1000, (stat.modified % 1000) as u32 * 1_000_000 + below_millis);
         let sized =
             self.u64s([node, stat.size, stat.size.div_ceil(512), seconds, seconds, seconds]);
         // Programs take the block size as the amount to read at a time.

@@ -1,5 +1,6 @@
 //! All that a connection needs of the monitor, which is in this process or in the server.
 
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use config::Route;
@@ -125,10 +126,10 @@ impl Authority {
         }
     }
 
-    /// Whether others are waiting for a place.
-    pub fn is_crowded(&self) -> bool {
+    /// Whether others are waiting for the place of a connection from `peer`.
+    pub fn is_crowded(&self, peer: IpAddr) -> bool {
         match self {
-            Authority::Own(gateway) => gateway.is_crowded(),
+            Authority::Own(gateway) => gateway.is_crowded(peer),
             Authority::Remote(remote) => remote.is_crowded(),
         }
     }

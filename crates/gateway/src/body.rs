@@ -15,7 +15,10 @@ use crate::{BoxError, PortalBody};
 
 /// The body of a request. The default is an empty one.
 #[derive(Default)]
-pub struct Upload(Option<(Incoming, Arc<Client>)>);
+pub struct Upload {
+    rest: Option<(Incoming, Arc<Client>)>,
+    is_form: bool,
+}
 
 /// The body of an answer.
 pub(crate) struct Download {
@@ -39,7 +42,13 @@ pub(crate) enum Source {
 
 impl Upload {
     pub(crate) fn new(body: Incoming, client: &Arc<Client>) -> Upload {
-        Upload((!body.is_end_stream()).then(|| (body, client.clone())))
+        Upload { rest: (!body.is_end_stream()).then(|| (body, client.clone())), is_form: false }
+    }
+
+    /// Gives the client its timeout once for the whole body, and not anew for each part.
+    pub(crate) fn with_deadline(mut self) -> Upload {
+        self.is_form = true;
+        self
     }
 }
 
@@ -57,24 +66,33 @@ impl Body for Upload {
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, hyper::Error>>> {
-        let Some((body, client)) = &mut self.0 else { return Poll::Ready(None) };
+        let is_form = self.is_form;
+        let Some((body, client)) = &mut self.rest else { return Poll::Ready(None) };
         // Some servers merge trailers into the headers, where they could pass for ppce's word.
         let frame = client.body.follow(Pin::new(body).poll_frame(cx));
+        match frame {
+            Poll::Pending if is_form => client.form.begin(),
+            Poll::Ready(None) => client.form.end(),
+            _ => {}
+        }
         frame.map(|frame| frame.filter(|frame| !frame.as_ref().is_ok_and(Frame::is_trailers)))
     }
 
     fn is_end_stream(&self) -> bool {
-        self.0.as_ref().is_none_or(|(body, _)| body.is_end_stream())
+        self.rest.as_ref().is_none_or(|(body, _)| body.is_end_stream())
     }
 
     fn size_hint(&self) -> SizeHint {
-        self.0.as_ref().map_or(SizeHint::with_exact(0), |(body, _)| body.size_hint())
+        self.rest.as_ref().map_or(SizeHint::with_exact(0), |(body, _)| body.size_hint())
     }
 }
 
 impl Drop for Upload {
     fn drop(&mut self) {
-        self.0.iter().for_each(|(_, client)| client.body.end());
+        if let Some((_, client)) = &self.rest {
+            client.body.end();
+            client.form.end();
+        }
     }
 }
 

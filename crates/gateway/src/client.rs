@@ -23,6 +23,8 @@ pub(crate) struct Client {
     pub head: Wait,
     /// For more of a request's body.
     pub body: Wait,
+    /// For the whole of a body that ppce itself reads.
+    pub form: Wait,
     /// For it to take more of an answer.
     pub write: Wait,
     /// For it to have room for more of an answer, over HTTP/2.

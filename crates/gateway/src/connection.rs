@@ -23,7 +23,7 @@ use crate::{Entrance, http2, tcp};
 /// The most that the head of a request or an answer may take. It also bounds each buffer.
 pub(crate) const MAX_HEAD: usize = 64 << 10;
 pub(crate) const TICK: Duration = Duration::from_millis(500);
-/// One who has said nothing for this long gives way to those who cannot get in.
+/// One who has not finished a request's head or a form in this long gives way to those who cannot get in.
 const SILENT_TICKS: u32 = 2;
 const CLOSE_TICKS: u32 = 4;
 
@@ -157,12 +157,15 @@ pub(crate) async fn until_stopping(authority: &Authority) {
     let _ = authority.stopping().wait_for(|stopping| *stopping).await;
 }
 
-async fn too_slow(client: &Client, Connection { authority, upstreams, patience, .. }: &Connection) {
+async fn too_slow(
+    client: &Client,
+    Connection { authority, upstreams, patience, peer }: &Connection,
+) {
     loop {
         tokio::time::sleep(TICK).await;
         upstreams.tick();
-        let head = client.head.tick();
-        if authority.is_crowded() && head >= SILENT_TICKS {
+        let head = client.head.tick().max(client.form.tick());
+        if head >= SILENT_TICKS && authority.is_crowded(*peer) {
             return;
         }
         if client.write.tick() >= *patience {

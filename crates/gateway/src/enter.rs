@@ -7,9 +7,9 @@
 use http::StatusCode;
 use http::request::Parts;
 use identity::Secret;
-use monitor::Frontage;
+use monitor::{Denied, Frontage};
 use web::cookies::{Jar, Last};
-use web::{Answer, ENTER, HOME, MAX_NEXT, Place, Problem, redirect};
+use web::{Answer, ENTER, HOME, LEAVE, LEAVE_NEXT, MAX_NEXT, Place, Problem, redirect};
 
 use crate::{Gateway, path};
 
@@ -26,6 +26,7 @@ impl Gateway {
             |name| form_urlencoded::parse(query).find(|(key, _)| key == name).map(|it| it.1);
         let result = match &*path::normalize(head.uri.path()) {
             ENTER => self.enter(head, place, &field("code").unwrap_or_default()).await,
+            LEAVE => self.leave(head, place, frontage).await,
             "/.ppce/login" => {
                 Ok(to_portal(head, place, frontage, &field("next").unwrap_or("/".into())))
             }
@@ -36,6 +37,28 @@ impl Gateway {
             _ => Err(Problem::new(StatusCode::NOT_FOUND, "There is nothing at this address.")),
         };
         result.unwrap_or_else(|problem| problem.answer(head))
+    }
+
+    /// The portal sends a browser here after a sign-out or a change of user. Only a response from this
+    /// host can remove what the browser keeps for it.
+    async fn leave(
+        &self,
+        head: &Parts,
+        place: &Place,
+        frontage: &Frontage,
+    ) -> Result<Answer, Problem> {
+        let mut answer = web::refresh("Signing out", &place.url(&frontage.domain, LEAVE_NEXT));
+        let jar = Jar::of(&head.headers, place);
+        let Some(shown) = web::credential(&*self.monitor, frontage, head, place).await? else {
+            // Any page can link here, so a visitor's storage is left alone.
+            jar.clear_cache(&mut answer);
+            return Ok(answer);
+        };
+        if matches!(self.monitor.identify(&shown.credential).await, Err(Denied::BadCredential)) {
+            jar.clear_origin(&mut answer);
+            jar.sign_out(&mut answer);
+        }
+        Ok(answer)
     }
 
     async fn enter(&self, head: &Parts, place: &Place, code: &str) -> Result<Answer, Problem> {

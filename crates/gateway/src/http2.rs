@@ -107,7 +107,7 @@ impl Drop for Ending {
 }
 
 async fn too_slow(stream: &Client, patience: u32) {
-    while stream.body.tick().max(stream.take.tick()) < patience {
+    while stream.body.tick().max(stream.form.tick()).max(stream.take.tick()) < patience {
         tokio::time::sleep(TICK).await;
     }
 }

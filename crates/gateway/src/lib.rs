@@ -5,6 +5,7 @@
 #![forbid(unsafe_code)]
 
 mod accept;
+mod addresses;
 mod authority;
 mod body;
 mod client;
@@ -28,7 +29,7 @@ mod threads;
 mod tunnel;
 mod upstream;
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::pin::Pin;
 use std::sync::Arc;
 use std::time::Duration;
@@ -41,10 +42,11 @@ use runtime::Host;
 use serde::{Deserialize, Serialize};
 use tls::Keeper;
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 use tokio::task::JoinSet;
 
 use accept::accept;
+use addresses::Addresses;
 use authority::Authority;
 pub use body::Upload;
 pub use dns::NameServer;
@@ -76,9 +78,17 @@ pub struct Gateway {
     /// A place for each connection.
     room: Arc<Semaphore>,
     places: u32,
+    addresses: Addresses<Arrival>,
     reserve: Reserve,
     stopping: watch::Sender<bool>,
     threads: Threads,
+}
+
+/// A connection that has been accepted.
+struct Arrival {
+    socket: TcpStream,
+    peer: SocketAddr,
+    entrance: Entrance,
 }
 
 /// What is spoken on a socket that the gateway listens on.
@@ -108,6 +118,7 @@ impl Gateway {
             keeper,
             room: Arc::new(Semaphore::new(places as usize)),
             places,
+            addresses: Addresses::new(places as usize),
             reserve: Reserve::new(),
             stopping: watch::Sender::new(false),
             threads: Threads::start()?,
@@ -142,7 +153,9 @@ impl Gateway {
         accept(&self.monitor, listener, room.into(), None, |socket, _, place| {
             let monitor = self.monitor.clone();
             self.threads.serve(socket, async move |socket| {
-                monitor.serve_peer(socket).await;
+                if let Some(socket) = socket {
+                    monitor.serve_peer(socket).await;
+                }
                 drop(place);
             });
         })
@@ -165,22 +178,46 @@ impl Gateway {
         }
     }
 
-    /// Whether others are waiting for a place, or for a descriptor.
-    fn is_crowded(&self) -> bool {
-        self.room.available_permits() == 0 || self.reserve.is_drawn()
+    /// Whether others are waiting for a place that `peer` has, or for a descriptor.
+    fn is_crowded(&self, peer: IpAddr) -> bool {
+        self.room.available_permits() == 0
+            || self.reserve.is_drawn()
+            || self.addresses.has_waiting(peer)
     }
 
     async fn serve_entrance(self: Arc<Self>, listener: TcpListener, entrance: Entrance) {
         let reserve = Some(&self.reserve);
         accept(&self.monitor, listener, self.room.clone(), reserve, |socket, peer, place| {
-            let (gateway, entrance) = (self.clone(), entrance.clone());
-            self.threads.serve(socket, async move |socket| {
-                gateway.clone().serve_connection(socket, peer, entrance).await;
-                gateway.reserve.refill();
-                drop(place);
-            });
+            // A proxy speaks for many, and apps with `tcp` have a limit of their own.
+            let has_share = !matches!(entrance, Entrance::Tcp(_))
+                && !self.monitor.site().config.trusted_proxies.contains(peer.ip().to_canonical());
+            let arrival = Arrival { socket, peer, entrance: entrance.clone() };
+            let admitted =
+                if has_share { self.addresses.admit(peer.ip(), arrival) } else { Some(arrival) };
+            admitted
+                .into_iter()
+                .zip([place])
+                .for_each(|(it, place)| self.clone().seat(it, place, has_share));
         })
         .await;
+    }
+
+    /// Serves a connection, and then passes its place to any from the same address that waits.
+    fn seat(
+        self: Arc<Self>,
+        Arrival { socket, peer, entrance }: Arrival,
+        place: OwnedSemaphorePermit,
+        has_share: bool,
+    ) {
+        self.clone().threads.serve(socket, async move |socket| {
+            if let Some(socket) = socket {
+                self.clone().serve_connection(socket, peer, entrance).await;
+            }
+            self.reserve.refill();
+            if let Some(next) = has_share.then(|| self.addresses.next(peer.ip())).flatten() {
+                self.seat(next, place, true);
+            }
+        });
     }
 
     async fn serve_connection(

@@ -15,12 +15,12 @@ const CLEAR_SITE_DATA: HeaderName = HeaderName::from_static("clear-site-data");
 /// What a browser's own cache may do with an answer. The next person at that browser shares it.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Browser {
-    /// The request had no cookie of ppce's.
+    /// The request came from a visitor, or from a program with a token.
     Unconcerned,
-    /// A page. Showing it again must go through ppce, which clears the cache on a change of user.
-    Page,
-    /// Part of a page. It must not be shown as a page by itself.
-    Part,
+    /// A script, a style sheet or a font. It is kept for requests of that kind with the same cookies.
+    Code,
+    /// Anything else. Back and Forward show what is stored without asking, so it is never stored.
+    Content,
 }
 
 pub(crate) fn rewrite(
@@ -56,7 +56,7 @@ pub(crate) fn rewrite(
 }
 
 fn keep_private(headers: &mut HeaderMap, browser: Browser) -> Result<(), http::Error> {
-    let first = if browser == Browser::Page { "private, no-cache" } else { "private" };
+    let first = if browser == Browser::Content { "private, no-store" } else { "private" };
     let mut value = HeaderValue::from_static(first);
     if headers.contains_key(CACHE_CONTROL) {
         let mut directives = vec![first];
@@ -72,8 +72,8 @@ fn keep_private(headers: &mut HeaderMap, browser: Browser) -> Result<(), http::E
         value = directives.join(", ").try_into()?;
     }
     headers.insert(CACHE_CONTROL, value);
-    if browser == Browser::Part {
-        headers.append(VARY, HeaderValue::from_static("Sec-Fetch-Dest"));
+    if browser == Browser::Code {
+        headers.append(VARY, HeaderValue::from_static("Sec-Fetch-Dest, Cookie, Authorization"));
     }
     Ok(())
 }

@@ -8,6 +8,7 @@ use http::{Request, Response, StatusCode, Version};
 use hyper::body::{Body, Incoming};
 use hyper::client::conn::http1::SendRequest;
 use hyper::upgrade::OnUpgrade;
+use identity::Credential;
 use monitor::{Denied, FailureKind, Front, Frontage, Target, Way};
 use web::{Answer, Place, Problem, Shown};
 
@@ -82,10 +83,13 @@ impl Exchange<'_> {
         let (navigation, is_multiplexed) =
             (web::is_navigation(&head), head.version == Version::HTTP_2);
         let failed = |text| Problem::new(StatusCode::BAD_GATEWAY, text).answer_as(navigation);
-        let browser = match self.shown {
-            Some(Shown { ambient: true, .. }) if navigation => Browser::Page,
-            Some(Shown { ambient: true, .. }) => Browser::Part,
-            _ => Browser::Unconcerned,
+        let in_browser = |shown: &Shown| {
+            matches!(shown.credential, Credential::Cookie { .. }) || web::is_browser(&head)
+        };
+        let browser = match self.shown.is_some_and(in_browser) {
+            true if web::is_for_code(&head) => Browser::Code,
+            true => Browser::Content,
+            false => Browser::Unconcerned,
         };
         let upgrade =
             head.extensions.remove::<OnUpgrade>().filter(|_| inbound::is_websocket(&head.headers));

@@ -70,7 +70,9 @@ impl Connection {
         let mut all = apps.iter().filter(|_| !is_own).flat_map(|apps| apps.iter());
         let found = all.find_map(|app| Some((app, path::under(&path, &app.route.path)?)));
         let response = match found {
-            None if is_own => Box::pin(self.authority.answer(head, body, place)).await,
+            None if is_own => {
+                Box::pin(self.authority.answer(head, body.with_deadline(), place)).await
+            }
             None => Problem::from(Denied::NoSuchApp).answer(&head).map(Source::from),
             // Relative links only resolve under the slash.
             Some((_, "")) => {

@@ -7,7 +7,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use monitor::{Target, Way, log};
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, Interest, split};
+use runtime::relay::{Broken, copy};
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, Interest, split};
 use tokio::net::TcpStream;
 use tokio::sync::Notify;
 use tokio::task::JoinSet;
@@ -17,7 +18,6 @@ use crate::client::Socket;
 use crate::upstream::Upstreams;
 use crate::{Entrance, Gateway};
 
-const BUFFER: usize = 32 << 10;
 /// How long a client has to take what an instance sent before it ended.
 const LAST_BYTES: Duration = Duration::from_secs(300);
 
@@ -96,8 +96,10 @@ async fn join(
     let sent = Notify::new();
     let up = async {
         // If the app no longer reads, its answer may still be on its way.
-        if pass(&mut from_client, &mut to_instance).await?.is_ok() {
-            let _ = to_instance.shutdown().await;
+        match copy(&mut from_client, &mut to_instance).await {
+            Ok(()) => _ = to_instance.shutdown().await,
+            Err(Broken::Writer(_)) => {}
+            Err(Broken::Reader(error)) => return Err(error),
         }
         sent.notify_one();
         // Nothing reads from the client now, and yet it may reset or vanish.
@@ -105,7 +107,7 @@ async fn join(
         Err(io::ErrorKind::ConnectionReset.into())
     };
     let down = async {
-        pass(from_instance, &mut to_client).await??;
+        copy(from_instance, &mut to_client).await?;
         if grant.was_reset().await {
             return Err(io::ErrorKind::ConnectionReset.into());
         }
@@ -124,19 +126,4 @@ async fn join(
         failed = up => failed,
         () = abandoned => Err(io::ErrorKind::TimedOut.into()),
     }
-}
-
-/// Copies all. The outer error is the reader's, and the inner the writer's.
-async fn pass(
-    mut from: impl AsyncRead + Unpin,
-    mut to: impl AsyncWrite + Unpin,
-) -> io::Result<io::Result<()>> {
-    let mut buffer = Vec::with_capacity(BUFFER);
-    while from.read_buf(&mut buffer).await? > 0 {
-        if let Err(error) = to.write_all(&buffer).await {
-            return Ok(Err(error));
-        }
-        buffer.clear();
-    }
-    Ok(Ok(()))
 }

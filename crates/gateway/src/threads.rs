@@ -32,12 +32,12 @@ impl Threads {
         ))
     }
 
-    /// Serves a connection on the thread that has the fewest. Call it from the first thread, which
-    /// is awake and so is preferred while it is nearly as free.
+    /// Serves a connection on the thread that has the fewest. It was accepted on the first thread, which
+    /// is awake and so is preferred while it is nearly as free. `serve` gets None if it cannot be moved.
     pub fn serve<F: Future<Output = ()> + Send + 'static>(
         &self,
         stream: TcpStream,
-        serve: impl FnOnce(TcpStream) -> F + Send + 'static,
+        serve: impl FnOnce(Option<TcpStream>) -> F + Send + 'static,
     ) {
         let load = |(index, thread): &(usize, &Thread)| {
             Arc::strong_count(&thread.load) + usize::from(*index > 0)
@@ -46,9 +46,7 @@ impl Threads {
         let counted = thread.load.clone();
         let moved = if index == 0 { Ok(stream) } else { Err(stream.into_std()) };
         thread.runtime.spawn(async move {
-            if let Ok(stream) = moved.or_else(|unwatched| TcpStream::from_std(unwatched?)) {
-                serve(stream).await;
-            }
+            serve(moved.or_else(|unwatched| TcpStream::from_std(unwatched?)).ok()).await;
             drop(counted);
         });
     }

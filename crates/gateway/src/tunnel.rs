@@ -3,12 +3,11 @@ use std::time::Duration;
 
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, split};
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, split};
 use tokio::time::timeout;
 
 use crate::authority::Grant;
 
-const BUFFER: usize = 16 << 10;
 /// How long one direction may go on after the other has ended.
 const HALF_CLOSED: Duration = Duration::from_secs(2);
 
@@ -33,14 +32,7 @@ impl Tunnel {
     }
 }
 
-async fn pass(mut from: impl AsyncRead + Unpin, mut to: impl AsyncWrite + Unpin) {
-    let mut buffer = Vec::with_capacity(BUFFER);
-    // TLS keeps what the socket has no room for until it is flushed.
-    while from.read_buf(&mut buffer).await.is_ok_and(|length| length > 0)
-        && to.write_all(&buffer).await.is_ok()
-        && to.flush().await.is_ok()
-    {
-        buffer.clear();
-    }
+async fn pass(from: impl AsyncRead + Unpin, mut to: impl AsyncWrite + Unpin) {
+    let _ = runtime::relay::copy(from, &mut to).await;
     let _ = to.shutdown().await;
 }

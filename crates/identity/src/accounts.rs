@@ -3,11 +3,10 @@ use std::sync::Arc;
 
 use audit::Actor;
 use labels::{Policy, User, UserId};
-use store::{Change, Store, Token, UserChange};
+use store::{Change, Store, UserChange};
 
-use crate::names::{check_text, fold};
-use crate::secret::digest;
-use crate::{Error, Secret, is_token, password};
+use crate::names::check_text;
+use crate::{Error, fold, password};
 
 const MAX_ROLES: usize = 1024;
 
@@ -31,6 +30,7 @@ pub struct Fields {
     pub level: Option<String>,
     pub roles: Option<BTreeSet<String>>,
     pub password: Option<String>,
+    pub disabled: Option<bool>,
     /// An identity provider, and whom it knows her as. An empty subject is none.
     pub subject: Option<(String, String)>,
 }
@@ -42,9 +42,15 @@ impl Accounts {
         self.find(name)
     }
 
+    /// Every new user is added here. Rules and apps know users by name, so only an operator may give
+    /// out the name of one who was removed.
     pub fn add_within(&self, change: &mut Change<'_>, user: &Checked) -> Result<UserId, Error> {
         let added = change.add_user(&user.name, &fold(&user.name), &user.fields)?;
         let id = added.ok_or_else(|| Error::Taken(user.name.clone()))?;
+        let is_operator = matches!(self.by, Actor::Operator(_));
+        if !is_operator && !self.store.departed(&fold(&user.name))?.is_empty() {
+            return Err(Error::NameOfRemoved);
+        }
         user.link(change, id)?;
         change.log([self.by.manages("user add", user.describe()).about(id)]);
         Ok(id)
@@ -93,38 +99,6 @@ impl Accounts {
         let departed = self.store.departed(&fold(name))?;
         departed.into_iter().next().ok_or_else(|| Error::NoUser(name.to_owned()))
     }
-
-    pub fn create_token(&self, name: &str) -> Result<Secret, Error> {
-        self.create_token_for(&self.find(name)?)
-    }
-
-    pub fn create_token_for(&self, user: &User) -> Result<Secret, Error> {
-        let token = Secret::token()?;
-        let id = token_id(token.expose());
-        self.store.change(|change| {
-            change.log([self
-                .by
-                .manages("token create", format!("{id} of {}", user.name))
-                .about(user.id)]);
-            change.add_token(&id, &token.digest(), user.id)
-        })?;
-        Ok(token)
-    }
-
-    pub fn tokens(&self, of: Option<&str>) -> Result<Vec<Token>, Error> {
-        let user = of.map(|name| self.find(name)).transpose()?;
-        Ok(self.store.tokens(user.map(|user| user.id))?)
-    }
-
-    /// Takes a token or its id.
-    pub fn revoke_token(&self, text: &str) -> Result<(), Error> {
-        let id = if is_token(text.as_bytes()) { token_id(text) } else { text.to_owned() };
-        self.store.change(|change| {
-            let user = change.remove_token(&id)?.ok_or(Error::NoToken)?;
-            change.log([self.by.manages("token revoke", &id).about(user)]);
-            Ok(())
-        })
-    }
 }
 
 impl Checked {
@@ -151,7 +125,7 @@ impl Checked {
     }
 
     fn describe(&self) -> String {
-        let UserChange { level, roles, password } = &self.fields;
+        let UserChange { level, roles, password, disabled } = &self.fields;
         let parts = [
             Some(self.name.clone()),
             level.as_ref().map(|level| format!("level {level}")),
@@ -162,6 +136,7 @@ impl Checked {
                 .as_ref()
                 .map(|(issuer, subject)| format!("subject {subject:?} at {issuer}")),
             password.as_ref().map(|_| "a new password".to_owned()),
+            disabled.map(|it| if it { "disabled" } else { "enabled" }.to_owned()),
         ];
         parts.into_iter().flatten().collect::<Vec<_>>().join("; ")
     }
@@ -187,11 +162,6 @@ impl Fields {
             }
         }
         let password = self.password.as_deref().map(password::hash).transpose()?;
-        Ok(UserChange { level: self.level, roles: self.roles, password })
+        Ok(UserChange { level: self.level, roles: self.roles, password, disabled: self.disabled })
     }
-}
-
-/// What names a token in lists. It tells nothing of the token.
-pub fn token_id(token: &str) -> String {
-    hex::encode(&digest(token.as_bytes())[..8])
 }

@@ -106,7 +106,7 @@ impl Facts for Directory {
 
     fn related(&self, user: UserId, relation: &str, person: UserId) -> bool {
         let relations = self.by_id.get(&user).and_then(|user| user.relations.get(&person));
-        relations.is_some_and(|relations| relations.contains(relation))
+        relations.is_some_and(|relations| labels::is_among(relation, relations))
     }
 
     fn consents(&self, person: UserId, purpose: &str) -> bool {

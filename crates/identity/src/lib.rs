@@ -11,15 +11,18 @@ mod secret;
 mod sessions;
 mod subjects;
 mod throttle;
+mod tokens;
 
 use std::time::Duration;
 
-pub use accounts::{Accounts, Checked, Fields, token_id};
+pub use accounts::{Accounts, Checked, Fields};
 pub use directory::Directory;
-pub use names::{escape, fold, unescape};
+pub use labels::fold;
+pub use names::{escape, unescape};
 pub use secret::{Secret, is_token};
 pub use sessions::{Credential, Identity, Pass, Sessions, SignedIn, network};
 pub use subjects::Vouched;
+pub use tokens::{TokenOptions, token_id};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -29,6 +32,14 @@ pub enum Error {
         "there is already a user {0:?}\n  help: letter case does not tell names apart; `ppce user set` changes a user"
     )]
     Taken(String),
+    #[error(
+        "a user who was removed had this name\n  help: choose another, or have the operator add it"
+    )]
+    NameOfRemoved,
+    #[error("{0:?} is disabled\n  help: `ppce user enable` lets her in again")]
+    Disabled(String),
+    #[error("this user has added her share of entries to the audit log for today")]
+    LogShareUsed,
     #[error("there is no user {0:?}\n  help: `ppce user list` shows who there is")]
     NoUser(String),
     #[error("there is no such token\n  help: `ppce token list` shows the ids")]

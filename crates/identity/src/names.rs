@@ -1,17 +1,9 @@
-//! The names of users: which are allowed, how they compare, and how one stands in a path.
-
-use unicode_normalization::UnicodeNormalization;
+//! The names of users: which are allowed, and how one stands in a path.
 
 use crate::Error;
 
 const MAX_NAME: usize = 255;
 const ESCAPES: [(&str, &str); 3] = [("%2F", "/"), ("%2E", "."), ("%25", "%")];
-
-/// A name as it is compared. Two names that an app might take for one cannot both exist.
-pub fn fold(name: &str) -> String {
-    // Some scripts need the two joiners, so they may be in a name, but do not tell it apart.
-    name.replace(['\u{200c}', '\u{200d}'], "").trim().to_lowercase().nfc().collect()
-}
 
 /// A name as one part of an address or a file's path. Nearly all names stay as they are.
 pub fn escape(name: &str) -> String {

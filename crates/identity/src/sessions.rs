@@ -4,20 +4,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use audit::{Actor, Entry, Event};
-use labels::{Policy, User, UserId};
+use labels::{Policy, Refusal, User, UserId};
 use parking_lot::Mutex;
-use store::{Account, Digest, Session, Store};
+use store::{Account, Author, Digest, Session, Store};
 use tokio::sync::Semaphore;
 
-use crate::names::fold;
 use crate::secret::digest;
 use crate::throttle::Throttle;
-use crate::{Accounts, Error, Fields, Secret, blocking, password};
+use crate::{Accounts, Error, Fields, Secret, blocking, fold, password};
 
 /// Sign-ins that may wait for their turn to be hashed.
 const MAX_WAITING: usize = 256;
-/// In seconds.
-const PASS_LIFE: i64 = 60;
 const PASSES_PER_USER: u32 = 200;
 
 /// What a request shows to prove who sent it.
@@ -90,11 +87,9 @@ impl Credential {
     /// Asks the store, and blocks.
     pub fn identify(&self, store: &Store) -> Result<Option<Identity>, store::Error> {
         Ok(match self {
-            Credential::Token(digest) => store.user_by_token(digest)?.map(|user| Identity {
-                user,
-                session: None,
-                expires: None,
-            }),
+            Credential::Token(digest) => store
+                .user_by_token(digest)?
+                .map(|(user, expires)| Identity { user, session: None, expires }),
             Credential::Access(token) => (store.user_by_access_token(&digest(token.as_bytes()))?)
                 .map(|(user, expires)| Identity { user, session: None, expires: Some(expires) }),
             Credential::Cookie { digest, host } => {
@@ -142,7 +137,7 @@ impl Sessions {
         .await
     }
 
-    /// Checks her password as a sign-in does, and sets another. That ends all her sessions.
+    /// Checks her password as a sign-in does, and sets another. That ends her sessions and tokens.
     pub async fn change_password(
         &self,
         user: &User,
@@ -184,11 +179,22 @@ impl Sessions {
             let right = password::verify(&password, stored);
             drop(turn);
             match account {
-                Some(account) if right => Ok(then(&store, account)),
+                Some(account) if right && !account.user.disabled => {
+                    match store.log().has_share(&Author::User(account.user.id)) {
+                        true => Ok(then(&store, account)),
+                        false => Ok(Err(Error::LogShareUsed)),
+                    }
+                }
                 // A name that nobody has is left out: it may be a password in the wrong field.
                 account => {
-                    let entry = Entry::new(Event::Refused, action).because(Error::Wrong);
-                    let _ = store.log().append(&[entry.by(account.as_ref().map(|it| &it.user))]);
+                    let why = if right {
+                        Refusal::Disabled.to_string()
+                    } else {
+                        Error::Wrong.to_string()
+                    };
+                    let entry = Entry::new(Event::Refused, action).because(why);
+                    let entry = entry.by(account.as_ref().map(|it| &it.user));
+                    let _ = store.log().append(&store.log().fold(vec![entry]));
                     Err(Error::Wrong)
                 }
             }
@@ -216,7 +222,8 @@ impl Sessions {
             self.links.lock().get(&digest(link.as_bytes())).cloned().ok_or(Error::Wrong)?;
         let (store, host) = (self.store.clone(), host.to_owned());
         blocking(move || {
-            open(&store, &store.account(&folded)?.ok_or(Error::Wrong)?, "link", &host, life)
+            let account = store.account(&folded)?.filter(|it| !it.user.disabled);
+            open(&store, &account.ok_or(Error::Wrong)?, "link", &host, life)
         })
         .await
     }
@@ -234,13 +241,15 @@ impl Sessions {
         .await
     }
 
-    /// The code that redeems `pass`.
-    pub async fn issue(&self, pass: Pass) -> Result<Secret, Error> {
+    /// The code that redeems `pass` within `life`.
+    pub async fn issue(&self, pass: Pass, life: Duration) -> Result<Secret, Error> {
         self.passes_by_user.lock().take(pass.user).map_err(Error::Throttled)?;
         let (store, code) = (self.store.clone(), Secret::new()?);
         let content = serde_json::to_string(&pass).map_err(store::Error::from)?;
         blocking(move || {
-            Ok(store.add_pass(&code.digest(), &content, store::now() + PASS_LIFE).map(|()| code)?)
+            Ok(store
+                .add_pass(&code.digest(), &content, store::now() + life.as_secs().cast_signed())
+                .map(|()| code)?)
         })
         .await
     }

@@ -4,8 +4,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use audit::{Entry, Event};
-use config::{Claims, Oidc, Rights};
-use labels::{Policy, User};
+use config::{Claims, Config, Oidc, Rights};
+use labels::{User, same_name};
 use serde::{Deserialize, Serialize};
 use store::{Change, Grant, Subject};
 
@@ -16,7 +16,7 @@ use crate::{Accounts, Checked, Error, Fields, SignedIn, fold};
 /// What a provider has said of somebody, and the settings to read that by.
 pub struct Vouched<'a> {
     pub settings: &'a Oidc,
-    pub policy: &'a Policy,
+    pub config: &'a Config,
     pub subject: &'a str,
     pub claims: &'a Claims,
     /// In seconds since 1970.
@@ -90,6 +90,9 @@ impl Accounts {
                 self.welcome(change, vouched)?;
             }
             let known = change.subject(&settings.issuer, subject)?.ok_or(Error::Wrong)?;
+            if known.user.disabled {
+                return Err(Error::Unwelcome("the user is disabled"));
+            }
             // An old token must not bring back what a newer one has taken.
             if vouched.issued >= known.as_of {
                 self.apply(change, vouched, &known, rights)?;
@@ -104,7 +107,8 @@ impl Accounts {
             "another user has the name; an operator can link the two with `ppce user set --subject`",
         );
         let named = settings.name(vouched.claims);
-        let id = match self.store.account(&fold(named.unwrap_or(subject)))? {
+        let name = named.unwrap_or(subject);
+        let id = match self.store.account(&fold(name))? {
             Some(account) if settings.link_by_name && named.is_some() => {
                 let what =
                     format!("{}; subject {subject:?} at {}", account.user.name, settings.issuer);
@@ -112,15 +116,23 @@ impl Accounts {
                 account.user.id
             }
             Some(_) => return Err(taken),
+            // Whoever can choose her name at the provider would get what the rule grants.
+            None if !settings.link_by_name
+                && vouched.config.user_rules().any(|(_, it)| same_name(it, name)) =>
+            {
+                return Err(Error::Unwelcome(
+                    "a rule names this user; an operator can add her with `ppce user add --subject`",
+                ));
+            }
             None => {
-                let checked =
-                    Checked::new(named.unwrap_or(subject), Fields::default(), vouched.policy);
-                self.add_within(
-                    change,
-                    &checked.map_err(|_| {
-                        Error::Unwelcome("the claim in `name_claim` cannot be a name")
-                    })?,
-                )?
+                let checked = Checked::new(name, Fields::default(), &vouched.config.policy)
+                    .map_err(|_| Error::Unwelcome("the claim in `name_claim` cannot be a name"))?;
+                self.add_within(change, &checked).map_err(|error| match error {
+Error::NameOfRemoved => Error::Unwelcome(
+"a user who was removed had the name; an operator can add her with `ppce user add --subject`",
+),
+other => other,
+})?
             }
         };
         if change.link(&settings.issuer, subject, id)? { Ok(()) } else { Err(taken) }
@@ -133,7 +145,7 @@ impl Accounts {
         known: &Subject,
         mut rights: Rights,
     ) -> Result<(), Error> {
-        let (user, policy) = (&known.user, vouched.policy);
+        let (user, policy) = (&known.user, &vouched.config.policy);
         let before: Managed = serde_json::from_str(&known.managed).map_err(store::Error::from)?;
         let now = Managed {
             level: rights.level.is_some(),

@@ -1,137 +1,101 @@
-//! CSV, with commas, semicolons, tabs or bars, and anything above its header.
+//! CSV, with commas, semicolons, tabs or bars.
+
+use std::collections::VecDeque;
+use std::io::{self, BufRead, Cursor, Read};
 
 use csv::{ReaderBuilder, StringRecord};
 
 use crate::Error;
-use crate::row::{Cell, Columns, Row, Visit, plain};
+use crate::row::{Cell, Columns, Visit};
+use crate::table::{Header, MAX_TITLE};
 
 const DELIMITERS: [u8; 4] = *b",;\t|";
-/// The header is among the first so many lines.
-const MAX_TITLE: usize = 100;
+/// In bytes. After a quotation mark that is never closed, the rest of the file is one row.
+const MAX_ROW: usize = 32 << 20;
+/// In bytes. A longer line is no header.
+const MAX_HEADER: u64 = 1 << 20;
+const UNCLOSED: &str = "a quotation mark opens a cell, and none closes it";
 
-struct Header {
-    line: u64,
-    /// Where the line after it starts.
-    end: usize,
-    delimiter: u8,
-    /// In small letters.
-    names: Vec<String>,
+/// Keeps what the CSV reader has taken and has not yet returned as a row.
+struct Raw<R> {
+    text: R,
+    kept: VecDeque<u8>,
+    is_at_end: bool,
 }
 
-pub(crate) fn each(text: &str, columns: &Columns<'_>, visit: Visit<'_>) -> Result<(), Error> {
-    let header = find_header(text, columns)?;
-    Row::new(
-        header.line,
-        header
-            .names
-            .iter()
-            .filter(|it| !it.is_empty())
-            .map(|it| (it.clone(), Cell::Text(String::new())))
-            .collect(),
-        None,
-    )?;
-    let body = text[header.end..].trim_end_matches('\u{1a}');
-    let (mut reader, mut record) = (reader(body, header.delimiter), StringRecord::new());
+pub(crate) fn each(
+    mut text: impl BufRead,
+    columns: &Columns<'_>,
+    visit: Visit<'_>,
+) -> Result<(), Error> {
+    let mut first: Vec<Vec<u8>> = Vec::new();
+    while (first.len() as u64) < MAX_TITLE && first.last().is_none_or(|it| it.ends_with(b"\n")) {
+        let mut line = Vec::new();
+        (&mut text).take(MAX_HEADER).read_until(b'\n', &mut line)?;
+        first.push(line);
+    }
+    let candidates = first.iter().zip(1..).flat_map(|(own, line)| {
+        DELIMITERS.into_iter().filter_map(move |delimiter| {
+            let record = reader(&own[..], delimiter).into_records().next()?.ok()?;
+            Some(Header::new(line, Some(delimiter), &cells(&record)))
+        })
+    });
+    let header = Header::best(candidates, columns).ok_or_else(|| Header::missing(columns))?;
+    header.check()?;
+
+    let text = Cursor::new(first[header.line as usize..].concat()).chain(text);
+    let raw = Raw { text, kept: VecDeque::new(), is_at_end: false };
+    let (mut reader, mut record) =
+        (reader(raw, header.delimiter.unwrap_or(b',')), StringRecord::new());
     let (mut line, mut start) = (header.line + 1, 0);
-    while reader.read_record(&mut record).map_err(|error| Error::at(line, error))? {
-        let end = reader.position().byte() as usize;
-        let (raw, own) = (&body[start..end], body[start..end].trim_start_matches('\n'));
-        let at = line + (raw.len() - own.len()) as u64;
-        (line, start) = (line + raw.matches('\n').count() as u64, end);
-        // The reader would take all that follows such a quote for one cell.
-        if own.matches('"').count() % 2 == 1
-            && (record.iter().any(|cell| cell.contains('\n'))
-                || end == body.len() && !is_inside(&record))
-        {
-            return Err(Error::at(at, "a quotation mark opens a cell, and none closes it"));
+    while reader.read_record(&mut record).map_err(|error| fault(line, error))? {
+        let end = reader.position().byte();
+        let Raw { kept, is_at_end, .. } = reader.get_mut();
+        let at = line + kept.iter().take_while(|byte| **byte == b'\n').count() as u64;
+        let mut is_quoted = false;
+        for byte in kept.drain(..(end - std::mem::replace(&mut start, end)) as usize) {
+            line += u64::from(byte == b'\n');
+            is_quoted ^= byte == b'"';
         }
-        // Files that were joined repeat their header.
-        if record.iter().any(|cell| !cell.trim().is_empty()) && names(&record) != header.names {
-            visit(header.row(at, &record, columns)?)?;
+        let has = |c: char| record.iter().any(|cell| cell.contains(c));
+        // A lone quotation mark can also be plain text in a cell, as in 5'11".
+        if is_quoted && (has('\n') || *is_at_end && !has('"')) {
+            return Err(Error::at(at, UNCLOSED));
         }
+        header.visit(at, cells(&record), columns, visit)?;
     }
     Ok(())
 }
 
-impl Header {
-    fn row(&self, line: u64, record: &StringRecord, columns: &Columns<'_>) -> Result<Row, Error> {
-        let wanted =
-            self.names.iter().rposition(|name| !name.is_empty()).map_or(0, |last| last + 1);
-        let named = |index: usize| self.names.get(index).filter(|name| !name.is_empty());
-        let stray = record
-            .iter()
-            .enumerate()
-            .any(|(index, cell)| named(index).is_none() && !cell.trim().is_empty());
-        if stray || record.len() < wanted && (record.len() == 1 || !columns.may_be_short) {
-            let (cells, between) = (record.len(), char::from(self.delimiter));
-            return Err(Error::at(
-                line,
-                format!(
-                    "its {cells} cells do not fit the header on line {}, which names {}\n  help: give each column a name and \
-                 each row a cell for it, and put a cell that holds {between:?} in quotation marks",
-                    self.line,
-                    self.names.iter().filter(|name| !name.is_empty()).count(),
-                ),
-            ));
+impl<R: Read> Read for Raw<R> {
+    fn read(&mut self, to: &mut [u8]) -> io::Result<usize> {
+        if self.kept.len() > MAX_ROW {
+            return Err(io::ErrorKind::FileTooLarge.into());
         }
-        let cell = |(index, name): (usize, &String)| {
-            (name.clone(), Cell::Text(unquote(record.get(index).unwrap_or_default()).to_owned()))
-        };
-        let cells = self.names.iter().enumerate().filter(|(_, name)| !name.is_empty()).map(cell);
-        Ok(Row { line, cells: cells.collect(), delimiter: Some(self.delimiter) })
+        let count = self.text.read(to)?;
+        self.kept.extend(&to[..count]);
+        self.is_at_end = count == 0;
+        Ok(count)
     }
 }
 
-/// The line, and the delimiter, that give the most known columns.
-fn find_header(text: &str, columns: &Columns<'_>) -> Result<Header, Error> {
-    let (mut best, mut end): (Option<(usize, Header)>, usize) = (None, 0);
-    for (own, line) in text.split_inclusive('\n').take(MAX_TITLE).zip(1..) {
-        end += own.len();
-        for delimiter in DELIMITERS {
-            let Some(Ok(record)) = reader(own, delimiter).into_records().next() else { continue };
-            let names = names(&record);
-            let count = |wanted: &[&str]| {
-                names.iter().filter(|name| wanted.contains(&&*plain(name))).count()
-            };
-            let known = count(columns.known);
-            if count(columns.needed) > 0 && best.as_ref().is_none_or(|(most, _)| known > *most) {
-                best = Some((known, Header { line, end, delimiter, names }));
-            }
+fn fault(line: u64, error: csv::Error) -> Error {
+    let cause = error.to_string();
+    match error.into_kind() {
+        csv::ErrorKind::Io(error) if error.kind() == io::ErrorKind::FileTooLarge => {
+            Error::at(line, format!("it is longer than 32 MiB, or {UNCLOSED}"))
         }
+        csv::ErrorKind::Io(error) => error.into(),
+        _ => Error::at(line, cause),
     }
-    best.map(|(_, header)| header).ok_or_else(|| {
-        let (needed, known) = (columns.needed.join(" or "), columns.known.join(", "));
-        Error::at(
-            1,
-            format!(
-                "no line is a header with the column {needed}\n  help: the columns are {known}"
-            ),
-        )
-    })
 }
 
-fn reader(text: &str, delimiter: u8) -> csv::Reader<&[u8]> {
-    ReaderBuilder::new()
-        .delimiter(delimiter)
-        .has_headers(false)
-        .flexible(true)
-        .from_reader(text.as_bytes())
+fn reader<R: Read>(text: R, delimiter: u8) -> csv::Reader<R> {
+    ReaderBuilder::new().delimiter(delimiter).has_headers(false).flexible(true).from_reader(text)
 }
 
-fn names(record: &StringRecord) -> Vec<String> {
-    record
-        .iter()
-        .map(|cell| {
-            unquote(cell)
-                .trim_matches(|c: char| c.is_whitespace() || c == '\u{feff}')
-                .to_lowercase()
-        })
-        .collect()
-}
-
-/// Whether a lone quotation mark is plain text in a cell, as in 5'11".
-fn is_inside(record: &StringRecord) -> bool {
-    record.iter().any(|cell| cell.contains('"'))
+fn cells(record: &StringRecord) -> Vec<Cell> {
+    record.iter().map(|cell| Cell::Text(unquote(cell).to_owned())).collect()
 }
 
 /// The reader leaves the quotation marks on a cell that has a space before them.

@@ -12,8 +12,8 @@ const MAX_DIGITS: usize = 15;
 
 /// The cell as a JSON number, if it is one. An error gives its two readings.
 ///
-/// A file with commas between its cells has points before its decimals, so only "1,234" is in doubt
-/// there. In any other, "1.234" is too. A zero or a plus in front, as in 007, makes it text.
+/// A file with commas between its cells has points before its decimals, so "1,234" is in doubt there,
+/// and so is "8,10", which may be a list. In any other, "1,234" and "1.234" are. A zero or a plus in front, as in 007, makes it text.
 pub(crate) fn read(
     cell: &str,
     mark: Option<Mark>,
@@ -28,8 +28,14 @@ pub(crate) fn read(
         {
             Err([point, comma])
         }
+        (None, Some(comma)) if delimiter == b',' => Err([comma, "text".to_owned()]),
         (point, comma) => Ok(point.or(comma)),
     }
+}
+
+/// Whether a cell is whole numbers with commas between them.
+pub(crate) fn could_be_list(cell: &str) -> bool {
+    cell.contains(',') && cell.split(',').all(|item| item.trim().parse::<i64>().is_ok())
 }
 
 fn with(cell: &str, mark: Mark) -> Option<String> {

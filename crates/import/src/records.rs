@@ -7,14 +7,15 @@ use labels::{Label, Policy, UserId, World};
 use serde_json::json;
 use store::{Conflict, Expect, Folder, Key, NewRecord, Store};
 
-use crate::row::{self, Cell, Columns, Row};
-use crate::{Address, Error, Imported, Mark, Progress, number};
+use crate::row::{Cell, Columns, Row};
+use crate::{Address, Error, Imported, Mark, Progress, Source, number};
 
 const COLUMNS: Columns<'_> = Columns {
     known: &["collection", "person", "key", "address", "content_type", "body", "body_base64"],
     needed: &["key", "address"],
     may_be_short: false,
 };
+const GIVE_MARK: &str = "help: give --decimal-mark point, or --decimal-mark comma";
 const JSON: &str = "application/json";
 
 #[derive(Default)]
@@ -26,20 +27,30 @@ pub struct RecordOptions {
     pub decimal_mark: Option<Mark>,
 }
 
-/// For each column of a CSV file, whether it has a number, and the first line with text.
+/// What each column of a table has held.
 #[derive(Default)]
-struct Kinds(BTreeMap<String, (bool, Option<u64>)>);
+struct Kinds(BTreeMap<String, Kind>);
+
+#[derive(Default)]
+struct Kind {
+    has_number: bool,
+    first_text: Option<u64>,
+    /// The first line with a list of numbers, and the first with a number that could be one.
+    first_list: Option<u64>,
+    first_doubtful: Option<u64>,
+}
 
 impl Kinds {
-    fn note(&mut self, column: &str, line: u64, is_number: bool) {
-        let (has_number, first_text) = self.0.entry(column.to_owned()).or_default();
-        *has_number |= is_number;
-        *first_text = first_text.or((!is_number).then_some(line));
+    fn note(&mut self, column: &str, line: u64, is_number: bool) -> &mut Kind {
+        let kind = self.0.entry(column.to_owned()).or_default();
+        kind.has_number |= is_number;
+        kind.first_text = kind.first_text.or((!is_number).then_some(line));
+        kind
     }
 
     fn warnings(self) -> Vec<String> {
-        let mixed = self.0.into_iter().filter_map(|(column, (has_number, line))| {
-            Some((column, line.filter(|_| has_number)?))
+        let mixed = self.0.into_iter().filter_map(|(column, kind)| {
+            Some((column, kind.first_text.filter(|_| kind.has_number)?))
         });
         mixed.map(|(column, line)| format!("the column {column:?} has numbers, but text on line {line}, which an aggregate passes over")).collect()
     }
@@ -51,21 +62,28 @@ pub fn records(
     store: &Store,
     policy: &Policy,
     by: &Actor,
-    file: &[u8],
+    source: &Source,
     options: &RecordOptions,
     progress: Progress<'_>,
 ) -> Result<Imported, Error> {
     store.change(|change| {
         let people = Directory::load(store)?;
         let world = World { policy, facts: &people };
-        let (mut lines, mut labels) = (HashMap::new(), HashMap::<String, Label>::new());
-        let mut kinds = Kinds::default();
+        let (mut count, mut labels) = (0, HashMap::<String, Label>::new());
+        let (mut kinds, began) = (Kinds::default(), store::now_ms());
         let expect = if options.replace { Expect::Anything } else { Expect::Nothing };
-        row::each(file, &COLUMNS, progress, &mut |mut row| {
+        let encoding = source.each(&COLUMNS, progress, &mut |mut row| {
             let (folder, key) = address(&mut row, policy, &people, options)?;
-            if let Some(earlier) = lines.insert((folder.clone(), key.clone()), row.line) {
-                return Err(row.fault(format!("line {earlier} has the same address")));
+            // To remember each address would take memory, so the file is searched again if a record is new.
+            let modified = change.meta(&folder, &key)?.map(|it| it.modified);
+            if modified.is_some_and(|it| (began..=store::now_ms()).contains(&it)) {
+                let is_same = |other: &mut Row| {
+                    address(other, policy, &people, options)
+                        .is_ok_and(|it| (&it.0, &it.1) == (&folder, &key))
+                };
+                refuse_repeat(source, row.line, is_same)?;
             }
+            count += 1;
             let (bytes, content_type) = body(&mut row, options, &mut kinds)?;
             let mut draft = store.draft();
             draft.append(&bytes)?;
@@ -94,8 +112,20 @@ pub fn records(
                     .tagged(&label, |id| people.name_of(id)),
             );
         }
-        Ok(Imported { count: lines.len(), warnings: kinds.warnings() })
+        Ok(Imported { count, warnings: kinds.warnings(), encoding })
     })
+}
+
+fn refuse_repeat(
+    source: &Source,
+    line: u64,
+    is_same: impl Fn(&mut Row) -> bool,
+) -> Result<(), Error> {
+    let mut visit = |mut row: Row| match row.line < line && is_same(&mut row) {
+        true => Err(Error::at(line, format!("line {} has the same address", row.line))),
+        false => Ok(()),
+    };
+    source.each(&COLUMNS, &mut |_, _| (), &mut visit).map(drop)
 }
 
 fn address(
@@ -104,6 +134,13 @@ fn address(
     people: &Directory,
     options: &RecordOptions,
 ) -> Result<(Folder, Key), Error> {
+    // A record may well be called "total", so only keys such as "Total" are taken for sums.
+    let is_titled = |(name, cell): &(String, Cell)| {
+        name == "key" && !cell.as_str().starts_with(char::is_lowercase)
+    };
+    if row.cells.iter().any(is_titled) {
+        row.refuse_summary(&["key"], "store such a record with `ppce data put`")?;
+    }
     // Beside a key, a column "address" is where somebody lives.
     let address = match row.text("key")? {
         None => {
@@ -150,16 +187,13 @@ fn body(
     }
     let encoded = row.text("body_base64")?;
     let given = row.take("body").filter(|cell| !matches!(cell, Cell::Text(text) if text.is_empty() && (encoded.is_some() || !row.cells.is_empty())));
-    let has_more = row
-        .cells
-        .iter()
-        .any(|(_, cell)| !matches!(cell, Cell::Text(text) if text.trim().is_empty()));
+    let has_more = !row.cells.iter().all(|(_, cell)| cell.is_blank());
     if usize::from(has_more) + usize::from(given.is_some()) + usize::from(encoded.is_some()) > 1 {
         return Err(row.fault("it has a body and other columns too, and only one of them can be the record\n  help: rename or remove one"));
     }
     let as_json = |text: String| (text.into(), content_type.clone().or(Some(JSON.to_owned())));
     Ok(match (given, encoded) {
-        (Some(Cell::Text(text)), _) => (text.into(), content_type),
+        (Some(Cell::Text(text) | Cell::Number(text)), _) => (text.into(), content_type),
         (Some(Cell::Json(json)), _) => serde_json::from_str::<String>(&json)
             .map_or_else(|_| as_json(json), |text| (text.into(), content_type.clone())),
         (None, Some(encoded)) => (
@@ -178,12 +212,30 @@ fn object(row: &Row, options: &RecordOptions, kinds: &mut Kinds) -> Result<Strin
     for (name, cell) in &row.cells {
         let value = match cell {
             Cell::Json(json) => json.clone(),
+            Cell::Number(number) => {
+                kinds.note(name, row.line, true);
+                number.clone()
+            }
             Cell::Text(text) if text.trim().is_empty() => continue,
             Cell::Text(text) => {
-                let number = number::read(text.trim(), options.decimal_mark, row.delimiter.unwrap_or(b',')).map_err(|[one, other]| {
-                    row.fault(format!("{text:?} under {name:?} could be {one} or {other}\n  help: give --decimal-mark point, or --decimal-mark comma"))
-                })?;
-                kinds.note(name, row.line, number.is_some());
+                let number =
+                    number::read(text.trim(), options.decimal_mark, row.delimiter.unwrap_or(b','))
+                        .map_err(|[one, other]| {
+                            row.fault(format!(
+                                "{text:?} under {name:?} could be {one} or {other}\n  {GIVE_MARK}"
+                            ))
+                        })?;
+                let kind = kinds.note(name, row.line, number.is_some());
+                if options.decimal_mark.is_none() && number::could_be_list(text) {
+                    if number.is_some() { &mut kind.first_doubtful } else { &mut kind.first_list }
+                        .get_or_insert(row.line);
+                }
+                if let Some((list, doubtful)) = kind.first_list.zip(kind.first_doubtful) {
+                    let cause = format!(
+                        "the cell under {name:?} could be a number, or a list as on line {list}\n  {GIVE_MARK}"
+                    );
+                    return Err(Error::at(doubtful, cause));
+                }
                 number.unwrap_or_else(|| json!(text.trim()).to_string())
             }
         };

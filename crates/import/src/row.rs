@@ -1,6 +1,6 @@
 //! One row of a file, whichever its format.
 
-use crate::{Error, Progress, delimited, json, text};
+use crate::{Error, table};
 
 /// What the rows of a file are meant to hold.
 pub(crate) struct Columns<'a> {
@@ -15,34 +15,34 @@ pub(crate) struct Row {
     pub line: u64,
     /// By the names of their columns, in order.
     pub cells: Vec<(String, Cell)>,
-    /// What stands between cells. None in JSON.
+    /// What stands between cells. None in JSON and in a worksheet.
     pub delimiter: Option<u8>,
 }
 
 pub(crate) enum Cell {
     Text(String),
+    /// From a worksheet, in decimal.
+    Number(String),
     /// As it was written.
     Json(String),
 }
 
 pub(crate) type Visit<'a> = &'a mut dyn FnMut(Row) -> Result<(), Error>;
 
-pub(crate) fn each(
-    bytes: &[u8],
-    columns: &Columns<'_>,
-    progress: Progress<'_>,
-    visit: Visit<'_>,
-) -> Result<(), Error> {
-    let text = text::decode(bytes)?;
-    let lines = text::line_at(&text, text.len());
-    let mut visit = |row: Row| {
-        progress(row.line, lines);
-        visit(row)
-    };
-    if text.trim_start().trim_start_matches('[').trim_start().starts_with('{') {
-        json::each(&text, &mut visit)
-    } else {
-        delimited::each(&text, columns, &mut visit)
+impl Default for Cell {
+    fn default() -> Cell {
+        Cell::Text(String::new())
+    }
+}
+
+impl Cell {
+    pub fn as_str(&self) -> &str {
+        let (Cell::Text(text) | Cell::Number(text) | Cell::Json(text)) = self;
+        text
+    }
+
+    pub fn is_blank(&self) -> bool {
+        self.as_str().trim().is_empty()
     }
 }
 
@@ -72,7 +72,7 @@ impl Row {
     pub fn exact(&mut self, column: &str) -> Result<Option<String>, Error> {
         match self.take(column) {
             None => Ok(None),
-            Some(Cell::Text(text)) => Ok(Some(text)),
+            Some(Cell::Text(text) | Cell::Number(text)) => Ok(Some(text)),
             Some(Cell::Json(json)) if json.starts_with(|c: char| c.is_ascii_digit()) => {
                 Ok(Some(json))
             }
@@ -101,7 +101,7 @@ impl Row {
             Cell::Json(json) => {
                 serde_json::from_str::<Option<String>>(&json).map_err(wrong)?.unwrap_or_default()
             }
-            Cell::Text(text) => text,
+            Cell::Text(text) | Cell::Number(text) => text,
         };
         Ok(Some(
             text.split(separators)
@@ -110,6 +110,20 @@ impl Row {
                 .map(str::to_owned)
                 .collect(),
         ))
+    }
+
+    /// Refuses a row of a table whose cell in one of these columns is a sum under that table.
+    pub fn refuse_summary(&self, columns: &[&str], help: &str) -> Result<(), Error> {
+        let is_summary = |(name, cell): &&(String, Cell)| {
+            matches!(cell, Cell::Text(text) if table::is_summary(text))
+                && columns.contains(&&*plain(name))
+        };
+        self.cells.iter().find(is_summary).map_or(Ok(()), |(_, cell)| {
+            Err(self.fault(format!(
+                "{:?} looks like a total under the table\n  help: delete the line, or {help}",
+                cell.as_str()
+            )))
+        })
     }
 
     pub fn fault(&self, cause: impl ToString) -> Error {

@@ -20,6 +20,7 @@ pub const LOG_COLUMNS: &[&str] = &[
     "target",
     "reason",
     "emergency",
+    "count",
 ];
 
 pub struct Sheet<W: Write> {

@@ -4,8 +4,8 @@ use identity::{Accounts, Checked, Directory, Fields};
 use labels::{Policy, UserId};
 use store::Change;
 
-use crate::row::{self, Columns, Row, plain};
-use crate::{Error, Imported, Progress};
+use crate::row::{Columns, Row, plain};
+use crate::{Error, Imported, Progress, Source};
 
 const NAMES: [&str; 4] = ["name", "username", "user_name", "user"];
 const OTHERS: [&str; 5] = ["level", "roles", "role", "password", "consents"];
@@ -28,7 +28,7 @@ struct NewUser {
 pub fn users(
     accounts: &Accounts,
     policy: &Policy,
-    file: &[u8],
+    source: &Source,
     replace: bool,
     progress: Progress<'_>,
 ) -> Result<Imported, Error> {
@@ -38,8 +38,7 @@ pub fn users(
         NAMES.into_iter().chain(OTHERS).chain(relations.iter().map(|it| &*it.0)).collect();
     let (mut users, mut lines, mut ignored) = (Vec::new(), HashMap::new(), BTreeSet::new());
     // Passwords are hashed before the change begins, as that takes long.
-    row::each(
-        file,
+    let encoding = source.each(
         &Columns { known: &known, needed: &NAMES, may_be_short: true },
         progress,
         &mut |mut row| {
@@ -62,10 +61,11 @@ pub fn users(
     )?;
     accounts.store.change(|change| save(change, accounts, policy, &users, replace))?;
     let warnings = ignored.into_iter().map(|column| format!("the column {column:?} was not used"));
-    Ok(Imported { count: users.len(), warnings: warnings.collect() })
+    Ok(Imported { count: users.len(), warnings: warnings.collect(), encoding })
 }
 
 fn read(row: &mut Row, policy: &Policy, relations: &[(String, &str)]) -> Result<NewUser, Error> {
+    row.refuse_summary(&NAMES, "add a user of that name with `ppce user add`")?;
     let mut names = Vec::new();
     for column in NAMES {
         names.extend(row.text(column)?);
@@ -91,6 +91,7 @@ fn read(row: &mut Row, policy: &Policy, relations: &[(String, &str)]) -> Result<
     };
     let fields = Fields {
         subject: None,
+        disabled: None,
         level: level.map(|level| as_declared(level, &mut levels())),
         roles: roles.map(|roles| roles.into_iter().collect()),
         password: row.exact("password")?.filter(|password| !password.trim().is_empty()),

@@ -4,12 +4,14 @@ use std::fs::File;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
+use std::time::Duration;
+
 use files::protocol::{Answer, Ask, Replaces, Reply, Stat};
 use labels::Refusal;
-use monitor::{Edit, Fault, Guard, Place, Shelf};
+use monitor::{Edit, Fault, Guard, Locks, Place, Shelf};
 use rustix::io::Errno;
 use sandbox::channel::Channel;
-use store::{Body, Conflict, Expect, Found, Key, Meta, Record, Version};
+use store::{Body, Conflict, Expect, Found, Key, Meta, Record, Reservation, Version};
 
 use crate::address::{self, Target};
 use crate::bodies::copy_of;
@@ -17,14 +19,26 @@ use crate::bodies::copy_of;
 /// So many of the longest names fit in one message.
 const PAGE: usize = 200;
 
+/// For a look at the sandbox's descriptors.
+const SEARCH_TIMEOUT: Duration = Duration::from_secs(1);
+
 /// An error number.
 struct Failed(Errno);
 
-pub(crate) async fn serve(guard: Arc<Guard>, channel: OwnedFd) {
+/// What one file server holds. All of it is given back when its channel closes.
+struct Session {
+    locks: Locks,
+    space: Option<Reservation>,
+    /// The sandbox's first process.
+    sandbox: Option<u32>,
+}
+
+pub(crate) async fn serve(guard: Arc<Guard>, channel: OwnedFd, sandbox: Option<u32>) {
     let Ok(channel) = Channel::new(channel) else { return };
+    let mut session = Session { locks: Locks::new(guard.clone()), space: None, sandbox };
     while let Ok(Some((ask, mut files))) = channel.receive().await {
         let (answer, file): (Answer, _) =
-            match answer(&guard, ask, files.pop().map(File::from)).await {
+            match answer(&guard, &mut session, ask, files.pop().map(File::from)).await {
                 Ok((reply, file)) => (Ok(reply), file),
                 Err(Failed(errno)) => (Err(errno.raw_os_error()), None),
             };
@@ -36,6 +50,7 @@ pub(crate) async fn serve(guard: Arc<Guard>, channel: OwnedFd) {
 
 async fn answer(
     guard: &Arc<Guard>,
+    session: &mut Session,
     ask: Ask,
     file: Option<File>,
 ) -> Result<(Reply, Option<File>), Failed> {
@@ -55,16 +70,37 @@ async fn answer(
                 Body::File(file) => (Reply::Contents(stat(&meta, shelf), None), Some(file)),
             });
         }
-        Ask::MayWrite { path, means_to } => match resolve(guard, &path)?.0 {
-            Target::Key(place, key) => {
-                guard.may_write(&place, Some(&key), means_to).await.map(|()| Reply::Done)?
+        Ask::MayWrite { path, means_to } => match resolve(guard, &path)? {
+            (Target::Key(place, key), shelf) => {
+                guard.may_write(&place, Some(&key), means_to).await?;
+                if shelf.reads { Reply::Done } else { Reply::Unseen }
             }
-            Target::Folder(place) if !means_to => {
+            (Target::Folder(place), _) if !means_to => {
                 guard.may_write(&place, None, false).await.map(|()| Reply::Done)?
             }
             _ => return Err(Failed(Errno::ACCESS)),
         },
         Ask::Scratch => return Ok((Reply::Done, Some(guard.scratch_file().await?))),
+        Ask::Reserve(bytes) => {
+            let space = match &mut session.space {
+                Some(space) => space,
+                none => none.insert(guard.reservation()?),
+            };
+            space.resize(bytes).map(|()| Reply::Done).map_err(Fault::from)?
+        }
+        Ask::Lock { path, lock } => {
+            let (place, key, _) = record_at(guard, &path)?;
+            let granted = session.locks.set(&place, key, lock).await?;
+            Reply::IsLocked(granted.ok_or(Failed(Errno::AGAIN))?)
+        }
+        Ask::TestLock { path, lock } => {
+            let (place, key, _) = record_at(guard, &path)?;
+            Reply::Conflict(session.locks.test(&place, key, lock).await?)
+        }
+        Ask::Unlock { node, which } => Reply::IsLocked(session.locks.release(node, which)),
+        Ask::IsOpen { path, for_writing } => {
+            Reply::IsOpen(is_open(session.sandbox, path, for_writing).await)
+        }
         Ask::Save { path, replaces } => {
             save(guard, &path, replaces, file.ok_or(Failed(Errno::MFILE))?).await?
         }
@@ -77,6 +113,16 @@ async fn answer(
         }
     };
     Ok((reply, None))
+}
+
+/// A process that is executing a program can keep the search waiting for this very answer. The file
+/// then counts as open.
+async fn is_open(sandbox: Option<u32>, path: String, for_writing: bool) -> bool {
+    let search = tokio::task::spawn_blocking(move || {
+        let path = std::path::Path::new(sandbox::DATA).join(path);
+        sandbox.is_some_and(|first| sandbox::has_open(first, &path, for_writing))
+    });
+    !matches!(tokio::time::timeout(SEARCH_TIMEOUT, search).await, Ok(Ok(false)))
 }
 
 async fn look(guard: &Guard, path: &str) -> Result<Reply, Failed> {
@@ -130,10 +176,11 @@ async fn save(
     let expect = match replaces {
         Replaces::Anything => Expect::Anything,
         Replaces::Nothing => Expect::Nothing,
-        Replaces::Only(version) => Expect::OneOf(vec![Version(version)]),
+        Replaces::Only(it) => Expect::Unchanged(Version(it.hash), it.lineage),
+        Replaces::Prefix(it) => Expect::PrefixOfNew(Version(it.hash), it.lineage),
     };
     let edit =
-        Edit::Put { content: copy_of(file, guard.draft()).await?, content_type: None, expect };
+        Edit::Put { content: copy_of(file, guard.draft()?).await?, content_type: None, expect };
     let meta = guard.edit(&place, key, edit).await?.ok_or(Failed(Errno::IO))?;
     Ok(Reply::Found(stat(&meta, shelf)))
 }
@@ -160,7 +207,7 @@ fn stat(meta: &Meta, shelf: Shelf) -> Stat {
         writable: shelf.writes,
         size: meta.size,
         modified,
-        version: meta.version.0,
+        version: files::protocol::Version { hash: meta.version.0, lineage: meta.lineage },
     }
 }
 
@@ -178,6 +225,7 @@ impl From<Fault> for Failed {
             Fault::Conflict(Conflict::TooLong) => Errno::NAMETOOLONG,
             Fault::TooLarge => Errno::FBIG,
             Fault::DiskFull(_) => Errno::NOSPC,
+            Fault::OverQuota => Errno::DQUOT,
             Fault::NoSuchApp | Fault::Loop(_) | Fault::Unreachable(_) | Fault::Unavailable(_) => {
                 Errno::IO
             }

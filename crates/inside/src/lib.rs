@@ -26,27 +26,31 @@ use warden::Warden;
 /// Serves a connection until it or its instance ends.
 pub fn answer(guard: Arc<Guard>, knock: Knock) {
     match knock {
-        Knock::Api(stream) => spawn(&guard, true, api::serve(Warden::Here(guard.clone()), stream)),
-        Knock::Service(name, stream) => {
-            spawn(&guard, true, service::relay(Warden::Here(guard.clone()), name, stream))
-        }
+        Knock::Api(stream) => spawn(guard, move |guard| async move {
+            if let Some(_place) = guard.connections.add().await {
+                api::serve(Warden::Here(guard), stream).await;
+            }
+        }),
+        Knock::Service(name, stream) => spawn(guard, move |guard| async move {
+            if let Some(_place) = guard.connections.add().await {
+                service::relay(Warden::Here(guard.clone()), name, stream, &guard.connections).await;
+            }
+        }),
         // An instance has one file server and one aide at a time.
-        Knock::Files(channel) => spawn(&guard, false, files::serve(guard.clone(), channel)),
-        Knock::Aide(channel) => spawn(&guard, false, aide::serve(guard.clone(), channel)),
+        Knock::Files(channel, sandbox) => {
+            spawn(guard, move |guard| files::serve(guard, channel, sandbox))
+        }
+        Knock::Aide(channel) => spawn(guard, |guard| aide::serve(guard, channel)),
     }
 }
 
-fn spawn(guard: &Arc<Guard>, counts: bool, work: impl Future + Send + 'static) {
-    let (guard, place) = (guard.clone(), guard.count_connection().filter(|_| counts));
-    if counts && place.is_none() {
-        return;
-    }
+fn spawn<F: Future + Send + 'static>(guard: Arc<Guard>, work: impl FnOnce(Arc<Guard>) -> F) {
+    let work = work(guard.clone());
     tokio::spawn(async move {
         tokio::select! {
-            biased;
-            () = guard.gone() => {}
-            _ = work => {}
+        biased;
+        () = guard.gone() => {}
+        _ = work => {}
         }
-        drop(place);
     });
 }

@@ -75,6 +75,7 @@ fn status(fault: &Fault) -> StatusCode {
         Fault::Conflict(_) => StatusCode::CONFLICT,
         Fault::Invalid(_) => StatusCode::BAD_REQUEST,
         Fault::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
+        Fault::OverQuota => StatusCode::INSUFFICIENT_STORAGE,
         Fault::Loop(_) => StatusCode::LOOP_DETECTED,
         Fault::Unreachable(_) => StatusCode::BAD_GATEWAY,
         Fault::DiskFull(_) | Fault::Unavailable(_) => StatusCode::SERVICE_UNAVAILABLE,

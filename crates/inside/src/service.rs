@@ -1,23 +1,32 @@
 //! Carries one connection between an instance and a service.
 
 use std::io;
+use std::pin::pin;
+use std::task::Poll;
 use std::time::Duration;
 
-use monitor::{Line, Stream, log};
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, split};
+use monitor::{Connections, Line, Stream, log};
+use runtime::relay::copy_with;
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, split};
 use tokio::net::TcpStream;
 
 use crate::warden::Warden;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
-const BUFFER: usize = 32 << 10;
 
 /// A refusal closes the connection. Its reason is in the audit log.
-pub(crate) async fn relay(warden: Warden, name: String, instance: Stream) -> Option<()> {
+pub(crate) async fn relay(
+    warden: Warden,
+    name: String,
+    instance: Stream,
+    connections: &Connections,
+) -> Option<()> {
     match warden {
         Warden::Here(guard) => {
             let line = guard.connect(&name).await.ok()?;
-            let relay = async { join(instance, dial(&name, &line).await?, || line.is_cut()).await };
+            let relay = async {
+                join(instance, dial(&name, &line).await?, connections, || line.is_cut()).await
+            };
             tokio::select! {
                 biased;
                 () = line.until_cut() => None,
@@ -27,7 +36,7 @@ pub(crate) async fn relay(warden: Warden, name: String, instance: Stream) -> Opt
         // The monitor shuts the socket down itself.
         Warden::Apart(remote) => {
             let (_held, service) = remote.connect(name).await.ok()?;
-            join(instance, service, || false).await.ok()
+            join(instance, service, connections, || false).await.ok()
         }
     }
 }
@@ -43,32 +52,27 @@ pub(crate) async fn dial(name: &str, line: &Line) -> io::Result<TcpStream> {
 async fn join(
     instance: Stream,
     service: impl AsyncRead + AsyncWrite,
+    connections: &Connections,
     is_cut: impl Fn() -> bool,
 ) -> io::Result<()> {
-    let ((from_service, to_service), (from_instance, to_instance)) =
-        (split(service), split(instance));
-    tokio::try_join!(
-        copy(from_instance, to_service, &is_cut),
-        copy(from_service, to_instance, &is_cut)
-    )
-    .map(drop)
-}
-
-async fn copy(
-    mut from: impl AsyncRead + Unpin,
-    mut to: impl AsyncWrite + Unpin,
-    is_cut: impl Fn() -> bool,
-) -> io::Result<()> {
-    let mut buffer = Vec::with_capacity(BUFFER);
-    loop {
-        buffer.clear();
-        from.read_buf(&mut buffer).await?;
-        if is_cut() {
-            return Err(io::ErrorKind::ConnectionAborted.into());
-        }
-        if buffer.is_empty() {
-            return to.shutdown().await;
-        }
-        to.write_all(&buffer).await?;
+    let (from_service, mut to_service) = split(service);
+    // The bare stream fails a write once the instance has closed it, which ends the connection.
+    let (from_instance, mut to_instance) = split(instance.into_bare());
+    let check = |_| if is_cut() { Err(io::ErrorKind::ConnectionAborted.into()) } else { Ok(()) };
+    let mut up = pin!(async {
+        copy_with(from_instance, &mut to_service, check, |_, _| Poll::Pending).await?;
+        to_service.shutdown().await
+    });
+    let mut down = pin!(async {
+        copy_with(from_service, &mut to_instance, check, |_, _| Poll::Pending).await?;
+        to_instance.shutdown().await
+    });
+    tokio::select! {
+    sent = &mut up => sent?,
+    received = &mut down => return received.and(Ok(up))?.await,
+    }
+    tokio::select! {
+    received = down => received,
+    () = connections.until_wanted() => Ok(()),
     }
 }

@@ -68,7 +68,7 @@ impl Warden {
             Warden::Here(guard) => {
                 // So that no disk is spent on a write that is bound to be refused.
                 guard.may_write(&place, Some(&key), true).await?;
-                let content = bodies::receive(body, guard.draft()).await?;
+                let content = bodies::receive(body, guard.draft()?).await?;
                 Ok(guard.edit(&place, key, Edit::Put { content, content_type, expect }).await?)
             }
             Warden::Apart(remote) => remote.put(place, key, content_type, expect, body).await,

@@ -63,6 +63,9 @@ impl World<'_> {
         user: Option<&User>,
         person: Option<UserId>,
     ) -> Result<Admission, Refusal> {
+        if user.is_some_and(|user| user.disabled) {
+            return Err(Refusal::Disabled);
+        }
         let scope = user.map_or(Scope::Visitor, Scope::User);
         let own = Ceiling { world: *self, scope, purpose: app.purpose.as_deref() };
         app.check_allow(&own, person)?;
@@ -123,9 +126,9 @@ impl Key {
         }
     }
 
-    /// The scope of an instance with this key, given its user as she is today. None if she is gone.
+    /// The scope of an instance with this key, given its user as she is today. None if she is gone or disabled.
     pub fn scope<'a>(&'a self, user: Option<&'a User>) -> Option<Scope<'a>> {
-        let user = user.filter(|user| Some(user.id) == self.user());
+        let user = user.filter(|user| Some(user.id) == self.user() && !user.disabled);
         match self {
             Key::Fresh(None) | Key::Class(None) => Some(Scope::Visitor),
             Key::Fresh(Some(_)) | Key::User(_) => user.map(Scope::User),

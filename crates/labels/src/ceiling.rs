@@ -1,6 +1,6 @@
 use std::collections::BTreeSet;
 
-use crate::{Basis, Facts, Label, Policy, Refusal, Rule, Tag, User, UserId};
+use crate::{Basis, Facts, Label, Policy, Refusal, Rule, Tag, User, UserId, is_among, same_name};
 
 /// Today's policy and facts, against which each decision is made.
 #[derive(Clone, Copy)]
@@ -105,8 +105,8 @@ impl<'a> Scope<'a> {
 
     fn has_role(self, role: &str) -> bool {
         match self {
-            Scope::Class(class) => class.roles.contains(role),
-            _ => self.user().is_some_and(|user| user.roles.contains(role)),
+            Scope::Class(class) => is_among(role, &class.roles),
+            _ => self.user().is_some_and(|user| is_among(role, &user.roles)),
         }
     }
 }
@@ -156,9 +156,7 @@ impl<'a> Ceiling<'a> {
         let user = self.scope.user();
         rules.iter().find(|rule| match rule {
             Rule::Role(role) => self.scope.has_role(role),
-            Rule::User(name) => {
-                user.is_some_and(|user| user.name.to_lowercase() == name.to_lowercase())
-            }
+            Rule::User(name) => user.is_some_and(|user| same_name(&user.name, name)),
             Rule::Oneself => user.is_some_and(|user| Some(user.id) == person),
             Rule::Relation(relation) => user
                 .zip(person)

@@ -28,6 +28,9 @@ impl Reach<'_> {
 
 impl<'a> World<'a> {
     pub fn reach(&self, user: &'a User, person: UserId, apps: &[(&'a str, &'a App)]) -> Reach<'a> {
+        if user.disabled {
+            return Reach::default();
+        }
         let own = Ceiling { world: *self, scope: Scope::User(user), purpose: None };
         let grounds = self
             .policy

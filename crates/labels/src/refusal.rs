@@ -7,6 +7,7 @@ use crate::Tag;
 pub enum Refusal {
     /// The app does not admit visitors.
     SignInNeeded,
+    Disabled,
     /// No `allow` rule matches.
     NotAllowed,
     /// The ceiling lacks this level or compartment.
@@ -40,6 +41,7 @@ impl fmt::Display for Refusal {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Refusal::SignInNeeded => f.write_str("this app does not admit visitors"),
+            Refusal::Disabled => f.write_str("the user is disabled"),
             Refusal::NotAllowed => f.write_str("no `allow` rule of this app matches"),
             Refusal::NotCleared(tag) => write!(f, "not cleared for \"{tag}\""),
             Refusal::NotClearedForPerson(category) => {

@@ -16,6 +16,8 @@ pub struct User {
     /// None, or a level that the policy does not list, counts as the lowest.
     pub level: Option<String>,
     pub roles: BTreeSet<String>,
+    /// She is admitted to nothing. Her data stays open to those who may read it.
+    pub disabled: bool,
 }
 
 /// What is true of people right now, beyond a user's own level and roles.

@@ -6,9 +6,10 @@ use std::time::Duration;
 
 use audit::{Entry, Event};
 use identity::{Credential, Identity};
-use labels::{Admission, Refusal, User};
+use labels::{Admission, Key, Refusal, User};
 use runtime::Stream;
-use scheduler::{FailureKind, Pool, Refused};
+use scheduler::{FailureKind, Pool, Reason, Refused};
+use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep_until, timeout, timeout_at};
 
 use crate::backends::Server;
@@ -19,6 +20,7 @@ use crate::lobby::{Arrival, PATIENCE};
 use crate::nodes::{Away, Whereabouts};
 use crate::permit::Seat;
 use crate::site::Supply;
+use crate::starts::{LONGEST_TURN, Place, Turn};
 use crate::{Current, Cut, Fault, Lead, Monitor, Permit, log, pace};
 
 /// How long a request at a cap waits for instances that are ending to make room.
@@ -54,6 +56,8 @@ pub enum Denied {
     Starting,
     /// No backend of her level is well.
     NoBackend,
+    /// She has added her share of entries to the audit log for today.
+    LogShareUsed,
 }
 
 /// What a request asks for.
@@ -89,6 +93,8 @@ struct Granted {
     permit: Permit,
     /// For a page that may be told of a slow start.
     impatient: Option<Admission>,
+    /// Held while an instance starts for this request alone.
+    turn: Option<Turn>,
 }
 
 #[expect(clippy::large_enum_variant, reason = "the large one is the usual one, and is not stored")]
@@ -100,6 +106,8 @@ enum Attempt {
     Closed,
     /// She is ahead of her rate, and is to be admitted anew at this time.
     Early(Instant),
+    /// It is to be admitted anew with its turn to start an instance, which must come within this time.
+    Queued(oneshot::Receiver<Turn>, Duration),
     Full(Arc<Pool<Guarded>>, Denied),
     Refused(Vec<Entry>),
 }
@@ -132,7 +140,7 @@ impl Monitor {
     ) -> Result<Opened, Denied> {
         let mut retried = false;
         for _ in 0..MAX_DEAD {
-            let Granted { mut permit, impatient } =
+            let Granted { mut permit, impatient, turn } =
                 self.admit(credential, target, cut, is_paced).await?;
             if let Some(lead) = kept(&permit) {
                 if let Seat::Away(away) = &mut permit.seat {
@@ -148,8 +156,12 @@ impl Monitor {
                     None => continue,
                 },
             };
+            let began = Instant::now();
+            if let Some(_turn) = turn {
+                let _ = timeout(LONGEST_TURN, lease.ready()).await;
+            }
             if let Some(admission) = impatient
-                && timeout(PATIENCE, lease.ready()).await.is_err()
+                && timeout_at(began + PATIENCE, lease.ready()).await.is_err()
             {
                 self.lobby.leave(target.app, permit.user(), admission, lease.clone());
                 return Err(Denied::Starting);
@@ -171,7 +183,7 @@ impl Monitor {
                 }
                 // It is dead or has stopped listening. Nothing was sent, so another can be tried.
                 Ok(Err(error)) if is_gone(&error) => {
-                    lease.stop(permit.app.lifetimes.stop_timeout, None);
+                    lease.stop(Reason::Unreachable, permit.app.lifetimes.stop_timeout, None);
                     if !lease.is_untried() && std::mem::replace(&mut retried, true) {
                         break;
                     }
@@ -190,7 +202,9 @@ impl Monitor {
             let (known, epoch) = {
                 let table = &self.current.read().known;
                 (
-                    table.get(Some(credential)).and_then(|it| it.0.lock().identity.clone()),
+                    table
+                        .get(Some(credential))
+                        .and_then(|it| it.0.lock().identity_in_use(Some(credential), self)),
                     table.epoch,
                 )
             };
@@ -227,8 +241,7 @@ impl Monitor {
             }
             let table = &mut self.current.write().known;
             if table.epoch == epoch {
-                table.insert(credential.clone(), identity.clone());
-                return Ok(identity);
+                table.insert(credential.clone(), identity);
             }
         }
         Err(busy)
@@ -241,9 +254,9 @@ impl Monitor {
         cut: &Arc<dyn Cut>,
         is_paced: &mut bool,
     ) -> Result<Granted, Denied> {
-        let mut deadline = None;
+        let (mut deadline, mut turn) = (None, None);
         loop {
-            match self.try_admit(credential, target, cut, is_paced)? {
+            match self.try_admit(credential, target, cut, is_paced, turn.take())? {
                 Attempt::Granted(granted, step) => {
                     if let Some((lease, step)) = granted.permit.lease().zip(step) {
                         Box::pin(lease.guard().settle(step))
@@ -253,10 +266,14 @@ impl Monitor {
                     return Ok(granted);
                 }
                 Attempt::Refused(entries) => {
-                    let _ = self.recorder.record(entries).await;
+                    let _ = self.recorder.refuse(entries).await;
                     return Err(Denied::NotAllowed);
                 }
                 Attempt::Early(turn) => Box::pin(sleep_until(turn)).await,
+                Attempt::Queued(coming, limit) => {
+                    let came = Box::pin(timeout(limit, coming)).await.ok().and_then(Result::ok);
+                    turn = Some(came.ok_or(Denied::Unavailable(Duration::from_secs(1)))?);
+                }
                 Attempt::Closed if Box::pin(self.until_serving()).await => {}
                 Attempt::Closed => return Err(Denied::Unavailable(Duration::from_secs(1))),
                 Attempt::Unknown => {
@@ -282,6 +299,7 @@ impl Monitor {
         Target { app, path, from, is_page, .. }: Target<'_>,
         cut: &Arc<dyn Cut>,
         is_paced: &mut bool,
+        mut turn: Option<Turn>,
     ) -> Result<Attempt, Denied> {
         let current = self.current.read();
         if !self.is_serving() {
@@ -289,7 +307,7 @@ impl Monitor {
         }
         let served = current.site.served(app).ok_or(Denied::NoSuchApp)?;
         let Some(known) = current.known.get(credential) else { return Ok(Attempt::Unknown) };
-        let identity = known.0.lock().identity.clone();
+        let identity = known.0.lock().identity_in_use(credential, self);
         if identity.as_ref().is_some_and(|identity| identity.has_expired()) {
             return Err(Denied::BadCredential);
         }
@@ -321,6 +339,7 @@ impl Monitor {
         if self.recorder.is_backed_up() {
             return Err(Denied::Unrecorded);
         }
+        user.iter().try_for_each(|user| self.check_log_share(user.id))?;
         let (id, level) = (user.map(|user| user.id), user.and_then(|user| user.level.as_deref()));
         let level = current.site.config.policy.effective_level(level).to_owned();
         let (mut step, mut _presence, mut impatient) = (None, None, None);
@@ -330,12 +349,21 @@ impl Monitor {
                 user.inspect(|user| self.note_first_use(&current, &served.app, &visit.0, user));
                 Seat::Backend(visit)
             }
-            Supply::Instances(_, pool) => 'seat: {
+            Supply::Instances(version, pool) => 'seat: {
                 let Whereabouts::Here(holding) =
                     self.whereabouts(&current.site, app, admission.key(), &level)
                 else {
                     break 'seat Seat::Away(Away { admission: admission.clone(), forwarded: None });
                 };
+                if turn.is_none() && matches!(admission.key(), Key::Fresh(_)) {
+                    match version.starts.join(client) {
+                        Place::Now(own) => turn = Some(own),
+                        Place::Later(coming) => {
+                            return Ok(Attempt::Queued(coming, served.app.lifetimes.start_timeout));
+                        }
+                        Place::None => return Err(Denied::UserFull),
+                    }
+                }
                 let arrival = is_page.then(|| self.lobby.arrive(app, id, &admission));
                 impatient = matches!(arrival, Some(Arrival::First)).then(|| admission.clone());
                 let claimed = match arrival {
@@ -367,10 +395,13 @@ impl Monitor {
             app: app.clone(),
             admission,
             person,
+            identity: identity.clone(),
+            level: level.clone(),
+            backend: if let Seat::Backend(visit) = &seat { Some(visit.0.clone()) } else { None },
             cut: cut.clone(),
         });
         let permit = Permit { seat, _presence, identity, app, level, known: known.clone(), slot };
-        Ok(Attempt::Granted(Granted { permit, impatient }, step))
+        Ok(Attempt::Granted(Granted { permit, impatient, turn }, step))
     }
 
     /// What an instance's guard would note, for a backend.

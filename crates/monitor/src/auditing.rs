@@ -35,15 +35,14 @@ impl Monitor {
             identity::blocking(move || Ok(Filter { person: find(person)?, user: find(user)? }))
                 .await?;
         let entry = filter.person.into_iter().fold(by.manages(action, terms), audit::Entry::about);
-        self.recorder
-            .record(vec![entry])
-            .await
-            .map_err(|fault| Error::Unavailable(fault.to_string()))?;
+        let unwritten = |fault: crate::Fault| Error::Unavailable(fault.to_string());
+        self.recorder.flush().await.map_err(unwritten)?;
+        self.recorder.record(vec![entry]).await.map_err(unwritten)?;
         Ok(filter)
     }
 
     pub async fn log_head(&self) -> Result<Head, Error> {
-        let _ = self.recorder.record(Vec::new()).await;
+        let _ = self.recorder.flush().await;
         Ok(self.ask(|store| store.log().head()).await?)
     }
 
@@ -61,7 +60,7 @@ impl Monitor {
         let turn = self.verifying.clone().try_acquire_owned().map_err(busy)?;
         // A log that cannot be written must still be open to a check.
         self.recorder.note(by.entry(Event::Manage, "audit verify"));
-        let _ = self.recorder.record(Vec::new()).await;
+        let _ = self.recorder.flush().await;
         let verify =
             move |store: &store::Store| match (store.log().verify(&kept, |_, _| {}), turn).0 {
                 Err(store::Error::Damaged(damage)) => Ok(Err(damage.to_string())),

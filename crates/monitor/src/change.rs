@@ -3,9 +3,12 @@
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use audit::Actor;
 use config::{App, Config};
+use futures_util::{StreamExt, stream};
 use oidc::Provider;
 use scheduler::Settings;
 use serde_json::Value;
@@ -15,6 +18,20 @@ use crate::guarded::Guarded;
 use crate::nodes::Call;
 use crate::site::{Served, Supply};
 use crate::{Error, Monitor, Port, Site, WRITERS, log};
+
+const TRIALS_AT_ONCE: usize = 4;
+/// How long a reload waits to learn whether instances with kept homes are computing.
+const DECISION_WAIT: Duration = Duration::from_secs(2);
+/// The first and the longest wait before an app that could not be loaded is tried again.
+const RETRY_WAITS: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(15));
+
+/// The outcome of a reload that has put the new file in force.
+#[derive(Default)]
+pub struct Reloaded {
+    pub warnings: Vec<String>,
+    /// Why each app that cannot be loaded, started or cloned cannot.
+    pub errors: Vec<String>,
+}
 
 /// What the site in force was made from.
 pub(crate) struct Applied {
@@ -39,6 +56,8 @@ enum Occasion {
     Reload,
     /// Only new apps are loaded, and a fault is reported and affects its app alone.
     Registration,
+    /// The same, and apps that could not be loaded are tried again.
+    Retry,
 }
 
 impl Applied {
@@ -76,12 +95,13 @@ impl Monitor {
         Ok(())
     }
 
-    /// Reads the file again. If it is wrong, nothing changes. It returns any warnings, once the
-    /// cloned apps have their new templates. In a cluster, its policy becomes that of all.
-    pub async fn reload(self: &Arc<Self>, by: &Actor) -> Result<Vec<String>, Error> {
+    /// Reads the file again. If it is wrong, nothing changes. It returns once the cloned apps have
+    /// their new templates, and other new apps have had a trial start. In a cluster, its policy becomes that of all.
+    pub async fn reload(self: &Arc<Self>, by: &Actor) -> Result<Reloaded, Error> {
         // Its file may be an old one, which must not displace the policy that others serve under.
         if self.stands_by() {
-            return self.take_up_policy(true).await;
+            let warnings = self.take_up_policy(true).await?;
+            return Ok(Reloaded { warnings, errors: self.start_failures().await });
         }
         let mut applied = self.changes.lock().await;
         let file = applied.read_again().await?;
@@ -92,18 +112,55 @@ impl Monitor {
             let said = followed.unwrap_or_else(|error| vec![error.to_string()]);
             warnings.extend(said.into_iter().map(|it| format!("node {node:?}: {it}")));
         }
-        warnings.extend(self.templates_made().await);
-        Ok(warnings)
+        Ok(Reloaded { warnings, errors: self.start_failures().await })
     }
 
-    /// Why any was not.
-    pub(crate) async fn templates_made(&self) -> Vec<String> {
-        let (site, mut warnings) = (self.site(), Vec::new());
-        for (guarded, _) in site.config.apps.keys().filter_map(|app| site.served(app)?.instances())
+    /// Waits until each app is known to start, and says why any does not.
+    pub(crate) async fn start_failures(&self) -> Vec<String> {
+        let site = self.site();
+        let all =
+            Vec::from_iter(site.config.apps.keys().filter_map(|app| site.served(app)?.instances()));
+        let trials = Vec::from_iter(all.iter().map(|(version, _)| version.try_start()));
+        stream::iter(trials).buffer_unordered(TRIALS_AT_ONCE).count().await;
+        let deadline = tokio::time::Instant::now() + DECISION_WAIT;
+        while all.iter().any(|(_, pool)| pool.is_undecided())
+            && tokio::time::Instant::now() < deadline
         {
-            warnings.extend(guarded.version.template_made().await.err());
+            tokio::time::sleep(Duration::from_millis(10)).await;
         }
-        warnings
+        site.apps().filter_map(|(_, failure)| failure).collect()
+    }
+
+    /// Loads the apps that could not be, once what they lacked is there: disk space, a file, a registry.
+    pub(crate) async fn retry_apps(self: Arc<Self>) {
+        let mut wait = RETRY_WAITS.0;
+        loop {
+            tokio::time::sleep(wait).await;
+            let site = self.site();
+            let failed = Vec::from_iter(
+                site.config
+                    .apps
+                    .values()
+                    .filter(|app| site.served(&app.name).is_some_and(|it| it.supply.is_err())),
+            );
+            wait =
+                if failed.is_empty() { RETRY_WAITS.0 } else { (wait * 3 / 2).min(RETRY_WAITS.1) };
+            let mut can_load = false;
+            // A load may take long, so the first is made without holding up other changes.
+            for app in failed {
+                can_load =
+                    can_load || self.host.load(app).await.is_ok() && Port::of(app, &site).is_ok();
+            }
+            if can_load {
+                let applied = self.changes.lock().await;
+                let registered = applied.registered.as_deref().unwrap_or_default();
+                if let Err(error) =
+                    self.install(&applied.file, registered, Occasion::Retry, applied.closing).await
+                {
+                    log(format_args!("error: {error}"));
+                }
+            }
+        }
     }
 
     pub(crate) async fn apply(
@@ -164,7 +221,7 @@ impl Monitor {
             }
             log(format_args!("error: {why}"));
         }
-        let provider = match old.provider.clone().filter(|_| occasion == Occasion::Registration) {
+        let provider = match old.provider.clone().filter(|_| occasion != Occasion::Reload) {
             Some(same) => Some(same),
             None => (config.oidc.as_ref().map(|it| Provider::new(it).map(Arc::new)).transpose())
                 .map_err(|invalid| config.blame(invalid))?,
@@ -247,7 +304,9 @@ impl Monitor {
         let running = before.and_then(Served::instances).map(|(version, _)| version.clone());
         let unchanged = before.filter(|before| *before.app == *app);
         let old_fault = unchanged.and_then(|before| before.supply.as_ref().err());
-        if let Some(before) = unchanged.filter(|_| occasion == Occasion::Registration) {
+        let stays = occasion == Occasion::Registration
+            || occasion == Occasion::Retry && old_fault.is_none();
+        if let Some(before) = unchanged.filter(|_| stays) {
             let same = running.map(|version| Loaded::Version(version, before.port.clone()));
             return Ok(same.ok_or_else(|| old_fault.cloned().unwrap_or_default()));
         }
@@ -255,15 +314,13 @@ impl Monitor {
         match loaded.map_err(|invalid| config.blame(invalid)) {
             Ok((new, port)) => {
                 let same = running.filter(|running| running.version.same_as(&new));
-                let (monitor, keeps_home) = (self.clone(), app.keeps_home());
-                let version = same.unwrap_or_else(|| {
-                    Arc::new(Guarded {
-                        monitor,
-                        app: app.name.as_str().into(),
-                        version: new,
-                        keeps_home,
-                    })
-                });
+                // The apps that the server starts with are tried by their first users.
+                let is_tried = !self.has_started.load(Relaxed);
+                let version = same
+                    .unwrap_or_else(|| Arc::new(Guarded::new(self.clone(), app, new, is_tried)));
+                if occasion == Occasion::Retry {
+                    log(format_args!("app {:?} can be started now", app.name));
+                }
                 Ok(Ok(Loaded::Version(version, port)))
             }
             // What is not in the file must not hold back a change to it.
@@ -287,6 +344,7 @@ fn settings(app: &App) -> Settings {
         max_spares: lifetimes.max_spares as usize,
         idle: lifetimes.idle,
         max_age: lifetimes.max_age,
+        is_max_age_soft: lifetimes.is_max_age_soft,
         start_timeout: lifetimes.start_timeout,
         stop_timeout: lifetimes.stop_timeout,
         max_instances: lifetimes.max_instances as usize,

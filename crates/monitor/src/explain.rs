@@ -1,15 +1,23 @@
-//! Says why a user may or may not reach an address. The verdict comes from the code that enforces it.
+//! Says why a user may or may not reach an address. It takes the steps that a request would take, with
+//! the code that enforces them, through the real apps, and from the label that her instance or home has.
 
-use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use config::Config;
 use identity::Directory;
 use import::Address;
 use labels::{
-    Allow, App, Ceiling, Flow, Ground, Lack, Per, Refusal, Rule, Scope, Tag, User, World,
+    Allow, App, Ceiling, Flow, Ground, Key, Label, Lack, Per, Refusal, Rule, Scope, Tag, User,
+    UserId, World,
 };
+use scheduler::Instance;
+use serde::{Deserialize, Serialize};
+use store::Store;
 
-use crate::Error;
+use crate::guard::MAX_CALL_DEPTH;
+use crate::guarded::Guarded;
+use crate::nodes::Call;
+use crate::{Error, Monitor};
 
 /// An operator's or an admin's question.
 pub struct Explain<'a> {
@@ -25,17 +33,79 @@ pub struct Explanation {
     pub reasons: Vec<String>,
 }
 
+/// What one of a user's instances, or one of her homes, holds already.
+#[derive(Serialize, Deserialize)]
+pub struct Held {
+    app: String,
+    /// Whom it is for, under `per = "person"`.
+    person: Option<i64>,
+    is_home: bool,
+    /// As [`store::encode_label`] writes it.
+    label: String,
+}
+
 struct Question<'a> {
+    config: &'a Config,
     world: World<'a>,
     people: &'a Directory,
     user: &'a User,
+    held: &'a [Held],
     address: labels::Address<'a>,
     write: bool,
+}
+
+/// The app that she opens, and those that it calls in turn. The last reads or writes.
+type Route<'a> = Vec<&'a config::App>;
+
+impl Held {
+    pub fn in_homes(store: &Store, user: UserId) -> Result<Vec<Held>, store::Error> {
+        let hers =
+            store.homes()?.into_iter().filter(|it| it.user == user && it.set_aside.is_none());
+        Ok(hers
+            .map(|it| Held {
+                label: store::encode_label(&it.label),
+                app: it.app,
+                person: None,
+                is_home: true,
+            })
+            .collect())
+    }
+}
+
+impl Monitor {
+    pub async fn explain(&self, asked: &Explain<'_>) -> Result<Explanation, Error> {
+        let user = self.current.read().people.find(asked.user)?.id;
+        let mut held = self.held(user).await;
+        held.extend(self.search(move |store| Held::in_homes(store, user)).await?);
+        self.look(|config, people| explain(config, people, &held, asked))
+    }
+
+    /// What her instances on all nodes hold.
+    pub async fn held(&self, user: UserId) -> Vec<Held> {
+        self.held_here(user).into_iter().chain(self.gather(&Call::Labels(user.0)).await).collect()
+    }
+
+    pub(crate) fn held_here(&self, user: UserId) -> Vec<Held> {
+        let held = |instance: &Arc<Instance<Guarded>>| {
+            let guard = instance.guard();
+            let person = match instance.owner()? {
+                Key::User(owner) if *owner == user => None,
+                Key::Person(owner, person) if *owner == user => person.map(|it| it.0),
+                _ => return None,
+            };
+            // A callee's label is its caller's, and one that is ending takes no request.
+            let is_found = guard.caller().is_none() && instance.state() != scheduler::State::Ending;
+            let label = store::encode_label(&guard.label());
+            is_found.then(|| Held { app: instance.app().to_owned(), person, is_home: false, label })
+        };
+        self.scheduler.instances().iter().filter_map(held).collect()
+    }
 }
 
 pub fn explain(
     config: &Config,
     people: &Directory,
+    held: &[Held],
     asked: &Explain<'_>,
 ) -> Result<Explanation, Error> {
     let address = Address::parse(asked.address, &config.policy).map_err(Error::Invalid)?;
@@ -45,91 +115,149 @@ pub fn explain(
     let user = people.find(asked.user)?;
     let person = address.person.as_ref().map(|name| people.find(name)).transpose()?.map(|it| it.id);
     let question = Question {
+        config,
         world: World { policy: &config.policy, facts: people },
         people,
         user,
+        held,
         address: labels::Address { collection: &address.collection, person },
         write: asked.write,
     };
-    let (app, through) = match asked.app {
+    let routes: Vec<Route<'_>> = match asked.app {
         Some(name) => {
             let app = config.apps.get(name).ok_or_else(|| Error::not_registered(name, config))?;
-            (app.policy.clone(), format!(" through app {name}"))
+            Some(question.routes_from(app))
+                .filter(|it| !it.is_empty())
+                .unwrap_or_else(|| vec![vec![app]])
         }
-        None => (question.likeliest_app(), String::new()),
+        // The clients of an app with `tcp` are visitors.
+        None => config
+            .apps
+            .values()
+            .filter(|it| it.route.tcp.is_none())
+            .flat_map(|it| question.routes_from(it))
+            .collect(),
     };
-    let purpose = app.purpose.as_ref().map(|it| format!(" for {it}")).unwrap_or_default();
-    let what = format!(
-        "{} {}{through}{purpose}",
-        if asked.write { "write" } else { "read" },
-        asked.address
-    );
-    let decision = question.decide(&app);
-    let verdict = match &decision {
+    let (verb, list) = if asked.write { ("write", "writes") } else { ("read", "reads") };
+    let decided: Vec<_> = routes.iter().map(|route| (route, question.decide(route))).collect();
+    // Of the refusals, one by a label says more than one at the door.
+    let best = decided.iter().min_by_key(|(_, decision)| match decision {
+        Ok(()) => 0,
+        Err(Refusal::NotAllowed) => 2,
+        Err(_) => 1,
+    });
+    let Some((route, decision)) = best else {
+        let verdict = format!(
+            "denied: {} may not {verb} {}: no app has {:?} in its `{list}`",
+            user.name, asked.address, address.collection
+        );
+        return Ok(Explanation { allowed: false, verdict, reasons: Vec::new() });
+    };
+    let what = format!("{verb} {} through {}", asked.address, describe(route));
+    let mut reasons = question.reasons(route);
+    let verdict = match decision {
         Ok(()) => format!("allowed: {} may {what}", user.name),
-        Err(refusal) => format!("denied: {} may not {what}: {refusal}", user.name),
+        Err(refusal) => {
+            let others = decided.iter().filter(|(other, _)| other != route);
+            reasons.extend(others.filter_map(|(other, it)| {
+                Some(format!("through {}: {}", describe(other), it.as_ref().err()?))
+            }));
+            format!("denied: {} may not {what}: {refusal}", user.name)
+        }
     };
-    Ok(Explanation {
-        allowed: decision.is_ok(),
-        verdict,
-        reasons: question.reasons(&app, asked.app.is_some()),
-    })
+    Ok(Explanation { allowed: decision.is_ok(), verdict, reasons })
 }
 
-impl Question<'_> {
-    /// As it would go in a new instance.
-    fn decide(&self, app: &App) -> Result<(), Refusal> {
-        let admission = self.world.admit(
-            app,
-            Some(self.user),
-            self.address.person.filter(|_| app.per == Per::Person || self.needs_person(app)),
-        )?;
-        let scope = admission.key().scope(Some(self.user)).ok_or(Refusal::NotAllowed)?;
-        let (now, mut flow) = (
-            Ceiling { world: self.world, scope, purpose: app.purpose.as_deref() },
-            Flow::new(&admission),
-        );
-        if self.write {
-            flow.write(&now, app, self.address)
-        } else {
-            flow.read(&now, app, self.address)
+impl<'a> Question<'a> {
+    /// The ways from an app to one that declares the collection. Each app is taken once.
+    fn routes_from(&self, first: &'a config::App) -> Vec<Route<'a>> {
+        let mut all = vec![vec![first]];
+        for next in 0.. {
+            let Some(route) = all.get(next).cloned() else { break };
+            let names = route
+                .last()
+                .into_iter()
+                .flat_map(|it| &it.policy.calls)
+                .filter(|_| route.len() <= MAX_CALL_DEPTH);
+            for callee in names.filter_map(|name| self.config.apps.get(name)) {
+                // No way leads on from an app that refuses her, so one way to each app is enough.
+                let has_way =
+                    |it: &Route<'_>| it.last().is_some_and(|last| last.name == callee.name);
+                if !all.iter().any(has_way)
+                    && (next == 0 || self.enter(&route, |_, _| Ok(())).is_ok())
+                {
+                    all.push([&route[..], &[callee]].concat());
+                }
+            }
         }
-        .map(drop)
-    }
-
-    /// Whether she gets in only on a path that names the person.
-    fn needs_person(&self, app: &App) -> bool {
-        app.about.is_some() && self.world.admit(app, Some(self.user), None).is_err()
-    }
-
-    /// An app that declares the collection, with a purpose that she may use it for if there is one.
-    fn likeliest_app(&self) -> App {
-        let only = BTreeSet::from([self.address.collection.to_owned()]);
-        let with = |purpose: Option<&String>| App {
-            purpose: purpose.cloned(),
-            reads: only.clone(),
-            writes: only.clone(),
-            ..App::default()
+        let declares = |app: &App| {
+            if self.write { &app.writes } else { &app.reads }.contains(self.address.collection)
         };
-        let policy = self.world.policy;
-        let categories = policy
-            .collections
-            .get(self.address.collection)
-            .into_iter()
-            .flat_map(|it| &it.categories);
-        let purposes = categories
-            .filter_map(|name| policy.categories.get(name)?.purposes.as_ref())
-            .flat_map(|it| it.keys());
-        let apps: Vec<App> = purposes.map(Some).map(with).collect();
-        apps.iter()
-            .find(|app| self.decide(app).is_ok())
-            .or(apps.first())
-            .cloned()
-            .unwrap_or_else(|| with(None))
+        all.retain(|route| route.last().is_some_and(|app| declares(&app.policy)));
+        all
     }
 
-    fn reasons(&self, app: &App, is_real: bool) -> Vec<String> {
-        let class = self.world.class_of(self.user);
+    fn decide(&self, route: &Route<'_>) -> Result<(), Refusal> {
+        let last = &route[route.len() - 1].policy;
+        self.enter(route, |now, flow| {
+            if self.write {
+                flow.write(now, last, self.address)
+            } else {
+                flow.read(now, last, self.address)
+            }
+            .map(drop)
+        })
+    }
+
+    /// Admits her to the first app of a route, makes its calls, and does `then` in the last.
+    fn enter(
+        &self,
+        route: &Route<'_>,
+        then: impl FnOnce(&Ceiling<'_>, &mut Flow) -> Result<(), Refusal>,
+    ) -> Result<(), Refusal> {
+        let (first, named) = (&route[0].policy, self.named_in_path(&route[0].policy));
+        let admission = self.world.admit(first, Some(self.user), named)?;
+        let scope = admission.key().scope(Some(self.user)).ok_or(Refusal::NotAllowed)?;
+        let now = Ceiling { world: self.world, scope, purpose: first.purpose.as_deref() };
+        let mut flow = Flow::new(&admission);
+        // She gets an empty home, or a new instance, in place of one that she is no longer cleared for.
+        self.held_in(route[0]).for_each(|(_, label)| _ = flow.open_home(&now, &label));
+        for pair in route.windows(2) {
+            let (caller, callee) = (&pair[0].policy, (&*pair[1].name, &pair[1].policy));
+            let about = self.address.person.filter(|_| callee.1.about.is_some());
+            let _ = flow
+                .call(&now, caller, callee, None)
+                .or_else(|_| flow.call(&now, caller, callee, about))?;
+        }
+        then(&now, &mut flow)
+    }
+
+    /// The person, if she needs a path that names her in order to get in.
+    fn named_in_path(&self, app: &App) -> Option<UserId> {
+        let is_needed =
+            app.per == Per::Person || self.world.admit(app, Some(self.user), None).is_err();
+        self.address.person.filter(|_| app.about.is_some() && is_needed)
+    }
+
+    /// The labels that her next request to an app would meet, each with what has it.
+    fn held_in(&self, app: &config::App) -> impl Iterator<Item = (&'static str, Label)> {
+        let person = self
+            .named_in_path(&app.policy)
+            .filter(|_| app.policy.per == Per::Person)
+            .map(|it| it.0);
+        let is_met = move |it: &&Held| {
+            it.app == app.name && it.person == person && (!it.is_home || app.keeps_home())
+        };
+        self.held.iter().filter(is_met).filter_map(|it| {
+            Some((
+                if it.is_home { "home" } else { "instance" },
+                store::decode_label(&it.label).ok()?,
+            ))
+        })
+    }
+
+    fn reasons(&self, route: &Route<'_>) -> Vec<String> {
+        let (app, class) = (&route[0].policy, self.world.class_of(self.user));
         let own = Ceiling {
             world: self.world,
             scope: Scope::User(self.user),
@@ -141,25 +269,43 @@ impl Question<'_> {
             own
         };
         let mut reasons = Vec::new();
-        if let (true, Allow::Rules(rules)) = (is_real, &app.allow) {
-            reasons.push(format!(
-                "the app's `allow`: {}",
-                by_rule(own.matching(rules, self.address.person), rules)
-            ));
+        for (place, app) in route.iter().enumerate() {
+            if let Allow::Rules(rules) = &app.policy.allow {
+                let whose =
+                    if place == 0 { "the app's".to_owned() } else { format!("app {}'s", app.name) };
+                reasons.push(format!(
+                    "{whose} `allow`: {}",
+                    by_rule(own.matching(rules, self.address.person), rules)
+                ));
+            }
         }
-        let about = self.address.person.filter(|_| app.per == Per::Person);
-        let label =
-            self.world.label_at(self.address).unwrap_or_default().join(&app.label_about(about));
+        let at = self.world.label_at(self.address).unwrap_or_default();
+        let label = at.join(&app.label_about(self.named_in_path(app)));
         reasons.extend(label.tags().map(|tag| {
             format!("{}: {}", tag.name(|id| self.people.name_of(id)), self.judge(&now, tag))
         }));
         if let Some(collection) =
             self.world.policy.collections.get(self.address.collection).filter(|_| self.write)
         {
+            let matching = now.matching(&collection.write, self.address.person);
             reasons.push(format!(
                 "the collection's `write`: {}",
-                by_rule(now.matching(&collection.write, self.address.person), &collection.write)
+                by_rule(matching, &collection.write)
             ));
+            for (what, held) in
+                self.held_in(route[0]).filter(|(_, it)| now.check(it).is_ok() && !it.flows_to(&at))
+            {
+                let tags = held.beyond(&at).names(|id| self.people.name_of(id));
+                let more = if tags.len() > 10 {
+                    format!(" and {} more", tags.len() - 10)
+                } else {
+                    String::new()
+                };
+                reasons.push(format!(
+                    "her {what} holds {}{more}, which the address may not",
+                    tags[..tags.len().min(10)].join(", ")
+                ));
+            }
         }
         if app.per == Per::Class {
             reasons
@@ -204,4 +350,11 @@ fn by_rule(matching: Option<&Rule>, rules: &[Rule]) -> String {
         Some(rule) => format!("allowed by the rule {rule}"),
         None => format!("missing: it is for {}", Rule::either(rules)),
     }
+}
+
+/// Such as "app front and app api for care".
+fn describe(route: &Route<'_>) -> String {
+    let apps: Vec<String> = route.iter().map(|app| format!("app {}", app.name)).collect();
+    let purpose = route[0].policy.purpose.as_ref().map(|it| format!(" for {it}"));
+    apps.join(" and ") + &purpose.unwrap_or_default()
 }

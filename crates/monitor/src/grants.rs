@@ -19,10 +19,6 @@ impl Monitor {
     pub async fn add_user(&self, name: String, fields: Fields, by: Actor) -> Result<(), Error> {
         self.amend(by, move |accounts, config| {
             let checked = Checked::new(&name, fields.clone(), &config.policy)?;
-            // An app that keeps its own data by name would take the new user for the old.
-            if accounts.find(&name).is_err() && !accounts.store.departed(&fold(&name))?.is_empty() {
-                return Err(Error::Conflict("a user who was removed had this name\n  help: choose another, or have the operator add it".into()));
-            }
             accounts.store.change(|change| {
                 let mut people = Directory::load(&accounts.store)?;
                 let id = accounts.add_within(change, &checked)?;
@@ -31,6 +27,7 @@ impl Monitor {
                     name: name.clone(),
                     level: fields.level,
                     roles: fields.roles.unwrap_or_default(),
+                    disabled: false,
                 };
                 let (relations, consents, emergencies) = Default::default();
                 people.foresee(Person {
@@ -55,6 +52,7 @@ impl Monitor {
                 let id = accounts.set_within(change, &checked)?;
                 let (before, after) = foresee(accounts, id, |Person { user, .. }| {
                     user.level = fields.level.or(user.level.take());
+                    user.disabled = fields.disabled.unwrap_or(user.disabled);
                     user.roles = fields.roles.unwrap_or_else(|| user.roles.clone());
                 })?;
                 change.log(exposure(accounts, config, GRANTED, id, Some(&before), &after));

@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
-use audit::{Actor, Event};
+use audit::{Actor, Event, Query, Row};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use labels::UserId;
-use scheduler::{Id, Instance, Refused, State};
+use scheduler::{Id, Instance, Reason, Refused, State};
+use store::Filter;
 
 use crate::guarded::Guarded;
 use crate::nodes::{Call, Found, Whereabouts};
@@ -25,7 +26,21 @@ pub struct InstanceInfo {
     pub pid: Option<u32>,
     pub caller: Option<Id>,
     pub calls: Vec<Traffic>,
+    #[serde(default)]
+    pub is_over_quota: bool,
 }
+
+/// An instance that has ended.
+pub struct Ended {
+    pub id: String,
+    pub app: String,
+    /// RFC 3339.
+    pub time: String,
+    pub reason: String,
+}
+
+/// How many of a user's latest audit entries are searched for endings.
+const ENDINGS_EFFORT: usize = 20_000;
 
 /// While it is held, ppce ends no instance that has started.
 pub type Hold = tokio::sync::OwnedRwLockWriteGuard<()>;
@@ -50,6 +65,24 @@ impl Monitor {
             .map(|it| describe(it, &current, &node))
             .filter(|it| it.state != State::Ending)
             .collect()
+    }
+
+    /// A user's instances that have ended lately, newest first.
+    pub async fn endings(&self, user: UserId, limit: usize) -> Result<Vec<Ended>, Error> {
+        let filter = Filter { person: None, user: Some(user) };
+        let query = Query { event: Some(Event::End), ..Query::default() };
+        let (rows, _) = self
+            .search(move |store| store.log().search((filter, &query), None, limit, ENDINGS_EFFORT))
+            .await?;
+        let ended = |Row { entry, .. }| {
+            Some(Ended {
+                id: entry.instance?,
+                app: entry.app?,
+                time: entry.time,
+                reason: entry.reason?,
+            })
+        };
+        Ok(rows.into_iter().filter_map(ended).collect())
     }
 
     /// This node's, with those that are ending.
@@ -165,7 +198,7 @@ impl Monitor {
         let instance = self.find(id)?;
         self.note_managed(by, if drain { "drain" } else { "stop" }, &instance, None);
         let max_age = self.site().config.apps.get(instance.app()).map(|app| app.lifetimes.max_age);
-        instance.stop(max_age.filter(|_| drain).unwrap_or_default(), None);
+        instance.stop(Reason::Stopped, max_age.filter(|_| drain).unwrap_or_default(), None);
         instance.gone().await;
         Ok(())
     }
@@ -218,9 +251,11 @@ impl Monitor {
     }
 
     fn find(&self, id: &str) -> Result<Arc<Instance<Guarded>>, Error> {
-        let wanted = id.parse().ok();
-        let found = self.scheduler.instances().into_iter().find(|it| Some(it.id()) == wanted);
-        found.ok_or_else(|| no_instance(id))
+        id.parse().ok().and_then(|id| self.instance_with(id)).ok_or_else(|| no_instance(id))
+    }
+
+    pub(crate) fn instance_with(&self, id: Id) -> Option<Arc<Instance<Guarded>>> {
+        self.scheduler.instances().into_iter().find(|it| it.id() == id)
     }
 }
 
@@ -236,6 +271,7 @@ fn describe(instance: &Instance<Guarded>, current: &Current, node: &str) -> Inst
         pid: instance.machine().and_then(|running| running.machine.pid()),
         caller: guard.caller(),
         calls: guard.traffic(),
+        is_over_quota: guard.is_over_quota.load(std::sync::atomic::Ordering::Relaxed),
     }
 }
 

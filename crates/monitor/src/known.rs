@@ -9,7 +9,11 @@ use labels::{Admission, UserId};
 use parking_lot::Mutex;
 use slab::Slab;
 
-use crate::Current;
+use crate::backends::Server;
+use crate::{Current, Monitor};
+
+/// A token's last use is stored at most once in this many seconds.
+const USE_PRECISION: i64 = 60;
 
 /// Beyond this, those with no open stream are forgotten, and looked up again when they return.
 const MAX_KNOWN: usize = 100_000;
@@ -35,6 +39,8 @@ pub(crate) struct Holder {
     /// None for visitors.
     pub identity: Option<Arc<Identity>>,
     pub streams: Slab<Open>,
+    /// When a use of the credential was last noted, in seconds since 1970.
+    noted: i64,
 }
 
 pub(crate) struct Open {
@@ -42,7 +48,29 @@ pub(crate) struct Open {
     pub admission: Admission,
     /// Whom its path names.
     pub person: Option<UserId>,
+    /// The user and level that the app has been told of.
+    pub identity: Option<Arc<Identity>>,
+    pub level: String,
+    pub backend: Option<Arc<Server>>,
     pub cut: Arc<dyn Cut>,
+}
+
+impl Holder {
+    /// Whom the credential stands for, for a request that uses it now.
+    pub fn identity_in_use(
+        &mut self,
+        credential: Option<&Credential>,
+        monitor: &Monitor,
+    ) -> Option<Arc<Identity>> {
+        if let Some(Credential::Token(digest)) = credential {
+            let now = store::now();
+            if now >= self.noted + USE_PRECISION {
+                self.noted = now;
+                monitor.token_uses.lock().insert(*digest, now);
+            }
+        }
+        self.identity.clone()
+    }
 }
 
 impl Table {
@@ -54,7 +82,7 @@ impl Table {
         if self.by_credential.len() >= MAX_KNOWN {
             self.forget_unused();
         }
-        let holder = || Holder { identity: Some(identity), streams: Slab::new() };
+        let holder = || Holder { identity: Some(identity), ..Holder::default() };
         self.by_credential
             .entry(credential)
             .or_insert_with(|| Arc::new(Known(Mutex::new(holder()))));
@@ -90,19 +118,26 @@ impl Table {
         self.by_credential.iter().filter(|(_, it)| expired(it)).map(|(it, _)| it.clone()).collect()
     }
 
-    /// Cuts each stream that would not be admitted today, or not to the instance that it has.
+    /// Cuts each stream that would not be admitted today, or not to the instance or backend that it has,
+    /// or whose app would now be told other roles or another level.
     pub fn recheck(&self, current: &Current) {
         for known in self.by_credential.values().chain([&self.visitors]) {
             let holder = known.0.lock();
             let user = holder.identity.as_ref().map(|identity| &identity.user);
+            let config = &current.site.config;
+            let level = config.policy.effective_level(user.and_then(|it| it.level.as_deref()));
             for (_, open) in &holder.streams {
+                let told_roles = open.identity.as_ref().map(|it| &it.user.roles);
+                let is_outdated = open.level != level
+                    || told_roles != user.map(|it| &it.roles)
+                    || open.backend.as_ref().is_some_and(|it| it.has_moved(config));
                 // The instance was born under the old `per`, and may finish under it.
                 let admitted = current.site.served(&open.app.name).and_then(|served| {
                     let policy =
                         labels::App { per: open.app.policy.per, ..served.app.policy.clone() };
                     current.world().admit(&policy, user, open.person).ok()
                 });
-                if admitted.is_none_or(|today| today.key() != open.admission.key()) {
+                if is_outdated || admitted.is_none_or(|today| today.key() != open.admission.key()) {
                     open.cut.cut();
                 }
             }

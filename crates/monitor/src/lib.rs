@@ -12,9 +12,11 @@ mod explain;
 mod grants;
 mod guard;
 mod guarded;
+mod home_quota;
 mod instances;
 mod known;
 mod lobby;
+mod locks;
 mod manage;
 mod nodes;
 mod outputs;
@@ -29,9 +31,11 @@ mod rights;
 mod room;
 mod single_sign_on;
 mod site;
+mod starts;
 mod tally;
+mod upkeep;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -40,7 +44,7 @@ use cluster::Node;
 use config::{Ambiguous, App, Config};
 use identity::{Accounts, Directory, Sessions};
 use labels::{Label, User, UserId, World};
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 use runtime::Host;
 use scheduler::Scheduler;
 use store::Store;
@@ -48,13 +52,15 @@ use tokio::sync::{Semaphore, watch};
 
 pub use admit::{Denied, Target, Way};
 pub use backends::BackendInfo;
-pub use explain::{Explain, Explanation, explain};
+pub use change::Reloaded;
+pub use explain::{Explain, Explanation, Held, explain};
 pub use grants::{GRANTED, GRANTED_EMERGENCY, PASSWORD_SET};
 pub use guard::{
-    Callee, Counts, Edit, Fault, Guard, Line, MAX_CONNECTIONS, Place, Shelf, Traffic, Whom,
+    Callee, Connections, Counts, Edit, Fault, Guard, Line, Place, Shelf, Traffic, Whom,
 };
-pub use instances::{Hold, InstanceInfo};
+pub use instances::{Ended, Hold, InstanceInfo};
 pub use known::Cut;
+pub use locks::Locks;
 pub use manage::Error;
 pub use nodes::{Drained, NodeInfo, NodeState};
 pub use permit::{Lead, Permit};
@@ -92,6 +98,11 @@ pub struct Monitor {
     outputs: outputs::Outputs,
     lobby: lobby::Lobby,
     pace: pace::Pace,
+    locks: locks::Table,
+    /// The size that each home had when it was found to be over its quota.
+    full_homes: Mutex<HashMap<std::path::PathBuf, u64>>,
+    /// When each token was last used, until that is stored.
+    token_uses: Mutex<HashMap<store::Digest, i64>>,
     pub tally: Tally,
     pulse: pulse::Pulse,
     writing: Arc<Semaphore>,
@@ -112,6 +123,7 @@ pub struct Monitor {
     /// The store's revision that open streams and instances were last checked against.
     revision: tokio::sync::Mutex<Option<i64>>,
     is_without_store: AtomicBool,
+    has_started: AtomicBool,
 }
 
 struct Current {
@@ -170,6 +182,9 @@ impl Monitor {
             outputs: outputs::Outputs::default(),
             lobby: lobby::Lobby::default(),
             pace: pace::Pace::new(),
+            locks: locks::Table::default(),
+            token_uses: Mutex::default(),
+            full_homes: Mutex::default(),
             tally: Tally::default(),
             pulse: pulse::Pulse::default(),
             writing: Arc::new(Semaphore::new(WRITERS as usize)),
@@ -182,14 +197,18 @@ impl Monitor {
             changes: tokio::sync::Mutex::new(change::Applied::new(config)),
             revision: tokio::sync::Mutex::new(None),
             is_without_store: AtomicBool::new(false),
+            has_started: AtomicBool::new(false),
         });
         monitor.sync_here().await?;
+        monitor.has_started.store(true, Ordering::Relaxed);
         // Those that serve have the same provider, and a restart of one must sign nobody out.
         if monitor.active_peers().is_empty() {
             monitor.adopt_provider().await?;
         }
         tokio::spawn(monitor.clone().watch());
         tokio::spawn(monitor.clone().keep_pulse());
+        tokio::spawn(monitor.clone().keep_up());
+        tokio::spawn(monitor.clone().retry_apps());
         tokio::spawn(monitor.clone().keep_sessions());
         Ok(monitor)
     }
@@ -213,6 +232,15 @@ impl Monitor {
             return Some("the database cannot be read");
         }
         self.recorder.is_failing().then_some("the audit log cannot be written")
+    }
+
+    /// Refuses a user who has added her share of entries to the audit log for today.
+    pub fn check_log_share(&self, user: UserId) -> Result<(), Denied> {
+        self.store
+            .log()
+            .has_share(&store::Author::User(user))
+            .then_some(())
+            .ok_or(Denied::LogShareUsed)
     }
 
     pub fn sessions(&self) -> &Sessions {

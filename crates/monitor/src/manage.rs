@@ -5,9 +5,10 @@ use std::time::Duration;
 
 use audit::Actor;
 use config::{AppSpec, Config};
-use scheduler::Failure;
+use scheduler::{Failure, Reason};
 
 use crate::Monitor;
+use crate::site::Served;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -82,7 +83,7 @@ impl Error {
 }
 
 impl Monitor {
-    /// Adds an app beside those in the file, if it can be started.
+    /// Adds an app beside those in the file, if it can be loaded, and tries a start.
     pub async fn register(
         self: &Arc<Self>,
         name: &str,
@@ -106,7 +107,11 @@ impl Monitor {
         }
         self.install_registered(&mut applied).await?;
         drop(applied);
-        self.sync().await.map(drop)
+        self.sync().await?;
+        if let Some((version, _)) = self.site().served(name).and_then(Served::instances) {
+            version.try_start().await;
+        }
+        Ok(())
     }
 
     /// Removes a registered app, and ends its instances. Its users' homes are kept.
@@ -121,14 +126,23 @@ impl Monitor {
     /// Ends every instance, giving each its `stop_timeout`, and starts no more.
     pub async fn close(&self) {
         self.changes.lock().await.closing = true;
+        // Their reason is set first, as a pool that closes retires them too.
+        let stop_all = || {
+            let instances = self.scheduler.instances();
+            instances
+                .iter()
+                .for_each(|instance| instance.stop(Reason::Shutdown, Duration::ZERO, None));
+            instances
+        };
+        stop_all();
         self.scheduler.retain(|_| false);
-        let instances = self.scheduler.instances();
-        instances.iter().for_each(|instance| instance.stop(Duration::ZERO, None));
+        let instances = stop_all();
         self.host.end_templates();
         for instance in instances {
             instance.gone().await;
         }
-        let _ = self.recorder.record(Vec::new()).await;
+        self.store_token_uses().await;
+        let _ = self.recorder.flush().await;
         if let Some(node) = &self.node {
             node.leave().await;
         }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use audit::Entry;
 use parking_lot::{Condvar, Mutex};
@@ -17,8 +17,12 @@ const LINGER: Duration = Duration::from_millis(200);
 /// Entries of either kind that may wait. Beyond this, whatever needs another is refused.
 const MAX_QUEUED: usize = 100_000;
 
-#[derive(Clone, Default)]
-pub(crate) struct Recorder(Arc<(Mutex<Queue>, Condvar)>, Arc<AtomicBool>);
+#[derive(Clone)]
+pub(crate) struct Recorder {
+    store: Arc<Store>,
+    queue: Arc<(Mutex<Queue>, Condvar)>,
+    is_failing: Arc<AtomicBool>,
+}
 
 #[derive(Default)]
 struct Queue {
@@ -31,15 +35,33 @@ struct Queue {
 
 impl Recorder {
     pub fn start(store: Arc<Store>) -> std::io::Result<Recorder> {
-        let recorder = Recorder::default();
+        let recorder = Recorder::new(store);
         let own = recorder.clone();
-        std::thread::Builder::new().name("ppce-audit".into()).spawn(move || own.run(&store))?;
+        std::thread::Builder::new().name("ppce-audit".into()).spawn(move || own.run())?;
         Ok(recorder)
+    }
+
+    fn new(store: Arc<Store>) -> Recorder {
+        Recorder { store, queue: Arc::default(), is_failing: Arc::default() }
+    }
+
+    /// Writes the entries of a refusal, or only counts them if they are repeats.
+    pub async fn refuse(&self, entries: Vec<Entry>) -> Result<(), Fault> {
+        match self.store.log().fold(entries) {
+            repeats if repeats.is_empty() => Ok(()),
+            new => self.record(new).await,
+        }
+    }
+
+    /// Writes all that is waiting, with the counts of repeated refusals.
+    pub async fn flush(&self) -> Result<(), Fault> {
+        self.queue.0.lock().noted.extend(self.store.log().take_repeats(true));
+        self.record(Vec::new()).await
     }
 
     /// Queues entries at once. The result says when they, and all before them, are durable.
     pub fn record(&self, entries: Vec<Entry>) -> impl Future<Output = Result<(), Fault>> + use<> {
-        let ((queue, wake), (sender, written)) = (&*self.0, oneshot::channel());
+        let ((queue, wake), (sender, written)) = (&*self.queue, oneshot::channel());
         let mut queue = queue.lock();
         if queue.awaited.len() < MAX_QUEUED {
             queue.awaited.extend(entries);
@@ -56,22 +78,28 @@ impl Recorder {
 
     /// Queues an entry that nothing waits for. It wakes no thread.
     pub fn note(&self, entry: Entry) {
-        self.0.0.lock().noted.push(entry);
+        self.queue.0.lock().noted.push(entry);
     }
 
     /// Whether the log has been failing for so long that no more may be noted.
     pub fn is_backed_up(&self) -> bool {
-        self.0.0.lock().noted.len() >= MAX_QUEUED
+        self.queue.0.lock().noted.len() >= MAX_QUEUED
     }
 
     /// Whether the last write failed.
     pub fn is_failing(&self) -> bool {
-        self.1.load(Relaxed)
+        self.is_failing.load(Relaxed)
     }
 
-    fn run(&self, store: &Store) {
-        let ((queue, wake), failing) = (&*self.0, &self.1);
+    fn run(&self) {
+        let ((queue, wake), failing, store) = (&*self.queue, &self.is_failing, &self.store);
+        let mut last_look = Instant::now();
         loop {
+            if last_look.elapsed() >= LINGER {
+                last_look = Instant::now();
+                let repeats = store.log().take_repeats(false);
+                queue.lock().noted.extend(repeats);
+            }
             let Queue { noted: mut batch, awaited, waiters } = {
                 let mut queue = queue.lock();
                 if queue.waiters.is_empty() {
@@ -102,9 +130,15 @@ impl Recorder {
 mod tests {
     use super::*;
 
+    /// No thread writes what it queues.
+    fn recorder() -> Recorder {
+        let state = tempfile::tempdir().unwrap();
+        Recorder::new(Arc::new(Store::open(state.path()).unwrap()))
+    }
+
     #[test]
     fn it_is_backed_up_when_too_much_is_unwritten() {
-        let (recorder, entry) = (Recorder::default(), Entry::new(audit::Event::Use, ""));
+        let (recorder, entry) = (recorder(), Entry::new(audit::Event::Use, ""));
         (1..MAX_QUEUED).for_each(|_| recorder.note(entry.clone()));
         assert!(!recorder.is_backed_up());
         recorder.note(entry);
@@ -113,8 +147,8 @@ mod tests {
 
     #[test]
     fn it_takes_no_more_than_may_wait() {
-        let (recorder, entry) = (Recorder::default(), Entry::new(audit::Event::Read, ""));
+        let (recorder, entry) = (recorder(), Entry::new(audit::Event::Read, ""));
         drop([MAX_QUEUED, 1].map(|count| recorder.record(vec![entry.clone(); count])));
-        assert_eq!(recorder.0.0.lock().awaited.len(), MAX_QUEUED);
+        assert_eq!(recorder.queue.0.lock().awaited.len(), MAX_QUEUED);
     }
 }

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use cluster::Node;
-use scheduler::Instance;
+use scheduler::{Instance, Reason};
 use tokio::time::timeout;
 
 use crate::guarded::Guarded;
@@ -30,9 +30,18 @@ impl Monitor {
         tokio::join!(self.revoke(), self.tell_all(&Call::Revoke)).0.map(drop)
     }
 
+    /// As [`Monitor::sync`], and then waits until the instances here that have lost their rights are gone.
+    pub async fn settle(self: &Arc<Self>) -> Result<(), Error> {
+        self.sync().await?;
+        for instance in self.scheduler.instances().iter().filter(|it| it.guard().has_ended()) {
+            instance.gone().await;
+        }
+        Ok(())
+    }
+
     pub(crate) async fn sync_here(self: &Arc<Self>) -> Result<(), Error> {
         // Commands call this before they read the log, too.
-        let _ = self.recorder.record(Vec::new()).await;
+        let _ = self.recorder.flush().await;
         self.revoke().await?;
         self.follow_registrations().await
     }
@@ -143,7 +152,7 @@ impl Monitor {
         for instance in self.scheduler.instances() {
             let allowed = instance.guard().recheck(&self.current.read(), &set_aside);
             if !allowed {
-                take_back(&instance);
+                take_back(&instance, Reason::Revoked);
             }
         }
         Ok(())
@@ -151,7 +160,7 @@ impl Monitor {
 }
 
 /// Cuts an instance off from data at once, and ends it.
-pub(crate) fn take_back(instance: &Instance<Guarded>) {
-    instance.stop(Duration::ZERO, Some(REVOKED_GRACE));
+pub(crate) fn take_back(instance: &Instance<Guarded>, reason: Reason) {
+    instance.stop(reason, Duration::ZERO, Some(REVOKED_GRACE));
     instance.guard().end();
 }

@@ -5,6 +5,7 @@ use std::io::Write;
 
 use audit::{Actor, Event, Query, Row};
 use labels::{Ceiling, Label, Scope, User, UserId};
+use scheduler::Reason;
 use store::{Filter, Folder};
 
 use crate::nodes::Call;
@@ -92,7 +93,7 @@ impl Monitor {
             let entry = accounts.by.entry(Event::Refused, "emergency").because(why);
             let _ = self
                 .recorder
-                .record(vec![
+                .refuse(vec![
                     person.iter().fold(entry, |entry, it| entry.on(&it.name).about(it.id)),
                 ])
                 .await;
@@ -113,7 +114,7 @@ impl Monitor {
     pub(crate) async fn forget_here(&self, person: UserId) {
         let mut holders = self.scheduler.instances();
         holders.retain(|instance| instance.guard().label().people().contains(&person));
-        holders.iter().for_each(|instance| crate::revoke::take_back(instance));
+        holders.iter().for_each(|instance| crate::revoke::take_back(instance, Reason::Erased));
         for instance in holders {
             instance.gone().await;
         }

@@ -193,13 +193,16 @@ impl Monitor {
         let called = name.map(|it| format!("; the provider calls her {it:.MAX_NAME$}"));
         let result = identity::blocking(move || {
             let Verified { subject, claims, issued, .. } = &verified;
-            let (settings, policy) = (&provider.settings, &site.config.policy);
-            work(&accounts, &Vouched { settings, policy, subject, claims, issued: *issued })
+            let (settings, config) = (&provider.settings, &site.config);
+            work(&accounts, &Vouched { settings, config, subject, claims, issued: *issued })
         });
         let result = result.await;
         if let Err(identity::Error::Unwelcome(why)) = &result {
             let why = format!("{why}{}", called.unwrap_or_default());
-            self.recorder.note(Entry::new(Event::Refused, "sign in").on(&subject).because(why));
+            let _ = self
+                .recorder
+                .refuse(vec![Entry::new(Event::Refused, "sign in").on(&subject).because(why)])
+                .await;
         } else {
             let _ = self.revoke().await;
         }

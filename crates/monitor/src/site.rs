@@ -82,6 +82,10 @@ impl Served {
         }
     }
 
+    fn failure(&self) -> Option<String> {
+        self.supply.as_ref().err().cloned().or_else(|| self.instances()?.0.failure())
+    }
+
     pub fn backends(&self) -> Option<&Arc<Backends>> {
         if let Ok(Supply::Backends(backends)) = &self.supply { Some(backends) } else { None }
     }
@@ -130,8 +134,8 @@ impl Site {
     }
 
     /// Each app, and why it cannot be started if that is so.
-    pub fn apps(&self) -> impl Iterator<Item = (&App, Option<&str>)> {
-        self.apps.values().map(|it| (&*it.app, it.supply.as_ref().err().map(String::as_str)))
+    pub fn apps(&self) -> impl Iterator<Item = (&App, Option<String>)> {
+        self.apps.values().map(|it| (&*it.app, it.failure()))
     }
 
     /// Each app that is served over `tcp`, with its socket.

@@ -1,16 +1,20 @@
+use std::any::Any;
 use std::sync::Arc;
 
+use askama::Template;
 use audit::Actor;
 use axum::extract::FromRequestParts;
 use http::StatusCode;
 use http::request::Parts;
-use identity::{Credential, Identity};
+use identity::{Credential, Identity, Secret};
 use labels::User;
 use monitor::{Denied, Monitor};
 use web::{Answer, Place, Problem};
 
 use crate::api::Fault;
 
+/// The field or parameter that holds [`Caller::session_key`].
+pub(crate) const SESSION: &str = "session";
 pub(crate) const ADMIN: &str = "admin";
 pub(crate) const AUDITOR: &str = "auditor";
 
@@ -56,6 +60,28 @@ impl Caller {
 
     pub fn has_role(&self, role: &str) -> bool {
         self.user().roles.contains(role)
+    }
+
+    /// Names her session in the forms and download links of a page. It is empty for a token.
+    pub fn session_key(&self) -> String {
+        match &self.credential {
+            Credential::Cookie { digest, .. } => Secret::fingerprint(digest),
+            Credential::Token(_) | Credential::Access(_) => String::new(),
+        }
+    }
+
+    /// Renders a template whose forms are for her session.
+    pub fn rendered(
+        &self,
+        template: &impl Template,
+        answer: impl FnOnce(String) -> Answer,
+    ) -> Answer {
+        web::rendered_with(template, &(SESSION, &self.session_key() as &dyn Any), answer)
+    }
+
+    /// Refuses what would add to the audit log, once she has used her share of that.
+    pub fn check_log_share(&self) -> Result<(), Fault> {
+        Ok(self.monitor.check_log_share(self.user().id).map_err(Problem::from)?)
     }
 
     /// Has the handlers of a request find her.

@@ -4,6 +4,7 @@
 
 pub mod api;
 mod caller;
+mod leave;
 mod pages;
 mod provider;
 mod sign_in;
@@ -41,6 +42,7 @@ pub fn public(monitor: Arc<Monitor>, tour: Option<Arc<Tour>>) -> Router {
         .route(provider::BEGIN, get(provider::begin))
         .route(provider::CALLBACK, get(provider::callback))
         .route(sign_out::DONE, get(sign_out::done))
+        .route(web::LEAVE_NEXT, get(leave::next))
         .route(web::HOME, get(Redirect::to("/")))
         .route("/healthz", get("ok\n"))
         .merge(pages::routes(&monitor, tour.is_some()))

@@ -1,6 +1,7 @@
 //! Signing in.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use askama::Template;
 use axum::Extension;
@@ -10,12 +11,15 @@ use http::request::Parts;
 use identity::{Pass, SignedIn};
 use monitor::Monitor;
 use serde::{Deserialize, Serialize};
-use web::cookies::{Jar, Last};
-use web::{Answer, ENTER, MAX_NEXT, Place, Problem, page, redirect};
+use web::cookies::{HOSTS, Jar, Last};
+use web::{Answer, ENTER, LEAVE_NEXT, MAX_NEXT, Place, Problem, page, redirect};
 
 use crate::caller::{caller, to_domain};
+use crate::leave::{self, Hosts};
 use crate::provider;
 use crate::sign_out::end_session;
+
+const PASS_LIFE: Duration = Duration::from_secs(60);
 
 /// Where to go after signing in.
 #[derive(Clone, Default, Deserialize, Serialize)]
@@ -26,6 +30,8 @@ pub(crate) struct Onward {
     browser: Option<String>,
     /// The secret of a trial's sign-in link.
     link: Option<String>,
+    /// The last user's [`Hosts`], while the cookie that listed them is being cleared.
+    left: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -118,6 +124,9 @@ impl Visit {
             identity.and_then(|it| Some((it.user().id, it.identity.session?)))
         else {
             place.check_secrecy()?;
+            if leave::is_unfinished(self.jar()) {
+                return Ok(redirect(StatusCode::SEE_OTHER, LEAVE_NEXT));
+            }
             return if monitor.site().config.takes_passwords() {
                 Ok(self.form("", None))
             } else {
@@ -127,11 +136,12 @@ impl Visit {
         let next = onward.next.clone().unwrap_or("/".into());
         let to = match (onward.app.clone(), onward.browser.clone()) {
             (Some(host), Some(browser)) if browser.len() <= 64 && next.len() <= MAX_NEXT => {
-                let code = monitor
-                    .sessions()
-                    .issue(Pass { user, session, host: host.clone(), browser, next })
-                    .await?;
-                place.url(&host, &format!("{ENTER}?code={}", code.expose()))
+                let pass = Pass { user, session, host: host.clone(), browser, next };
+                let code = monitor.sessions().issue(pass, PASS_LIFE).await?;
+                let to = place.url(&host, &format!("{ENTER}?code={}", code.expose()));
+                let mut answer = redirect(StatusCode::SEE_OTHER, &to);
+                self.jar().keep(&mut answer, HOSTS, &Hosts::of(self.jar()).with(&host).text());
+                return Ok(answer);
             }
             (Some(host), _) => place.url(&host, &next),
             (None, _) => self.in_portal(),
@@ -155,7 +165,10 @@ impl Visit {
 
     /// The address of this page, from which she goes on.
     pub fn again(&self) -> String {
-        self.login_with("browser", self.onward.browser.as_ref())
+        self.login_with([
+            ("browser", self.onward.browser.as_ref()),
+            ("left", self.onward.left.as_ref()),
+        ])
     }
 
     /// The page of the portal that she was on her way to. With its host, it can lead nowhere else.
@@ -173,16 +186,18 @@ impl Visit {
             // Clearing would take the new cookie with it, so the browser repeats its request. It may
             // lose the app's mark too, and gets a new one when it comes to the app.
             monitor.sessions().sign_out(signed_in.session, "sign out").await?;
-            let to = self.login_with("link", onward.link.as_ref());
+            let left = Some(Hosts::of(self.jar()).text()).filter(|it| !it.is_empty());
+            let to = self.login_with([("link", onward.link.as_ref()), ("left", left.as_ref())]);
             let mut again = redirect(StatusCode::TEMPORARY_REDIRECT, &to);
             self.jar().clear_site(&mut again);
             return Ok(again);
         }
         let to = match onward.app {
-            Some(_) => self.again(),
+            Some(_) => self.login_with([("browser", onward.browser.as_ref())]),
             None => self.in_portal(),
         };
-        let mut answer = redirect(StatusCode::SEE_OTHER, &to);
+        let left = Hosts::parse(onward.left.as_deref());
+        let mut answer = left.leave(monitor, (head, place), signed_in.user, &to).await;
         self.jar().sign_in(&mut answer, signed_in);
         Ok(answer)
     }
@@ -198,11 +213,10 @@ impl Visit {
         answer
     }
 
-    /// The address of this page, with where to go next and one more parameter.
-    fn login_with(&self, key: &str, value: Option<&String>) -> String {
-        let pairs =
-            [("app", self.onward.app.as_ref()), ("next", self.onward.next.as_ref()), (key, value)];
-        let pairs = pairs.into_iter().filter_map(|(key, value)| Some((key, value?)));
+    /// The address of this page, with where to go next and more parameters.
+    fn login_with<const N: usize>(&self, more: [(&str, Option<&String>); N]) -> String {
+        let pairs = [("app", self.onward.app.as_ref()), ("next", self.onward.next.as_ref())];
+        let pairs = pairs.into_iter().chain(more).filter_map(|(key, value)| Some((key, value?)));
         format!(
             "/login?{}",
             form_urlencoded::Serializer::new(String::new()).extend_pairs(pairs).finish()

@@ -5,16 +5,22 @@ use std::sync::Arc;
 use askama::Template;
 use axum::Extension;
 use axum::extract::State;
+use bytes::Bytes;
 use http::StatusCode;
 use http::request::Parts;
+use labels::UserId;
 use monitor::{Monitor, log};
 use web::cookies::Jar;
-use web::{Answer, Place, Problem, page, redirect};
+use web::{Answer, Document, Place, Problem, page, redirect};
 
+use crate::api::input::Bound;
 use crate::caller::{caller, to_domain};
+use crate::leave::Hosts;
 
 /// `/login` would send her straight back to the provider.
 pub(crate) const DONE: &str = "/logout/done";
+/// Its query when the provider could not be told.
+const STILL_AT_PROVIDER: &str = "provider=unreachable";
 
 #[derive(Template)]
 #[template(path = "signed_out.html")]
@@ -35,9 +41,10 @@ pub(crate) async fn confirm(
     head: Parts,
 ) -> Answer {
     match caller(&monitor, &head, &place).await {
-        Ok(Some(caller)) => {
-            page(StatusCode::OK, "Sign out", &SignOut { user: &caller.user().name })
-        }
+        Ok(Some(caller)) => caller.rendered(&SignOut { user: &caller.user().name }, |content| {
+            Document { title: "Sign out", banner: None, content, is_live: false }
+                .answer(StatusCode::OK)
+        }),
         Ok(None) => to_domain(&monitor, &head, &place)
             .unwrap_or_else(|| redirect(StatusCode::SEE_OTHER, "/login")),
         Err(problem) => problem.answer(&head),
@@ -48,24 +55,30 @@ pub(crate) async fn submit(
     State(monitor): State<Arc<Monitor>>,
     Extension(place): Extension<Place>,
     head: Parts,
+    form: Bytes,
 ) -> Answer {
     let leave = async {
-        let session = caller(&monitor, &head, &place).await?.and_then(|it| it.identity.session);
-        let site = monitor.site();
-        let here = if site.provider.is_some() { DONE } else { "/login" };
-        let Some(session) = session else { return Ok(redirect(StatusCode::SEE_OTHER, here)) };
-        let elsewhere = monitor.sign_off(session, &place.url(&site.config.domain, DONE)).await;
-        // Her session here ends first, whatever the provider does.
-        end(&monitor, session).await?;
-        Ok(match elsewhere.await {
-            Ok(url) => redirect(StatusCode::SEE_OTHER, url.as_deref().unwrap_or(here)),
-            Err(error) => {
-                log(format_args!("error: {error}"));
-                signed_out(Some(
-                    "You may still be signed in at your identity provider, which does not answer. Close the browser.",
-                ))
+        let (caller, site) = (caller(&monitor, &head, &place).await?, monitor.site());
+        let mut to = if site.provider.is_some() { DONE } else { "/login" }.to_owned();
+        let user = caller.as_ref().map_or(UserId::UNKNOWN, |it| it.user().id);
+        if let Some((caller, session)) =
+            caller.as_ref().and_then(|it| Some((it, it.identity.session?)))
+        {
+            Bound::of(&form).check_if_given(caller)?;
+            let elsewhere = monitor.sign_off(session, &place.url(&site.config.domain, DONE)).await;
+            // Her session here ends first, whatever the provider does.
+            end(&monitor, session).await?;
+            match elsewhere.await {
+                Ok(url) => to = url.unwrap_or(to),
+                Err(error) => {
+                    log(format_args!("error: {error}"));
+                    to = format!("{DONE}?{STILL_AT_PROVIDER}");
+                }
             }
-        })
+        }
+        Ok(Hosts::of(Jar::of(&head.headers, &place))
+            .leave(&monitor, (&head, &place), user, &to)
+            .await)
     };
     let result: Result<Answer, Problem> = leave.await;
     let clear = |mut answer| {
@@ -75,8 +88,10 @@ pub(crate) async fn submit(
     result.map_or_else(|problem| problem.answer(&head), clear)
 }
 
-pub(crate) async fn done() -> Answer {
-    signed_out(None)
+pub(crate) async fn done(head: Parts) -> Answer {
+    let text = "You may still be signed in at your identity provider, which does not answer. Close the browser.";
+    let problem = (head.uri.query() == Some(STILL_AT_PROVIDER)).then_some(text);
+    page(StatusCode::OK, "Signed out", &SignedOut { problem })
 }
 
 /// Ends the session that the request's cookie stands for, with all its streams.
@@ -94,8 +109,4 @@ pub(crate) async fn end_session(
 pub(crate) async fn end(monitor: &Monitor, session: i64) -> Result<(), Problem> {
     monitor.sessions().sign_out(session, "sign out").await?;
     monitor.enforce().await.map_err(|error| crate::api::Fault::from(error).0)
-}
-
-fn signed_out(problem: Option<&str>) -> Answer {
-    page(StatusCode::OK, "Signed out", &SignedOut { problem })
 }

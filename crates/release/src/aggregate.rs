@@ -57,15 +57,26 @@ struct Tally {
     sum: f64,
 }
 
+/// Letter case counts only between two members of one object. A header in CSV has none, and a record
+/// that spelled the field otherwise would be left out unnoticed.
+fn member<'a>(object: &'a Value, name: &str) -> Option<&'a Value> {
+    object.get(name).or_else(|| {
+        let wanted = name.to_lowercase();
+        object
+            .as_object()?
+            .iter()
+            .find(|(own, _)| own.trim().to_lowercase() == wanted)
+            .map(|it| it.1)
+    })
+}
+
 impl Tally {
     fn add(&mut self, record: Record, aggregate: &Aggregate) {
         let Some(field) = &aggregate.field else { return self.count += 1.0 };
         let parse =
             || serde_json::from_reader::<_, Value>(BufReader::new(record.body.into_reader())).ok();
         let json = (record.meta.size <= MAX_JSON).then(parse).flatten().unwrap_or_default();
-        let value = json
-            .get(field)
-            .or_else(|| field.split('.').try_fold(&json, |outer, name| outer.get(name)));
+        let value = member(&json, field).or_else(|| field.split('.').try_fold(&json, member));
         let number = match (value, aggregate.statistic) {
             (None | Some(Value::Null), _) => None,
             (Some(_), Statistic::Count) => Some(0.0),

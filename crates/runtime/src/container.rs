@@ -51,7 +51,8 @@ pub(crate) fn start(host: &Host, server: &Server, image: &Image) -> Result<Start
         known.into_iter().flat_map(|(name, home)| [("USER".into(), name), ("HOME".into(), home)]),
     );
     variables.extend(own.variables.iter().cloned());
-    variables.extend(server.home.then(|| ("HOME".to_owned(), HOME.to_owned())));
+    let home = variables.iter().rfind(|(name, _)| name == "HOME").map(|(_, value)| value);
+    let home = server.env.get("HOME").or(home).filter(|_| server.home);
     let search = variables.iter().rfind(|(name, _)| name == "PATH").map(|(_, value)| value);
 
     let wish = ImageWish {
@@ -64,12 +65,16 @@ pub(crate) fn start(host: &Host, server: &Server, image: &Image) -> Result<Start
         program,
         search: server.env.get("PATH").or(search).map_or(PATH, String::as_str),
         working: &Path::new("/").join(&own.working),
+        home: home.map(Path::new),
         dir: server.dir.as_deref(),
         mounts: &server.mounts,
         files: server.files,
         hooks: server.cloning.is_some(),
     };
     let plan = host.base.plan_image(wish).map_err(|(key, error)| invalid(key, error))?;
+    if server.home && plan.image_home.is_none() {
+        variables.push(("HOME".to_owned(), HOME.to_owned()));
+    }
     Ok(Start {
         plan,
         command,

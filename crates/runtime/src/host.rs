@@ -1,7 +1,6 @@
 //! What all apps share: the launchers, and the prepared sandboxes and tenders.
 
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -225,16 +224,6 @@ impl Host {
     pub(crate) fn tender(&self, cgroup: bool) -> Result<Tender, Error> {
         let prepared = (!cgroup).then(|| self.tenders.take(|tender| !tender.process.has_exited()));
         prepared.flatten().map_or_else(|| Tender::spawn(&self.tender_launcher, cgroup), Ok)
-    }
-
-    /// Makes a kept home, unless it is there.
-    pub(crate) fn make_home(&self, home: &Path) -> Result<(), Error> {
-        let make = |home: &Path| {
-            std::fs::DirBuilder::new().recursive(true).mode(0o700).create(home)?;
-            let id = |id| self.ids.switch.then_some(id);
-            std::os::unix::fs::lchown(home, id(self.ids.uid), id(self.ids.gid))
-        };
-        make(home).context(format_args!("make {}", home.display()))
     }
 
     async fn prepare_sandbox(&self) -> Result<(Sandbox, OwnedFd), Error> {

@@ -5,12 +5,15 @@
 pub mod aide;
 mod container;
 mod event_loop;
+mod home;
 mod host;
 mod image;
 mod log;
 mod machine;
 mod output;
 mod prepared;
+pub mod random;
+pub mod relay;
 mod server;
 mod stream;
 mod template;

@@ -1,22 +1,30 @@
-use std::fmt::Display;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use config::Health;
+use parking_lot::Mutex;
 use sandbox::{Door, Exit, Process, Sandbox};
 use scheduler::{Ending, FailureKind};
 use tokio::net::TcpStream;
-use tokio::time::timeout;
+use tokio::sync::Notify;
+use tokio::time::{sleep, timeout};
 
 use crate::aide::Aide;
 use crate::output::Output;
 use crate::version::{Kind, Recipe, failure_kind};
+use crate::warm::Reply;
 use crate::{Stream, server, unikernel, warm};
 
 /// An aide that takes no connection for this long is replaced.
-const AIDE_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(10);
+const AIDE_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// How long the file server of an app that is killed has to save the app's open files.
+const SAVE_TIMEOUT: Duration = Duration::from_secs(5);
+/// Between the `warm` requests to an app that is not ready yet.
+const NOT_READY_PAUSE: Duration = Duration::from_millis(100);
 
 /// What one instance runs on.
 pub struct Machine {
@@ -29,6 +37,12 @@ pub struct Machine {
     asked_to_end: AtomicBool,
     /// How it ended, if that was not at ppce's request.
     last_note: OnceLock<String>,
+    has_file_server: AtomicBool,
+    killed: Notify,
+    /// The first thing that it has asked ppce for, such as a service.
+    first_wish: OnceLock<String>,
+    /// The `warm` request that it is not ready for yet, and its response.
+    not_ready: Mutex<Option<String>>,
 }
 
 /// A connection that an instance has made to ppce.
@@ -36,8 +50,8 @@ pub enum Knock {
     Api(Stream),
     /// With the service's name.
     Service(String, Stream),
-    /// From its file server.
-    Files(OwnedFd),
+    /// From its file server, with the pid of the sandbox's first process.
+    Files(OwnedFd, Option<u32>),
     /// From its aide, which has the others.
     Aide(OwnedFd),
 }
@@ -57,6 +71,10 @@ impl Machine {
             body,
             asked_to_end: false.into(),
             last_note: OnceLock::new(),
+            has_file_server: false.into(),
+            killed: Notify::new(),
+            first_wish: OnceLock::new(),
+            not_ready: Mutex::default(),
         }
     }
 
@@ -97,6 +115,7 @@ impl Machine {
     /// Does the instance's background work, and returns when nothing is left of it.
     pub async fn run(&self, answer: impl Fn(Knock)) -> Ending {
         let connected = |port, stream| {
+            self.note_wish(Door::Port(port));
             answer(match self.recipe.workload.services.get(&port) {
                 Some(service) => Knock::Service(service.clone(), stream),
                 None => Knock::Api(stream),
@@ -105,8 +124,13 @@ impl Machine {
         let exit = match &self.body {
             Body::Server(running) => {
                 let knocked = async |door, socket: OwnedFd| match door {
-                    Door::Files => answer(Knock::Files(socket)),
+                    Door::Files => {
+                        self.note_wish(door);
+                        self.has_file_server.store(true, Ordering::Relaxed);
+                        answer(Knock::Files(socket, self.pid()))
+                    }
                     Door::Port(port) if self.is_apart => {
+                        self.note_wish(door);
                         Box::pin(self.pass_to_aide(port, socket, &answer)).await
                     }
                     Door::Port(port) => {
@@ -114,7 +138,21 @@ impl Machine {
                             .map(|it| connected(port, Stream::Socket(it)));
                     }
                 };
-                running.run(&self.output, knocked).await
+                let kill_in_order = async {
+                    self.killed.notified().await;
+                    let _ = Box::pin(timeout(SAVE_TIMEOUT, async {
+                        running.sandbox.kill_app().await;
+                        std::future::pending::<()>().await
+                    }))
+                    .await;
+                    self.process().kill();
+                    std::future::pending().await
+                };
+                tokio::select! {
+                biased;
+                exit = running.run(&self.output, knocked) => exit,
+                never = kill_in_order => never,
+                }
             }
             Body::Unikernel(running) => running.run(&self.output, connected, &answer).await,
         };
@@ -142,8 +180,8 @@ impl Machine {
             }
         }
         match self.recipe.workload.cloning().filter(|_| self.is_copy()) {
-            Some(cloning) => self.request("after_copy", &cloning.after_copy).await,
-            None if spare => self.warm().await,
+            Some(cloning) => self.run_hooks(&cloning.after_copy).await,
+            None if spare => self.warm().await.map(drop),
             None => Ok(()),
         }
     }
@@ -169,27 +207,58 @@ impl Machine {
         }
     }
 
-    pub(crate) async fn warm(&self) -> Result<(), String> {
-        self.request("warm", &self.recipe.workload.warm).await
+    /// A server that listens at once may say for a while that it is not ready. The caller bounds the wait.
+    /// It returns the text of each response.
+    pub(crate) async fn warm(&self) -> Result<Vec<String>, String> {
+        let mut texts = Vec::new();
+        for path in &self.recipe.workload.warm {
+            loop {
+                let Reply { status, text } = self.request("warm", path).await?;
+                let is_ready = !matches!(status.as_u16(), 502..=504);
+                *self.not_ready.lock() =
+                    (!is_ready).then(|| format!("its `warm` request for {path} gets {status}"));
+                if is_ready {
+                    texts.push(text);
+                    break;
+                }
+                sleep(NOT_READY_PAUSE).await;
+            }
+        }
+        Ok(texts)
     }
 
-    async fn request(&self, key: &str, paths: &[String]) -> Result<(), String> {
+    /// A copy whose own hook has failed must not serve.
+    async fn run_hooks(&self, paths: &[String]) -> Result<(), String> {
         for path in paths {
-            // Boxed, so that each instance's task does not carry room for an HTTP client.
-            let status =
-                Box::pin(warm::request(self.connect(), "ppce-warm", &self.recipe.authority, path))
-                    .await;
-            let failed =
-                |why: &dyn Display| format!("its `{key}` request for {path} failed: {why}");
-            // A copy whose own hook has failed must not serve.
-            match status.map_err(|error| failed(&error))? {
-                status if key == "after_copy" && !status.is_success() => {
-                    return Err(failed(&status));
-                }
-                _ => {}
+            let status = self.request("after_copy", path).await?.status;
+            if !status.is_success() {
+                return Err(format!("its `after_copy` request for {path} failed: {status}"));
             }
         }
         Ok(())
+    }
+
+    async fn request(&self, key: &str, path: &str) -> Result<Reply, String> {
+        // Boxed, so that each instance's task does not carry room for an HTTP client.
+        let reply =
+            Box::pin(warm::request(self.connect(), "ppce-warm", &self.recipe.authority, path))
+                .await;
+        reply.map_err(|why| format!("its `{key}` request for {path} failed: {why}"))
+    }
+
+    fn note_wish(&self, door: Door) {
+        self.first_wish.get_or_init(|| match door {
+            Door::Port(port) => match self.recipe.workload.services.get(&port) {
+                Some(service) => format!("service {service:?}"),
+                None => "the instance API".to_owned(),
+            },
+            Door::Files => sandbox::DATA.to_owned(),
+        });
+    }
+
+    /// Whether it has asked for data, a service or a call.
+    pub(crate) fn has_asked(&self) -> bool {
+        self.first_wish.get().is_some()
     }
 
     pub(crate) fn sandbox(&self) -> Option<&Sandbox> {
@@ -217,14 +286,32 @@ impl Machine {
         }
     }
 
+    /// What the app has written to files under /data is saved first.
     pub fn kill(&self) {
-        self.process().kill();
+        if self.has_file_server.load(Ordering::Relaxed) {
+            self.killed.notify_one()
+        } else {
+            self.process().kill()
+        }
     }
 
     /// Lines to add to the message about a failed start. They hold what it has written.
-    pub fn diagnosis(&self) -> String {
+    pub fn diagnosis(&self, has_user: bool) -> String {
         let output = self.output.tail().map(|tail| format!("\n  its last output: {tail}"));
-        format!("{}\n  help: {}", output.unwrap_or_default(), self.help())
+        let help = match (self.first_wish.get(), &*self.not_ready.lock()) {
+            (Some(wish), _) if !has_user => format!(
+                "it asked for {wish} as it started, and was refused, because a spare or a template has no user; \
+                 have it wait for its first request, or do without `spares` and `clone`"
+            ),
+            (Some(wish), _) => format!(
+                "it asked for {wish} as it started; `ppce audit list` shows whether that was refused"
+            ),
+            (None, Some(response)) => {
+                format!("{response}; name a path in `warm` that works without a user, or none")
+            }
+            (None, None) => self.help(),
+        };
+        format!("{}\n  help: {help}", output.unwrap_or_default())
     }
 
     fn help(&self) -> String {

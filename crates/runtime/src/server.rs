@@ -14,11 +14,12 @@ use std::time::Duration;
 use config::{API_PORT, Invalid, Server, Workload};
 use parking_lot::Mutex;
 use sandbox::{
-    DATA, Door, Error, Exit, HOME, Heard, Ids, Limits, Plan, Run, Sandbox, Template, Wish,
+    Context, DATA, Door, Error, Exit, HOME, Heard, Ids, Limits, Plan, Run, Sandbox, Template, Wish,
     hook_variables,
 };
 use tokio::net::TcpStream;
 use tokio::sync::{oneshot, watch};
+use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::host::invalid;
@@ -154,7 +155,17 @@ impl Recipe {
         host: &Host,
         Launch { awaited, home, streams, .. }: Launch<'_>,
     ) -> Result<Running, Error> {
-        home.iter().try_for_each(|home| host.make_home(home))?;
+        if let Some(home) = home.clone() {
+            let Plan { image, image_home, .. } = &self.run.plan;
+            let skeleton = image
+                .as_ref()
+                .zip(image_home.as_ref())
+                .map(|(image, home)| image.path.join(home.strip_prefix("/").unwrap_or(home)));
+            let (owner, step) = (host.ids.other_owner(), format!("make {}", home.display()));
+            let made =
+                spawn_blocking(move || crate::home::make(&home, skeleton.as_deref(), owner)).await;
+            made.unwrap_or_else(|error| Err(error.into())).context(step)?;
+        }
         let (sandbox, pipe) = host.sandbox(self.run.plan.image.as_ref())?;
         match home {
             None => sandbox.run(&self.run, awaited, streams).await?,

@@ -1,6 +1,7 @@
 use std::os::fd::BorrowedFd;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use config::{App, Invalid, Lifetimes, Program, Workload};
 use labels::{Label, Per};
@@ -111,12 +112,43 @@ impl Version {
         }
     }
 
-    /// Waits for the template that is being made, if one is, and says why there is none.
-    pub async fn template_made(&self) -> Result<(), String> {
-        if self.keeper.lock().is_none() {
-            return Ok(());
+    /// Waits for the template that is being made, if one is.
+    pub async fn template_made(&self) {
+        if self.keeper.lock().is_some() {
+            self.recipe.templates.until_outcome().await;
         }
-        self.recipe.templates.outcome().await
+    }
+
+    /// Why the last attempt to make a template failed, if it did.
+    pub fn template_failure(&self) -> Option<String> {
+        self.recipe.templates.failure()
+    }
+
+    pub fn is_cloned(&self) -> bool {
+        self.recipe.workload.cloning().is_some()
+    }
+
+    /// Starts an instance that has no user, and ends it once it is ready. With `as_spare` it is warmed too.
+    /// Otherwise a failure counts only if the app has not asked for something that takes a user.
+    pub async fn try_start(
+        &self,
+        limit: Duration,
+        as_spare: bool,
+        apart: bool,
+        answer: impl Fn(Knock),
+    ) -> Result<(), String> {
+        let machine =
+            self.launch(Launch { apart, ..Launch::default() }).await.map_err(|it| it.text)?;
+        let late = format!("it was not ready within its `start_timeout` of {limit:?}");
+        let result = tokio::select! {
+        biased;
+        ending = machine.run(answer) => Err(ending.text),
+        ready = tokio::time::timeout(limit, machine.ready(as_spare)) => ready.unwrap_or(Err(late)),
+        };
+        match result {
+            Err(why) if as_spare || !machine.has_asked() => Err(why + &machine.diagnosis(false)),
+            _ => Ok(()),
+        }
     }
 
     /// Whether instances of the other could stand in for this one's.

@@ -137,6 +137,11 @@ impl Sandbox {
         let _ = self.channel.send(&Request::Stop, &[]).await;
     }
 
+    /// Kills each of the app's processes. The sandbox ends when what they have written to /data is saved.
+    pub async fn kill_app(&self) {
+        let _ = self.channel.send(&Request::Kill, &[]).await;
+    }
+
     /// Connects to the app, with a socket that is made inside the sandbox's network.
     pub async fn connect(&self) -> io::Result<TcpStream> {
         let early = self.early.lock().take().filter(|(_, made)| made.elapsed() < FRESH);

@@ -65,6 +65,8 @@ pub(crate) enum Request {
     Check,
     /// Sends SIGTERM to each process, and ends when they have.
     Stop,
+    /// The same with SIGKILL. Unlike killing the sandbox, it lets the file server save their open files.
+    Kill,
     /// Asks for an image of the app.
     Freeze { needs_hooks: bool },
     /// Asks which pages a copy has touched.

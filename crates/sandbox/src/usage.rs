@@ -1,28 +1,110 @@
-//! How much memory an instance takes.
+//! What an instance's processes use, seen from outside its sandbox: memory, CPU time and open files.
 
+use std::collections::{HashMap, HashSet};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use rustix::process::{Pid, Resource, Rlimit, getrlimit, prlimit};
+
+use crate::DATA;
 use crate::procfs::{self, Fields};
 
-/// More processes and threads than this are left out.
-const MAX_TASKS: usize = 1024;
+/// Memory is only reported, so more processes than this are left out.
+const MAX_WEIGHED: usize = 1024;
+/// `USER_HZ`, the unit of times in /proc.
+const TICK: Duration = Duration::from_millis(10);
+/// Fields of /proc/PID/stat: the parent; the user and system time of a process and of its reaped
+/// children; and the signal for its exit.
+const PARENT: usize = 4;
+const TIMES: std::ops::RangeInclusive<usize> = 14..=17;
+const EXIT_SIGNAL: usize = 38;
+/// Processes that keep forking are followed for this many rounds.
+const MAX_ROUNDS: usize = 16;
 
 /// In bytes, for a process and all below it. A shared page counts in part for each that has it.
 pub fn memory(first: u32) -> u64 {
-    let (mut waiting, mut room, mut kib) = (vec![first], MAX_TASKS, 0);
-    while let Some(pid) = waiting.pop() {
-        kib += own(pid);
-        let threads = procfs::numbers(&format!("/proc/{pid}/task")).unwrap_or_default();
-        for thread in threads.iter().take(room) {
+    tree(first).take(MAX_WEIGHED).map(own_memory).sum::<u64>() << 10
+}
+
+/// Of a process and all below it, those that have ended included.
+pub fn cpu_time(first: u32) -> Duration {
+    let ticks = |pid: u32| procfs::stat(pid.cast_signed()).map_or(0, |it| it[TIMES].iter().sum());
+    TICK * u32::try_from(tree(first).map(ticks).sum::<u64>()).unwrap_or(u32::MAX)
+}
+
+/// Whether any process of an app has a descriptor for a path in its sandbox.
+pub fn has_open(first: u32, path: &Path, for_writing: bool) -> bool {
+    // The mode of the link shows how the file was opened.
+    let writes = |link: &Path| link.symlink_metadata().is_ok_and(|it| it.mode() & 0o200 != 0);
+    descriptors(first).any(|(link, target)| target == path && (!for_writing || writes(&link)))
+}
+
+/// The space of files on a device that an app has deleted and still has open.
+pub fn deleted_bytes(first: u32, device: u64) -> u64 {
+    let is_deleted = |target: &Path| {
+        target.as_os_str().as_bytes().ends_with(b" (deleted)") && !target.starts_with(DATA)
+    };
+    let files = descriptors(first)
+        .filter(|(_, target)| is_deleted(target))
+        .flat_map(|(link, _)| link.metadata());
+    let by_inode: HashMap<u64, u64> = files
+        .filter(|it| it.dev() == device && it.nlink() == 0)
+        .map(|it| (it.ino(), it.blocks() * 512))
+        .collect();
+    by_inode.values().sum()
+}
+
+/// Has each write by an app fail with `EFBIG` beyond this offset of any file. None lifts that.
+pub fn limit_file_size(first: u32, bytes: Option<u64>) {
+    let own = getrlimit(Resource::Fsize);
+    let current = bytes.map(|it| it.min(own.current.unwrap_or(u64::MAX))).or(own.current);
+    let mut done = HashSet::new();
+    for _ in 0..MAX_ROUNDS {
+        let new = Vec::from_iter(app_processes(first).filter(|pid| done.insert(*pid)));
+        if new.is_empty() {
+            return;
+        }
+        for pid in new.into_iter().filter_map(|pid| Pid::from_raw(pid.cast_signed())) {
+            // It fails for a process that has just ended.
+            let _ = prlimit(Some(pid), Resource::Fsize, Rlimit { current, ..own });
+        }
+    }
+}
+
+/// A process and all below it, each before its children.
+fn tree(first: u32) -> impl Iterator<Item = u32> {
+    let mut waiting = vec![first];
+    std::iter::from_fn(move || {
+        let pid = waiting.pop()?;
+        for thread in procfs::numbers(&format!("/proc/{pid}/task")).unwrap_or_default() {
             let children =
                 procfs::text(pid, format_args!("task/{thread}/children")).unwrap_or_default();
             waiting.extend(children.split_whitespace().filter_map(|it| it.parse::<u32>().ok()));
         }
-        room = room.saturating_sub(threads.len());
-    }
-    kib << 10
+        Some(pid)
+    })
 }
 
-/// Only root may read the shares of a process that keeps its memory to itself, as a tender does.
-fn own(pid: u32) -> u64 {
+/// Those of a sandbox, less its first process and its file server. That is the only child of the first
+/// process with no signal for its exit: the kernel gives one to each process that it adopts.
+fn app_processes(first: u32) -> impl Iterator<Item = u32> {
+    let is_file_server = move |pid: &u32| {
+        procfs::stat(pid.cast_signed())
+            .is_ok_and(|it| it[PARENT] == u64::from(first) && it[EXIT_SIGNAL] == 0)
+    };
+    tree(first).skip(1).filter(move |pid| !is_file_server(pid))
+}
+
+/// The link in /proc for each descriptor of an app, and the path inside that it leads to.
+fn descriptors(first: u32) -> impl Iterator<Item = (PathBuf, PathBuf)> {
+    let links = app_processes(first).flat_map(|pid| std::fs::read_dir(format!("/proc/{pid}/fd")));
+    links.flatten().flatten().filter_map(|link| Some((link.path(), link.path().read_link().ok()?)))
+}
+
+/// In KiB. Only root may read the shares of a process that keeps its memory to itself, as a tender does.
+fn own_memory(pid: u32) -> u64 {
     let sum = |file, names: &[&str]| {
         let fields = Fields::read(pid, file).ok()?;
         names

@@ -10,7 +10,8 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, SetOnce};
 use tokio::time::Instant;
 
-use crate::{Failure, FailureKind, Pool, Runtime};
+use crate::activity::Activity;
+use crate::{Failure, FailureKind, Pool, Reason, Runtime};
 
 /// Names an instance. It is random, so that it tells a user nothing of how many others there are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
@@ -41,6 +42,8 @@ pub struct Instance<R: Runtime> {
     pub(crate) clock: Mutex<Clock>,
     /// Tells its task to look at the clock again.
     pub(crate) changed: Notify,
+    /// Tells its task to begin a short sample of its activity.
+    pub(crate) outdated: Notify,
 }
 
 /// All that decides when an instance ends.
@@ -51,8 +54,11 @@ pub(crate) struct Clock {
     pub leases: usize,
     /// It takes no more requests, and ends after its last.
     pub retired: bool,
-    /// It is of an old version, but holds its user's home, so it serves her until it is not busy.
-    pub outdated: bool,
+    /// Why it is due to be replaced. It holds its user's home, so it serves her until it is not busy.
+    pub outdated: Option<Reason>,
+    pub activity: Activity,
+    /// The first reason that there was to end it.
+    pub reason: Option<Reason>,
     /// A spare that is not among those that the app keeps, and so ends when idle.
     pub extra: bool,
     /// When it gets SIGTERM even if it is busy, and when it is killed.
@@ -73,7 +79,9 @@ impl<R: Runtime> Instance<R> {
             last_used: now,
             leases: 0,
             retired: false,
-            outdated: false,
+            outdated: None,
+            activity: Activity::Unknown,
+            reason: None,
             extra: false,
             deadlines: None,
             ending: false,
@@ -90,6 +98,7 @@ impl<R: Runtime> Instance<R> {
             untried: AtomicBool::new(false),
             clock: Mutex::new(clock),
             changed: Notify::new(),
+            outdated: Notify::new(),
         })
     }
 
@@ -150,8 +159,17 @@ impl<R: Runtime> Instance<R> {
 
     /// Takes it out of service at once. It gets SIGTERM when it is no longer busy or after `drain`,
     /// and is killed `grace` later, or after its app's `stop_timeout`.
-    pub fn stop(&self, drain: Duration, grace: Option<Duration>) {
-        self.pool.state.lock().stop(self, drain, grace);
+    pub fn stop(&self, reason: Reason, drain: Duration, grace: Option<Duration>) {
+        self.pool.state.lock().stop(self, reason, drain, grace);
+    }
+
+    /// Has it end as soon as it has no request and is not computing.
+    pub(crate) fn outdate(&self, reason: Reason) {
+        let mut clock = self.clock.lock();
+        if clock.outdated.is_none() {
+            (clock.outdated, clock.activity) = (Some(reason), Activity::Unknown);
+            self.outdated.notify_one();
+        }
     }
 
     /// Waits until nothing is left of it.
@@ -169,7 +187,8 @@ impl Id {
 
 impl Clock {
     pub fn is_done(&self) -> bool {
-        (self.retired || self.outdated) && self.leases == 0
+        (self.retired || self.outdated.is_some() && self.activity == Activity::Quiet)
+            && self.leases == 0
     }
 }
 
@@ -193,6 +212,8 @@ impl<R: Runtime> Drop for Lease<R> {
         let mut clock = self.0.clock.lock();
         clock.leases -= 1;
         clock.last_used = Instant::now();
+        // The request may have started a computation.
+        clock.activity = Activity::Unknown;
         // For idleness there is no need to wake the task: it never sleeps longer than `idle`.
         if clock.is_done() {
             self.0.changed.notify_one();

@@ -4,11 +4,13 @@
 
 #![forbid(unsafe_code)]
 
+mod activity;
 mod backoff;
 mod balancer;
 mod instance;
 mod life;
 mod pool;
+mod reason;
 mod replicas;
 mod runtime;
 mod shortage;
@@ -22,6 +24,7 @@ use parking_lot::Mutex;
 pub use balancer::{Balancer, Candidate, stable_hash};
 pub use instance::{Id, Instance, Lease, State};
 pub use pool::{Pool, Refused, Settings};
+pub use reason::Reason;
 pub use runtime::{Ending, Failure, FailureKind, Machine, Runtime};
 pub use shortage::Shortage;
 

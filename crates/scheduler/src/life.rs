@@ -7,7 +7,10 @@ use std::time::Duration;
 use labels::Key;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
-use crate::{Ending, Failure, FailureKind, Instance, Machine, Runtime};
+use crate::{Ending, Failure, FailureKind, Instance, Machine, Reason, Runtime};
+
+/// Stands for no limit.
+const FOREVER: Duration = Duration::from_secs(100 * 365 * 86_400);
 
 /// A crash within this time of being claimed counts towards backing off.
 const YOUNG: Duration = Duration::from_secs(10);
@@ -42,6 +45,9 @@ pub(crate) fn begin<R: Runtime>(
         };
         runtime.ended(instance.guard(), instance.machine());
         instance.conclude(&ending, &*runtime);
+        if let Some(owner) = instance.owner() {
+            runtime.report_end(instance.guard(), owner, instance.reason());
+        }
         instance.pool.remove(&instance);
         let _ = instance.gone.set(());
     });
@@ -75,12 +81,17 @@ impl<R: Runtime> Instance<R> {
         if self.owner().is_none() {
             self.pool.refill(&mut self.pool.state.lock());
         }
-        match machine.health_interval() {
-            None => self.due().await,
-            Some(interval) => tokio::select! {
-                () = self.due() => {}
-                never = Box::pin(self.check_health(machine, runtime, interval)) => match never {},
-            },
+        let keeps_home = self.pool.state.lock().settings.exclusive;
+        let watch = async {
+            match machine.health_interval() {
+                Some(interval) => Box::pin(self.check_health(machine, runtime, interval)).await,
+                None if keeps_home => Box::pin(self.watch_activity(machine)).await,
+                None => std::future::pending().await,
+            }
+        };
+        tokio::select! {
+        () = self.due() => {}
+        never = watch => match never {},
         }
         sleep(FAREWELL).await;
         machine.terminate().await;
@@ -112,7 +123,7 @@ impl<R: Runtime> Instance<R> {
             "instance {id} of app {app:?} has failed {MAX_AILING} health checks, and is replaced"
         ));
         let drain = self.pool.state.lock().settings.stop_timeout;
-        self.stop(drain, None);
+        self.stop(Reason::Unhealthy, drain, None);
         std::future::pending().await
     }
 
@@ -132,10 +143,15 @@ impl<R: Runtime> Instance<R> {
         let settings = pool.settings;
         // So that nothing outlives `max_age`, it drains and then gets SIGTERM just before.
         let margin = settings.stop_timeout.min(settings.max_age / 20);
-        let dead = self.clock.lock().since + settings.max_age;
+        let mut dead = self.clock.lock().since + settings.max_age;
         let old = dead - 2 * margin;
-        if now >= old {
-            pool.retire(self);
+        if now >= old && settings.is_max_age_soft {
+            self.outdate(Reason::MaxAge);
+        } else if now >= old {
+            pool.retire_for(self, Reason::MaxAge);
+        }
+        if settings.is_max_age_soft {
+            dead = now + FOREVER;
         }
         let mut clock = self.clock.lock();
         let (term, kill) = clock.deadlines.unwrap_or((dead, dead));
@@ -149,14 +165,33 @@ impl<R: Runtime> Instance<R> {
         }
         clock.deadlines = Some((now, kill.min(now + settings.stop_timeout)));
         clock.ending = true;
+        let reason = match clock.outdated {
+            Some(reason) => reason,
+            None if clock.is_done() => Reason::Finished,
+            None if now >= term => Reason::MaxAge,
+            None => Reason::Idle,
+        };
+        clock.reason.get_or_insert(reason);
         drop(clock);
         pool.retire(self);
         None
     }
 
+    fn reason(&self) -> Reason {
+        let clock = self.clock.lock();
+        match clock.reason {
+            Some(reason) if clock.ending || reason == Reason::Revoked => reason,
+            _ if self.failure().is_some() => Reason::NotStarted,
+            _ => Reason::Exited,
+        }
+    }
+
     fn fail_start(&self, kind: FailureKind, why: &str, runtime: &R) {
         let diagnosis = self.machine().map(Machine::diagnosis).unwrap_or_default();
-        let message = format!("app {:?} did not start: {why}{diagnosis}", self.app());
+        let failure = Failure {
+            kind,
+            message: format!("app {:?} did not start: {why}{diagnosis}", self.app()),
+        };
         // Out of service first, so that nobody is handed an instance that is known to have failed.
         let mut pool = self.pool.state.lock();
         pool.retire(self);
@@ -166,9 +201,9 @@ impl<R: Runtime> Instance<R> {
             if kind == FailureKind::Exhausted {
                 self.pool.shortage.note();
             }
-            runtime.report(&message);
+            runtime.report_failed_start(&failure);
         }
-        let _ = self.started.set(Err(Failure { kind, message }));
+        let _ = self.started.set(Err(failure));
     }
 
     fn conclude(&self, ending: &Ending, runtime: &R) {

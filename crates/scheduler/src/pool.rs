@@ -10,10 +10,11 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
+use crate::activity::Activity;
 use crate::backoff::Backoff;
 use crate::replicas::Replicas;
 use crate::spares::Spares;
-use crate::{Id, Instance, Lease, Runtime, Shortage, life};
+use crate::{Id, Instance, Lease, Reason, Runtime, Shortage, life};
 
 /// Keys that are remembered as failing. One for each user of the app is the most that can arise.
 const MAX_BACKOFFS: usize = 100_000;
@@ -25,6 +26,8 @@ pub struct Settings {
     pub max_spares: usize,
     pub idle: Duration,
     pub max_age: Duration,
+    /// An instance that is busy lives on past `max_age`. It needs `exclusive`.
+    pub is_max_age_soft: bool,
     pub start_timeout: Duration,
     pub stop_timeout: Duration,
     pub max_instances: usize,
@@ -179,6 +182,17 @@ impl<R: Runtime> Pool<R> {
         ending
     }
 
+    /// Whether an instance is due to be replaced, and it is not known yet if it is computing.
+    pub fn is_undecided(&self) -> bool {
+        self.state.lock().all.values().any(|instance| {
+            let clock = instance.clock.lock();
+            clock.outdated.is_some()
+                && !clock.retired
+                && clock.leases == 0
+                && clock.activity == Activity::Unknown
+        })
+    }
+
     /// Whether somebody new, of whom nothing else is known, could have an instance.
     pub fn has_room(&self, is_visitor: bool) -> bool {
         let state = self.state.lock();
@@ -211,9 +225,9 @@ impl<R: Runtime> Pool<R> {
         (state.runtime, state.settings) = (runtime, settings);
         for instance in state.all.values().cloned().collect::<Vec<_>>() {
             if replaced && keeps_homes {
-                instance.clock.lock().outdated = true;
+                instance.outdate(Reason::Replaced);
             } else if replaced {
-                state.retire(&instance);
+                state.retire_for(&instance, Reason::Replaced);
             }
             instance.changed.notify_one();
         }
@@ -281,7 +295,31 @@ impl<R: Runtime> Members<R> {
         instance.clock.lock().retired = true;
     }
 
-    pub fn stop(&mut self, instance: &Instance<R>, drain: Duration, grace: Option<Duration>) {
+    /// As [`Members::retire`], and notes why unless it is out of service already.
+    pub fn retire_for(&mut self, instance: &Instance<R>, reason: Reason) {
+        {
+            let mut clock = instance.clock.lock();
+            if !clock.retired {
+                clock.reason.get_or_insert(reason);
+            }
+        }
+        self.retire(instance);
+    }
+
+    pub fn stop(
+        &mut self,
+        instance: &Instance<R>,
+        reason: Reason,
+        drain: Duration,
+        grace: Option<Duration>,
+    ) {
+        {
+            let mut clock = instance.clock.lock();
+            // One that is done was about to end for a reason of its own.
+            let reason =
+                if clock.is_done() { clock.outdated.unwrap_or(Reason::Finished) } else { reason };
+            clock.reason.get_or_insert(reason);
+        }
         self.retire(instance);
         let term = Instant::now() + drain;
         let kill = term + grace.unwrap_or(self.settings.stop_timeout);
@@ -311,7 +349,7 @@ impl<R: Runtime> Members<R> {
             self.by_key.iter().filter(|(key, _)| key.user() == Some(*user)).map(|(_, it)| it);
         let idle = hers.filter(|it| it.state() == crate::State::Idle);
         if let Some(oldest) = idle.min_by_key(|it| it.clock.lock().last_used).cloned() {
-            self.stop(&oldest, Duration::ZERO, None);
+            self.stop(&oldest, Reason::Surplus, Duration::ZERO, None);
         }
     }
 
@@ -323,7 +361,7 @@ impl<R: Runtime> Members<R> {
         let hers = |it: &&Arc<Instance<R>>| it.owner() == Some(key);
         let earlier: Vec<_> = self.all.values().filter(hers).cloned().collect();
         for instance in &earlier {
-            self.stop(instance, self.settings.stop_timeout, None);
+            self.stop(instance, Reason::Replaced, self.settings.stop_timeout, None);
         }
         earlier
     }

@@ -7,7 +7,7 @@ use config::Balancing;
 use labels::Key;
 
 use crate::pool::Members;
-use crate::{Balancer, Candidate, Id, Instance, Lease, Pool, Refused, Runtime};
+use crate::{Balancer, Candidate, Id, Instance, Lease, Pool, Reason, Refused, Runtime};
 
 /// Each time that this passes, the replicas that its greatest load did not need are drained.
 const EBB: Duration = Duration::from_secs(10);
@@ -135,7 +135,7 @@ impl<R: Runtime> Members<R> {
         let surplus: Vec<_> =
             self.classes.get(key).into_iter().flat_map(Replicas::all).skip(kept).cloned().collect();
         for instance in surplus {
-            self.retire(&instance);
+            self.retire_for(&instance, Reason::Surplus);
             instance.changed.notify_one();
         }
     }

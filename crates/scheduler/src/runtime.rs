@@ -1,7 +1,9 @@
 use std::future::Future;
 use std::time::Duration;
 
-use crate::Id;
+use labels::Key;
+
+use crate::{Id, Reason};
 
 /// Starts instances of one version of one app.
 pub trait Runtime: Send + Sync + 'static {
@@ -22,6 +24,12 @@ pub trait Runtime: Send + Sync + 'static {
     /// Called once when nothing is left of an instance, also if it was never launched.
     fn ended(&self, guard: &Self::Guard, machine: Option<&Self::Machine>);
 
+    /// Called after that for an instance that had an owner.
+    fn report_end(&self, guard: &Self::Guard, owner: &Key, reason: Reason);
+
+    /// Tells the operator that an instance did not start.
+    fn report_failed_start(&self, failure: &Failure);
+
     /// Tells the operator of a failure.
     fn report(&self, message: &str);
 }
@@ -38,6 +46,9 @@ pub trait Machine: Send + Sync + 'static {
     fn health_interval(&self) -> Option<Duration>;
 
     fn is_well(&self) -> impl Future<Output = bool> + Send;
+
+    /// What all its processes have used so far.
+    fn cpu_time(&self) -> impl Future<Output = Duration> + Send;
 
     /// Asks it to end.
     fn terminate(&self) -> impl Future<Output = ()> + Send;

@@ -9,7 +9,7 @@ use tokio::time::Instant;
 
 use crate::backoff::Backoff;
 use crate::pool::Members;
-use crate::{Id, Instance, Pool, Refused, Runtime, Settings, life};
+use crate::{Id, Instance, Pool, Reason, Refused, Runtime, Settings, life};
 
 /// Lets the request that took a spare be answered before its successor competes for a core.
 const PAUSE: Duration = Duration::from_millis(1);
@@ -79,7 +79,7 @@ impl<R: Runtime> Pool<R> {
     pub fn replace_spares(self: &Arc<Self>) {
         let mut state = self.state.lock();
         for spare in state.spares.queue.clone() {
-            state.stop(&spare, Duration::ZERO, None);
+            state.stop(&spare, Reason::Replaced, Duration::ZERO, None);
         }
     }
 
@@ -129,7 +129,7 @@ impl<R: Runtime> Pool<R> {
     pub(crate) fn refill(self: &Arc<Self>, state: &mut Members<R>) {
         let wanted = state.spares.wanted(&state.settings);
         for surplus in state.spares.kept().skip(wanted).cloned().collect::<Vec<_>>() {
-            state.stop(&surplus, Duration::ZERO, None);
+            state.stop(&surplus, Reason::Surplus, Duration::ZERO, None);
         }
         if state.spares.backoff.wait(Instant::now()).is_some() {
             return self.refill_soon(state);

@@ -15,7 +15,7 @@ use sha2::{Digest, Sha256};
 
 use crate::pieces::{self, Upload};
 use crate::sql::{Connection, Database};
-use crate::{Error, Store, Version, private_folder, random};
+use crate::{Error, Reservation, Store, Version, private_folder, random};
 
 pub const MAX_RECORD: u64 = 4 << 30;
 const MAX_INLINE: usize = 64 << 10;
@@ -33,6 +33,8 @@ pub struct Draft {
     folder: PathBuf,
     shared: Option<Arc<Database>>,
     hash: Sha256,
+    /// None for an operator or a release.
+    reservation: Option<Reservation>,
     content: Content,
 }
 
@@ -44,6 +46,7 @@ pub struct Content {
     pub(crate) bytes: Vec<u8>,
     file: Option<(PathBuf, File)>,
     upload: Option<Upload>,
+    _reservation: Option<Reservation>,
 }
 
 pub(crate) struct Bodies(pub PathBuf);
@@ -56,6 +59,7 @@ impl Store {
             folder: self.bodies.0.clone(),
             shared,
             hash: Sha256::new(),
+            reservation: None,
             content: Content::default(),
         }
     }
@@ -119,6 +123,12 @@ impl Bodies {
 }
 
 impl Draft {
+    /// Has the body count against a user's quota while it is received.
+    #[must_use]
+    pub fn within(self, reservation: Reservation) -> Draft {
+        Draft { reservation: Some(reservation), ..self }
+    }
+
     pub fn append(&mut self, bytes: &[u8]) -> Result<(), Error> {
         let content = &mut self.content;
         content.size += bytes.len() as u64;
@@ -130,6 +140,7 @@ impl Draft {
             content.bytes.extend_from_slice(bytes);
             return Ok(());
         }
+        self.reservation.iter_mut().try_for_each(|it| it.resize(content.size))?;
         let (_, file) = match &mut content.file {
             Some(file) => file,
             none => none.insert(create(&self.folder)?),
@@ -161,6 +172,7 @@ impl Draft {
             (None, _) => {}
         }
         self.content.version = Version::of(&self.hash.finalize().into());
+        self.content._reservation = self.reservation;
         Ok(self.content)
     }
 }

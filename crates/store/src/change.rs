@@ -1,4 +1,6 @@
 use std::cell::Cell;
+use std::collections::BTreeMap;
+use std::path::Path;
 
 use audit::Entry;
 use labels::UserId;
@@ -15,6 +17,12 @@ pub struct Change<'a> {
     pub(crate) added: Vec<String>,
     /// The files of bodies that are no longer needed after the commit.
     pub(crate) obsolete: Vec<String>,
+    /// The folder that holds the database, unless that is in PostgreSQL.
+    pub(crate) state: Option<&'a Path>,
+    /// The user whom new rows are charged to.
+    pub(crate) owner: Option<UserId>,
+    /// Changes to users' usage that have yet to be stored.
+    pub(crate) usage: BTreeMap<UserId, i64>,
 }
 
 impl Store {
@@ -27,8 +35,8 @@ impl Store {
         let (mut added, mut obsolete) = Default::default();
         let mut committing = false;
         let result = self.db.write(|db| {
-            let mut change = Change::new(db);
-            let result = work(&mut change);
+            let mut change = Change::new(db, (!self.db.is_shared()).then_some(&*self.state));
+            let result = work(&mut change).and_then(|it| Ok(change.save_usage().map(|()| it)?));
             (added, obsolete) = (change.added, change.obsolete);
             let result = result?;
             self.log.append(&change.entries)?;
@@ -46,9 +54,17 @@ impl Store {
 }
 
 impl<'a> Change<'a> {
-    fn new(db: &'a Connection) -> Change<'a> {
-        let (entries, has_revised, added, obsolete) = Default::default();
-        Change { db, entries, has_revised, added, obsolete }
+    fn new(db: &'a Connection, state: Option<&'a Path>) -> Change<'a> {
+        Change {
+            db,
+            entries: Vec::new(),
+            has_revised: Cell::new(false),
+            added: Vec::new(),
+            obsolete: Vec::new(),
+            state,
+            owner: None,
+            usage: BTreeMap::new(),
+        }
     }
 
     pub fn log(&mut self, entries: impl IntoIterator<Item = Entry>) {
@@ -61,9 +77,9 @@ impl<'a> Change<'a> {
         &mut self,
         work: impl FnOnce(&mut Change<'_>) -> Result<T, Error>,
     ) -> Result<Result<T, Error>, Error> {
-        let (db, mut part) = (self.db, Change::new(self.db));
+        let (db, mut part) = (self.db, Change::new(self.db, self.state));
         db.batch("SAVEPOINT part")?;
-        let result = work(&mut part);
+        let result = work(&mut part).and_then(|it| part.save_usage().map(|()| it));
         self.added.extend_from_slice(&part.added);
         if result.is_ok() {
             self.entries.append(&mut part.entries);

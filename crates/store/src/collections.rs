@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use audit::Actor;
 use labels::{Collection, Policy};
 
-use crate::homes::{decode_label, encode};
+use crate::homes::{decode_label, encode_label};
 use crate::sql::{Connection, Row, values};
 use crate::{Change, Error, Store};
 
@@ -63,10 +63,9 @@ impl Change<'_> {
         {
             self.run("DELETE FROM records WHERE collection = ? AND key LIKE '%/'", &[&name])?;
         }
-        let tags: Vec<String> = label.tags().map(encode).collect();
         let (levels, categories) =
             (serde_json::to_string(&policy.levels)?, serde_json::to_string(categories)?);
-        let values = values![name, levels, serde_json::to_string(&tags)?, categories];
+        let values = values![name, levels, encode_label(label), categories];
         let sql = "INSERT INTO collections VALUES (?1, ?2, ?3, ?4)
                    ON CONFLICT (name) DO UPDATE SET levels = ?2, tags = ?3, categories = ?4";
         self.run(sql, values)?;

@@ -14,11 +14,16 @@ const COOKIES_PER_HOST: u32 = 32;
 /// The SHA-256 of a secret.
 pub type Digest = [u8; 32];
 
+/// Times are in seconds since 1970.
 #[derive(Debug)]
 pub struct Token {
     pub id: String,
+    pub name: Option<String>,
     pub user: String,
     pub created: i64,
+    /// None if it lasts until it is revoked.
+    pub expires: Option<i64>,
+    pub last_used: Option<i64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,9 +42,12 @@ pub struct SessionInfo {
 }
 
 impl Change<'_> {
-    pub fn add_token(&self, id: &str, digest: &Digest, user: UserId) -> Result<(), Error> {
-        let sql = "INSERT INTO tokens (digest, id, user, created) VALUES (?, ?, ?, ?)";
-        self.run(sql, values![digest, id, user.0, now()]).map(drop)
+    /// False if the user is disabled, or has been removed.
+    pub fn add_token(&self, digest: &Digest, user: UserId, token: &Token) -> Result<bool, Error> {
+        let sql = "INSERT INTO tokens (digest, id, user, created, name, expires)
+            SELECT ?, ?, id, ?, ?, ? FROM users WHERE id = ? AND disabled = 0";
+        let Token { id, name, created, expires, .. } = token;
+        Ok(self.run(sql, values![digest, id, *created, *name, *expires, user])? > 0)
     }
 
     /// Whose it was. None if there is no such token.
@@ -52,20 +60,40 @@ impl Change<'_> {
 impl Store {
     /// The tokens of one user, or of all.
     pub fn tokens(&self, of: Option<UserId>) -> Result<Vec<Token>, Error> {
-        let sql = "SELECT tokens.id, name, created FROM tokens JOIN users ON users.id = user
-                   WHERE ?1 IS NULL OR user = ?1 ORDER BY tokens.rowid";
-        let token =
-            |row: &Row<'_>| Ok(Token { id: row.get(0)?, user: row.get(1)?, created: row.get(2)? });
+        let sql = "SELECT tokens.id, tokens.name, users.name, created, expires, last_used
+            FROM tokens JOIN users ON users.id = user WHERE ?1 IS NULL OR user = ?1 ORDER BY tokens.rowid";
+        let token = |row: &Row<'_>| {
+            Ok(Token {
+                id: row.get(0)?,
+                name: row.get(1)?,
+                user: row.get(2)?,
+                created: row.get(3)?,
+                expires: row.get(4)?,
+                last_used: row.get(5)?,
+            })
+        };
         self.db.read(|db| db.all(sql, &[&of], token))
     }
 
-    pub fn user_by_token(&self, digest: &Digest) -> Result<Option<User>, Error> {
-        let sql =
-            format!("SELECT {USER} FROM tokens JOIN users ON users.id = user WHERE digest = ?");
-        self.db.read(|db| db.find(&sql, &[&digest], user))
+    /// Whose it is, and until when.
+    pub fn user_by_token(&self, digest: &Digest) -> Result<Option<(User, Option<i64>)>, Error> {
+        let sql = format!(
+            "SELECT {USER}, expires FROM tokens JOIN users ON users.id = user
+            WHERE digest = ? AND (expires IS NULL OR expires > ?)"
+        );
+        let found = |row: &Row<'_>| Ok((user(row)?, row.get(5)?));
+        self.db.read(|db| db.find(&sql, values![digest, now()], found))
     }
 
-    /// Opens a session, unless her password is no longer the hash that was `checked`.
+    /// Stores when each of these tokens was last used.
+    pub fn note_token_uses(&self, uses: &[(Digest, i64)]) -> Result<(), Error> {
+        let sql =
+            "UPDATE tokens SET last_used = ?2 WHERE digest = ?1 AND coalesce(last_used, 0) < ?2";
+        let uses: Vec<(&Digest, i64)> = uses.iter().map(|(digest, time)| (digest, *time)).collect();
+        self.db.write(|db| db.run_each(sql, &uses, |(digest, time)| [digest, time]))
+    }
+
+    /// Opens a session, unless she is disabled or her password is no longer the hash that was `checked`.
     pub fn add_session(
         &self,
         user: UserId,
@@ -75,7 +103,7 @@ impl Store {
         self.db.write(|db| {
             prune_sessions(db, user)?;
             let add = "INSERT INTO sessions (user, expires)
-                       SELECT id, ? FROM users WHERE id = ? AND password IS NOT DISTINCT FROM ? RETURNING id";
+                       SELECT id, ? FROM users WHERE id = ? AND disabled = 0 AND password IS NOT DISTINCT FROM ? RETURNING id";
             db.find(add, values![expires, user, checked], |row| row.get(0))
         })
     }
@@ -141,7 +169,7 @@ impl Store {
              WHERE digest = ? AND host = ? AND expires > ?"
         );
         let found =
-            |row: &Row<'_>| Ok((user(row)?, Session { id: row.get(4)?, expires: row.get(5)? }));
+            |row: &Row<'_>| Ok((user(row)?, Session { id: row.get(5)?, expires: row.get(6)? }));
         let values = values![digest, host, now()];
         self.db.read(|db| db.find(&sql, values, found))
     }

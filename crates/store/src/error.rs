@@ -1,7 +1,7 @@
 use std::io::{self, ErrorKind};
 use std::path::PathBuf;
 
-use rusqlite::ErrorCode;
+use rusqlite::{ErrorCode, ffi};
 use tokio_postgres::error::SqlState;
 
 #[derive(Debug, thiserror::Error)]
@@ -10,12 +10,18 @@ pub enum Error {
         "cannot open {path}: {cause}\n  help: `state` must name a folder that you may write to"
     )]
     Open { path: PathBuf, cause: io::Error },
-    #[error("the database has format {0}, from a later ppce\n  help: use that version of ppce")]
-    TooNew(usize),
+    #[error(
+        "the database has format {0}, which this ppce does not know\n  help: use the version of ppce that wrote it, or a later one"
+    )]
+    UnknownFormat(usize),
     #[error("cannot reach PostgreSQL at {0}: {1}")]
     Unreachable(String, String),
     #[error("the disk that holds ppce's state is full")]
     Full,
+    #[error(
+        "the records that this user has written would pass her `record_quota`; delete some first"
+    )]
+    OverQuota,
     #[error("the database is busy with a long change, such as an import")]
     Busy,
     #[error("a record holds at most 4 GiB")]
@@ -53,8 +59,22 @@ pub enum Conflict {
     TooLong,
 }
 
+/// Ends the process. After a failed `fsync` Linux marks the unwritten pages as clean, so a later
+/// `fsync` succeeds and leaves a hole on the disk, behind which a power cut would lose everything.
+pub(crate) fn exit_after_failed_sync(cause: &dyn std::fmt::Display) -> ! {
+    let message = format!(
+        "ppce: error: the state cannot be synced to its disk, so ppce stops: {cause}\n  help: check the disk, and start ppce again\n"
+    );
+    let _ = io::Write::write_all(&mut io::stderr(), message.as_bytes());
+    std::process::exit(1)
+}
+
 impl From<rusqlite::Error> for Error {
     fn from(error: rusqlite::Error) -> Error {
+        let failed_syncs = [ffi::SQLITE_IOERR_FSYNC, ffi::SQLITE_IOERR_DIR_FSYNC];
+        if error.sqlite_error().is_some_and(|it| failed_syncs.contains(&it.extended_code.get())) {
+            exit_after_failed_sync(&error);
+        }
         match error.sqlite_error_code() {
             Some(ErrorCode::DiskFull) => Error::Full,
             Some(ErrorCode::DatabaseBusy) => Error::Busy,

@@ -12,12 +12,14 @@ mod budgets;
 mod change;
 mod collections;
 mod credentials;
+mod disk;
 mod error;
 mod homes;
 mod key;
 mod log;
 mod people;
 mod pieces;
+mod quota;
 mod records;
 mod schema;
 mod secrets;
@@ -31,15 +33,17 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::SystemTime;
 
-pub use backup::{Restored, is_backup, restore};
+pub use backup::{CarriedOver, Restored, is_backup, restore};
 pub use bodies::{Body, Content, Draft, MAX_RECORD};
 pub use change::Change;
 pub use credentials::{Digest, Session, SessionInfo, Token};
+pub use disk::{BLOCK, Disk};
 pub use error::{Conflict, Error};
-pub use homes::Home;
+pub use homes::{Home, decode_label, encode_label, folder_size};
 pub use key::Key;
-pub use log::{Filter, Log};
+pub use log::{Author, Filter, Log};
 pub use people::Person;
+pub use quota::{Quota, Reservation};
 pub use records::{
     CONTENT_TYPE_RULE, Expect, Folder, Found, Meta, NewRecord, Record, Version, is_content_type,
 };
@@ -59,6 +63,8 @@ pub struct Store {
     /// A database of its own, so that no import or erasure holds up an audited read.
     log: Log,
     bodies: Bodies,
+    reserved: quota::Reserved,
+    default_quota: u64,
     seal: Seal,
     /// None on one machine.
     seat: Option<Seat>,
@@ -81,6 +87,7 @@ impl Store {
             File::open(state).and_then(|folder| folder.lock().map(|()| folder))
         };
         let _turn = take_turn().map_err(|cause| Error::Open { path: state.to_owned(), cause })?;
+        disk::make_room_for_command(state);
         Ok(Store {
             db: Arc::new(Database::open(
                 state.join(MAIN_FILE),
@@ -90,6 +97,8 @@ impl Store {
             log: Log::open(state)?,
             bodies: Bodies::open(state)?,
             state: state.to_owned(),
+            reserved: Arc::default(),
+            default_quota: Disk::of(state)?.default_quota(),
             seal: Seal::default(),
             seat: None,
         })
@@ -108,6 +117,8 @@ impl Store {
             db: Arc::new(Database::connect(server.clone(), &schema::MAIN)?),
             log: Log::connect(server, &seal)?,
             state: state.to_owned(),
+            reserved: Arc::default(),
+            default_quota: Disk::of(state)?.default_quota(),
             seal,
             seat: Some(seat),
         })

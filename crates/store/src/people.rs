@@ -47,7 +47,7 @@ impl Store {
                         id,
                         Some(Person {
                             user: user(row)?,
-                            folded: row.get(4)?,
+                            folded: row.get(5)?,
                             relations,
                             consents,
                             emergencies,

@@ -1,10 +1,13 @@
 use crate::Error;
 use crate::sql::Connection;
 
-/// The formats of one database. Step n takes it from format n to n + 1. A released step never changes.
+/// A format's number, and the SQL that makes it from the format before. A released step never changes.
+type Step = (usize, &'static str);
+
+/// The formats of one database.
 pub(crate) struct Schema {
-    sqlite: &'static [&'static str],
-    postgres: &'static [&'static str],
+    sqlite: &'static [Step],
+    postgres: &'static [Step],
     /// In PostgreSQL: its schema, the advisory lock of its writer, and the most readers of a process.
     pub name: &'static str,
     pub lock: i64,
@@ -12,21 +15,19 @@ pub(crate) struct Schema {
 }
 
 pub(crate) static MAIN: Schema = Schema {
-    sqlite: &[
-        include_str!("schema/1.sql"),
-        include_str!("schema/2.sql"),
-        include_str!("schema/3.sql"),
-        include_str!("schema/4.sql"),
+    sqlite: &[(4, include_str!("schema/4.sql")), (5, include_str!("schema/5.sql"))],
+    postgres: &[
+        (1, include_str!("schema/postgres-1.sql")),
+        (2, include_str!("schema/postgres-2.sql")),
     ],
-    postgres: &[include_str!("schema/postgres-1.sql")],
     name: "ppce",
     lock: 0x7070_6365_0001,
     readers: 8,
 };
 
 pub(crate) static LOG: Schema = Schema {
-    sqlite: &[include_str!("schema/log-1.sql")],
-    postgres: &[include_str!("schema/postgres-log-1.sql")],
+    sqlite: &[(1, include_str!("schema/log-1.sql"))],
+    postgres: &[(1, include_str!("schema/postgres-log-1.sql"))],
     name: "ppce_log",
     lock: 0x7070_6365_0002,
     readers: 6,
@@ -34,19 +35,25 @@ pub(crate) static LOG: Schema = Schema {
 
 impl Schema {
     pub fn is_current(&self, db: &Connection) -> Result<bool, Error> {
-        Ok(self.format(db)? == db.pick(self.sqlite, self.postgres).len())
+        Ok(self.format(db)? == self.latest(db))
     }
 
     /// Call it within a write.
     pub fn migrate(&self, db: &Connection) -> Result<(), Error> {
         let (format, steps) = (self.format(db)?, db.pick(self.sqlite, self.postgres));
-        let pending = steps.get(format..).ok_or(Error::TooNew(format))?;
+        if format != 0 && steps.iter().all(|(known, _)| *known != format) {
+            return Err(Error::UnknownFormat(format));
+        }
         if format == 0 && matches!(db, Connection::Postgres(_)) {
             self.begin(db)?;
         }
-        pending.iter().try_for_each(|step| db.batch(step))?;
+        steps.iter().filter(|(to, _)| *to > format).try_for_each(|(_, sql)| db.batch(sql))?;
         let set = db.pick("PRAGMA user_version", "UPDATE format SET version");
-        db.batch(&format!("{set} = {}", steps.len()))
+        db.batch(&format!("{set} = {}", self.latest(db)))
+    }
+
+    fn latest(&self, db: &Connection) -> usize {
+        db.pick(self.sqlite, self.postgres).last().map_or(0, |(format, _)| *format)
     }
 
     fn begin(&self, db: &Connection) -> Result<(), Error> {

@@ -35,7 +35,7 @@ impl Change<'_> {
             "SELECT {USER}, managed, as_of FROM subjects JOIN users ON users.id = user WHERE issuer = ? AND subject = ?"
         );
         let found = |row: &Row<'_>| {
-            Ok(Subject { user: user(row)?, managed: row.get(4)?, as_of: row.get(5)? })
+            Ok(Subject { user: user(row)?, managed: row.get(5)?, as_of: row.get(6)? })
         };
         self.db.find(&sql, values![issuer, subject], found)
     }
@@ -148,7 +148,7 @@ impl Store {
         let sql = format!(
             "SELECT {USER}, expires FROM access_tokens JOIN users ON users.id = user WHERE digest = ? AND expires > ?"
         );
-        let found = |row: &Row<'_>| Ok((user(row)?, row.get(4)?));
+        let found = |row: &Row<'_>| Ok((user(row)?, row.get(5)?));
         self.db.read(|db| db.find(&sql, values![digest, now()], found))
     }
 

@@ -6,7 +6,7 @@ use crate::sql::{Row, values};
 use crate::{Change, Error, Store};
 
 /// The columns that [`user`] reads.
-pub(crate) const USER: &str = "users.id, users.name, users.level, users.roles";
+pub(crate) const USER: &str = "users.id, users.name, users.level, users.roles, users.disabled";
 
 /// A user and the hash of her password, if she has one.
 pub struct Account {
@@ -15,12 +15,14 @@ pub struct Account {
 }
 
 /// The fields to set. The others stay as they are.
-#[derive(Debug, Default)]
+#[derive(Debug, Default, PartialEq)]
 pub struct UserChange {
     pub level: Option<String>,
     pub roles: Option<BTreeSet<String>>,
-    /// A hash. Setting it ends her sessions.
+    /// A hash. Setting it ends her sessions and revokes her tokens.
     pub password: Option<String>,
+    /// Disabling her does the same.
+    pub disabled: Option<bool>,
 }
 
 impl Change<'_> {
@@ -32,9 +34,10 @@ impl Change<'_> {
         fields: &UserChange,
     ) -> Result<Option<UserId>, Error> {
         let roles = serde_json::to_string(fields.roles.as_ref().unwrap_or(&BTreeSet::new()))?;
-        let sql = "INSERT INTO users (name, folded, level, roles, password) VALUES (?, ?, ?, ?, ?)
-                   ON CONFLICT (folded) DO NOTHING RETURNING id";
-        let values = values![name, folded, fields.level, roles, fields.password];
+        let sql = "INSERT INTO users (name, folded, level, roles, password, disabled) VALUES (?, ?, ?, ?, ?, ?)
+            ON CONFLICT (folded) DO NOTHING RETURNING id";
+        let disabled = i64::from(fields.disabled == Some(true));
+        let values = values![name, folded, fields.level, roles, fields.password, disabled];
         let id = self.db.find(sql, values, |row| row.user(0))?;
         id.map(|id| self.touch(id).map(|()| id)).transpose()
     }
@@ -42,10 +45,13 @@ impl Change<'_> {
     pub fn change_user(&self, id: UserId, change: &UserChange) -> Result<(), Error> {
         let roles = change.roles.as_ref().map(serde_json::to_string).transpose()?;
         let sql = "UPDATE users SET level = coalesce(?, level), roles = coalesce(?, roles),
-                   password = coalesce(?, password) WHERE id = ?";
-        self.run(sql, values![change.level, roles, change.password, id.0])?;
-        if change.password.is_some() {
-            self.run("DELETE FROM sessions WHERE user = ?", &[&id])?;
+                   password = coalesce(?, password), disabled = coalesce(?, disabled) WHERE id = ?";
+        let disabled = change.disabled.map(i64::from);
+        self.run(sql, values![change.level, roles, change.password, disabled, id.0])?;
+        if change.password.is_some() || change.disabled == Some(true) {
+            for table in ["sessions", "tokens", "access_tokens"] {
+                self.run(&format!("DELETE FROM {table} WHERE user = ?"), &[&id])?;
+            }
         }
         self.touch(id)
     }
@@ -61,7 +67,7 @@ impl Change<'_> {
 impl Store {
     pub fn account(&self, folded: &str) -> Result<Option<Account>, Error> {
         let sql = format!("SELECT {USER}, password FROM users WHERE folded = ?");
-        let account = |row: &Row<'_>| Ok(Account { user: user(row)?, password: row.get(4)? });
+        let account = |row: &Row<'_>| Ok(Account { user: user(row)?, password: row.get(5)? });
         self.db.read(|db| db.find(&sql, &[&folded], account))
     }
 
@@ -78,5 +84,11 @@ impl Store {
 
 pub(crate) fn user(row: &Row<'_>) -> Result<User, Error> {
     let roles = serde_json::from_str(&row.get::<String>(3)?)?;
-    Ok(User { id: row.user(0)?, name: row.get(1)?, level: row.get(2)?, roles })
+    Ok(User {
+        id: row.user(0)?,
+        name: row.get(1)?,
+        level: row.get(2)?,
+        roles,
+        disabled: row.get(4)?,
+    })
 }

@@ -8,7 +8,9 @@ async function refresh() {
   if (document.hidden || pause.checked || shown.contains(document.activeElement)) return;
   const answer = await fetch(location.pathname + location.search);
   const page = new DOMParser().parseFromString(await answer.text(), "text/html");
-  const fresh = page.querySelector("[data-live]");
+  // Buttons that were made for another session must not appear under this one's name.
+  const session = (of) => of.querySelector("[name=session]")?.value;
+  const fresh = session(page) === session(document) && page.querySelector("[data-live]");
   lost.hidden = Boolean(fresh);
   if (fresh) shown.replaceWith(fresh);
 }

@@ -14,6 +14,10 @@ pub const SESSION: &str = "ppce_session";
 const BROWSER: &str = "ppce_browser";
 /// Marks whose things this host's storage holds. It outlasts her session.
 const LAST: &str = "ppce_last";
+/// On the portal's host, it lists the apps' hosts at which this browser has been signed in.
+pub const HOSTS: &str = "ppce_hosts";
+/// On the portal's host, it stands for where to go once all of those have been cleared.
+pub const ONWARD: &str = "ppce_onward";
 /// The longest life that browsers allow.
 const LAST_SECONDS: u32 = 400 * 86_400;
 /// A browser keeps no more than this for one site.
@@ -93,6 +97,16 @@ impl<'a> Jar<'a> {
         self.set(answer, self.prefix(), BROWSER, mark, None);
     }
 
+    /// The last value of a cookie that ppce has set with [`Jar::keep`].
+    pub fn get(self, name: &'a str) -> Option<&'a str> {
+        str::from_utf8(self.values(name).last()?).ok().filter(|value| !value.is_empty())
+    }
+
+    /// Sets a cookie until the browser closes. An empty value removes it.
+    pub fn keep(self, answer: &mut Answer, name: &str, value: &str) {
+        self.set(answer, self.prefix(), name, value, value.is_empty().then_some(0));
+    }
+
     /// The answer also gets her id among its extensions.
     pub fn sign_in(self, answer: &mut Answer, signed_in: &SignedIn) {
         self.set(answer, self.prefix(), SESSION, signed_in.cookie.expose(), None);
@@ -102,6 +116,11 @@ impl<'a> Jar<'a> {
 
     pub fn sign_out(self, answer: &mut Answer) {
         self.set(answer, self.prefix(), SESSION, "", Some(0));
+    }
+
+    /// Has the browser drop this origin's cache, and the pages that it keeps for Back and Forward.
+    pub fn clear_cache(self, answer: &mut Answer) {
+        answer.headers_mut().insert("clear-site-data", HeaderValue::from_static(r#""cache""#));
     }
 
     /// Has the browser drop this origin's storage and cache, and the app's cookies that it has sent.
@@ -123,7 +142,7 @@ impl<'a> Jar<'a> {
             "clear-site-data",
             HeaderValue::from_static(r#""cache", "cookies", "storage""#),
         );
-        [SESSION, LAST]
+        [SESSION, LAST, HOSTS, ONWARD]
             .into_iter()
             .for_each(|name| self.set(answer, self.prefix(), name, "", Some(0)));
     }

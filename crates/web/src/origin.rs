@@ -25,9 +25,17 @@ pub fn is_navigation(request: &Parts) -> bool {
 
 /// Whether that is in a browser. Some HTTP libraries ask for HTML too, and would not ask again.
 pub fn shows_pages(request: &Parts) -> bool {
-    is_navigation(request)
-        && (request.headers.contains_key(MODE)
-            || text(request, USER_AGENT).is_some_and(|it| it.starts_with("Mozilla/")))
+    is_navigation(request) && is_browser(request)
+}
+
+pub fn is_browser(request: &Parts) -> bool {
+    request.headers.contains_key(MODE)
+        || text(request, USER_AGENT).is_some_and(|it| it.starts_with("Mozilla/"))
+}
+
+/// Whether a page is loading a script, a style sheet or a font.
+pub fn is_for_code(request: &Parts) -> bool {
+    matches!(text(request, DESTINATION), Some("script" | "style" | "font"))
 }
 
 /// Whether another origin's page made the request, and it is more than a plain navigation.

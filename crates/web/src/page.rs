@@ -43,6 +43,12 @@ pub struct Document<'a> {
 #[template(path = "starting.html")]
 struct Starting;
 
+#[derive(Template)]
+#[template(source = r#"<p><a href="{{ to }}">Continue</a></p>"#, ext = "html")]
+struct Onward<'a> {
+    to: &'a str,
+}
+
 impl Document<'_> {
     pub fn answer(&self, status: StatusCode) -> Answer {
         rendered(self, |html| {
@@ -58,6 +64,15 @@ pub fn page(status: StatusCode, title: &str, content: &impl Template) -> Answer 
     })
 }
 
+/// A page from which the browser goes on by itself. Browsers follow only 20 redirects in a row.
+pub fn refresh(title: &str, to: &str) -> Answer {
+    let mut answer = page(StatusCode::OK, title, &Onward { to });
+    answer
+        .headers_mut()
+        .extend(HeaderValue::try_from(format!("0; url={to}")).ok().map(|it| (REFRESH, it)));
+    answer
+}
+
 /// The browser asks again at once, and goes on showing this until it has an answer.
 pub fn starting(app: &str) -> Answer {
     let mut answer = page(StatusCode::SERVICE_UNAVAILABLE, &format!("Starting {app}"), &Starting);
@@ -67,8 +82,17 @@ pub fn starting(app: &str) -> Answer {
 }
 
 pub fn rendered(template: &impl Template, answer: impl FnOnce(String) -> Answer) -> Answer {
+    rendered_with(template, askama::NO_VALUES, answer)
+}
+
+/// The template can read `values` by name, in its macros too.
+pub fn rendered_with(
+    template: &impl Template,
+    values: &dyn askama::Values,
+    answer: impl FnOnce(String) -> Answer,
+) -> Answer {
     template
-        .render()
+        .render_with_values(values)
         .map_or_else(|error| text(StatusCode::INTERNAL_SERVER_ERROR, &error.to_string()), answer)
 }
 

@@ -47,6 +47,12 @@ impl Problem {
         )
     }
 
+    fn log_share_used() -> Problem {
+        let text = "You have filled your share of the audit log for today, so nothing more can be recorded for you. \
+             Try again tomorrow, or tell the operator.";
+        Problem::new(StatusCode::TOO_MANY_REQUESTS, text).after(Duration::from_secs(3600))
+    }
+
     pub fn title(&self) -> &'static str {
         match self.status.as_u16() {
             401 => "You are not signed in",
@@ -146,6 +152,7 @@ impl From<Denied> for Problem {
                 StatusCode::TOO_MANY_REQUESTS,
                 "You have too many requests under way. Try again shortly.",
             ),
+            Denied::LogShareUsed => return Problem::log_share_used(),
             Denied::NoBackend => (
                 StatusCode::SERVICE_UNAVAILABLE,
                 "No server for your level is answering just now. Try again shortly, or tell the app's operator.",
@@ -168,7 +175,8 @@ impl From<Denied> for Problem {
 impl From<identity::Error> for Problem {
     fn from(error: identity::Error) -> Problem {
         use identity::Error::{
-            Busy, Invalid, NoToken, NoUser, Store, System, Taken, Throttled, Unwelcome, Wrong,
+            Busy, Disabled, Invalid, LogShareUsed, NameOfRemoved, NoToken, NoUser, Store, System,
+            Taken, Throttled, Unwelcome, Wrong,
         };
         match error {
             Wrong => Problem::new(StatusCode::UNAUTHORIZED, "Wrong name or password."),
@@ -186,7 +194,10 @@ impl From<identity::Error> for Problem {
                 "Many people are signing in. Try again shortly.",
             ),
             Invalid(_) => Problem::new(StatusCode::BAD_REQUEST, error.to_string()),
-            Taken(_) => Problem::new(StatusCode::CONFLICT, error.to_string()),
+            LogShareUsed => Problem::log_share_used(),
+            Taken(_) | NameOfRemoved | Disabled(_) => {
+                Problem::new(StatusCode::CONFLICT, error.to_string())
+            }
             NoUser(_) | NoToken => Problem::new(StatusCode::NOT_FOUND, error.to_string()),
             Store(_) | System(_) => {
                 monitor::log(format_args!("error: {error}"));

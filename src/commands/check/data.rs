@@ -1,6 +1,7 @@
 //! What `check` says of collections, services and releases.
 
 use config::{App, Config, Method, Release, format_duration};
+use identity::Directory;
 use labels::{Basis, Label, Per, Privacy, Rule};
 
 use crate::Error;
@@ -91,6 +92,27 @@ pub fn describe_policy(config: &Config) -> Result<(), Error> {
         )?;
     }
     config.releases.values().try_for_each(describe_release)
+}
+
+/// Rules that match nobody, and reads that the audit log cannot record.
+pub fn warn_of_gaps(config: &Config, people: &Directory) {
+    for (table, name) in config.user_rules().filter(|(_, name)| people.find(name).is_err()) {
+        note!(
+            "warning: the rule \"user:{name}\" in {table} names nobody\n  help: add the user, or remove the rule"
+        );
+    }
+    for app in config.unaudited_apps() {
+        note!(
+            "warning: app {app:?} reaches data through backends or a service, so ppce cannot see whose data it shows; \
+             each person's trail says so"
+        );
+    }
+    for (name, _) in config.services.iter().filter(|(_, it)| it.policy.holds.is_empty()) {
+        note!(
+            "warning: service {name:?} has no `holds`, so ppce takes it to have no personal data\n  \
+             help: if it has some, list the categories"
+        );
+    }
 }
 
 fn describe_release(Release { name, policy, to, method, every }: &Release) -> Result<(), Error> {

@@ -84,6 +84,7 @@ pub async fn check(mut config: Config) -> Result<(), Error> {
         }
     }
     data::describe_policy(&config)?;
+    data::warn_of_gaps(&config, &people);
     for release in config.releases.values() {
         if let Method::Certified(code) = &release.method
             && let Err(error) = release::Code::load(&inspector.host, &config, code).await

@@ -1,13 +1,14 @@
 //! Plays two trial users through an app, shared and as configured, and looks for the first in what
 //! the second gets.
 
+mod csrf;
 mod random;
 mod report;
 mod visit;
 
 use std::io;
 
-use config::{App, AppSpec, Config};
+use config::{AppSpec, Config};
 use identity::Secret;
 use labels::Per;
 use sandbox::Findings;
@@ -49,7 +50,7 @@ pub async fn leaktest(config: Config, asked: Leaktest) -> Result<u8, Error> {
     let own = Scene::new(&subject, open, &cast).await?;
     let shared = Scene::new(&subject, one, &cast).await?;
     let played = tokio::select! {
-        played = play(&subject.app, &steps, &cast, &own, &shared) => played,
+        played = play(&subject, &steps, &cast, &own, &shared) => played,
         error = interrupted => Err(error),
     };
     tokio::join!(own.close(), shared.close());
@@ -63,7 +64,7 @@ pub async fn leaktest(config: Config, asked: Leaktest) -> Result<u8, Error> {
 }
 
 async fn play(
-    app: &App,
+    subject: &Subject,
     steps: &[Step],
     cast: &Cast,
     own: &Scene,
@@ -93,8 +94,10 @@ async fn play(
         let searched = searched.and_then(|[hers, before]| Ok([hers, before, later?]));
         Ok::<_, Error>(judge(steps, cast, &visits, searched))
     };
-    let configured = hunt(own, in_own).await?;
-    Ok(Report::new(app, steps, hunt(shared, in_shared).await?, configured, random))
+    let mut configured = hunt(own, in_own).await?;
+    // Both users' instances reach the same service, which may keep anything and give it to anybody.
+    configured.services = own.services();
+    Ok(Report::new(&subject.app, steps, hunt(shared, in_shared).await?, configured, random))
 }
 
 /// `searched` is her instances, and his before and after his last turn.

@@ -5,15 +5,11 @@
 
 use std::collections::BTreeSet;
 
+use runtime::random::{is_count, looks_random, pieces, wholes};
 use serde::Serialize;
 
 use super::Step;
 use super::visit::Answer;
-
-/// A shorter value could be the same by chance.
-const SHORTEST: usize = 6;
-/// For one with no digit, which could be a word.
-const SHORTEST_OF_LETTERS: usize = 10;
 
 #[derive(Default, Serialize)]
 pub(super) struct Comparison {
@@ -54,7 +50,9 @@ pub(super) fn compare(steps: &[Step], own: [&[Answer]; 2], shared: [&[Answer]; 2
         // With a fixed seed, each start draws the same, and only the shared one goes on to others.
         let seeded = &(&hers & &his) & &changing;
         repeated.extend(seeded.into_iter().filter(|it| it.contains(char::is_numeric)));
-        repeated.retain(|value| !is_count(value, [&in_own, &in_shared]));
+        repeated.retain(|value| {
+            !is_count(value, |other| in_own.contains(other) || in_shared.contains(other))
+        });
         comparison.repeated.extend(repeated.first().map(|value| format!("{step}: {value}")));
     }
     comparison
@@ -64,33 +62,8 @@ fn values<'a>(answers: impl Iterator<Item = &'a Answer>) -> Values<'a> {
     answers.flat_map(|answer| pieces(&answer.impersonal)).filter(|it| looks_random(it)).collect()
 }
 
-fn pieces(text: &str) -> impl Iterator<Item = &str> {
-    text.split(|c: char| !c.is_ascii_alphanumeric())
-}
-
 /// How many values these pieces make up. A UUID, or a stretch of Base64, is one.
 fn count(answers: &[&Answer], wanted: &Values<'_>) -> usize {
-    let ends = |c: char| !c.is_ascii_alphanumeric() && !"-_+/.".contains(c);
-    let whole = answers.iter().flat_map(|answer| answer.impersonal.split(ends));
+    let whole = answers.iter().flat_map(|answer| wholes(&answer.impersonal));
     whole.filter(|whole| pieces(whole).any(|it| wanted.contains(it))).collect::<Values<'_>>().len()
-}
-
-fn looks_random(piece: &str) -> bool {
-    let unsayable =
-        || piece.split(|c| "aeiouAEIOU".contains(c)).any(|consonants| consonants.len() > 3);
-    match piece.contains(char::is_numeric) {
-        true => piece.len() >= SHORTEST,
-        false => piece.len() >= SHORTEST_OF_LETTERS && unsayable(),
-    }
-}
-
-/// Each instance counts for itself, so such a number is bound to repeat.
-fn is_count(value: &str, seen: [&Values<'_>; 2]) -> bool {
-    let (stem, digits) = value.split_at(value.trim_end_matches(char::is_numeric).len());
-    let beside = |by: i128| {
-        let other = digits.parse::<i128>().ok().and_then(|number| number.checked_add(by));
-        let other = other.map(|other| format!("{stem}{other:0width$}", width = digits.len()));
-        other.is_some_and(|other| seen.iter().any(|values| values.contains(&*other)))
-    };
-    digits.starts_with("000") || beside(1) || beside(-1)
 }

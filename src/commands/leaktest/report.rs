@@ -29,6 +29,9 @@ pub(super) struct Report {
     random: Comparison,
     #[serde(skip)]
     notes: Vec<String>,
+    /// Whether all went through, but for services.
+    #[serde(skip)]
+    has_run: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
@@ -51,6 +54,8 @@ pub(super) struct Run {
     pub files: usize,
     /// What kept the test from being complete.
     pub problems: BTreeSet<String>,
+    #[serde(skip)]
+    pub services: BTreeSet<String>,
     #[serde(skip)]
     pub names_are_listed: bool,
     #[serde(skip)]
@@ -84,9 +89,16 @@ impl Report {
         app: &App,
         steps: &[Step],
         shared: Run,
-        configured: Run,
+        mut configured: Run,
         random: Comparison,
     ) -> Report {
+        let has_run = configured.problems.is_empty();
+        let unseen = |name| {
+            format!(
+                "the app uses the service {name}, and what that keeps and gives to whom was not searched"
+            )
+        };
+        configured.problems.extend(configured.services.iter().map(unseen));
         let result = if configured.leaks() || !random.repeated.is_empty() {
             Verdict::Leak
         } else if configured.problems.is_empty() {
@@ -94,7 +106,7 @@ impl Report {
         } else {
             Verdict::Incomplete
         };
-        let (cloning, services) = (app.workload.cloning(), list(&app.policy.uses));
+        let cloning = app.workload.cloning();
         let mut notes = Vec::from_iter(
             configured.problems.iter().map(|it| format!("As configured, {}.", plain(it))),
         );
@@ -126,10 +138,6 @@ impl Report {
             configured.names_are_listed,
             "The second user may list people by name, so the first user's name did not count as a marker.",
         );
-        note(
-            !app.policy.uses.is_empty(),
-            &format!("The app uses {services}. What happens inside a service was not searched."),
-        );
         Report {
             app: app.name.clone(),
             time: humantime::format_rfc3339_seconds(SystemTime::now()).to_string(),
@@ -142,6 +150,7 @@ impl Report {
             configured,
             random,
             notes,
+            has_run,
         }
     }
 
@@ -172,6 +181,9 @@ impl fmt::Display for Report {
                 "Failed.** As configured, one user's data is within reach of another."
             }
             Verdict::Leak => "Failed.** As configured, two users get the same random values.",
+            Verdict::Incomplete if self.has_run => {
+                "Incomplete.** No leak was found in the app's instances, but the test cannot see into its services."
+            }
             Verdict::Incomplete => {
                 "Incomplete.** The test did not run in full, so it shows nothing. See the notes."
             }

@@ -5,13 +5,14 @@ use std::io;
 use std::time::Duration;
 
 use config::AppSpec;
+use http::Response;
 use http::header::{AUTHORIZATION, CONTENT_TYPE, COOKIE, DATE, HOST, SET_COOKIE};
-use http::{Request, Response};
 use identity::Secret;
 use monitor::Hold;
 use sandbox::Findings;
 use tokio::net::TcpStream;
 
+use super::csrf::Tokens;
 use super::{Cast, Player};
 use crate::Error;
 use crate::commands::Step;
@@ -22,6 +23,8 @@ use crate::control::exchange;
 const INSTANCE: &str = "x-ppce-instance";
 /// For one answer, on top of the app's `start_timeout`.
 const PATIENCE: Duration = Duration::from_secs(60);
+/// The statuses with which frameworks refuse a request that lacks its CSRF token.
+const LACKS_TOKEN: [u16; 4] = [400, 403, 419, 422];
 const MAX_ANSWER: usize = 64 << 20;
 
 pub(super) struct Scene {
@@ -44,6 +47,7 @@ pub(super) struct Visit {
     pub answers: Vec<Answer>,
     instances: BTreeSet<String>,
     cookies: BTreeMap<String, String>,
+    csrf: Tokens,
 }
 
 pub(super) struct Answer {
@@ -82,19 +86,28 @@ impl Scene {
             steps.iter().enumerate().filter(|(_, it)| round == Round::All || it.only_looks())
         {
             let filled = step.of(&player.name, &player.marker);
-            let answer = self.ask(&filled, player, &self.tokens[user], &visit.cookies);
-            let answer =
-                tokio::time::timeout(self.stage.app.lifetimes.start_timeout + PATIENCE, answer)
-                    .await;
-            let answer = answer.unwrap_or_else(|_| Err(Error::failed("it did not end")));
-            let answer = answer.map_err(|it| {
-                Error::failed(format!("{step} got no whole answer: {}", it.message))
-            })?;
-            let text = visit.take_in(&answer);
+            let ask = async |step: &Step, visit: &mut Visit| {
+                let answer = self.ask(step, player, &self.tokens[user], visit);
+                let answer =
+                    tokio::time::timeout(self.stage.app.lifetimes.start_timeout + PATIENCE, answer)
+                        .await;
+                let answer = answer.unwrap_or_else(|_| Err(Error::failed("it did not end")));
+                let answer = answer.map_err(|it| {
+                    Error::failed(format!("{step} got no whole answer: {}", it.message))
+                })?;
+                Ok::<_, Error>((answer.status().as_u16(), visit.take_in(&answer)))
+            };
+            let (mut status, mut text) = ask(&filled, visit).await?;
+            // A person would have opened the form first, and got its token.
+            if !step.method.is_safe() && LACKS_TOKEN.contains(&status) {
+                for path in ["/", &filled.path] {
+                    ask(&Step { path: path.to_owned(), ..Step::default() }, visit).await?;
+                }
+                (status, text) = ask(&filled, visit).await?;
+            }
             let strike =
                 |text: String, it: &Player| text.replace(&it.name, "").replace(&it.marker, "");
-            let (status, impersonal) =
-                (answer.status().as_u16(), cast.0.iter().fold(text.clone(), strike));
+            let impersonal = cast.0.iter().fold(text.clone(), strike);
             visit.answers.push(Answer { step: index, round, status, text, impersonal });
         }
         Ok(())
@@ -125,6 +138,11 @@ impl Scene {
         Ok(findings)
     }
 
+    /// Those that the app and its callees use.
+    pub fn services(&self) -> BTreeSet<String> {
+        self.trial.config.apps.values().flat_map(|app| app.policy.uses.clone()).collect()
+    }
+
     pub async fn close(self) {
         drop(self.hold);
         self.stage.server.close().await;
@@ -135,11 +153,12 @@ impl Scene {
         step: &Step,
         player: &Player,
         token: &Secret,
-        cookies: &BTreeMap<String, String>,
+        Visit { cookies, csrf, .. }: &Visit,
     ) -> Result<Response<bytes::Bytes>, Error> {
+        let (request, body) = csrf.request(step, cookies);
         let cookies: Vec<String> =
             cookies.iter().map(|(name, value)| format!("{name}={value}")).collect();
-        let mut request = Request::builder()
+        let mut request = request
             .method(&step.method)
             .uri(format!("{}{}", self.stage.app.route.path, step.path))
             .header(HOST, &self.stage.app.route.host)
@@ -150,7 +169,7 @@ impl Scene {
             request = request.header(CONTENT_TYPE, kind);
         }
         let stream = TcpStream::connect(self.stage.server.address).await?;
-        exchange(stream, request.body(step.body.clone().into())?, MAX_ANSWER).await
+        exchange(stream, request.body(body.into())?, MAX_ANSWER).await
     }
 }
 
@@ -170,6 +189,8 @@ impl Visit {
                 text += &format!("{name}: {value}\n");
             }
         }
-        text + &String::from_utf8_lossy(response.body())
+        let body = String::from_utf8_lossy(response.body());
+        self.csrf.read(&body);
+        text + &body
     }
 }

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use sandbox::channel::Channel;
 use sandbox::rpc;
 use slab::Slab;
-use store::{Body, Record};
+use store::{Body, Record, Reservation};
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::{Ask, Told};
@@ -32,6 +32,7 @@ struct Loan {
     counts: Option<Arc<Counts>>,
     _right: Box<dyn Send + Sync>,
     _place: OwnedSemaphorePermit,
+    space: Option<Reservation>,
 }
 
 /// A socket that is shut down when the right to it is given back, whoever else still holds it.
@@ -80,7 +81,20 @@ impl Desk {
             }
             Ask::Scratch(place, key) => {
                 guard.may_write(&place, Some(&key), true).await?;
-                return Ok((Told::Done, Some(guard.scratch_file().await?.into())));
+                let (file, _place) = (guard.scratch_file().await?, self.place().await?);
+                let loan = Loan {
+                    counts: None,
+                    _right: Box::new(()),
+                    _place,
+                    space: Some(guard.reservation()?),
+                };
+                return Ok((Told::Lent(self.loans.lock().insert(loan), None), Some(file.into())));
+            }
+            Ask::Reserve(id, bytes) => {
+                let mut loans = self.loans.lock();
+                let space =
+                    loans.get_mut(id).and_then(|loan| loan.space.as_mut()).ok_or(Fault::Ended)?;
+                space.resize(bytes).map(|()| Told::Done).map_err(Fault::from)?
             }
             Ask::Put { place, key, content_type, expect, bytes } => {
                 guard.may_write(&place, Some(&key), true).await?;
@@ -89,9 +103,9 @@ impl Desk {
                         return Err(Failure::invalid(store::CONTENT_TYPE_RULE));
                     }
                     (Some(bytes), _) if bytes.len() <= MAX_INLINE => {
-                        guard.draft().finish_with(&bytes[..]).map_err(Fault::from)?
+                        guard.draft()?.finish_with(&bytes[..]).map_err(Fault::from)?
                     }
-                    (None, Some(file)) => bodies::copy_of(file, guard.draft()).await?,
+                    (None, Some(file)) => bodies::copy_of(file, guard.draft()?).await?,
                     _ => return Err(Failure::unavailable("the body did not arrive")),
                 };
                 guard
@@ -122,17 +136,18 @@ impl Desk {
         app: &str,
         path: Option<&str>,
     ) -> Result<(Told, Option<OwnedFd>), Failure> {
-        let _place = self.place()?;
+        let _place = self.place().await?;
         let (Reached { terms, counts, _held }, stream) =
             warden::call(&self.guard, app, path).await?;
         let socket = stream.into_socket().map_err(Failure::unavailable)?;
         let _right = Box::new((Lent(socket.try_clone().map_err(Failure::unavailable)?), _held));
-        let id = self.loans.lock().insert(Loan { counts: Some(counts), _right, _place });
+        let id =
+            self.loans.lock().insert(Loan { counts: Some(counts), _right, _place, space: None });
         Ok((Told::Lent(id, Some(terms)), Some(socket)))
     }
 
     async fn connect(&self, name: &str) -> Result<(Told, Option<OwnedFd>), Failure> {
-        let (_place, line) = (self.place()?, self.guard.connect(name).await?);
+        let (_place, line) = (self.place().await?, self.guard.connect(name).await?);
         let service = service::dial(name, &line).await.map_err(Failure::unavailable)?;
         let copy = || service.as_fd().try_clone_to_owned().map_err(Failure::unavailable);
         if !line.hold(copy()?) {
@@ -140,14 +155,19 @@ impl Desk {
         }
         let (socket, _right) = (copy()?, Box::new((Lent(copy()?), line)));
         Ok((
-            Told::Lent(self.loans.lock().insert(Loan { counts: None, _right, _place }), None),
+            Told::Lent(
+                self.loans.lock().insert(Loan { counts: None, _right, _place, space: None }),
+                None,
+            ),
             Some(socket),
         ))
     }
 
-    fn place(&self) -> Result<OwnedSemaphorePermit, Failure> {
+    async fn place(&self) -> Result<OwnedSemaphorePermit, Failure> {
         self.guard
-            .count_connection()
+            .connections
+            .add()
+            .await
             .ok_or_else(|| Failure::unavailable("the instance has too many connections"))
     }
 }

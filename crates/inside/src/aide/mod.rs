@@ -6,11 +6,10 @@ mod remote;
 
 use std::sync::Arc;
 
-use monitor::{MAX_CONNECTIONS, Place, Shelf, Stream, Whom};
+use monitor::{Connections, Place, Shelf, Stream, Whom};
 use sandbox::channel::Channel;
 use serde::{Deserialize, Serialize};
 use store::{Expect, Key, Meta};
-use tokio::sync::Semaphore;
 
 pub(crate) use desk::serve;
 pub(crate) use remote::Remote;
@@ -33,8 +32,10 @@ enum Ask {
         after: Option<String>,
         limit: usize,
     },
-    /// For a file to collect a long body in.
+    /// For a file to collect a long body in. It is a loan.
     Scratch(Place, Key),
+    /// For disk space for that file, up to this size.
+    Reserve(usize, u64),
     /// Without `bytes`, it comes with that file.
     Put {
         place: Place,
@@ -50,7 +51,7 @@ enum Ask {
         path: Option<String>,
     },
     Connect(String),
-    /// Ends a call or a connection to a service. It has the bytes that a call has sent and received.
+    /// Ends a loan: a call, a connection to a service, or a file. It has the bytes that a call has sent and received.
     Return(usize, [u64; 2]),
 }
 
@@ -64,7 +65,7 @@ enum Told {
     Names(Vec<String>),
     Stored(Meta),
     NeedsPath,
-    /// Comes with a socket, to a callee or else to a service.
+    /// Comes with a socket to a callee, with a socket to a service, or with a file.
     Lent(usize, Option<Terms>),
 }
 
@@ -72,16 +73,15 @@ enum Told {
 pub async fn aide_main(channel: Channel) {
     runtime::aide::serve(channel, |to_guard| {
         let (warden, room) =
-            (Warden::Apart(Remote::new(to_guard)), Arc::new(Semaphore::new(MAX_CONNECTIONS)));
+            (Warden::Apart(Remote::new(to_guard)), Arc::new(Connections::default()));
         move |service: Option<&String>, stream: Stream| {
-            let Ok(place) = room.clone().try_acquire_owned() else { return };
-            let (warden, service) = (warden.clone(), service.cloned());
+            let (warden, service, room) = (warden.clone(), service.cloned(), room.clone());
             tokio::spawn(async move {
+                let Some(_place) = room.add().await else { return };
                 match service {
-                    Some(name) => _ = service::relay(warden, name, stream).await,
+                    Some(name) => _ = service::relay(warden, name, stream, &room).await,
                     None => api::serve(warden, stream).await,
                 }
-                drop(place);
             });
         }
     })

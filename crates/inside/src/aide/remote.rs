@@ -19,6 +19,8 @@ use crate::address::Target;
 use crate::call::{Reached, Terms};
 use crate::reply::Failure;
 
+const RESERVATION_STEP: u64 = 1 << 20;
+
 #[derive(Clone)]
 pub(crate) struct Remote(Arc<Caller<Answer>>);
 
@@ -91,6 +93,7 @@ impl Remote {
         body: &mut Incoming,
     ) -> Result<Option<Meta>, Failure> {
         let (mut bytes, mut file, mut size) = (Vec::new(), None, 0);
+        let (mut loan, mut reserved) = (None, 0);
         while size + body.size_hint().lower() <= MAX_RECORD {
             let Some(frame) = body.frame().await else {
                 let bytes = file.is_none().then_some(bytes);
@@ -106,11 +109,16 @@ impl Remote {
             bytes.extend_from_slice(&piece);
             size += piece.len() as u64;
             if file.is_none() && bytes.len() > MAX_INLINE {
-                let (_, scratch) =
-                    self.ask(&Ask::Scratch(place.clone(), key.clone()), None).await?;
-                file = Some(File::from(scratch.ok_or_else(lost)?));
+                let lent =
+                    self.borrow_descriptor(&Ask::Scratch(place.clone(), key.clone())).await?;
+                let (held, _, scratch) = lent.ok_or_else(lost)?;
+                (loan, file) = (Some(held), Some(File::from(scratch)));
             }
-            if let Some(file) = &mut file {
+            if let Some((file, loan)) = file.as_mut().zip(loan.as_ref()) {
+                if size > reserved {
+                    reserved = size.next_multiple_of(RESERVATION_STEP);
+                    self.ask(&Ask::Reserve(loan.id, reserved), None).await?;
+                }
                 file.write_all(&std::mem::take(&mut bytes)).map_err(Failure::unavailable)?;
             }
         }
@@ -152,13 +160,21 @@ impl Remote {
 
     /// None if the monitor needs to know more.
     async fn borrow(&self, ask: &Ask) -> Result<Option<(Held, Option<Terms>, Stream)>, Failure> {
+        let Some((held, terms, socket)) = self.borrow_descriptor(ask).await? else {
+            return Ok(None);
+        };
+        Ok(Some((held, terms, Stream::passed(socket).map_err(Failure::unavailable)?)))
+    }
+
+    async fn borrow_descriptor(
+        &self,
+        ask: &Ask,
+    ) -> Result<Option<(Held, Option<Terms>, OwnedFd)>, Failure> {
         let remote = self.clone();
         let take = |(answer, mut fds): (Answer, Vec<OwnedFd>)| {
             let Told::Lent(id, terms) = answer? else { return Ok(None) };
             let held = Held { id, remote, counts: Arc::default() };
-            let stream =
-                Stream::passed(fds.pop().ok_or_else(lost)?).map_err(Failure::unavailable)?;
-            Ok(Some((held, terms, stream)))
+            Ok(Some((held, terms, fds.pop().ok_or_else(lost)?)))
         };
         self.0.ask_for(ask, &[], take).await.ok_or(Fault::Ended)?
     }

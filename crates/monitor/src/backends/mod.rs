@@ -87,12 +87,12 @@ impl Backends {
     /// Takes up new settings. Where they say otherwise than a registration, they win.
     pub fn configure(self: &Arc<Self>, app: &App, config: &Config) {
         let (mut state, listed) = (self.state.lock(), app.backends().unwrap_or_default());
-        let anywhere = || config.apps.values().filter_map(App::backends).flatten();
         state.app = Arc::new(app.clone());
-        state.members.retain(|Member { server, until }| {
-            listed.contains(&server.backend) == until.is_none()
-                && !anywhere().any(|it| it.contradicts(&server.backend))
-        });
+        let State { members, leaving, .. } = &mut *state;
+        let is_gone = |Member { server, until }: &mut Member| {
+            listed.contains(&server.backend) != until.is_none() || server.has_moved(config)
+        };
+        leaving.extend(members.extract_if(.., is_gone).map(|it| it.server));
         for backend in listed {
             if !state.members.iter().any(|member| member.server.backend == *backend) {
                 self.add(&mut state, backend.clone(), None);
@@ -174,6 +174,16 @@ impl Server {
             self.set_well(false);
             None
         })
+    }
+
+    /// Whether the configuration has its address at another level.
+    pub fn has_moved(&self, config: &Config) -> bool {
+        config
+            .apps
+            .values()
+            .filter_map(App::backends)
+            .flatten()
+            .any(|it| it.contradicts(&self.backend))
     }
 
     /// True the first time.

@@ -8,7 +8,7 @@ use std::time::Duration;
 use audit::Event;
 use labels::{Label, Per, Refusal};
 use runtime::Stream;
-use scheduler::{Id, Lease};
+use scheduler::{Id, Lease, Reason};
 
 use super::step::Act;
 use super::{Claim, Fault, Guard, Now, State, Step, Whom};
@@ -18,7 +18,7 @@ use crate::revoke::take_back;
 use crate::site::Served;
 
 /// Calls in a row, from the first instance on.
-const MAX_DEPTH: usize = 8;
+pub(crate) const MAX_DEPTH: usize = 8;
 /// Instances that one may have called, directly or not, at a time.
 const MAX_CALLEES: usize = 64;
 
@@ -28,7 +28,11 @@ pub(super) struct Called {
     /// None for an app with an instance per request.
     instance: Option<(Arc<Lease<Guarded>>, Weak<Guarded>)>,
     counts: Arc<Counts>,
+    open: Vec<Weak<OpenCall>>,
 }
+
+/// A call that is under way, and whom its callee was told of.
+struct OpenCall(Arc<Lease<Guarded>>, Whom);
 
 #[derive(Default)]
 pub struct Counts {
@@ -53,6 +57,7 @@ pub struct Callee {
     pub app: Arc<config::App>,
     pub whom: Whom,
     pub counts: Arc<Counts>,
+    _open: Arc<OpenCall>,
 }
 
 impl Callee {
@@ -66,7 +71,7 @@ impl Callee {
         self.lease.mark_reached();
         let connected = tokio::time::timeout(CONNECT_TIMEOUT, running.machine.connect()).await;
         connected.ok().and_then(Result::ok).ok_or_else(|| {
-            self.lease.stop(Duration::ZERO, None);
+            self.lease.stop(Reason::Unreachable, Duration::ZERO, None);
             failed("takes no connection")
         })
     }
@@ -75,7 +80,7 @@ impl Callee {
 impl Called {
     pub fn end(self) {
         if let Some((lease, _)) = self.instance {
-            take_back(&lease);
+            take_back(&lease, Reason::Finished);
         }
     }
 }
@@ -128,6 +133,20 @@ impl Guard {
             |now: &Now<'_>| now.current.site.served(app).is_some_and(|it| it.app.about.is_some());
         self.with(|now, _| Ok(now.app.policy.calls.contains(app) && has_about(now)))
             .unwrap_or(false)
+    }
+
+    /// Ends each callee that is serving a call under another identity than `whom`.
+    pub(super) fn end_outdated_calls(&self, whom: &Whom) {
+        let open: Vec<_> = self
+            .callees
+            .lock()
+            .values()
+            .flat_map(|it| &it.open)
+            .filter_map(Weak::upgrade)
+            .collect();
+        open.iter()
+            .filter(|call| call.1 != *whom)
+            .for_each(|call| take_back(&call.0, Reason::Revoked));
     }
 
     pub(crate) fn traffic(&self) -> Vec<Traffic> {
@@ -196,7 +215,11 @@ impl Guard {
         called.instance = (served.app.policy.per != Per::Request)
             .then(|| (lease.clone(), Arc::downgrade(version)));
         called.counts.calls.fetch_add(1, Relaxed);
+        let open = Arc::new(OpenCall(lease.clone(), now.whom()));
+        called.open.retain(|it| it.strong_count() > 0);
+        called.open.push(Arc::downgrade(&open));
         Ok(Callee {
+            _open: open,
             lease,
             app: served.app.clone(),
             whom: now.whom(),

@@ -22,6 +22,8 @@ pub enum Fault {
     NoSuchApp,
     #[error("a record holds at most 4 GiB")]
     TooLarge,
+    #[error("{}", store::Error::OverQuota)]
+    OverQuota,
     /// Calls go round in a circle, or too deep.
     #[error("{0}")]
     Loop(String),
@@ -50,6 +52,7 @@ impl From<store::Error> for Fault {
         match error {
             store::Error::Conflict(conflict) => Fault::Conflict(conflict),
             store::Error::TooLarge => Fault::TooLarge,
+            store::Error::OverQuota => Fault::OverQuota,
             store::Error::Full => Fault::DiskFull(error.to_string()),
             store::Error::Busy => Fault::Unavailable(error.to_string()),
             _ => {

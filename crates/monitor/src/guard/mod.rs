@@ -4,6 +4,7 @@
 mod audience;
 mod batch;
 mod calls;
+mod connections;
 mod fault;
 mod fetch;
 mod home;
@@ -20,11 +21,13 @@ use cluster::Holding;
 use labels::{Admission, Ceiling, Flow, Key, Label, User};
 use parking_lot::Mutex;
 use scheduler::Id;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, SetOnce};
+use tokio::sync::SetOnce;
 
 pub(crate) use audience::Presence;
 pub(crate) use batch::Batch;
+pub(crate) use calls::MAX_DEPTH as MAX_CALL_DEPTH;
 pub use calls::{Callee, Counts, Traffic};
+pub use connections::Connections;
 pub use fault::Fault;
 pub use reads::{Place, Shelf};
 pub use services::Line;
@@ -33,8 +36,6 @@ pub use writes::Edit;
 
 use crate::{Current, Monitor};
 
-/// Connections to the instance API and to services that one instance may have open.
-pub const MAX_CONNECTIONS: usize = 256;
 const TURN_WAIT: std::time::Duration = std::time::Duration::from_secs(10);
 
 pub struct Guard {
@@ -50,9 +51,11 @@ pub struct Guard {
     /// It is refused everything, though it may run for a moment yet.
     ended: SetOnce<()>,
     pub(crate) gone: SetOnce<()>,
-    connections: OnceLock<Arc<Semaphore>>,
+    pub connections: Connections,
     /// By their apps.
     callees: Mutex<BTreeMap<String, calls::Called>>,
+    /// Whether its home is over its quota, so that writes are limited.
+    pub(crate) is_over_quota: AtomicBool,
 }
 
 struct Claim {
@@ -91,7 +94,7 @@ struct Now<'a> {
 }
 
 /// Whom an instance serves.
-#[derive(Clone, Default, serde::Serialize, serde::Deserialize)]
+#[derive(Clone, Default, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct Whom {
     /// None for a visitor, a class or a spare.
     pub user: Option<String>,
@@ -101,8 +104,19 @@ pub struct Whom {
 
 impl Guard {
     pub(crate) fn new(monitor: Arc<Monitor>, id: Id, app: Arc<str>) -> Guard {
-        let (claim, holding, used, ended, gone, connections, callees) = Default::default();
-        Guard { monitor, id, app, claim, holding, used, ended, gone, connections, callees }
+        Guard {
+            monitor,
+            id,
+            app,
+            claim: OnceLock::new(),
+            holding: Mutex::default(),
+            used: AtomicBool::new(false),
+            ended: SetOnce::new(),
+            gone: SetOnce::new(),
+            connections: Connections::default(),
+            callees: Mutex::default(),
+            is_over_quota: AtomicBool::new(false),
+        }
     }
 
     /// Whom it serves, and the names of its tags.
@@ -116,15 +130,6 @@ impl Guard {
     /// Waits until nothing is left of the instance.
     pub async fn gone(&self) {
         self.gone.wait().await;
-    }
-
-    /// Counts a connection for as long as the result is held. None at the limit.
-    pub fn count_connection(&self) -> Option<OwnedSemaphorePermit> {
-        self.connections
-            .get_or_init(|| Arc::new(Semaphore::new(MAX_CONNECTIONS)))
-            .clone()
-            .try_acquire_owned()
-            .ok()
     }
 
     /// Binds it to whom it was claimed for.
@@ -149,6 +154,10 @@ impl Guard {
         self.peek(|state| state.flow.label().clone()).unwrap_or_default()
     }
 
+    pub(crate) fn is_claimed(&self) -> bool {
+        self.claim.get().is_some()
+    }
+
     pub(crate) fn has_had_data(&self) -> bool {
         self.peek(|state| state.has_had_data).unwrap_or(false)
     }
@@ -162,14 +171,21 @@ impl Guard {
         self.claim.get()?.callers.last().map(|(id, _)| *id)
     }
 
-    /// Whether it may live on after a change. A connection to a service that has changed is cut.
+    /// Whether it may live on after a change. A connection to a service that has changed is cut,
+    /// and so is a call whose callee was told other roles or another level than she has now.
     pub(crate) fn recheck(&self, current: &Current, set_aside: &[i64]) -> bool {
         let checked = self.within(current, |now, state| {
             state.cut_lines(|line| !line.is_current(&now.current.site.config));
             state.flow.recheck(&now.ceiling, &now.app.policy)?;
-            Ok(state.home.as_ref().is_none_or(|home| !set_aside.contains(&home.id)))
+            Ok((state.home.as_ref().is_none_or(|home| !set_aside.contains(&home.id)), now.whom()))
         });
-        checked.unwrap_or_else(|fault| matches!(fault, Fault::Unclaimed))
+        match checked {
+            Ok((may_live, whom)) => {
+                self.end_outdated_calls(&whom);
+                may_live
+            }
+            Err(fault) => matches!(fault, Fault::Unclaimed),
+        }
     }
 
     /// Refuses it everything from now on, and ends all that it has called.

@@ -2,6 +2,7 @@
 
 use audit::{Entry, Event};
 use labels::{Effect, Ground, Label, Refusal, UserId};
+use store::Author;
 
 use super::{Fault, Guard, Now, State};
 
@@ -30,6 +31,17 @@ pub(crate) struct Step {
 pub(super) type Refused = (Refusal, Vec<Entry>);
 
 impl Now<'_> {
+    fn check_log_share(&self) -> Result<(), Fault> {
+        let log = self.guard.monitor.store.log();
+        let author = || {
+            self.user.map_or_else(|| Author::App(self.app.name.clone()), |it| Author::User(it.id))
+        };
+        match !log.is_rationed() || log.has_share(&author()) {
+            true => Ok(()),
+            false => Err(Fault::Unavailable(identity::Error::LogShareUsed.to_string())),
+        }
+    }
+
     pub(super) fn entry(&self, Act { event, action, target }: Act<'_>) -> Entry {
         let mut entry = Entry::new(event, action).by(self.user).on(clip(target));
         (entry.app, entry.instance) =
@@ -78,10 +90,13 @@ impl Guard {
         if !self.monitor.is_serving() && !Box::pin(self.monitor.until_serving()).await {
             return Err(Fault::Ended);
         }
-        match self.with(decide)? {
+        let checked = |now: &Now<'_>, state: &mut State| {
+            now.check_log_share().and_then(|()| decide(now, state))
+        };
+        match self.with(checked)? {
             Ok(allowed) => Ok(allowed),
             Err((refusal, entries)) => {
-                let _ = self.monitor.recorder.record(entries).await;
+                let _ = self.monitor.recorder.refuse(entries).await;
                 Err(refusal.into())
             }
         }

@@ -4,8 +4,8 @@ use std::fs::File;
 use std::sync::Arc;
 
 use audit::Event;
-use labels::Label;
-use store::{Change, Content, Draft, Expect, Folder, Key, Meta, NewRecord};
+use labels::{Flow, Label, UserId};
+use store::{Change, Content, Draft, Expect, Folder, Key, Meta, NewRecord, Quota, Reservation};
 
 use super::step::Act;
 use super::{Fault, Guard, Now, Place, State};
@@ -25,11 +25,17 @@ struct Allowed {
     /// The same, but for a rename.
     to: Folder,
     author: Option<String>,
+    quota: Quota,
 }
 
 impl Guard {
-    pub fn draft(&self) -> Draft {
-        self.monitor.store.draft()
+    pub fn draft(&self) -> Result<Draft, Fault> {
+        Ok(self.monitor.store.draft().within(self.reservation()?))
+    }
+
+    /// An empty reservation of disk space, for what is to be written to a [`Guard::scratch_file`].
+    pub fn reservation(&self) -> Result<Reservation, Fault> {
+        self.with(|now, _| Ok(self.monitor.store.reserve(now.quota())))
     }
 
     /// An empty file with no name, for writes that have yet to be judged.
@@ -60,6 +66,26 @@ impl Guard {
             }
         })
         .await
+    }
+
+    /// The folder at a place, and whether the instance may know of others' locks there.
+    pub(crate) fn folder_for_locks(&self, place: &Place) -> Result<(Folder, bool), Fault> {
+        self.with(|now, state| {
+            let (folder, label) = now.resolve(place)?;
+            // It has opened the file, so it holds the label unless it can only write there.
+            let has_read = now.app.policy.reads.contains(&place.collection)
+                && label.flows_to(state.flow.label());
+            let is_cleared = Flow::reaches(&now.ceiling, &now.app.policy, folder.address()).is_ok();
+            Ok((folder, has_read && is_cleared))
+        })
+    }
+
+    /// Whether a write to a folder would be allowed now. Nothing is logged.
+    pub(crate) fn can_write(&self, folder: &Folder) -> bool {
+        self.with(|now, state| {
+            Ok(state.flow.may_write(&now.ceiling, &now.app.policy, folder.address())?)
+        })
+        .is_ok()
     }
 
     /// What a put has stored.
@@ -104,7 +130,7 @@ impl Guard {
                 other.map_or_else(|| folder.clone(), |it| it.0),
                 now.user.map(|it| it.name.clone()),
             );
-            Ok(step.map(|step| (Allowed { folder, to, author }, step, as_read)))
+            Ok(step.map(|step| (Allowed { folder, to, author, quota: now.quota() }, step, as_read)))
         };
         let (allowed, step, as_read) = self.decide(decide).await?;
         self.raise_home(&step.label).await?;
@@ -117,7 +143,7 @@ impl Guard {
             }
             let done = change.attempt(|part| {
                 part.log(step.entries);
-                apply(part, allowed, &key, edit)
+                part.within_quota(allowed.quota, |part| apply(part, allowed, &key, edit))
             });
             Ok(done?.map_err(Fault::from))
         };
@@ -142,16 +168,24 @@ impl Guard {
             });
             judged.map_err(|refusal| {
                 let (refusal, entries) = now.refused(act, label, refusal);
-                change.log(entries);
+                change.log(self.monitor.store.log().fold(entries));
                 refusal.into()
             })
         })
     }
 }
 
+impl Now<'_> {
+    /// An instance without a user matches no write rule.
+    fn quota(&self) -> Quota {
+        let user = self.user.map_or(UserId::UNKNOWN, |user| user.id);
+        self.guard.monitor.store.quota(user, self.current.site.config.record_quota)
+    }
+}
+
 fn apply(
     change: &mut Change<'_>,
-    Allowed { folder, to, author }: Allowed,
+    Allowed { folder, to, author, .. }: Allowed,
     key: &Key,
     edit: Edit,
 ) -> Result<Option<Meta>, store::Error> {

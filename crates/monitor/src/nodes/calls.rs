@@ -57,6 +57,7 @@ pub(crate) enum Call {
     },
     Drain(Duration),
     Resume,
+    Labels(i64),
 }
 
 /// An actor, as far as the log names her.
@@ -172,7 +173,7 @@ impl Monitor {
             Call::Sync => self.sync_here().await.map(json)?,
             Call::Revoke => json(self.revoke().await?),
             Call::Follow { anew } => {
-                json([self.take_up_policy(anew).await?, self.templates_made().await].concat())
+                json([self.take_up_policy(anew).await?, self.start_failures().await].concat())
             }
             Call::Instances(of) => json(self.instances_here(of.map(UserId))),
             Call::Start { app, user, by } => {
@@ -186,6 +187,7 @@ impl Monitor {
                 self.forget_here(UserId(person)).await;
                 Value::Null
             }
+            Call::Labels(user) => json(self.held_here(UserId(user))),
             Call::Beats => json(self.beats_here()),
             Call::Backends => json(self.leased_backends()),
             Call::Register(it, by) => json(self.register_backend_here(
@@ -220,9 +222,13 @@ impl From<&Actor> for By {
 impl From<By> for Actor {
     fn from(by: By) -> Actor {
         match by {
-            By::User(id, name) => {
-                Actor::User(User { id: UserId(id), name, level: None, roles: Default::default() })
-            }
+            By::User(id, name) => Actor::User(User {
+                id: UserId(id),
+                name,
+                level: None,
+                roles: Default::default(),
+                disabled: false,
+            }),
             By::Operator(account) => Actor::Operator(account),
             By::System => Actor::System,
         }

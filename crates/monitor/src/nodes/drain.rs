@@ -136,7 +136,7 @@ impl Monitor {
             self.keyed()
                 .iter()
                 .filter(|(_, it)| it.is_leaving())
-                .for_each(|(it, _)| it.stop(HANDOVER, None));
+                .for_each(|(it, _)| it.stop(scheduler::Reason::Moved, HANDOVER, None));
             sleep(LOOK).await;
         }
         Err(Error::Conflict("the node has been resumed meanwhile".into()))

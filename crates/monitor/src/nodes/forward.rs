@@ -143,7 +143,7 @@ mod tests {
     fn a_pipe_is_shared_for_a_moment_under_one_lasting_key() {
         let admit = |per, id| {
             let (name, level, roles) = Default::default();
-            let user = User { id: UserId(id), name, level, roles };
+            let user = User { id: UserId(id), name, level, roles, disabled: false };
             let world = World { policy: &Policy::default(), facts: &NoFacts };
             world.admit(&App { per, ..App::default() }, Some(&user), None).unwrap()
         };

@@ -1,23 +1,23 @@
 //! A request that another node has forwarded. It is admitted anew from its credential.
 
 use std::net::IpAddr;
+use std::pin::pin;
 use std::sync::Arc;
 
 use cluster::{Node, Pipe, Resident, Subject};
 use identity::Credential;
 use labels::Key;
 use runtime::Stream;
+use runtime::relay::{self, Broken};
 use scheduler::Id;
 use serde::{Deserialize, Serialize};
-use tokio::io::{AsyncReadExt, AsyncWriteExt, split};
+use tokio::io::{AsyncWriteExt, split};
 use tokio::sync::Notify;
 
 use super::Found;
 use crate::admit::Opened;
 use crate::permit::Seat;
 use crate::{Cut, Denied, Monitor, Permit, Target, Way};
-
-const BUFFER: usize = 16 << 10;
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Request {
@@ -144,32 +144,25 @@ async fn join(mut pipe: Pipe, instance: Stream, permit: &Permit) {
     let ((mut from, mut to), Pipe { input, output, .. }) = (split(instance), &mut pipe);
     let (has_sent, is_http) = (Notify::new(), permit.app.route.tcp.is_none());
     let up = async {
-        let mut buffer = Vec::with_capacity(BUFFER);
-        while input.read_buf(&mut buffer).await.ok()? > 0 {
-            // Its answer may still be on its way.
-            let _ = to.write_all(&buffer).await;
-            buffer.clear();
-        }
-        let _ = to.shutdown().await;
+        relay::copy_request(input, &mut to).await.ok()?;
         has_sent.notify_one();
         std::future::pending::<Option<()>>().await
     };
     let down = async {
-        let mut buffer = Vec::with_capacity(BUFFER);
-        let is_whole = loop {
-            let read = tokio::select! {
-                biased;
-                read = from.read_buf(&mut buffer) => read,
-                () = output.dropped() => return None,
-            };
-            match read {
-                Ok(0) => break !(is_http && permit.has_crashed().await),
-                Ok(_) => permit.answered(),
-                Err(_) => break false,
+        let note = |length| {
+            if length > 0 {
+                permit.answered();
             }
-            output.write_all(&buffer).await.ok()?;
-            buffer.clear();
+            Ok(())
         };
+        let is_whole =
+            match relay::copy_with(&mut from, output, note, |it, cx| pin!(it.dropped()).poll(cx))
+                .await
+            {
+                Ok(()) => !(is_http && permit.has_crashed().await),
+                Err(Broken::Reader(_)) => false,
+                Err(Broken::Writer(_)) => return None,
+            };
         if !is_whole {
             output.break_off();
         }

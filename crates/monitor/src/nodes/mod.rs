@@ -135,7 +135,7 @@ impl Resident for Monitor {
             let mut all = self.scheduler.instances();
             all.retain(|instance| instance.owner().is_some());
             for instance in &all {
-                instance.stop(Duration::ZERO, Some(Duration::ZERO));
+                instance.stop(scheduler::Reason::Moved, Duration::ZERO, Some(Duration::ZERO));
                 instance.guard().end();
             }
             for instance in all {

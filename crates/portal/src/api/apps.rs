@@ -41,10 +41,12 @@ pub struct NewApp {
 #[derive(Deserialize, Serialize, ToSchema)]
 pub struct Reloaded {
     pub warnings: Vec<String>,
+    /// Why each app that cannot be started or cloned cannot. The other apps are served.
+    pub errors: Vec<String>,
 }
 
 impl AppRow {
-    pub fn new(app: &App, error: Option<&str>) -> AppRow {
+    pub fn new(app: &App, error: Option<String>) -> AppRow {
         AppRow {
             name: app.name.clone(),
             kind: app.kind().to_owned(),
@@ -53,12 +55,12 @@ impl AppRow {
             path: format!("{}/", app.route.path),
             tcp: app.route.tcp.map(|address| address.to_string()),
             registered: app.registered,
-            error: error.map(str::to_owned),
+            error,
         }
     }
 
     /// With the port that it has got.
-    fn served(site: &Site, app: &App, error: Option<&str>) -> AppRow {
+    fn served(site: &Site, app: &App, error: Option<String>) -> AppRow {
         let row = AppRow::new(app, error);
         AppRow { tcp: site.address_of(&app.name).map(|it| it.to_string()).or(row.tcp), ..row }
     }
@@ -90,7 +92,7 @@ pub(super) async fn show(
 #[utoipa::path(
     post, path = "/api/v1/apps", operation_id = "add_app", request_body = NewApp,
     responses(
-        (status = CREATED, description = "It is being served", body = AppRow),
+        (status = CREATED, description = "It is registered, and is being served unless it has an `error`", body = AppRow),
         (status = BAD_REQUEST, description = "Its settings are wrong", body = FaultBody),
         (status = CONFLICT, description = "The name is taken", body = FaultBody),
     ),
@@ -137,7 +139,9 @@ pub(crate) async fn reload(
     State(monitor): Shared,
     Extension(by): Extension<Actor>,
 ) -> Result<Json<Reloaded>, Fault> {
-    Ok(Json(Reloaded { warnings: finish(async move { monitor.reload(&by).await }).await? }))
+    let monitor::Reloaded { warnings, errors } =
+        finish(async move { monitor.reload(&by).await }).await?;
+    Ok(Json(Reloaded { warnings, errors }))
 }
 
 pub(super) fn row(monitor: &Monitor, name: &str) -> Result<Json<AppRow>, Fault> {

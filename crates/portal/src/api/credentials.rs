@@ -2,11 +2,12 @@
 
 use axum::Json;
 use http::StatusCode;
+use identity::TokenOptions;
 use serde::{Deserialize, Serialize};
 use store::SessionInfo;
 use utoipa::ToSchema;
 
-use super::input::{At, Body};
+use super::input::{At, Body, bytes, optional};
 use super::{Fault, FaultBody};
 use crate::caller::Caller;
 
@@ -28,8 +29,23 @@ pub(crate) struct Session {
 #[derive(Serialize, ToSchema)]
 pub(crate) struct Token {
     pub id: String,
-    /// RFC 3339.
+    pub name: Option<String>,
+    /// These three are in RFC 3339.
     pub created: String,
+    /// Null if it lasts until it is revoked.
+    pub expires: Option<String>,
+    /// To the minute. Null if it has not been used.
+    pub last_used: Option<String>,
+}
+
+/// A token to create.
+#[derive(Default, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct TokenRequest {
+    /// What it is for.
+    pub name: Option<String>,
+    /// How long it lasts, such as `12h`. The default is `90d`.
+    pub expires: Option<String>,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -37,6 +53,8 @@ pub(crate) struct NewToken {
     pub id: String,
     /// It is shown only this once.
     pub token: String,
+    /// RFC 3339.
+    pub expires: Option<String>,
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -85,22 +103,47 @@ pub(crate) async fn end_session(caller: Caller, At(id): At<String>) -> Result<St
 pub(crate) async fn tokens(caller: Caller) -> Result<Json<Vec<Token>>, Fault> {
     let user = caller.user().id;
     let all = caller.monitor.search(move |store| store.tokens(Some(user))).await?;
-    Ok(Json(
-        all.into_iter().map(|it| Token { id: it.id, created: store::time(it.created) }).collect(),
-    ))
+    let row = |it: store::Token| Token {
+        id: it.id,
+        name: it.name,
+        created: store::time(it.created),
+        expires: it.expires.map(store::time),
+        last_used: it.last_used.map(store::time),
+    };
+    Ok(Json(all.into_iter().map(row).collect()))
 }
 
-/// Make a token for the caller
+/// Create a token for the caller, who must have a session
 #[utoipa::path(
-    post, path = "/api/v1/me/tokens", operation_id = "create_token",
+    post, path = "/api/v1/me/tokens", operation_id = "create_token", request_body = Option<TokenRequest>,
     responses(
         (status = CREATED, description = "The token", body = NewToken),
-        (status = FORBIDDEN, description = "She signs in through an identity provider", body = FaultBody),
+        (status = BAD_REQUEST, description = "A field is wrong", body = FaultBody),
+        (status = FORBIDDEN, description = "The request came with a token, or she signs in through an identity provider", body = FaultBody),
         (status = CONFLICT, description = "She has too many", body = FaultBody),
     ),
 )]
-pub(crate) async fn create_token(caller: Caller) -> Result<(StatusCode, Json<NewToken>), Fault> {
-    if !powers(&caller).await?.makes_tokens {
+pub(super) async fn post_token(
+    caller: Caller,
+    body: axum::body::Body,
+) -> Result<(StatusCode, Json<NewToken>), Fault> {
+    Ok((StatusCode::CREATED, Json(create_token(caller, optional(&bytes(body).await?)?).await?)))
+}
+
+pub(crate) async fn create_token(
+    caller: Caller,
+    TokenRequest { name, expires }: TokenRequest,
+) -> Result<NewToken, Fault> {
+    let mut options =
+        TokenOptions { name: name.filter(|it| !it.trim().is_empty()), ..TokenOptions::default() };
+    if let Some(expires) = expires {
+        options.lifetime = Some(config::parse_duration("expires", &expires).map_err(Fault::wrong)?);
+    }
+    caller.check_log_share()?;
+    if caller.identity.session.is_none() {
+        let text = "A token cannot create a token, which would outlast its revocation. Sign in, or ask the operator.";
+        return Err(Fault::new(StatusCode::FORBIDDEN, text));
+    } else if !powers(&caller).await?.makes_tokens {
         let text = "You sign in through an identity provider. Use its access tokens, or ask the operator for a token.";
         return Err(Fault::new(StatusCode::FORBIDDEN, text));
     } else if tokens(caller.clone()).await?.len() >= MAX_TOKENS {
@@ -110,12 +153,15 @@ pub(crate) async fn create_token(caller: Caller) -> Result<(StatusCode, Json<New
         ));
     }
     let user = caller.user().clone();
-    let token = caller
+    let (secret, token) = caller
         .monitor
-        .amend(caller.actor(), move |accounts, _| Ok(accounts.create_token_for(&user)?))
+        .amend(caller.actor(), move |accounts, _| Ok(accounts.create_token_for(&user, options)?))
         .await?;
-    let token = token.expose().to_owned();
-    Ok((StatusCode::CREATED, Json(NewToken { id: identity::token_id(&token), token })))
+    Ok(NewToken {
+        id: token.id,
+        token: secret.expose().to_owned(),
+        expires: token.expires.map(store::time),
+    })
 }
 
 /// Revoke one of the caller's tokens, with all its streams
@@ -137,7 +183,7 @@ pub(crate) async fn revoke_token(caller: Caller, At(id): At<String>) -> Result<S
     Ok(StatusCode::NO_CONTENT)
 }
 
-/// Change the caller's password, which ends all her sessions
+/// Change the caller's password, which ends all her sessions and tokens
 #[utoipa::path(
     put, path = "/api/v1/me/password", operation_id = "change_password", request_body = NewPassword,
     responses(

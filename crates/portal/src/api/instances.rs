@@ -60,7 +60,7 @@ pub(crate) struct Stopping {
 
 impl From<InstanceInfo> for InstanceRow {
     fn from(
-        InstanceInfo { id, node, app, state, user, label, pid, caller, calls }: InstanceInfo,
+        InstanceInfo { id, node, app, state, user, label, pid, caller, calls, .. }: InstanceInfo,
     ) -> InstanceRow {
         let row = |it: monitor::Traffic| Calls {
             app: it.app,

@@ -11,6 +11,8 @@ use super::instances::state_name;
 use super::{Fault, FaultBody};
 use crate::caller::Caller;
 
+const ENDINGS: usize = 20;
+
 /// The caller.
 #[derive(Serialize, ToSchema)]
 pub(crate) struct Me {
@@ -32,6 +34,8 @@ pub(crate) struct MyApp {
     /// In words: with whom she shares it, and what confines it.
     pub isolation: String,
     pub purpose: Option<String>,
+    /// Whether it cannot be started just now. An admin can see why.
+    pub failing: bool,
 }
 
 /// An instance that serves the caller and nobody else.
@@ -42,6 +46,18 @@ pub(crate) struct MyInstance {
     /// `starting`, `serving` or `idle`.
     pub state: &'static str,
     pub label: Vec<String>,
+    /// Whether its home has passed the app's `home_quota`, so that files there cannot grow.
+    pub over_quota: bool,
+}
+
+/// One of the caller's instances that has ended.
+#[derive(Serialize, ToSchema)]
+pub(crate) struct Ending {
+    pub id: String,
+    pub app: String,
+    /// RFC 3339.
+    pub time: String,
+    pub reason: String,
 }
 
 /// Show who the caller is
@@ -61,9 +77,10 @@ pub(crate) async fn show(caller: Caller) -> Json<Me> {
 #[utoipa::path(get, path = "/api/v1/me/apps", operation_id = "list_my_apps", responses((status = OK, description = "By name", body = [MyApp])))]
 pub(crate) async fn apps(caller: Caller) -> Json<Vec<MyApp>> {
     let site = caller.monitor.site();
-    let opens =
-        |app: &&config::App| app.route.tcp.is_none() && caller.monitor.admits(app, caller.user());
-    let row = |app: &config::App| {
+    let opens = |(app, _): &(&config::App, _)| {
+        app.route.tcp.is_none() && caller.monitor.admits(app, caller.user())
+    };
+    let row = |(app, error): (&config::App, Option<String>)| {
         let shared = match app.policy.per {
             Per::Request => "A new instance for each request",
             Per::User => "An instance of your own",
@@ -85,9 +102,10 @@ pub(crate) async fn apps(caller: Caller) -> Json<Vec<MyApp>> {
             per: app.policy.per.as_str(),
             isolation,
             purpose: app.policy.purpose.clone(),
+            failing: error.is_some(),
         }
     };
-    Json(site.apps().map(|(app, _)| app).filter(opens).map(row).collect())
+    Json(site.apps().filter(opens).map(row).collect())
 }
 
 /// List the caller's own instances
@@ -100,9 +118,20 @@ pub(crate) async fn instances(caller: Caller) -> Json<Vec<MyInstance>> {
             app: it.app,
             state: state_name(it.state),
             label: it.label,
+            over_quota: it.is_over_quota,
         })
         .collect(),
     )
+}
+
+/// List the caller's last 20 instances that have ended, and why each did
+#[utoipa::path(get, path = "/api/v1/me/endings", operation_id = "list_my_endings", responses((status = OK, description = "Newest first", body = [Ending])))]
+pub(crate) async fn endings(caller: Caller) -> Result<Json<Vec<Ending>>, Fault> {
+    let all = caller.monitor.endings(caller.user().id, ENDINGS).await?.into_iter();
+    Ok(Json(
+        all.map(|monitor::Ended { id, app, time, reason }| Ending { id, app, time, reason })
+            .collect(),
+    ))
 }
 
 /// Stop one of the caller's own instances

@@ -17,6 +17,7 @@ pub(crate) mod releases;
 pub(crate) mod rights;
 pub(crate) mod search;
 pub(crate) mod trail;
+mod unknown;
 pub(crate) mod users;
 
 use std::sync::Arc;
@@ -24,7 +25,7 @@ use std::sync::Arc;
 use audit::Actor;
 use axum::extract::{Path, Request, State};
 use axum::middleware::{self, Next};
-use axum::response::Response;
+use axum::response::{IntoResponse, Response};
 use axum::routing::{delete, get, post, put};
 use axum::{Extension, Json, Router};
 use http::header::CACHE_CONTROL;
@@ -57,9 +58,9 @@ pub(crate) type Shared = State<Arc<Monitor>>;
         license(name = "Apache-2.0", identifier = "Apache-2.0"),
     ),
     paths(
-        me::show, me::apps, me::instances, me::stop,
+        me::show, me::apps, me::instances, me::stop, me::endings,
         credentials::sessions, credentials::end_session, credentials::change_password,
-        credentials::tokens, credentials::create_token, credentials::revoke_token,
+        credentials::tokens, credentials::post_token, credentials::revoke_token,
         trail::list, trail::export, rights::access, rights::data,
         rights::consents, rights::give, rights::withdraw, rights::emergencies, rights::emergency,
         apps::list, apps::add, apps::show, apps::remove, apps::reload,
@@ -113,9 +114,10 @@ pub(crate) fn for_users(monitor: &Arc<Monitor>) -> Router<Arc<Monitor>> {
         .route("/api/v1/me/apps", get(me::apps))
         .route("/api/v1/me/instances", get(me::instances))
         .route("/api/v1/me/instances/{id}", delete(me::stop))
+        .route("/api/v1/me/endings", get(me::endings))
         .route("/api/v1/me/sessions", get(credentials::sessions))
         .route("/api/v1/me/sessions/{id}", delete(credentials::end_session))
-        .route("/api/v1/me/tokens", get(credentials::tokens).post(credentials::create_token))
+        .route("/api/v1/me/tokens", get(credentials::tokens).post(credentials::post_token))
         .route("/api/v1/me/tokens/{id}", delete(credentials::revoke_token))
         .route("/api/v1/me/password", put(credentials::change_password))
         .route("/api/v1/me/trail", get(trail::list))
@@ -130,6 +132,7 @@ pub(crate) fn for_users(monitor: &Arc<Monitor>) -> Router<Arc<Monitor>> {
         .method_not_allowed_fallback(async || {
             Fault::new(StatusCode::METHOD_NOT_ALLOWED, "This route does not take that method.")
         })
+        .route_layer(middleware::from_fn(unknown::refuse))
         .route_layer(middleware::from_fn_with_state(monitor.clone(), identify))
         .route("/api/v1/openapi.json", get(async || Json(Document::openapi())))
 }
@@ -145,6 +148,10 @@ pub(crate) fn for_operator() -> Router<Arc<Monitor>> {
     let forget = async |State(monitor): Shared, Path(id): Path<i64>| {
         monitor.forget(labels::UserId(id)).await.map_err(Fault::from)
     };
+    let settle = async |State(monitor): Shared| monitor.settle().await.map_err(Fault::from);
+    let held = async |State(monitor): Shared, Path(id): Path<i64>| {
+        Json(monitor.held(labels::UserId(id)).await)
+    };
     let name_operator = async |mut request: Request| {
         let name =
             request.headers().get(OPERATOR).and_then(|it| it.to_str().ok()).unwrap_or("unknown");
@@ -156,6 +163,8 @@ pub(crate) fn for_operator() -> Router<Arc<Monitor>> {
         .route("/control/sync", post(sync))
         .route("/control/output/{id}", get(output))
         .route("/control/forget/{person}", post(forget))
+        .route("/control/held/{user}", get(held))
+        .route("/control/settle", post(settle))
         .layer(middleware::map_request(name_operator))
 }
 
@@ -174,7 +183,13 @@ async fn identify(State(monitor): Shared, request: Request, next: Next) -> Resul
     let (mut head, body) = request.into_parts();
     let unknown = || Problem::from(Denied::SignInNeeded);
     let place: &Place = head.extensions.get().ok_or_else(unknown)?;
-    caller(&monitor, &head, place).await?.ok_or_else(unknown)?.attach(&mut head);
+    let caller = caller(&monitor, &head, place).await?.ok_or_else(unknown)?;
+    // A download link on a page names the page's session.
+    let link = input::Bound::of(head.uri.query().unwrap_or_default().as_bytes());
+    if let Err(problem) = link.check_if_given(&caller) {
+        return Ok(problem.answer(&head).into_response());
+    }
+    caller.attach(&mut head);
     let mut response = next.run(Request::from_parts(head, body)).await;
     response.headers_mut().insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
     Ok(response)

@@ -164,8 +164,7 @@ pub(crate) async fn explain(
         app: app.as_deref(),
         write: *write == Some(true),
     };
-    let monitor::Explanation { allowed, verdict, reasons } =
-        monitor.look(|config, people| monitor::explain(config, people, &asked))?;
+    let monitor::Explanation { allowed, verdict, reasons } = monitor.explain(&asked).await?;
     Ok(Json(Explanation { allowed, verdict, reasons }))
 }
 

@@ -25,6 +25,8 @@ pub(crate) struct Access {
     pub releases: Vec<String>,
     /// The services outside ppce that are trusted with personal data.
     pub services: Vec<String>,
+    /// The apps that can show data that ppce does not keep. Reads of that are not in her trail.
+    pub unaudited_apps: Vec<String>,
 }
 
 /// One user's way to one category of data.
@@ -104,6 +106,7 @@ pub(crate) async fn access(
             emergency: config.policy.emergency.iter().map(Rule::to_string).collect(),
             releases: releases.map(|it| it.name.clone()).collect(),
             services: services.map(|(name, _)| name.clone()).collect(),
+            unaudited_apps: unaudited_apps(config),
         }
     })))
 }
@@ -147,6 +150,7 @@ pub(crate) async fn consents(caller: Caller) -> Json<Vec<Consent>> {
     ),
 )]
 pub(crate) async fn give(caller: Caller, At(purpose): At<String>) -> Result<StatusCode, Fault> {
+    caller.check_log_share()?;
     set_consent(caller, purpose, true).await
 }
 
@@ -168,6 +172,7 @@ pub(crate) async fn withdraw(caller: Caller, At(purpose): At<String>) -> Result<
     responses((status = OK, description = "A record on each line", content_type = "application/jsonl", body = String)),
 )]
 pub(super) async fn data(caller: Caller) -> Result<Response, Fault> {
+    caller.check_log_share()?;
     Download::begin(&caller)?.send("data.jsonl", caller.monitor.copy_own(caller.user()).await?)
 }
 
@@ -198,11 +203,16 @@ pub(crate) async fn emergency(
     caller: Caller,
     Body(NewEmergency { person, reason }): Body<NewEmergency>,
 ) -> Result<(StatusCode, Json<Emergency>), Fault> {
+    caller.check_log_share()?;
     let name = person.clone();
     let until =
         finish(async move { caller.monitor.open_emergency(caller.user(), &name, &reason).await })
             .await?;
     Ok((StatusCode::CREATED, Json(Emergency { person, expires: store::time(until / 1000) })))
+}
+
+pub(crate) fn unaudited_apps(config: &config::Config) -> Vec<String> {
+    config.unaudited_apps().into_iter().map(str::to_owned).collect()
 }
 
 /// Whether there is anybody whose data she could open in an emergency.

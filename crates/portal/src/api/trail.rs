@@ -28,6 +28,7 @@ const COLUMNS: &[&str] = &[
     "emergency",
     "reason",
     "grantee",
+    "count",
 ];
 
 /// Something that was done with the caller's data, or tried. It holds no text that an app chose.
@@ -55,6 +56,8 @@ pub(crate) struct TrailEntry {
     pub reason: Option<String>,
     /// The user to whom an admin has opened her data, or whose password an admin has set.
     pub grantee: Option<String>,
+    /// How many refusals in a row it stands for. It is 1 for any other entry.
+    pub count: u64,
 }
 
 impl TrailEntry {
@@ -75,6 +78,7 @@ impl TrailEntry {
             emergency: entry.emergency,
             reason: entry.reason.filter(|_| entry.event == Event::Emergency),
             grantee: entry.target.filter(|_| is_grant),
+            count: entry.count.unwrap_or(1),
         }
     }
 }

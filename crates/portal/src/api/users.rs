@@ -22,6 +22,8 @@ pub(crate) struct UserRow {
     pub name: String,
     pub level: String,
     pub roles: Vec<String>,
+    /// Whether she is kept out by every route.
+    pub disabled: bool,
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -35,14 +37,16 @@ pub(crate) struct NewUser {
 }
 
 /// What is left out stays as it is.
-#[derive(Deserialize, ToSchema)]
+#[derive(Default, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct UserChange {
     pub level: Option<String>,
     /// They replace those that she had.
     pub roles: Option<BTreeSet<String>>,
-    /// It ends her sessions.
+    /// It ends her sessions and tokens.
     pub password: Option<String>,
+    /// With `true`, her sessions, tokens and instances end, and she cannot sign in. Her data stays.
+    pub disabled: Option<bool>,
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -63,7 +67,12 @@ pub(crate) struct Relation {
 impl UserRow {
     fn new(user: &User, policy: &Policy) -> UserRow {
         let level = policy.effective_level(user.level.as_deref()).to_owned();
-        UserRow { name: user.name.clone(), level, roles: user.roles.iter().cloned().collect() }
+        UserRow {
+            name: user.name.clone(),
+            level,
+            roles: user.roles.iter().cloned().collect(),
+            disabled: user.disabled,
+        }
     }
 }
 
@@ -111,7 +120,7 @@ pub(crate) async fn add(
     caller: Caller,
     Body(NewUser { name, level, roles, password }): Body<NewUser>,
 ) -> Result<(StatusCode, Json<UserRow>), Fault> {
-    let fields = fields(&caller, UserChange { level, roles, password })?;
+    let fields = fields(&caller, UserChange { level, roles, password, disabled: None })?;
     caller.monitor.add_user(name.clone(), fields, caller.actor()).await?;
     Ok((StatusCode::CREATED, show(State(caller.monitor), At(identity::escape(&name))).await?))
 }
@@ -201,10 +210,10 @@ pub(crate) async fn unrelate(
 
 fn fields(
     caller: &Caller,
-    UserChange { level, roles, password }: UserChange,
+    UserChange { level, roles, password, disabled }: UserChange,
 ) -> Result<Fields, Fault> {
     if password.is_some() {
         caller.place.check_secrecy()?;
     }
-    Ok(Fields { level, roles, password, subject: None })
+    Ok(Fields { level, roles, password, disabled, subject: None })
 }

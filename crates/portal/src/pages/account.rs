@@ -7,7 +7,7 @@ use web::{Answer, page};
 
 use super::Desk;
 use crate::api::Fault;
-use crate::api::credentials::{self, NewPassword, Powers, Session, Token};
+use crate::api::credentials::{self, NewPassword, Powers, Session, Token, TokenRequest};
 use crate::api::input::{At, Body, Posted};
 use crate::api::me::{self, Me};
 
@@ -29,7 +29,7 @@ struct PasswordChanged;
 #[serde(tag = "action", rename_all = "snake_case")]
 pub(super) enum Action {
     EndSession { target: String },
-    CreateToken,
+    CreateToken { name: Option<String>, expires: Option<String> },
     RevokeToken { target: String },
     Password { current: String, new: String, again: String },
 }
@@ -47,10 +47,12 @@ pub(super) async fn submit(desk: Desk, Posted(action): Posted<Action>) -> Result
         Action::RevokeToken { target } => {
             credentials::revoke_token(caller, At(target)).await.map(|_| desk.back("revoked"))
         }
-        Action::CreateToken => match credentials::create_token(caller).await {
-            Ok((_, new)) => render(&desk, Some(new.0.token)).await,
-            Err(fault) => Err(fault),
-        },
+        Action::CreateToken { name, expires } => {
+            match credentials::create_token(caller, TokenRequest { name, expires }).await {
+                Ok(new) => render(&desk, Some(new.token)).await,
+                Err(fault) => Err(fault),
+            }
+        }
         Action::Password { new, again, .. } if new != again => {
             Err(Fault::wrong("The two new passwords differ."))
         }

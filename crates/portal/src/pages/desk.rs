@@ -12,7 +12,7 @@ use crate::api::{Fault, Shared, rights};
 use crate::caller::{ADMIN, AUDITOR, Caller};
 
 /// What a page says after an action. A link can name one of these, but can put no text of its own there.
-const DONE: [(&str, &str); 16] = [
+const DONE: [(&str, &str); 18] = [
     ("stopped", "The instance is stopped."),
     ("started", "A spare is ready."),
     ("resumed", "The node takes users again."),
@@ -25,7 +25,12 @@ const DONE: [(&str, &str); 16] = [
     ("opened", "The data is open to you, and the person can see that it is."),
     ("added", "The user is added."),
     ("saved", "The change is in force."),
-    ("password", "The password is set, and the user's sessions have ended."),
+    ("password", "The password is set, and the user's sessions and tokens have ended."),
+    (
+        "disabled",
+        "The user is disabled. Her sessions, tokens and instances have ended, and her data stays.",
+    ),
+    ("enabled", "The user can sign in again."),
     ("removed", "The user is removed. Her records stay until the operator erases them."),
     ("related", "The relation is in force."),
     ("unrelated", "The relation is removed."),
@@ -113,12 +118,13 @@ impl Desk {
     fn document(&self, title: &str, content: &impl Template, is_live: bool) -> Answer {
         let status = self.problem.as_ref().map_or(StatusCode::OK, |problem| problem.status);
         let framed = |content| {
-            rendered(&self.banner(), |banner| {
+            self.caller.rendered(&self.banner(), |banner| {
                 Document { title, banner: Some(banner), content, is_live }.answer(status)
             })
         };
-        let mut answer =
-            rendered(content, |content| rendered(&Notice { desk: self, content }, framed));
+        let mut answer = self
+            .caller
+            .rendered(content, |content| rendered(&Notice { desk: self, content }, framed));
         self.problem.iter().for_each(|problem| problem.add_headers(&mut answer));
         answer
     }

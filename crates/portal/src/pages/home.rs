@@ -1,4 +1,4 @@
-//! Her apps, and her running instances.
+//! Her apps, her running instances, and why her last ones ended.
 
 use askama::Template;
 use serde::Deserialize;
@@ -6,13 +6,14 @@ use web::Answer;
 
 use super::Desk;
 use crate::api::input::{At, Posted};
-use crate::api::me::{self, MyApp, MyInstance};
+use crate::api::me::{self, Ending, MyApp, MyInstance};
 
 #[derive(Template)]
 #[template(path = "home.html")]
 struct Home {
     apps: Vec<MyApp>,
     instances: Vec<MyInstance>,
+    endings: Vec<Ending>,
 }
 
 #[derive(Deserialize)]
@@ -23,7 +24,12 @@ pub(super) struct Stop {
 pub(super) async fn show(desk: Desk) -> Answer {
     let (apps, instances) =
         (me::apps(desk.caller.clone()).await.0, me::instances(desk.caller.clone()).await.0);
-    desk.page("Your apps", &Home { apps, instances })
+    // She can open her apps even while the audit log cannot be searched.
+    let (desk, endings) = match me::endings(desk.caller.clone()).await {
+        Ok(endings) => (desk, endings.0),
+        Err(fault) => (desk.failed(fault), Vec::new()),
+    };
+    desk.page("Your apps", &Home { apps, instances, endings })
 }
 
 pub(super) async fn stop(desk: Desk, Posted(Stop { target }): Posted<Stop>) -> Answer {

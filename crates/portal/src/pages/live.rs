@@ -2,6 +2,7 @@
 
 use askama::Template;
 use axum::Extension;
+use http::StatusCode;
 use serde::Deserialize;
 use web::Answer;
 use web::chart::{Chart, Mark, Series};
@@ -13,7 +14,7 @@ use crate::api::backends::{self, Backend};
 use crate::api::input::{At, Body, Params, Posted};
 use crate::api::instances::{self, Stopping};
 use crate::api::nodes::{self, Draining, NodeRow};
-use crate::api::{AppRow, Fault, InstanceRow, NewInstance, apps};
+use crate::api::{AppRow, Fault, InstanceRow, NewInstance, Reloaded, apps};
 
 #[derive(Template)]
 #[template(path = "live.html")]
@@ -111,8 +112,15 @@ pub(super) async fn submit(
         Action::ResumeNode { target } => {
             nodes::resume(state, by, At(target)).await.map(|_| "resumed")
         }
-        Action::Reload => match apps::reload(state, by).await.map(|it| it.0.warnings) {
-            Ok(warnings) if !warnings.is_empty() => {
+        Action::Reload => match apps::reload(state, by).await.map(|it| it.0) {
+            Ok(Reloaded { errors, .. }) if !errors.is_empty() => {
+                let text = format!(
+                    "The configuration file is in force, but not every app works:\n{}",
+                    errors.join("\n")
+                );
+                Err(Fault::new(StatusCode::BAD_GATEWAY, text))
+            }
+            Ok(Reloaded { warnings, .. }) if !warnings.is_empty() => {
                 let text = format!(
                     "The configuration file is in force, with warnings:\n{}",
                     warnings.join("\n")

@@ -6,6 +6,7 @@ use web::Answer;
 
 use super::{Desk, ROWS};
 use crate::api::input::{Params, link};
+use crate::api::rights;
 use crate::api::search::{Page, Search};
 use crate::api::trail::{self, TrailEntry};
 
@@ -18,12 +19,13 @@ struct Timeline {
     newest: String,
     older: Option<String>,
     download: String,
+    unaudited_apps: Vec<String>,
 }
 
 /// Entries in a row that are told in the same words, within one minute.
 struct Line {
     time: String,
-    count: usize,
+    count: u64,
     opens_day: bool,
     told: Told,
 }
@@ -64,6 +66,7 @@ pub(super) async fn show(
         is_first: before.is_none(),
         newest: link("/trail", search.pairs()),
         download: with("/api/v1/me/trail/export", "format", "csv".to_owned()),
+        unaudited_apps: rights::unaudited_apps(&desk.caller.monitor.site().config),
         older,
         search,
     };
@@ -73,14 +76,14 @@ pub(super) async fn show(
 fn lines(entries: Vec<TrailEntry>, me: &str) -> Vec<Line> {
     let mut lines: Vec<Line> = Vec::new();
     for entry in entries {
-        let (time, told) = (entry.time.clone(), tell(entry, me));
+        let (time, count, told) = (entry.time.clone(), entry.count, tell(entry, me));
         match lines.last_mut() {
             Some(last) if last.told == told && last.time.get(..16) == time.get(..16) => {
-                last.count += 1
+                last.count += count
             }
             last => {
                 let opens_day = last.is_none_or(|last| last.time.get(..10) != time.get(..10));
-                lines.push(Line { time, count: 1, opens_day, told });
+                lines.push(Line { time, count, opens_day, told });
             }
         }
     }

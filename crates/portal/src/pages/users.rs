@@ -97,14 +97,18 @@ pub(super) async fn submit(
             let change = UserChange {
                 level: Some(typed.level.clone()),
                 roles: Some(typed.roles()),
-                password: None,
+                ..UserChange::default()
             };
             users::change(caller, at, Body(change)).await.map(|_| "saved")
         }
         "password" => {
             let change =
-                UserChange { level: None, roles: None, password: Some(typed.password.clone()) };
+                UserChange { password: Some(typed.password.clone()), ..UserChange::default() };
             users::change(caller, at, Body(change)).await.map(|_| "password")
+        }
+        done @ ("disabled" | "enabled") => {
+            let change = UserChange { disabled: Some(done == "disabled"), ..UserChange::default() };
+            users::change(caller, at, Body(change)).await.map(|_| done)
         }
         "relate" => users::relate(caller, relation(&name)).await.map(|_| "related"),
         "unrelate" => users::unrelate(caller, relation(&typed.name)).await.map(|_| "unrelated"),

@@ -9,15 +9,15 @@ use parking_lot::Mutex;
 use sandbox::channel::Channel;
 use sandbox::rpc;
 use tender::Link;
-use tokio::io::{AsyncReadExt, AsyncWriteExt, copy, split};
+use tokio::io::{AsyncWriteExt, split};
 use tokio::net::UnixStream;
 use tokio::time::Instant;
 
 use super::{Ask, Told};
 use crate::Stream;
+use crate::relay::{self, Broken};
 use crate::unikernel::doors;
 
-const BUFFER: usize = 32 << 10;
 /// For this long after a reset, no answer that ends with its connection counts as whole. A client
 /// has as long to take the end of one.
 const SUSPECT: Duration = Duration::from_secs(60);
@@ -94,19 +94,13 @@ impl Shared {
 
     async fn join(&self, guest: tender::Stream, mut socket: UnixStream) {
         let ((mut from_guest, mut to_guest), (mut from, mut to)) = (split(guest), socket.split());
-        // A guest that no longer reads may still be answering, so the rest is taken and dropped.
-        let up = async {
-            let _ = copy(&mut from, &mut to_guest).await;
-            copy(&mut from, &mut tokio::io::sink()).await?;
-            to_guest.shutdown().await.or(Ok(()))
-        };
+        let up = relay::copy_request(&mut from, &mut to_guest);
         let down = async {
-            let mut buffer = Vec::with_capacity(BUFFER);
-            let note_reset = |_: &_| *self.last_reset.lock() = Some(Instant::now());
-            while from_guest.read_buf(&mut buffer).await.inspect_err(note_reset)? > 0 {
-                to.write_all(&buffer).await?;
-                buffer.clear();
+            let copied = relay::copy(&mut from_guest, &mut to).await;
+            if matches!(copied, Err(Broken::Reader(_))) {
+                *self.last_reset.lock() = Some(Instant::now());
             }
+            copied?;
             to.shutdown().await
         };
         let _ = tokio::try_join!(up, down);

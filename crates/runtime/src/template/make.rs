@@ -13,7 +13,7 @@ use crate::host::TEMPLATE;
 use crate::machine::Body;
 use crate::server::{self, Running};
 use crate::version::{Kind, Recipe};
-use crate::{Launch, Machine, log};
+use crate::{Launch, Machine, log, random};
 
 /// A runtime compiles and specialises only the code that it has run often. Many more would grow
 /// its heap with garbage, whose page tables each copy takes.
@@ -32,6 +32,12 @@ struct Maker<'a> {
     server: &'a server::Recipe,
     limit: Duration,
     answer: &'a Answer,
+}
+
+/// The `warm` requests, once each.
+struct Round {
+    took: Duration,
+    responses: Vec<String>,
 }
 
 struct Tried {
@@ -97,24 +103,54 @@ impl Maker<'_> {
         best.map(|best| (best.template, freezes))
     }
 
-    /// Teaches it which pages to touch, and times its copies.
+    /// Teaches it which pages to touch, and times and compares its copies.
     async fn try_out(&self, template: Template) -> Result<Tried, Error> {
         const WHO: &str = "a trial copy failed: ";
         let copy = async || {
             self.server.copy(&self.recipe.host, &template, false).await.map_err(prefix(WHO))
         };
         let study = async |trial: &Machine| {
-            self.bounded(round(trial)).await?;
-            self.bounded(sandbox_of(trial)?.study()).await
+            let first = self.bounded(round(trial)).await?;
+            let studied = self.bounded(sandbox_of(trial)?.study()).await?;
+            Ok((studied, [first, self.bounded(round(trial)).await?]))
         };
-        let (touching, lesson) = self.attend(copy().await?, WHO, study).await?;
+        let ((touching, lesson), rounds) = self.attend(copy().await?, WHO, study).await?;
         template.learn(lesson).await?;
-        let mut answers_in = Duration::MAX;
+        // A clock may show the same twice. So each copy has both its rounds before the next has any.
+        let twice = async |trial: &Machine| {
+            Ok([self.bounded(round(trial)).await?, self.bounded(round(trial)).await?])
+        };
+        let (mut answers_in, mut copies) = (Duration::MAX, vec![rounds]);
         for _ in 0..TIMED_COPIES {
-            let timed = self.attend(copy().await?, WHO, async |it| self.bounded(round(it)).await);
-            answers_in = answers_in.min(timed.await?);
+            let rounds = self.attend(copy().await?, WHO, twice).await?;
+            answers_in = answers_in.min(rounds[0].took);
+            copies.push(rounds);
         }
+        self.refuse_repeated_values(&copies)?;
         Ok(Tried { template, touching, answers_in })
+    }
+
+    /// Such a value may be a session's id, which two users would then share.
+    fn refuse_repeated_values(&self, copies: &[[Round; 2]]) -> Result<(), Error> {
+        let workload = &self.recipe.workload;
+        if workload.cloning().is_some_and(|it| it.accepts_repeated_random) {
+            return Ok(());
+        }
+        for (index, path) in workload.warm.iter().enumerate() {
+            let responses: Vec<_> = copies
+                .iter()
+                .map(|rounds| rounds.each_ref().map(|it| &*it.responses[index]))
+                .collect();
+            if let Some(value) = random::repeated(&responses) {
+                let help = "the app drew it, or what it is made from, before the freeze; draw that again in an \
+                    after-copy hook, or turn `clone` off; if it may repeat, set `accept_repeated_random = true`";
+                let cause = format!(
+                    "every copy responds to {path} with the same random-looking value, {value:.200}"
+                );
+                return Err(Error::new(cause).help(help));
+            }
+        }
+        Ok(())
     }
 
     /// Runs an instance that no request can find, for as long as `work` takes once it is ready.
@@ -125,7 +161,7 @@ impl Maker<'_> {
         work: impl AsyncFnOnce(&Machine) -> Result<T, Error>,
     ) -> Result<T, Error> {
         let machine = Machine::new(self.recipe.clone(), Body::Server(running), false);
-        let failed = |why: String| Error::new(format!("{who}{why}{}", machine.diagnosis()));
+        let failed = |why: String| Error::new(format!("{who}{why}{}", machine.diagnosis(false)));
         let work = async {
             let late = format!("it was not ready within its `start_timeout` of {:?}", self.limit);
             timeout(self.limit, machine.ready(true)).await.unwrap_or(Err(late)).map_err(failed)?;
@@ -149,7 +185,7 @@ impl Maker<'_> {
 async fn rehearse(original: &Machine) -> Result<Duration, Error> {
     let (deadline, mut least) = (Instant::now() + REHEARSAL, Duration::MAX);
     for _ in 0..MAX_ROUNDS {
-        least = least.min(round(original).await?);
+        least = least.min(round(original).await?.took);
         if Instant::now() >= deadline {
             break;
         }
@@ -157,10 +193,11 @@ async fn rehearse(original: &Machine) -> Result<Duration, Error> {
     Ok(least)
 }
 
-async fn round(machine: &Machine) -> Result<Duration, Error> {
+async fn round(machine: &Machine) -> Result<Round, Error> {
     let began = Instant::now();
-    machine.warm().await.map_err(|why| Error::new(why + &machine.diagnosis()))?;
-    Ok(began.elapsed())
+    let responses =
+        machine.warm().await.map_err(|why| Error::new(why + &machine.diagnosis(false)))?;
+    Ok(Round { took: began.elapsed(), responses })
 }
 
 fn prefix(words: &str) -> impl Fn(Error) -> Error {

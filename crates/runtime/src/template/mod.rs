@@ -48,9 +48,13 @@ impl Templates {
         self.want_if(|slot| matches!(slot, Slot::Failed(..)));
     }
 
-    pub async fn outcome(&self) -> Result<(), String> {
-        let outcome = self.outcome.subscribe().wait_for(Option::is_some).await.map(|it| it.clone());
-        outcome.ok().flatten().unwrap_or(Ok(()))
+    pub async fn until_outcome(&self) {
+        let _ = self.outcome.subscribe().wait_for(Option::is_some).await;
+    }
+
+    /// Why the last attempt to make one failed, if it did.
+    pub fn failure(&self) -> Option<String> {
+        self.outcome.borrow().clone()?.err()
     }
 
     /// Nothing has reached a copy that fails here, so it is made again from a new template.

@@ -19,6 +19,7 @@ use super::{confine, network};
 use crate::cgroup::Entrance;
 use crate::error::check;
 use crate::seccomp::Program;
+use crate::seccomp::x86_64::for_home;
 use crate::{Child, Context, Error, Ids, Run, spread};
 
 const STACK: usize = 64 << 10;
@@ -54,6 +55,13 @@ struct Launch {
     arguments: Strings,
     environment: Strings,
     landlock: OwnedFd,
+    kept_home: Option<KeptHome>,
+}
+
+struct KeptHome {
+    /// The working folder, if the app's own is in the home and its user has removed it.
+    path: CString,
+    filter: Program,
 }
 
 /// A step and its error, which holds a number only.
@@ -131,8 +139,23 @@ impl App {
             let (dir, program) = (text(&run.plan.dir)?, text(&run.plan.program)?);
             let (arguments, environment) =
                 (Strings::new(&run.arguments)?, Strings::new(&run.environment)?);
-            let _ =
-                self.shared.launch.set(Launch { dir, program, arguments, environment, landlock });
+            let path = text(
+                run.plan
+                    .image_home
+                    .as_ref()
+                    .filter(|it| run.plan.dir.starts_with(it))
+                    .unwrap_or(&run.plan.dir),
+            )?;
+            let kept_home =
+                run.home.as_ref().map(|_| KeptHome { path, filter: for_home().compile() });
+            let _ = self.shared.launch.set(Launch {
+                dir,
+                program,
+                arguments,
+                environment,
+                landlock,
+                kept_home,
+            });
             signal(&self.shared.go)
         };
         launch().context("launch the app")
@@ -206,7 +229,16 @@ impl Shared {
         let launch = step(Step::Execute, self.launch.get().ok_or(rustix::io::Errno::INVAL))?;
         step(Step::Privileges, self.ids.assume())?;
         step(Step::Privileges, confine::keep_only(CapabilitySet::empty()))?;
-        step(Step::Folder, rustix::process::chdir(&*launch.dir))?;
+        let entered = rustix::process::chdir(&*launch.dir);
+        match &launch.kept_home {
+            None => step(Step::Folder, entered)?,
+            Some(home) => {
+                step(Step::Folder, entered.or_else(|_| rustix::process::chdir(&*home.path)))?;
+                step(Step::Seccomp, home.filter.install())?;
+                // SAFETY: an ignored signal runs no code. A write to a full home then fails, and does not kill.
+                unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
+            }
+        }
         step(Step::Landlock, confine::restrict(&launch.landlock))?;
         // SAFETY: all-zero is the empty signal set, and each list is of strings and ends in null.
         unsafe {

@@ -51,6 +51,8 @@ pub(super) fn limit(dials: Dials, app: Pid, limits: Limits, own: u32) -> Result<
         (Resource::Nproc, processes.map(u64::from)),
         (Resource::Data, mapped),
         (Resource::Nofile, Some(MAX_DESCRIPTORS)),
+        // Queued signals and POSIX timers also count against a limit that all sandboxes share.
+        (Resource::Sigpending, getrlimit(Resource::Sigpending).current.map(|all| all.div_ceil(8))),
     ] {
         let Some(value) = value else { continue };
         let value = Some(getrlimit(resource).maximum.map_or(value, |most| most.min(value)));

@@ -127,6 +127,20 @@ impl Files {
     }
 }
 
+/// Starts a child that ends once the file server has answered all earlier requests. The kernel does not
+/// wait for the one that follows a file's last use, and a file that was mapped is saved only then.
+pub(super) fn drain() -> bool {
+    // SAFETY: this process has one thread. The child makes one system call, and never returns.
+    unsafe {
+        let pid = libc::fork();
+        if pid == 0 {
+            let _ = rustix::fs::statfs(DATA);
+            libc::_exit(0);
+        }
+        pid > 0
+    }
+}
+
 fn reap(pid: Pid) {
     let _ = waitpid(Some(pid), WaitOptions::from_bits_retain(libc::__WCLONE.cast_unsigned()));
 }

@@ -5,6 +5,7 @@
 mod app;
 pub(crate) mod confine;
 mod files;
+mod inotify;
 mod network;
 mod root;
 mod supervise;
@@ -18,6 +19,7 @@ use rustix::thread::{UnshareFlags, unshare_unsafe};
 
 pub use confine::landlock_version;
 pub use files::{DATA, FileServer, check_fuse};
+pub use inotify::inotify_limits;
 pub(crate) use network::BACKLOG;
 
 use crate::clone::berth::Berth;
@@ -42,6 +44,7 @@ pub fn launcher_main(file_server: FileServer) -> Result<(), Error> {
     rustix::thread::set_no_new_privs(true).context("give up new privileges")?;
     seccomp::x86_64::inherited().compile().install().context("install a seccomp filter")?;
     LazyLock::force(&LAST_FILTER);
+    LazyLock::force(&inotify::HOST_LIMITS);
     serve(&Kind { namespaces: true, main })
 }
 
@@ -65,6 +68,7 @@ fn live(child: &mut Child<'_>) -> Result<Exit, Error> {
     child.await_ids()?;
     spread::release(app.pid);
     let mut root = Root::assemble(&prepare, child.ids)?;
+    inotify::limit().context("limit inotify")?;
     let mut rules = Rules::new(root.writable)?;
     let output = standard_streams(child.ids).context("set up its output")?;
     app.await_cgroup(child)?;

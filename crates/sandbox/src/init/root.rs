@@ -55,11 +55,13 @@ impl Root {
     pub fn furnish(&mut self, run: &Run) -> Result<(), Error> {
         run.plan.steps.iter().try_for_each(|step| self.step(step))?;
         if let Some(home) = &run.home {
-            let keep = || {
-                mount_bind(home, inside(HOME))?;
-                restrict(&inside(HOME), INERT)
+            let keep = |place: &Path| {
+                fs::create_dir_all(inside(place))?;
+                mount_bind(home, inside(place))?;
+                restrict(&inside(place), INERT)
             };
-            keep().context("mount its home")?;
+            let mut places = run.plan.image_home.as_deref().into_iter().chain([Path::new(HOME)]);
+            places.try_for_each(keep).context("mount its home")?;
         }
         let limit = || {
             let stage = rustix::fs::statvfs(".")?;

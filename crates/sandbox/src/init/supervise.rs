@@ -7,10 +7,10 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 use rustix::net::{SocketFlags, accept_with};
-use rustix::process::{Pid, WaitOptions, wait};
+use rustix::process::{Pid, Signal, WaitOptions, kill_process, wait};
 
 use super::app::App;
-use super::files::Files;
+use super::files::{self, Files};
 use super::network::{self, Call};
 use super::tell;
 use crate::clone::berth::Arrival;
@@ -18,7 +18,7 @@ use crate::clone::freeze::{Original, freeze};
 use crate::clone::study::study;
 use crate::launcher::child_signals;
 use crate::protocol::{Finding, Report, Request};
-use crate::{Child, Context, Door, Error, Exit};
+use crate::{Child, Context, Door, Error, Exit, procfs};
 
 /// For an app that is slower to start, connecting early gains nothing worth having.
 const EARLY: Duration = Duration::from_millis(10);
@@ -46,6 +46,9 @@ struct Supervisor {
     connect_until: Option<Instant>,
     told_elsewhere: bool,
     stopping: bool,
+    /// The app's processes are being killed, while the file server lives on.
+    killing: bool,
+    has_drained: bool,
     exit: Option<Exit>,
 }
 
@@ -64,6 +67,8 @@ pub(super) fn run(
         connect_until,
         told_elsewhere: false,
         stopping: false,
+        killing: false,
+        has_drained: false,
         exit: None,
     };
     if let Start::Copy(arrival) = &start {
@@ -96,7 +101,7 @@ pub(super) fn run(
         }
         if !exited.is_empty() {
             child_signals(exits);
-            if let Some(exit) = state.reap(app) {
+            if let Some(exit) = state.reap(app, files.as_ref().and_then(Files::server)) {
                 return app.failure().map_or(Ok(exit), Err);
             }
         }
@@ -118,14 +123,37 @@ pub(super) fn run(
 }
 
 impl Supervisor {
-    fn reap(&mut self, app: &App) -> Option<Exit> {
+    /// Processes that outlive the app are killed here if they could have unsaved files, and otherwise
+    /// end with the sandbox.
+    fn reap(&mut self, app: &App, file_server: Option<Pid>) -> Option<Exit> {
         loop {
             match wait(WaitOptions::NOHANG) {
                 Ok(Some((pid, status))) if pid == app.pid => self.exit = Some(Exit::of(status)),
                 Ok(Some(_)) => {}
+                Ok(None) if self.has_drained => return None,
+                Ok(None)
+                    if self.killing
+                        || !self.stopping && self.exit.is_some() && file_server.is_some() =>
+                {
+                    self.kill_all_but(file_server);
+                    return None;
+                }
                 Ok(None) if self.stopping => return None,
+                Err(_) if file_server.is_some() && !self.has_drained && files::drain() => {
+                    self.has_drained = true
+                }
                 Ok(None) | Err(_) => return self.exit.take(),
             }
+        }
+    }
+
+    /// A child that one of them forks meanwhile is killed when its parent is reaped.
+    fn kill_all_but(&mut self, file_server: Option<Pid>) {
+        self.killing = true;
+        let all =
+            procfs::numbers("/proc").unwrap_or_default().into_iter().filter_map(Pid::from_raw);
+        for pid in all.filter(|pid| !pid.is_init() && Some(*pid) != file_server) {
+            let _ = kill_process(pid, Signal::KILL);
         }
     }
 
@@ -207,6 +235,11 @@ impl Supervisor {
                 Ok(())
             }
             Request::Check => tell(child, &Report::Sound, None),
+            Request::Kill if self.has_drained => Ok(()),
+            Request::Kill => {
+                self.kill_all_but(files.and_then(Files::server));
+                Ok(())
+            }
             Request::Stop => {
                 self.stopping = true;
                 // SAFETY: it touches no memory. From the first process of a pid namespace, -1

@@ -94,6 +94,8 @@ const FILE_SERVER: &[i64] = &[
     // The kernel's requests, the monitor's answers, and the files that come with those.
     SYS_read, SYS_write, SYS_writev, SYS_sendmsg, SYS_recvmsg, SYS_pread64, SYS_pwrite64, SYS_lseek,
     SYS_ftruncate, SYS_copy_file_range, SYS_statx, SYS_fstat, SYS_pipe2, SYS_splice, SYS_fcntl, SYS_close,
+    // Waiting for a request while another waits for a lock.
+    SYS_poll, SYS_ppoll,
     // What Rust's standard library needs.
     SYS_brk, SYS_mmap, SYS_mremap, SYS_munmap, SYS_madvise, SYS_getrandom, SYS_clock_gettime,
     SYS_exit_group,
@@ -158,6 +160,23 @@ pub(crate) fn last() -> Filter {
     let mut filter = for_copy();
     // This is how ppce learns that the app is ready, without polling.
     filter.set(SYS_listen, Action::Notify);
+    filter
+}
+
+/// Stacked on the last filter for an app with a kept home, so that it cannot get round its quota.
+pub(crate) fn for_home() -> Filter {
+    let mut filter = Filter::new(Action::Allow);
+    // One call could take the whole disk. Programs fall back to writing, as they do on NFS.
+    filter.set(SYS_fallocate, Action::Fail(EOPNOTSUPP));
+    filter.allow_if(SYS_fallocate, &[Test::Int(1, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE)]);
+    // The limit on the size of a file is how ppce stops writes to a home that is full.
+    filter.set(SYS_setrlimit, Action::Fail(EPERM));
+    filter.set(SYS_prlimit64, Action::Fail(EPERM));
+    filter.allow_if(SYS_prlimit64, &[Test::Equals(2, 0)]);
+    for resource in (0..=RLIMIT_RTTIME).filter(|it| *it != RLIMIT_FSIZE) {
+        filter.allow_if(SYS_setrlimit, &[Test::Int(0, resource as i32)]);
+        filter.allow_if(SYS_prlimit64, &[Test::Int(1, resource as i32)]);
+    }
     filter
 }
 

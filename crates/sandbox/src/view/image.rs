@@ -7,8 +7,11 @@ use serde::{Deserialize, Serialize};
 
 use super::command::Needs;
 use super::steps::{OPEN, Planner};
-use super::{Action, Base, Plan, Step};
+use super::{Action, Base, HOME, Plan, Step};
 use crate::{DATA, Error};
+
+const SYSTEM_FOLDERS: [&str; 10] =
+    ["/bin", "/dev", "/etc", "/lib", "/ppce", "/proc", "/sbin", "/tmp", "/usr/bin", "/usr/sbin"];
 
 /// An unpacked image. It has no /dev, /proc or /ppce, and its /tmp, /etc and /etc/ppce are no links.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -28,6 +31,8 @@ pub struct ImageWish<'a> {
     pub search: &'a str,
     /// The image's own working folder, which counts unless there is a `dir`.
     pub working: &'a Path,
+    /// The home of the image's user, if the app keeps homes.
+    pub home: Option<&'a Path>,
     pub dir: Option<&'a Path>,
     pub mounts: &'a [PathBuf],
     pub files: bool,
@@ -82,7 +87,43 @@ impl Base {
                 )),
             )
         })?;
-        Ok(Plan { program, dir, visible, environment: Vec::new(), image: Some(wish.root), steps })
+        // System accounts have homes such as / and /usr/sbin, which are not a place for a user's files.
+        let is_personal = |home: &&Path| {
+            let is_usual = home.starts_with("/root")
+                || home.parent().is_some_and(|it| it.starts_with("/home"));
+            let is_system =
+                home.parent().is_none() || SYSTEM_FOLDERS.iter().any(|it| home.starts_with(it));
+            home.is_absolute() && (is_usual || wish.working.starts_with(home) && !is_system)
+        };
+        let image_home =
+            wish.home.filter(is_personal).map(|it| it.components().collect::<PathBuf>());
+        if let Some(home) = &image_home {
+            root.check_place(home).map_err(|error| ("home", error))?;
+            let taken =
+                visible.iter().map(PathBuf::as_path).chain(wish.files.then_some(Path::new(DATA)));
+            if let Some(other) =
+                taken.into_iter().find(|it| it.starts_with(home) || home.starts_with(it))
+            {
+                let error = Error::new(format!(
+                    "the image's home is {}, and the app also sees {}",
+                    home.display(),
+                    other.display()
+                ));
+                return Err((
+                    "home",
+                    error.help(format!("move that, or set `env = {{ HOME = \"{HOME}\" }}`")),
+                ));
+            }
+        }
+        Ok(Plan {
+            program,
+            dir,
+            visible,
+            environment: Vec::new(),
+            image: Some(wish.root),
+            image_home,
+            steps,
+        })
     }
 }
 

@@ -63,6 +63,8 @@ pub struct Plan {
     /// Variables that the program needs in order to find its parts, `PATH` among them.
     pub environment: Vec<(String, OsString)>,
     pub image: Option<ImageRoot>,
+    /// The home of the image's user, where a kept home is mounted too.
+    pub image_home: Option<PathBuf>,
     pub(crate) steps: Vec<Step>,
 }
 
@@ -129,7 +131,7 @@ impl Base {
             visible.iter().try_for_each(|path| self.check(path))?;
             let steps = self.steps(&visible, &needs)?;
             let (dir, environment) = (dir.unwrap_or_else(|| EMPTY.into()), needs.environment());
-            Ok(Plan { program, dir, visible, environment, image: None, steps })
+            Ok(Plan { program, dir, visible, environment, image: None, image_home: None, steps })
         };
         plan().map_err(|error| ("command", error))
     }

@@ -1,15 +1,16 @@
 //! Copies homes while apps change them. It goes by descriptors and follows no link, so that an app
 //! cannot have it read a file of the host.
 
+use std::collections::{BTreeSet, HashMap};
 use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::path::{Path, PathBuf};
 
-use rustix::fs::{Dir, Mode, OFlags, openat, readlinkat};
+use rustix::fs::{AtFlags, Dir, Mode, OFlags, openat, readlinkat, statat};
 use rustix::io::Errno;
 use tar::{Builder, EntryType};
 
@@ -22,19 +23,34 @@ const MAX_PATH: usize = 3072;
 const MAX_DEPTH: usize = 256;
 const MAX_NAMED: usize = 100;
 
+/// How many parts the path of a home has: homes/APP/USER.
+const HOME_DEPTH: usize = 3;
+
+#[derive(Default)]
+struct Progress {
+    left_out: Vec<String>,
+    /// The first path of each file in the present home that has several. An inode's number may be
+    /// used again while the backup runs, so the key also has the time of its last change.
+    linked: HashMap<(u64, i64, i64), PathBuf>,
+}
+
 /// Names the first things that it could not read. One user's home must not fail everybody's backup.
 pub(super) fn add(archive: &mut Builder<impl Write>, root: &Path) -> Result<Vec<String>, Error> {
-    let mut left_out = Vec::new();
-    add_entry(archive, File::open(root)?.as_fd(), Path::new(FOLDER), &mut left_out)?;
-    Ok(left_out)
+    let mut progress = Progress::default();
+    add_entry(archive, File::open(root)?.as_fd(), Path::new(FOLDER), &mut progress)?;
+    Ok(progress.left_out)
 }
 
 fn add_entry(
     archive: &mut Builder<impl Write>,
     parent: BorrowedFd<'_>,
     path: &Path,
-    left_out: &mut Vec<String>,
+    progress: &mut Progress,
 ) -> Result<(), Error> {
+    if path.components().count() <= HOME_DEPTH {
+        progress.linked.clear();
+    }
+    let left_out = &mut progress.left_out;
     let mut leave_out = |cause: Errno| {
         left_out.extend((left_out.len() < MAX_NAMED).then(|| format!("{path:?}: {cause}")));
         Ok(())
@@ -48,7 +64,9 @@ fn add_entry(
         Ok(file) => File::from(file),
         Err(Errno::LOOP) => {
             let Ok(to) = readlinkat(parent, name, Vec::new()) else { return Ok(()) };
-            let mut link = header(EntryType::Symlink, 0, 0o777, 0);
+            let modified =
+                statat(parent, name, AtFlags::SYMLINK_NOFOLLOW).map_or(0, |it| it.st_mtime);
+            let mut link = header(EntryType::Symlink, 0, 0o777, modified);
             return Ok(archive.append_link(&mut link, path, OsStr::from_bytes(to.as_bytes()))?);
         }
         // It has gone, or it is a socket.
@@ -58,12 +76,23 @@ fn add_entry(
     };
     let about = file.metadata()?;
     let header = |kind, size| {
-        let mut header = header(kind, size, about.mode() & 0o777, about.mtime());
+        // Only a folder keeps its sticky and set-group-id bits.
+        let mask = if about.is_dir() { 0o3777 } else { 0o777 };
+        let mut header = header(kind, size, about.mode() & mask, about.mtime());
         header.set_uid(about.uid().into());
         header.set_gid(about.gid().into());
         header
     };
-    if about.is_file() && about.len() > about.blocks() * 512 + (64 << 10) {
+    if !about.is_dir() && about.nlink() > 1 {
+        let key = (about.ino(), about.ctime(), about.ctime_nsec());
+        let first = progress.linked.entry(key).or_insert_with(|| path.to_owned());
+        if first != path {
+            return Ok(archive.append_link(&mut header(EntryType::Link, 0), path, first)?);
+        }
+    }
+    if about.file_type().is_fifo() {
+        archive.append_data(&mut header(EntryType::Fifo, 0), path, io::empty())?;
+    } else if about.is_file() && about.len() > about.blocks() * 512 + (64 << 10) {
         sparse::add(archive, header(EntryType::GNUSparse, about.len()), path, &file)?;
     } else if about.is_file() {
         // It may shrink or grow meanwhile, and the entry must have the size that it says.
@@ -71,7 +100,8 @@ fn add_entry(
         archive.append_data(&mut header(EntryType::Regular, about.len()), path, bytes)?;
     } else if about.is_dir() {
         archive.append_data(&mut header(EntryType::Directory, 0), path, io::empty())?;
-        let names: Result<Vec<_>, Errno> = Dir::read_from(&file)
+        // A name that is removed and made again meanwhile may be listed twice.
+        let names: Result<BTreeSet<_>, Errno> = Dir::read_from(&file)
             .and_then(|dir| dir.map(|it| Ok(it?.file_name().to_owned())).collect());
         let names = match names {
             Ok(names) => names,
@@ -82,7 +112,7 @@ fn add_entry(
                 archive,
                 file.as_fd(),
                 &path.join(OsStr::from_bytes(name.as_bytes())),
-                left_out,
+                progress,
             )?;
         }
     }

@@ -2,10 +2,12 @@
 //! that gives the SHA-256 of all before it. That of a cluster is the same, so either kind
 //! of store takes it.
 
+mod carry;
 mod homes;
 mod restore;
 mod sparse;
 mod transfer;
+mod unpack;
 
 use std::collections::BTreeSet;
 use std::fs::File;
@@ -15,6 +17,7 @@ use std::path::Path;
 use sha2::{Digest, Sha256};
 use tar::{Builder, EntryType, Header};
 
+pub use carry::CarriedOver;
 pub use restore::{Restored, restore};
 
 use crate::sql::Connection;
@@ -36,7 +39,8 @@ pub fn is_backup(start: &[u8]) -> bool {
 
 impl Store {
     /// Writes a backup, while the store stays in use. It says what it had to leave out of homes.
-    pub fn backup(&self, to: impl Write) -> Result<Vec<String>, Error> {
+    /// `spare` is a folder for working copies of the databases, in case the state's disk lacks the room.
+    pub fn backup(&self, to: impl Write, spare: &Path) -> Result<Vec<String>, Error> {
         let mut archive =
             Builder::new(Hashing(BufWriter::with_capacity(1 << 20, to), Sha256::new()));
         add(&mut archive, FIRST, FORMAT.len() as u64, FORMAT.as_bytes())?;
@@ -49,7 +53,7 @@ impl Store {
         left_out.extend(
             BTreeSet::from_iter(nodes).iter().map(|node| format!("the homes on node {node}")),
         );
-        self.add_databases(&mut archive)?;
+        self.add_databases(&mut archive, spare)?;
         self.sweep()?;
         let sum = hex::encode(archive.get_ref().1.clone().finalize());
         add(&mut archive, LAST, sum.len() as u64, sum.as_bytes())?;
@@ -83,11 +87,18 @@ impl Store {
         )
     }
 
-    fn add_databases(&self, archive: &mut Builder<impl Write>) -> Result<(), Error> {
+    fn add_databases(&self, archive: &mut Builder<impl Write>, spare: &Path) -> Result<(), Error> {
         let held = File::open(&self.bodies.0)?;
         held.lock()?;
         self.remove_copies()?;
-        let copies = self.state.join(COPIES);
+        let files =
+            [MAIN_FILE, log::FILE].into_iter().flat_map(|it| [it.to_owned(), format!("{it}-wal")]);
+        let needed: u64 =
+            files.flat_map(|it| self.state.join(it).metadata()).map(|it| it.len()).sum();
+        let elsewhere = (needed >= self.disk()?.room())
+            .then(|| tempfile::Builder::new().prefix("ppce-backup.partial-").tempdir_in(spare))
+            .transpose()?;
+        let copies = elsewhere.as_ref().map_or(&*self.state, |it| it.path()).join(COPIES);
         crate::private_folder(&copies)?;
         let result = self.copy_databases(archive, &copies).and_then(|()| {
             let key = self.log.key_text.as_bytes();

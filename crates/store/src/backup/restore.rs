@@ -1,12 +1,15 @@
 use std::fs::{self, File};
 use std::io::{self, BufReader, Read, Seek};
-use std::os::unix::fs::{PermissionsExt, lchown};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use audit::Actor;
+use labels::Policy;
 use sha2::{Digest, Sha256};
 use tar::Archive;
 
+use super::carry::{CarriedOver, carry_over, is_later_state};
+use super::unpack::unpack;
 use super::{FIRST, FORMAT, Hashing, LAST, transfer};
 use crate::{Error, MAIN_FILE, Store, bodies, homes, log, now_ms, private_folder};
 
@@ -36,6 +39,8 @@ pub struct Restored {
     pub schemas: Option<String>,
     /// The nodes whose homes the backup lacks.
     pub lacking: Vec<String>,
+    /// None if no later state of the same installation was there.
+    pub carried: Option<CarriedOver>,
 }
 
 /// Makes `state`, or else `cluster`, what it was at a backup. No server may be using it. Nothing there
@@ -45,6 +50,7 @@ pub fn restore(
     mut file: File,
     (state, cluster): (&Path, Option<&Store>),
     owner: Option<(u32, u32)>,
+    policy: &Policy,
     by: &Actor,
 ) -> Result<Restored, Error> {
     check(&mut file)?;
@@ -52,14 +58,20 @@ pub fn restore(
     let root = cluster.map_or(state, Store::homes_root);
     let new = tempfile::Builder::new().prefix(UNPACKED).tempdir_in(root)?;
     file.rewind()?;
-    let mut archive = Archive::new(BufReader::with_capacity(1 << 20, file));
-    archive.set_preserve_permissions(false);
-    archive.unpack(new.path())?;
-    if let Some(owner) = owner.filter(|_| new.path().join(homes::FOLDER).exists()) {
-        give(&new.path().join(homes::FOLDER), owner, 0)?;
-    }
+    unpack(BufReader::with_capacity(1 << 20, file), new.path(), owner)?;
     let store = Store::open(new.path())?;
     let entries = store.log.verify(&[], |_, _| {})?.size;
+    // A state that does not open is often the reason for a restore.
+    let local =
+        (cluster.is_none() && Store::is_in(state)).then(|| Store::open(state).ok()).flatten();
+    let old = cluster.or(local.as_ref()).filter(|old| is_later_state(old, &store));
+    let carried = old.map(|old| carry_over(old, &store, policy)).transpose().map_err(|error| {
+        Error::Lost(format!(
+            "the changes since the backup cannot be read from the present state: {error}\n  \
+             help: to restore without them, give the configuration another `state` or database"
+        ))
+    })?;
+    drop(local);
     store.log.append(&[by.manages("restore", format!("a backup with {entries} entries"))])?;
     let (now, lacking, mut schemas) = (now_ms(), store.nodes_of_absent_homes()?, None);
     if let Some(cluster) = cluster {
@@ -85,7 +97,7 @@ pub fn restore(
         homes::write_mark(root, &cluster.mark()?)?;
     }
     File::open(root)?.sync_all()?;
-    Ok(Restored { entries, replaced, schemas, lacking })
+    Ok(Restored { entries, replaced, schemas, lacking, carried })
 }
 
 /// None if the folder holds nothing of a store.
@@ -140,15 +152,4 @@ fn check(file: &mut File) -> Result<(), Error> {
     file.rewind()?;
     io::copy(&mut BufReader::with_capacity(1 << 20, file.take(length)), &mut hashing)?;
     if hex::encode(hashing.1.finalize()) == sum { Ok(()) } else { Err(damaged()) }
-}
-
-/// A home is two folders down.
-fn give(path: &Path, (uid, gid): (u32, u32), depth: usize) -> io::Result<()> {
-    if depth >= 2 {
-        lchown(path, Some(uid), Some(gid))?;
-    }
-    if path.symlink_metadata()?.is_dir() {
-        fs::read_dir(path)?.try_for_each(|entry| give(&entry?.path(), (uid, gid), depth + 1))?;
-    }
-    Ok(())
 }

@@ -1,12 +1,14 @@
 //! Kept homes, and the label of each.
 
 mod place;
+mod size;
 
 use std::path::{Path, PathBuf};
 
 use labels::{Label, Tag, UserId};
 
 pub(crate) use place::{MARK, write_mark};
+pub use size::folder_size;
 
 use crate::sql::{Row, Values, values};
 use crate::{Change, Error, Store, now};
@@ -29,7 +31,7 @@ pub struct Home {
 
 impl Store {
     pub fn homes(&self) -> Result<Vec<Home>, Error> {
-        self.homes_where("true", &[])
+        self.homes_where("deleted = 0", &[])
     }
 
     /// The home that a user gets in an app. If she has none, a new one is named, but not made.
@@ -55,6 +57,19 @@ impl Store {
     pub fn homes_set_aside(&self) -> Result<Vec<i64>, Error> {
         let sql = "SELECT id FROM homes WHERE set_aside IS NOT NULL";
         self.db.read(|db| db.all(sql, &[], |row| row.get(0)))
+    }
+
+    /// Deletes the files of a home that has been set aside, and then its label. The row stays, so
+    /// that no later home gets the same folder.
+    pub fn delete_home(&self, home: &Home) -> Result<(), Error> {
+        match size::remove_folder(&home.folder) {
+            Err(error) if error.kind() != std::io::ErrorKind::NotFound => return Err(error.into()),
+            _ => {}
+        }
+        self.db.write(|db| {
+            db.run("DELETE FROM home_tags WHERE home = ?", &[&home.id])?;
+            db.run("UPDATE homes SET deleted = 1 WHERE id = ?", &[&home.id]).map(drop)
+        })
     }
 
     /// Joins `by` to a home's label, durably.
@@ -115,8 +130,13 @@ pub(crate) fn encode(tag: &Tag) -> String {
     }
 }
 
-/// Reads a JSON array of encoded tags.
-pub(crate) fn decode_label(json: &str) -> Result<Label, Error> {
+/// A JSON array of encoded tags.
+pub fn encode_label(label: &Label) -> String {
+    serde_json::Value::from_iter(label.tags().map(encode)).to_string()
+}
+
+/// Reads what [`encode_label`] has written.
+pub fn decode_label(json: &str) -> Result<Label, Error> {
     let decode = |text: &String| match text.split_once(':')? {
         ("level", name) => Some(Tag::Level(name.to_owned())),
         ("compartment", name) => Some(Tag::Compartment(name.to_owned())),

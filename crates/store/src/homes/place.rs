@@ -64,7 +64,7 @@ impl Store {
     pub fn adopt_homes(&self, from: &str, by: &Actor) -> Result<(usize, usize), Error> {
         let own = self.seat.as_ref().map(|seat| &seat.node);
         self.change(|change| {
-            let sql = "SELECT id, folder FROM homes WHERE node = ?";
+            let sql = "SELECT id, folder FROM homes WHERE node = ? AND deleted = 0";
             let all = change
                 .db
                 .all(sql, &[&from], |row| Ok((row.get::<i64>(0)?, row.get::<String>(1)?)))?;
@@ -81,7 +81,8 @@ impl Store {
 
     /// The nodes that have homes whose folders are not here.
     pub(crate) fn nodes_of_absent_homes(&self) -> Result<Vec<String>, Error> {
-        let sql = "SELECT node, folder FROM homes WHERE node IS NOT NULL ORDER BY node";
+        let sql =
+            "SELECT node, folder FROM homes WHERE node IS NOT NULL AND deleted = 0 ORDER BY node";
         let all = self.db.read(|db| {
             db.all(sql, &[], |row| Ok((row.get::<String>(0)?, row.get::<String>(1)?)))
         })?;

@@ -2,17 +2,23 @@
 
 mod index;
 mod key;
+mod repeats;
+mod shares;
 mod verify;
 
 use std::fs::File;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use audit::{Damage, Entry, Head, Query, Row, Tree};
 
+use parking_lot::Mutex;
+
 pub use index::Filter;
 pub(crate) use key::{KEY_FILE, SHARED_KEY};
+pub use shares::Author;
 
+use crate::error::exit_after_failed_sync;
 use crate::secrets::Seal;
 use crate::sql::{self, Connection, Database, values};
 use crate::{Error, Postgres, schema};
@@ -31,6 +37,10 @@ pub struct Log {
     key: audit::Key,
     /// The key as it is stored.
     pub(crate) key_text: String,
+    /// The folder that holds it, unless it is in PostgreSQL.
+    folder: Option<PathBuf>,
+    repeats: Mutex<repeats::Repeats>,
+    shares: shares::Shares,
 }
 
 impl Log {
@@ -38,14 +48,32 @@ impl Log {
         let db = Database::open(state.join(FILE), SETTINGS, &schema::LOG)?;
         let wal = File::open(state.join(format!("{FILE}-wal")))?;
         File::open(state)?.sync_all()?;
-        let (key, key_text) = key::in_folder(&db, &wal, state)?;
-        Ok(Log { db, wal: Some(wal), key, key_text })
+        // A process that ended over a failed sync may have left commits that are only in the page cache.
+        // A checkpoint writes them again.
+        match db.maintain(|db| db.number("PRAGMA wal_checkpoint(PASSIVE)", &[])) {
+            Ok(_) | Err(Error::Full | Error::Busy) => {}
+            Err(error) => return Err(error),
+        }
+        let key = key::in_folder(&db, &wal, state)?;
+        Ok(Log { wal: Some(wal), folder: Some(state.to_owned()), ..Log::new(db, key) })
     }
 
     pub(crate) fn connect(server: Arc<Postgres>, seal: &Seal) -> Result<Log, Error> {
         let db = Database::connect(server, &schema::LOG)?;
-        let (key, key_text) = key::in_database(&db, seal)?;
-        Ok(Log { db, wal: None, key, key_text })
+        let key = key::in_database(&db, seal)?;
+        Ok(Log::new(db, key))
+    }
+
+    fn new(db: Database, (key, key_text): (audit::Key, String)) -> Log {
+        Log {
+            db,
+            wal: None,
+            key,
+            key_text,
+            folder: None,
+            repeats: Mutex::default(),
+            shares: shares::Shares::default(),
+        }
     }
 
     /// When this returns, the entries are durable.
@@ -53,13 +81,42 @@ impl Log {
         if entries.is_empty() {
             return Ok(());
         }
+        let mut lengths = Vec::with_capacity(entries.len());
+        self.extend(entries, |seq, entry| {
+            let line = self.key.line(seq, entry)?;
+            lengths.push(line.len());
+            Ok(line)
+        })?;
+        self.charge(entries.iter().zip(lengths));
+        Ok(())
+    }
+
+    /// Appends the entries that `longer` has beyond this log's last, as they are. It must have been
+    /// verified against this log's head.
+    pub(crate) fn catch_up_with(&self, longer: &Log) -> Result<(), Error> {
+        loop {
+            let after = self.head()?.size.cast_signed();
+            let page = Page { after, before: i64::MAX, newest_first: false, limit: 16 * PAGE };
+            match &longer.find(Filter::default(), &page)?[..] {
+                [] => return Ok(()),
+                lines => self.extend(lines, |_, (_, line)| Ok(line.clone()))?,
+            }
+        }
+    }
+
+    /// Durably appends the line that `line_of` makes of each item and its number.
+    fn extend<T>(
+        &self,
+        items: &[T],
+        mut line_of: impl FnMut(u64, &T) -> Result<String, Error>,
+    ) -> Result<(), Error> {
         self.db.write(|db| {
             let mut tree = self.stored_tree(db)?;
             let before = tree.size();
-            for entries in entries.chunks(PAGE) {
-                let mut rows = Vec::with_capacity(entries.len());
-                for entry in entries {
-                    let line = self.key.line(tree.size() + 1, entry)?;
+            for items in items.chunks(PAGE) {
+                let mut rows = Vec::with_capacity(items.len());
+                for item in items {
+                    let line = line_of(tree.size() + 1, item)?;
                     tree.push(line.as_bytes());
                     rows.push((tree.size().cast_signed(), line));
                 }
@@ -68,13 +125,15 @@ impl Log {
             store_tree(db, &tree, &self.key)?;
             index::keep_up(db, before, tree.size())
         })?;
-        self.sync()
+        self.sync();
+        Ok(())
     }
 
     /// It is durable, so the log will always extend it.
     pub fn head(&self) -> Result<Head, Error> {
         let head = self.db.snapshot(|db| self.head_in(db))?;
-        self.sync().map(|()| head)
+        self.sync();
+        Ok(head)
     }
 
     pub fn key(&self) -> &audit::Key {
@@ -155,8 +214,10 @@ impl Log {
 
     /// Makes all commits so far durable. Those that are no longer in this file were synced by the
     /// checkpoint that moved them. PostgreSQL shows a commit only once it is durable.
-    fn sync(&self) -> Result<(), Error> {
-        Ok(self.wal.iter().try_for_each(File::sync_data)?)
+    fn sync(&self) {
+        if let Some(Err(cause)) = self.wal.as_ref().map(File::sync_data) {
+            exit_after_failed_sync(&cause);
+        }
     }
 
     fn head_in(&self, db: &Connection) -> Result<Head, Error> {

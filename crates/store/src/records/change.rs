@@ -1,5 +1,7 @@
 //! Writing, moving and deleting records.
 
+use std::hash::{BuildHasher, RandomState};
+
 use labels::UserId;
 
 use super::{AT, BETWEEN, LAST, NOT_FOLDER, look};
@@ -24,6 +26,10 @@ pub enum Expect {
     Nothing,
     Something,
     OneOf(Vec<Version>),
+    /// This version and lineage: nobody has written the record since, even with the same bytes.
+    Unchanged(Version, i64),
+    /// The same, and the new body is the old one with more bytes at its end.
+    PrefixOfNew(Version, i64),
 }
 
 pub fn is_content_type(text: &str) -> bool {
@@ -38,13 +44,25 @@ impl Expect {
                 Ok(())
             }
             (Expect::OneOf(versions), Some(meta)) if versions.contains(&meta.version) => Ok(()),
+            (
+                Expect::Unchanged(version, lineage) | Expect::PrefixOfNew(version, lineage),
+                Some(meta),
+            ) if (*version, *lineage) == (meta.version, meta.lineage) => Ok(()),
             (Expect::Nothing, Some(_)) => Err(Conflict::Exists),
-            (Expect::Something | Expect::OneOf(_), _) => Err(Conflict::Changed),
+            _ => Err(Conflict::Changed),
         }
     }
 }
 
 impl Change<'_> {
+    pub fn meta(&self, folder: &Folder, key: &Key) -> Result<Option<Meta>, Error> {
+        Ok(if let Some(Found::Record(meta)) = look(self.db, folder, key)? {
+            Some(meta)
+        } else {
+            None
+        })
+    }
+
     pub fn put(
         &mut self,
         folder: &Folder,
@@ -69,6 +87,10 @@ impl Change<'_> {
             version: new.content.version,
             author: new.author,
             modified: now_ms(),
+            lineage: match expect {
+                Expect::PrefixOfNew(_, lineage) => *lineage,
+                _ => RandomState::new().hash_one(()).cast_signed(),
+            },
         };
         let file = new.content.hand_over(self.db)?;
         self.added.extend(file.clone());
@@ -143,6 +165,26 @@ impl Change<'_> {
         self.delete_where(hers, &[&person]).map(|_| count)
     }
 
+    /// Deletes the records of a folder that lie under a key, or all of them, and says how many there
+    /// were. With `owner`, it deletes only those that count against her quota.
+    pub fn delete_all(
+        &mut self,
+        folder: &Folder,
+        under: Option<&Key>,
+        owner: Option<UserId>,
+    ) -> Result<usize, Error> {
+        let prefix = under.map(Key::as_folder).unwrap_or_default();
+        let wanted = "collection = ?1 AND person = ?2 AND key >= ?3 AND key < ?4 AND (?5 IS NULL OR owner = ?5)";
+        let values = values![folder.collection, folder.id(), prefix, prefix.clone() + LAST, owner];
+        let count = self.delete_where(&format!("{wanted} AND {NOT_FOLDER}"), values)?;
+        let is_empty = format!(
+"NOT EXISTS (SELECT 1 FROM records AS below WHERE below.collection = ?1 AND below.person = ?2
+AND below.key > records.key AND below.key < (records.key || '{LAST}')
+AND ?5 IS NOT NULL AND below.owner IS DISTINCT FROM ?5)"
+);
+        self.delete_where(&format!("{wanted} AND {is_empty}"), values).map(|_| count)
+    }
+
     fn move_folder(
         &self,
         (from, old): (&Folder, &Key),
@@ -198,22 +240,29 @@ impl Change<'_> {
         self.db.exists(&sql, values![folder.collection, folder.id(), prefix, prefix.clone() + LAST])
     }
 
-    fn mark_folder(&self, folder: &Folder, key: &Key) -> Result<(), Error> {
-        let (content_type, version) = Default::default();
-        let meta = Meta { content_type, size: 0, version, author: None, modified: now_ms() };
+    fn mark_folder(&mut self, folder: &Folder, key: &Key) -> Result<(), Error> {
+        let meta = Meta {
+            content_type: String::new(),
+            size: 0,
+            version: Version::default(),
+            author: None,
+            modified: now_ms(),
+            lineage: 0,
+        };
         self.insert(folder, &key.as_folder(), &meta, None, &[])
     }
 
     fn insert(
-        &self,
+        &mut self,
         folder: &Folder,
         key: &str,
         meta: &Meta,
         file: Option<&str>,
         bytes: &[u8],
     ) -> Result<(), Error> {
-        let Meta { content_type, size, version, author, modified } = meta;
+        let Meta { content_type, size, version, author, modified, lineage } = meta;
         let (size, bytes) = (size.cast_signed(), file.is_none().then_some(bytes));
+        self.count_row(self.owner, size, 1);
         let values = values![
             folder.collection,
             folder.id(),
@@ -224,20 +273,31 @@ impl Change<'_> {
             *author,
             *modified,
             file,
-            bytes
+            bytes,
+            self.owner,
+            *lineage
         ];
-        self.run("INSERT INTO records VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", values).map(drop)
+        self.run("INSERT INTO records VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", values)
+            .map(drop)
     }
 
     fn delete_at(&mut self, folder: &Folder, key: &str) -> Result<(), Error> {
         self.delete_where(AT, values![folder.collection, folder.id(), key]).map(drop)
     }
 
-    fn delete_where(&mut self, condition: &str, values: Values<'_>) -> Result<usize, Error> {
-        let sql = format!("DELETE FROM records WHERE {condition} RETURNING file");
-        let files = self.db.all(&sql, values, |row| row.get::<Option<String>>(0))?;
-        let count = files.len();
-        self.obsolete.extend(files.into_iter().flatten());
+    pub(crate) fn delete_where(
+        &mut self,
+        condition: &str,
+        values: Values<'_>,
+    ) -> Result<usize, Error> {
+        let sql = format!("DELETE FROM records WHERE {condition} RETURNING file, owner, size");
+        let (db, mut count) = (self.db, 0);
+        db.each(&sql, values, |row| {
+            self.obsolete.extend(row.get::<Option<String>>(0)?);
+            self.count_row(row.get::<Option<i64>>(1)?.map(UserId), row.get(2)?, -1);
+            count += 1;
+            Ok(())
+        })?;
         Ok(count)
     }
 }

@@ -16,7 +16,7 @@ use crate::sql::{Connection, Row, values};
 use crate::{Body, Error, Key, Store, pieces};
 
 /// The columns that [`meta`] reads.
-const META: &str = "content_type, size, version, author, modified";
+const META: &str = "content_type, size, version, author, modified, lineage";
 const AT: &str = "collection = ?1 AND person = ?2 AND key = ?3";
 /// The rows from one key up to another.
 const BETWEEN: &str = "collection = ?1 AND person = ?2 AND key > ?3 AND key < ?4";
@@ -45,6 +45,8 @@ pub struct Meta {
     pub author: Option<String>,
     /// Milliseconds since 1970.
     pub modified: i64,
+    /// A random number that an append keeps, and that every other write replaces.
+    pub lineage: i64,
 }
 
 pub struct Record {
@@ -92,7 +94,7 @@ impl Store {
         static SQL: LazyLock<String> =
             LazyLock::new(|| format!("SELECT {META}, file, bytes FROM records WHERE {AT}"));
         let row = |row: &Row<'_>| {
-            Ok((meta(row)?, row.get::<Option<String>>(5)?, row.get::<Option<Vec<u8>>>(6)?))
+            Ok((meta(row)?, row.get::<Option<String>>(6)?, row.get::<Option<Vec<u8>>>(7)?))
         };
         let (mut missed, values) = (None, values![folder.collection, folder.id(), key.0]);
         loop {
@@ -147,7 +149,7 @@ impl Store {
             prefix.clone() + LAST,
             limit as i64
         ];
-        let row = |row: &Row<'_>| Ok((row.get::<String>(5)?.split_off(prefix.len()), meta(row)?));
+        let row = |row: &Row<'_>| Ok((row.get::<String>(6)?.split_off(prefix.len()), meta(row)?));
         self.db.read(|db| db.all(&sql, values, row))
     }
 
@@ -234,5 +236,6 @@ fn meta(row: &Row<'_>) -> Result<Meta, Error> {
         version: Version(row.get(2)?),
         author: row.get(3)?,
         modified: row.get(4)?,
+        lineage: row.get(5)?,
     })
 }

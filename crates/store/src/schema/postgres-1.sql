@@ -1,4 +1,4 @@
--- The tables of SQLite's format 4, whose steps say what each holds. Texts that are ordered or
+-- The tables of SQLite's format 4, which says what each holds. Texts that are ordered or
 -- indexed go by their bytes, and `rowid` stands in for SQLite's.
 
 CREATE TABLE users (

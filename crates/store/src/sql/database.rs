@@ -127,6 +127,9 @@ impl Database {
     ) -> Result<T, E> {
         let deadline = Instant::now() + PATIENCE;
         let mut writer = self.writer.try_lock_until(deadline).ok_or(Error::Busy)?;
+        if let Source::Sqlite(path) = &self.source {
+            path.parent().into_iter().for_each(crate::disk::make_room);
+        }
         let mut transaction = Transaction(self.usable(&mut writer)?, false);
         match transaction.0 {
             Connection::Sqlite(db) => {

@@ -135,7 +135,7 @@ impl Steward {
             if tokio::time::timeout(TICK, stopped).await.is_ok() || self.is_deserted().await {
                 let _ = rpc::tell(&self.channel, &Told::Stop, &[]);
                 return std::future::pending().await;
-            } else if self.gateway.is_crowded() {
+            } else if self.gateway.is_crowded(self.peer) {
                 // One that does not read has no room, and is told no more.
                 let _ = rpc::try_tell(&self.channel, &Told::Crowded);
             }

@@ -6,6 +6,7 @@ const crypto = require('node:crypto');
 const { closeSync, existsSync, openSync, readSync, writeSync } = require('node:fs');
 const vm = require('node:vm');
 const threads = require('node:worker_threads');
+const pools = require('./pools.cjs');
 
 const GATE = '/dev/shm/.ppce-gate';
 const [DONE, scrap] = [Buffer.from('1'), Buffer.alloc(1)];
@@ -13,7 +14,9 @@ const KEY = 'ppce:copies';
 
 // Rises in a copy. Worker threads share it, as no signal reaches them.
 const inherited = /** @type {SharedArrayBuffer | undefined} */ (threads.getEnvironmentData(KEY));
-const copies = new Int32Array(inherited ?? new SharedArrayBuffer(4));
+const copies = new Int32Array(inherited ?? new SharedArrayBuffer(8));
+// The place in `copies` that a worker thread sets once it has a pool.
+const WORKER_HAS_POOL = 1;
 threads.setEnvironmentData(KEY, copies.buffer);
 
 // The state of V8's generator and the stocks of `randomInt` and `randomUUID` are out of reach, so
@@ -73,6 +76,21 @@ for (const name of ['randomUUID', 'randomUUIDv7']) {
 }
 wrap(Object.getPrototypeOf(crypto.webcrypto), 'randomUUID', () => crypto.randomUUID());
 
+/** @template T @param {T} drawn @returns {T} */
+function noted(drawn) {
+  if (copies[0] === 0 && pools.note(drawn) && !threads.isMainThread) copies[WORKER_HAS_POOL] = 1;
+  return drawn;
+}
+
+for (const name of ['randomBytes', 'randomFill', 'randomFillSync']) {
+  wrap(crypto, name, (call, args) => {
+    const done = args.at(-1);
+    if (typeof done !== 'function') return noted(call(...args));
+    return call(...args.slice(0, -1), (/** @type {unknown} */ error, /** @type {unknown} */ drawn) => done(error, noted(drawn)));
+  });
+}
+wrap(Object.getPrototypeOf(crypto.webcrypto), 'getRandomValues', (call, args) => noted(call(...args)));
+
 // A context has a generator of its own. It gets a function of its own too, which leads nowhere.
 /** @param {object} context @returns {object} */
 function equip(context) {
@@ -87,12 +105,19 @@ wrap(vm.Script.prototype, 'runInNewContext', (call, [sandbox, options]) => {
   return call(vm.createContext(context, { name, origin, codeGeneration, microtaskMode }), options);
 });
 
+function tellWorkers() {
+  const channel = new threads.BroadcastChannel(KEY);
+  channel.postMessage(null);
+  channel.close();
+}
+
 function waitAtGate() {
   if (!existsSync(GATE)) return;
   try {
     const openssl = require(`${__dirname}/openssl.node`);
     // OpenSSL sets itself up at its first use, which no copy should have to pay for.
     openssl.reseed();
+    const renewPools = pools.prepare();
     const gate = openSync(GATE, 'r+');
     try {
       // So that this too is compiled once. An empty write says nothing.
@@ -100,6 +125,8 @@ function waitAtGate() {
       if (readSync(gate, scrap, 0, 1, null) > 0) return;
       if (!openssl.reseed()) throw new Error('OpenSSL could not be reseeded');
       Atomics.add(copies, 0, 1);
+      renewPools();
+      if (copies[WORKER_HAS_POOL]) tellWorkers();
       /** @type {NodeJS.EventEmitter} */ (process).emit('ppce:copy');
       writeSync(gate, DONE, 0, 1);
     } catch (error) {
@@ -113,4 +140,10 @@ function waitAtGate() {
   }
 }
 
-if (threads.isMainThread) process.on('SIGURG', waitAtGate);
+if (threads.isMainThread) {
+  process.on('SIGURG', waitAtGate);
+} else if (copies[0] === 0) {
+  const channel = new threads.BroadcastChannel(KEY);
+  channel.onmessage = () => pools.prepare()();
+  channel.unref();
+}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import io
 import os
 import signal
 import sys
@@ -13,13 +14,14 @@ from functools import partial
 from typing import Any
 
 GATE = "/dev/shm/.ppce-gate"
+RANDOM_DEVICES = (os.makedev(1, 8), os.makedev(1, 9))
 # The app's own. It adds to this list as sys.ppce_after_copy.
 after_copy: list[Callable[[], object]] = []
 
 
 def generators() -> Iterator[Callable[[], object]]:
     """Every generator that exists, and not only the global ones: tempfile has its own, for one."""
-    kinds: list[tuple[type, Callable[[Any], object]]] = []
+    kinds: list[tuple[type, Callable[[Any], object]]] = [(io.BufferedReader, drop_read_ahead)]
     if random := sys.modules.get("_random"):
         kinds.append((random.Random, lambda it: it.seed()))
     if numpy := sys.modules.get("numpy.random"):
@@ -38,6 +40,13 @@ def generators() -> Iterator[Callable[[], object]]:
 
 def renew(generator: Any) -> None:
     generator.__init__()
+
+
+def drop_read_ahead(reader: Any) -> None:
+    """A buffered reader of the kernel's random bytes holds the next few thousand."""
+    with suppress(OSError, ValueError):
+        if os.fstat(reader.fileno()).st_rdev in RANDOM_DEVICES:
+            reader.read1()
 
 
 def forget_normal(legacy: Any) -> None:
@@ -66,8 +75,22 @@ def libraries() -> Iterator[Callable[[], object]]:
             yield partial(library.sqlite3_randomness, 0, None)
 
 
+def id_makers() -> Iterator[Callable[[], object]]:
+    """Libraries that draw once for each process, and notice a fork by its pid or by a handler."""
+    if bson := sys.modules.get("bson.objectid"):
+        yield partial(renew_object_ids, bson.ObjectId)
+    for module, name in [("uuid_utils", "reseed_rng"), ("Crypto.Random", "atfork"), ("torch.random", "seed")]:
+        if reseed := getattr(sys.modules.get(module), name, None):
+            yield reseed
+
+
+def renew_object_ids(kind: Any) -> None:
+    kind._ObjectId__random = os.urandom(5)
+    kind._inc = int.from_bytes(os.urandom(3), "big")
+
+
 def prepare() -> list[Callable[[], object]]:
-    steps = [*libraries(), *generators()]
+    steps = [*libraries(), *generators(), *id_makers()]
     # A library sets itself up at its first use, which no copy should have to pay for.
     for step in steps:
         step()

@@ -56,9 +56,9 @@ pub(super) fn map_shared(process: &Process, opened: &Opened) -> io::Result<()> {
     Ok(())
 }
 
-/// Sets its heap, its command line and /proc/self/exe. ppce's allocator then finds that `brk` fails,
-/// and maps what it needs.
+/// Sets its heap, its command line and /proc/self/exe.
 pub(super) fn take_identity(process: &Process) -> io::Result<()> {
+    keep_malloc_off_brk()?;
     let program = rustix::fs::open(&process.program, OFlags::RDONLY, Mode::empty())?;
     let map = Map {
         landmarks: process.landmarks,
@@ -77,6 +77,18 @@ pub(super) fn take_identity(process: &Process) -> io::Result<()> {
         )
     })
     .map(drop)
+}
+
+/// The program break is about to be the app's, and ppce still allocates. A `brk` that fails returns
+/// the present break, which glibc takes for success if that is higher than what it asked for. It would
+/// then write to memory that is not mapped, or go on in the app's heap.
+fn keep_malloc_off_brk() -> io::Result<()> {
+    // SAFETY: they change only how later blocks are obtained and given back.
+    let is_set = unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 0) == 1
+            && libc::mallopt(libc::M_TRIM_THRESHOLD, -1) == 1
+    };
+    if is_set { Ok(()) } else { Err(io::ErrorKind::Unsupported.into()) }
 }
 
 pub(super) fn take_settings(process: &Process) -> io::Result<()> {

@@ -1,0 +1,178 @@
+//! `fcntl` and `flock` locks. The monitor keeps them, so that they hold across instances. Taking a
+//! file's first lock brings the file up to date, and releasing a lock saves it.
+
+use std::time::{Duration, Instant};
+
+use rustix::io::Errno;
+
+use crate::protocol::{Ask, Family, Lock, Mode, Reply, Which};
+use crate::server::Server;
+use crate::sqlite;
+
+/// How often a request that waits for a lock is tried again.
+pub(crate) const RETRY: Duration = Duration::from_millis(5);
+pub(crate) const MAX_WAITING: usize = 500;
+
+/// The requests that wait for locks, oldest first.
+pub(crate) struct Waiting<'a> {
+    requests: Vec<(u64, Lock)>,
+    /// Their numbers, in the memory that outlives this process, so that its successor can answer them.
+    memory: &'a mut [[u8; 8]],
+    last_try: Instant,
+}
+
+impl<'a> Waiting<'a> {
+    /// Also returns the requests that an earlier server left.
+    pub fn new(memory: &'a mut [[u8; 8]]) -> (Waiting<'a>, Vec<u64>) {
+        let left = memory.iter().map(|it| u64::from_ne_bytes(*it)).filter(|it| *it != 0).collect();
+        (Waiting { requests: Vec::new(), memory, last_try: Instant::now() }, left)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.requests.is_empty()
+    }
+
+    pub fn save(&mut self) {
+        let numbers = self.requests.iter().map(|(unique, _)| *unique).chain(std::iter::repeat(0));
+        self.memory.iter_mut().zip(numbers).for_each(|(slot, unique)| *slot = unique.to_ne_bytes());
+    }
+
+    fn remove(&mut self, unique: u64) {
+        self.requests.retain(|(other, _)| *other != unique);
+        self.save();
+    }
+}
+
+impl Server<'_> {
+    pub fn test_lock(&mut self, lock: Lock) -> Result<Option<Lock>, Errno> {
+        match self.monitor.ask(&Ask::TestLock { path: self.nodes.last_path(lock.node)?, lock })? {
+            Reply::Conflict(found) => Ok(found),
+            _ => Err(Errno::IO),
+        }
+    }
+
+    /// Fails with `EAGAIN` if another lock is in the way.
+    pub fn set_lock(&mut self, lock: Lock) -> Result<(), Errno> {
+        let id = lock.node;
+        self.check_survived(lock.handle)?;
+        let was_locked = self.nodes.get(id)?.open.is_locked;
+        if was_locked && lock.mode != Mode::Exclusive {
+            self.save_under_lock(id)?;
+            // The database may have just been switched to that mode.
+            self.keep_to_one_instance(lock)?;
+        }
+        let result = self.ask_for_lock(lock);
+        // As in Linux, a conversion that has to wait gives up the old lock, so that two cannot deadlock.
+        if was_locked && lock.family == Family::Flock && result == Err(Errno::AGAIN) {
+            self.ask_for_lock(Lock { mode: Mode::Unlocked, ..lock })?;
+        }
+        if result.is_err() || was_locked || lock.mode == Mode::Unlocked {
+            return result;
+        }
+        let open = &mut self.nodes.get(id)?.open;
+        (open.was_ever_locked, open.outdated_up_to) = (true, 0);
+        let ready = self
+            .save(id)
+            .and_then(|()| self.refresh(id))
+            .and_then(|()| self.keep_to_one_instance(lock));
+        ready.or_else(|errno| self.unlock(id, Which::All).and(Err(errno)))
+    }
+
+    /// False if the request has to wait. It is answered later then.
+    pub fn wait_for_lock(&mut self, unique: u64, lock: Lock) -> Result<bool, Errno> {
+        match self.set_lock(lock) {
+            Err(Errno::AGAIN) if self.waiting.requests.len() >= MAX_WAITING => Err(Errno::NOLCK),
+            Err(Errno::AGAIN) => {
+                self.waiting.requests.push((unique, lock));
+                self.waiting.save();
+                Ok(false)
+            }
+            result => result.map(|()| true),
+        }
+    }
+
+    pub fn retry_locks(&mut self) {
+        if self.waiting.is_empty() || self.waiting.last_try.elapsed() < RETRY {
+            return;
+        }
+        for (unique, lock) in self.waiting.requests.clone() {
+            match self.set_lock(lock) {
+                Err(Errno::AGAIN) => continue,
+                result => self.device.reply(unique, result.map(|()| &[][..])),
+            }
+            self.waiting.remove(unique);
+        }
+        self.waiting.last_try = Instant::now();
+    }
+
+    /// The process that made a request has got a signal.
+    pub fn interrupt(&mut self, unique: u64) {
+        if self.waiting.requests.iter().any(|(other, _)| *other == unique) {
+            self.device.reply(unique, Err(Errno::INTR));
+            self.waiting.remove(unique);
+        }
+    }
+
+    /// Closing any descriptor releases its process's `fcntl` locks, and closing the last one all the rest.
+    pub fn unlock_on_close(&mut self, id: u64, handle: u64, owner: u64) -> Result<(), Errno> {
+        if !self.nodes.get(id)?.open.is_locked {
+            return Ok(());
+        }
+        self.unlock(id, Which::OfOwner(owner))?;
+        if self.nodes.get(id)?.open.is_locked && !self.is_still_open(id, false) {
+            self.unlock(id, Which::OfHandle(handle))?;
+        }
+        Ok(())
+    }
+
+    /// The locks are released even if the save fails.
+    pub fn unlock(&mut self, id: u64, which: Which) -> Result<(), Errno> {
+        if !self.nodes.get(id)?.open.is_locked {
+            return Ok(());
+        }
+        let saved = self.save_under_lock(id);
+        let reply = self.monitor.ask(&Ask::Unlock { node: id, which })?;
+        self.note_locks(id, reply).and(saved)
+    }
+
+    fn save_under_lock(&mut self, id: u64) -> Result<(), Errno> {
+        let node = self.nodes.get(id)?;
+        let (parent, names) = (node.parent, sqlite::files_under_lock(&node.name));
+        let named = Vec::from_iter(names.iter().filter_map(|name| self.nodes.child(parent, name)));
+        // A node that somebody else has moved or removed has no parent.
+        let own = self.nodes.path(id).is_err().then_some(id);
+        named.into_iter().chain(own).try_for_each(|id| self.save(id))
+    }
+
+    fn keep_to_one_instance(&mut self, lock: Lock) -> Result<(), Errno> {
+        let node = self.nodes.get(lock.node)?;
+        if node.open.is_kept_to_instance || !sqlite::is_in_wal_mode(node) {
+            return Ok(());
+        }
+        self.ask_for_lock(Lock {
+            family: Family::Instance,
+            mode: Mode::Exclusive,
+            start: 0,
+            end: 0,
+            owner: 0,
+            ..lock
+        })?;
+        self.nodes.get(lock.node)?.open.is_kept_to_instance = true;
+        Ok(())
+    }
+
+    fn ask_for_lock(&mut self, lock: Lock) -> Result<(), Errno> {
+        let reply =
+            self.monitor.ask(&Ask::Lock { path: self.nodes.last_path(lock.node)?, lock })?;
+        self.note_locks(lock.node, reply)
+    }
+
+    fn note_locks(&mut self, id: u64, reply: Reply) -> Result<(), Errno> {
+        let (Reply::IsLocked(is_locked), open) = (reply, &mut self.nodes.get(id)?.open) else {
+            return Err(Errno::IO);
+        };
+        open.is_locked = is_locked;
+        open.is_kept_to_instance &= is_locked;
+        Ok(())
+    }
+}

@@ -1,0 +1,117 @@
+//! Saving drafts, and merging them with what others have saved meanwhile.
+
+use rustix::io::Errno;
+
+use crate::contents::WRITES;
+use crate::drafts::Draft;
+use crate::protocol::{Ask, Replaces, Reply, Stat};
+use crate::server::Server;
+
+/// How often a save is tried again on top of what others have saved meanwhile.
+const MAX_MERGES: usize = 100;
+
+impl Server<'_> {
+    /// For `fsync`, and for each `close` of a descriptor.
+    pub fn flush(&mut self, id: u64, handle: u64, is_sync: bool) -> Result<(), Errno> {
+        self.check_survived(handle)?;
+        if handle & WRITES == 0 {
+            return Ok(());
+        }
+        // A shell closes a copy of the descriptor before anything is written. Saving then would leave
+        // the record empty if the write is refused, so that waits for the last close.
+        let open = &self.nodes.get(id)?.open;
+        let is_bare = |it: &Draft| {
+            it.is_emptied && it.size() == 0 && it.base.is_some() && it.failure.is_none()
+        };
+        let may_wait = !is_sync && open.writers == 1 && open.draft.as_ref().is_some_and(is_bare);
+        if may_wait && self.is_still_open(id, true) { Ok(()) } else { self.save(id) }
+    }
+
+    /// The kernel says that a file's last descriptor is gone only after `close` has returned, which is
+    /// too late to order anything by.
+    pub fn is_still_open(&mut self, id: u64, for_writing: bool) -> bool {
+        let ask = self.nodes.path(id).map(|path| Ask::IsOpen { path, for_writing });
+        !matches!(ask.and_then(|it| self.monitor.ask(&it)), Ok(Reply::IsOpen(false)))
+    }
+
+    /// Saves a file's draft, if it has anything new and the file has not been removed.
+    pub fn save(&mut self, id: u64) -> Result<(), Errno> {
+        let (path, last_path) = (self.nodes.path(id), self.nodes.last_path(id));
+        let open = &self.nodes.get(id)?.open;
+        let Some(draft) = open.draft.as_ref().filter(|draft| draft.is_dirty && !open.is_removed)
+        else {
+            return Ok(());
+        };
+        draft.check()?;
+        // Somebody else may have moved or removed it. Appends go to the name all the same.
+        let appends = draft.appended_from.is_some();
+        let path = if appends { last_path } else { path }?;
+        let replaces = match draft.base {
+            None if draft.is_blind && draft.is_rewrite => Replaces::Anything,
+            None => Replaces::Nothing,
+            Some(base) if appends && !draft.is_emptied => Replaces::Prefix(base.version),
+            Some(base) => Replaces::Only(base.version),
+        };
+        let may_merge = (appends || draft.is_rewrite) && !draft.is_blind;
+        let mut stored = self.monitor.save(&path, replaces, &draft.file);
+        for _ in 0..MAX_MERGES {
+            match stored {
+                Err(Errno::STALE | Errno::EXIST) if may_merge => stored = self.merge(id, &path),
+                _ => break,
+            }
+        }
+        let (stat, node) = (stored?, self.nodes.get(id)?);
+        if let Some(draft) = &mut node.open.draft {
+            (draft.base, draft.appended_from) = (stat, Some(draft.size()));
+            (draft.is_dirty, draft.is_emptied) = (false, false);
+        }
+        stat.map_or(Ok(()), |stat| self.nodes.set_stat(id, stat))
+    }
+
+    /// Saves a draft's changes on top of the record as it is now, and makes the result the draft. The
+    /// draft has only been appended to, or is a rewrite. None if the record is gone and stays so.
+    fn merge(&mut self, id: u64, path: &str) -> Result<Option<Stat>, Errno> {
+        let current = match self.fetch(id) {
+            Err(Errno::NOENT) => None,
+            fetched => Some(fetched?),
+        };
+        let stat = current.as_ref().map(|(stat, _)| *stat);
+        let own = self.nodes.get(id)?.open.draft.as_ref().ok_or(Errno::IO)?;
+        let (appends, changed) =
+            (own.appended_from.is_some(), own.appended_from.unwrap_or(0)..own.size());
+        // Emptying or rewriting removes what the record held, and keeps what others have appended since.
+        let others_from = match own.base.zip(stat) {
+            _ if appends && !own.is_emptied => Some(0),
+            Some((base, now)) if base.version.lineage == now.version.lineage => Some(base.size),
+            _ => appends.then_some(0),
+        };
+        let others = current.as_ref().map(|(_, saved)| saved).zip(others_from);
+        let size = stat.map_or(0, |it| it.size) + changed.end - changed.start;
+        let mut merged = self.new_draft(stat, size)?;
+        let open = &mut self.nodes.get(id)?.open;
+        let own = open.draft.as_ref().ok_or(Errno::IO)?;
+        let add_others = |to: &mut Draft| {
+            others.map_or(Ok(()), |(saved, from)| to.extend_with_saved(saved, from))
+        };
+        if appends {
+            add_others(&mut merged)?;
+            merged.extend(&own.file, changed.clone())?;
+        } else {
+            merged.extend(&own.file, changed.clone())?;
+            add_others(&mut merged)?;
+        }
+        let keeps_all = appends && others_from == Some(0);
+        let stored = match stat {
+            _ if keeps_all && changed.is_empty() => stat,
+            None => self.monitor.save(path, Replaces::Nothing, &merged.file)?,
+            Some(it) if keeps_all => {
+                self.monitor.save(path, Replaces::Prefix(it.version), &merged.file)?
+            }
+            Some(it) => self.monitor.save(path, Replaces::Only(it.version), &merged.file)?,
+        };
+        merged.is_rewrite = own.is_rewrite;
+        open.draft = Some(merged);
+        self.device.forget_attributes(id);
+        Ok(stored)
+    }
+}

@@ -1,0 +1,25 @@
+//! How names compare. The policy, signing in, commands and searches all use these functions.
+
+use std::collections::BTreeSet;
+
+use unicode_normalization::UnicodeNormalization;
+
+/// A user's name as it is compared. Two names that an app might take for one cannot both exist.
+pub fn fold(name: &str) -> String {
+    // Some scripts need the two joiners, so they may be in a name, but do not tell it apart.
+    name.replace(['\u{200c}', '\u{200d}'], "").trim().to_lowercase().nfc().collect()
+}
+
+/// Whether two names [`fold`] to the same.
+pub fn same_name(one: &str, other: &str) -> bool {
+    if one.is_ascii() && other.is_ascii() {
+        return one.trim().eq_ignore_ascii_case(other.trim());
+    }
+    fold(one) == fold(other)
+}
+
+/// Whether a role or a relation is among `all`. Letter case counts, and how accents are composed
+/// does not.
+pub fn is_among(name: &str, all: &BTreeSet<String>) -> bool {
+    all.contains(name) || !name.is_ascii() && all.iter().any(|it| it.nfc().eq(name.nfc()))
+}

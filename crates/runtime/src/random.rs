@@ -1,0 +1,93 @@
+//! Tells values that look random from words and counters, in an app's responses.
+
+use std::collections::BTreeSet;
+
+/// A shorter value could be the same by chance.
+const SHORTEST: usize = 6;
+/// For one with no digit, which could be a word.
+const SHORTEST_OF_LETTERS: usize = 10;
+
+/// The runs of letters and digits.
+pub fn pieces(text: &str) -> impl Iterator<Item = &str> {
+    text.split(|c: char| !c.is_ascii_alphanumeric())
+}
+
+/// Pieces with what joins them in a UUID or in Base64.
+pub fn wholes(text: &str) -> impl Iterator<Item = &str> {
+    text.split(|c: char| !c.is_ascii_alphanumeric() && !"-_+/.".contains(c))
+}
+
+pub fn looks_random(piece: &str) -> bool {
+    let unsayable =
+        || piece.split(|c| "aeiouAEIOU".contains(c)).any(|consonants| consonants.len() > 3);
+    match piece.contains(char::is_numeric) {
+        true => piece.len() >= SHORTEST,
+        false => piece.len() >= SHORTEST_OF_LETTERS && unsayable(),
+    }
+}
+
+/// Whether a piece ends in a number that is one off another in `is_seen`. Each instance counts for
+/// itself, so such a number is bound to repeat.
+pub fn is_count(piece: &str, is_seen: impl Fn(&str) -> bool) -> bool {
+    let (stem, digits) = piece.split_at(piece.trim_end_matches(char::is_numeric).len());
+    let beside = |by: i128| {
+        let other = digits.parse::<i128>().ok().and_then(|number| number.checked_add(by));
+        other.is_some_and(|other| is_seen(&format!("{stem}{other:0width$}", width = digits.len())))
+    };
+    digits.starts_with("000") || beside(1) || beside(-1)
+}
+
+/// A value that the app draws anew for each request, and that all copies drew alike. `copies` has
+/// each one's first and second response to the same request.
+pub(crate) fn repeated<'a>(copies: &[[&'a str; 2]]) -> Option<&'a str> {
+    let later: BTreeSet<&str> = copies.iter().flat_map(|[_, second]| wholes(second)).collect();
+    let firsts = copies.iter().map(|[first, _]| wholes(first).collect::<BTreeSet<_>>());
+    let common = firsts.reduce(|all, own| &all & &own)?;
+    common.into_iter().find(|whole| !later.contains(whole) && is_drawn(whole))
+}
+
+/// This is stricter than [`looks_random`], as it has an app refused. Counters, sizes, durations and
+/// addresses also repeat in every copy.
+fn is_drawn(whole: &str) -> bool {
+    let is_fraction = |(_, decimals): (&str, &str)| {
+        decimals.len() >= 14 && decimals.bytes().all(|it| it.is_ascii_digit())
+    };
+    let switches = |piece: &str| {
+        let kind = |byte: &u8| (byte.is_ascii_digit(), byte.is_ascii_uppercase());
+        piece.as_bytes().windows(2).filter(|pair| kind(&pair[0]) != kind(&pair[1])).count()
+    };
+    let drawn = || pieces(whole).filter(|piece| !piece.starts_with("0x"));
+    drawn().any(|piece| looks_random(piece) && !piece.contains(char::is_numeric))
+        || whole.len() >= 8 && drawn().map(switches).sum::<usize>() >= 3
+        || drawn().any(|piece| piece.len() >= 15 && looks_random(piece) && !piece.contains("0000"))
+            && !whole.contains('.')
+        || whole.split_once('.').filter(|(units, _)| *units == "0").is_some_and(is_fraction)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_drawn_value_that_all_copies_share_is_found() {
+        let found = |first, second| repeated(&[[first, second]; 3]);
+        for (first, second) in [
+            ("V1StGXR8_Z5jdHi6B-myT", "useandom-26T198340PX7"),
+            ("1b9d6bcd-bbfd-4b2d-9b5d-ab8dfbbd4bed", "9b1deb4d-3b7d-4bad-9bdd-2b0d7b3dcb6d"),
+            ("67750a00c3f1e29a4b7d0011", "67750a00c3f1e29a4b7d0012"),
+            ("0.8444218515250481", "0.7579544029403025"),
+            ("10499958131665514997", "14799178230035213023"),
+        ] {
+            assert_eq!(found(first, second), Some(first));
+            assert_eq!(found(first, first), None);
+            assert_eq!(repeated(&[[first, "a"], [second, "b"]]), None);
+        }
+        for (first, second) in [
+            ("INV5000041 INV-00000041", "INV5000042 INV-00000042"),
+            ("took 0.000412 s, rss 41254912", "took 0.000398 s, rss 41259008"),
+            ("<User at 0x7f3a9c2e5d10>", "<User at 0x7f3a9c2e6b50>"),
+        ] {
+            assert_eq!(found(first, second), None, "{first}");
+        }
+    }
+}

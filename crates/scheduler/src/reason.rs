@@ -1,0 +1,47 @@
+/// Why an instance has ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reason {
+    /// It was made for one request or one caller, which is over.
+    Finished,
+    Idle,
+    MaxAge,
+    Replaced,
+    Surplus,
+    Stopped,
+    Shutdown,
+    Moved,
+    Revoked,
+    Erased,
+    OverQuota,
+    Unhealthy,
+    Unreachable,
+    Exited,
+    NotStarted,
+}
+
+impl Reason {
+    /// It says nothing of what the instance held or did, which carries its label.
+    pub fn text(self) -> &'static str {
+        match self {
+            Reason::Finished => "its work was finished",
+            Reason::Idle => "it was idle for the app's `idle` time",
+            Reason::MaxAge => "it reached the app's `max_age`",
+            Reason::Replaced => "the app was changed or removed",
+            Reason::Surplus => "it was no longer needed, or gave way to another at a limit",
+            Reason::Stopped => "somebody stopped it",
+            Reason::Shutdown => "the server stopped",
+            Reason::Moved => "its node stopped serving it",
+            Reason::Revoked => {
+                "it lost its right to run, through a change of rights or of the policy"
+            }
+            Reason::Erased => "it held data of a person who was erased",
+            Reason::OverQuota => "its home kept growing past the app's `home_quota`",
+            Reason::Unhealthy => "it failed its health checks",
+            Reason::Unreachable => "it stopped taking connections",
+            Reason::Exited => {
+                "it exited or crashed by itself, or was killed for passing its `memory`"
+            }
+            Reason::NotStarted => "it did not start",
+        }
+    }
+}

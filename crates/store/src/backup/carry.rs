@@ -1,0 +1,166 @@
+//! A restore must not give back what has been taken away since the backup. This applies those changes
+//! of the store that is being replaced to the restored one.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use audit::{Entry, Event, Query};
+use labels::{Policy, UserId};
+
+use crate::sql::{Connection, Row, values};
+use crate::{Change, Error, Filter, Store, UserChange};
+
+/// Tables whose rows grant something, each with an expression that identifies a row.
+const GRANTS: [(&str, &str); 7] = [
+    ("tokens", "id"),
+    ("sessions", "coalesce(handle, '')"),
+    ("relations", "CAST(user AS TEXT) || ' ' || CAST(person AS TEXT) || ' ' || relation"),
+    ("consents", "CAST(person AS TEXT) || ' ' || purpose"),
+    ("emergencies", "CAST(user AS TEXT) || ' ' || CAST(person AS TEXT)"),
+    ("subjects", "CAST(user AS TEXT) || ' ' || issuer || ' ' || subject"),
+    ("apps", "name || ' ' || settings"),
+];
+
+/// What differs from the backup.
+#[derive(Debug, Default)]
+pub struct CarriedOver {
+    /// How many of each kind of thing were taken away again.
+    pub counts: BTreeMap<&'static str, usize>,
+    /// The people whose records were erased again.
+    pub erased: BTreeSet<UserId>,
+    /// Why the log's entries since the backup were not kept, if that is so.
+    pub log_fault: Option<String>,
+}
+
+/// Whether `old` is what became of `new`: its log has the last entry of `new`, at the same place.
+pub(super) fn is_later_state(old: &Store, new: &Store) -> bool {
+    let line = |store: &Store, seq: i64| {
+        let sql = "SELECT line FROM entries WHERE seq = ?";
+        store.log.db.read(|db| db.find(sql, &[&seq], |row| row.get::<String>(0))).ok().flatten()
+    };
+    let last = new.log.head().map_or(0, |head| head.size.cast_signed());
+    line(new, last).is_some_and(|own| line(old, last) == Some(own))
+}
+
+/// `old` must be a later state than `new`.
+pub(super) fn carry_over(old: &Store, new: &Store, policy: &Policy) -> Result<CarriedOver, Error> {
+    let mut carried = CarriedOver::default();
+    match old.log.verify(&[new.log.head()?], |_, _| {}) {
+        Ok(_) => new.log.catch_up_with(&old.log)?,
+        Err(error) => carried.log_fault = Some(error.to_string()),
+    }
+    let erasures = erasures(old)?;
+    old.db.snapshot(|old| {
+        new.change(|change| {
+            let mut counts = vec![("users", users(old, change, policy)?)];
+            for (table, identity) in GRANTS {
+                counts.push((table, keep_common_rows(old, change, table, identity)?));
+            }
+            counts.push(("budgets", budgets(old, change)?));
+            for (person, time) in erasures {
+                let before =
+                    "collection IN (SELECT name FROM collections) AND person = ? AND modified <= ?";
+                if change.delete_where(before, values![person, time])? > 0 {
+                    carried.erased.insert(person);
+                }
+            }
+            carried.counts = counts.into_iter().filter(|(_, count)| *count > 0).collect();
+            change.run("DELETE FROM access_tokens", &[])?;
+            Ok::<_, Error>(())
+        })
+    })?;
+    if !carried.erased.is_empty() {
+        new.scrub()?;
+    }
+    Ok(carried)
+}
+
+/// When each person was last erased, in milliseconds since 1970.
+fn erasures(store: &Store) -> Result<BTreeMap<UserId, i64>, Error> {
+    let (mut all, query) =
+        (BTreeMap::new(), Query { event: Some(Event::Write), ..Query::default() });
+    store.log.each_line(Filter::default(), |_, line| {
+        // A damaged line is passed over, and the log's verification has reported it.
+        let is_erasure = line.contains("data erase") && query.matches(line);
+        let entry = is_erasure.then(|| serde_json::from_str::<Entry>(line).ok()).flatten();
+        if let Some(entry) = entry.filter(|it| it.action == "data erase") {
+            let time = humantime::parse_rfc3339(&entry.time).ok();
+            let since = time.and_then(|it| it.duration_since(std::time::UNIX_EPOCH).ok());
+            let millis = since.map_or(i64::MAX, |it| it.as_millis() as i64);
+            all.extend(entry.people.iter().map(|id| (UserId(*id), millis)));
+        }
+        Ok::<_, Error>(())
+    })?;
+    Ok(all)
+}
+
+/// Gives each user no more than she has in `old`, and her password from there. Returns how many of
+/// them have changed.
+fn users(old: &Connection, change: &mut Change<'_>, policy: &Policy) -> Result<usize, Error> {
+    let read = |db: &Connection| {
+        let sql = format!("SELECT {}, password FROM users", crate::users::USER);
+        let row = |row: &Row<'_>| {
+            let (user, password) = (crate::users::user(row)?, row.get::<Option<String>>(5)?);
+            Ok((user.id, (user, password)))
+        };
+        db.all(&sql, &[], row).map(BTreeMap::from_iter)
+    };
+    let (later, mut changed) = (read(old)?, 0);
+    let rank =
+        |level: &Option<String>| level.as_deref().and_then(|it| policy.rank(it)).unwrap_or(0);
+    for (id, (user, password)) in read(change.db)? {
+        let Some((now, new_password)) = later.get(&id) else {
+            change.remove_user(id)?;
+            changed += 1;
+            continue;
+        };
+        let fields = UserChange {
+            level: (rank(&now.level) < rank(&user.level))
+                .then(|| policy.effective_level(now.level.as_deref()).to_owned()),
+            roles: Some(&user.roles & &now.roles).filter(|it| *it != user.roles),
+            password: new_password.clone().filter(|it| Some(it) != password.as_ref()),
+            disabled: (now.disabled && !user.disabled).then_some(true),
+        };
+        if fields != UserChange::default() {
+            change.change_user(id, &fields)?;
+            changed += 1;
+        }
+    }
+    // The log names users who were added since, so their ids and names must not go to anybody else.
+    let all = "SELECT id, name, folded FROM users UNION ALL SELECT id, name, folded FROM departed";
+    old.each(all, &[], |row| {
+        let sql = "INSERT INTO departed SELECT ?1, ?2, ?3 WHERE NOT EXISTS (SELECT 1 FROM users WHERE id = ?1)
+            ON CONFLICT DO NOTHING";
+        change.run(sql, values![row.user(0)?, row.get::<String>(1)?, row.get::<String>(2)?]).map(drop)
+    })?;
+    let last =
+        "SELECT coalesce(max(id), 0) FROM (SELECT id FROM users UNION ALL SELECT id FROM departed)";
+    change.run("DELETE FROM sqlite_sequence WHERE name = 'users'", &[])?;
+    change.run(&format!("INSERT INTO sqlite_sequence VALUES ('users', ({last}))"), &[])?;
+    Ok(changed)
+}
+
+/// Deletes the rows that `old` lacks, and says how many they were.
+fn keep_common_rows(
+    old: &Connection,
+    change: &Change<'_>,
+    table: &str,
+    identity: &str,
+) -> Result<usize, Error> {
+    change.db.batch("CREATE TEMP TABLE kept (identity TEXT PRIMARY KEY)")?;
+    old.each(&format!("SELECT {identity} FROM {table}"), &[], |row| {
+        change.run("INSERT OR IGNORE INTO kept VALUES (?)", &[&row.get::<String>(0)?]).map(drop)
+    })?;
+    let deleted = change.run(&format!("DELETE FROM {table} WHERE {identity} NOT IN kept"), &[])?;
+    change.db.batch("DROP TABLE kept").map(|()| deleted)
+}
+
+/// Returns how many people's spending has risen.
+fn budgets(old: &Connection, change: &Change<'_>) -> Result<usize, Error> {
+    let sql = "INSERT INTO budgets VALUES (?1, ?2) ON CONFLICT (person) DO UPDATE SET spent = ?2 WHERE spent < ?2";
+    let mut raised = 0;
+    old.each("SELECT person, spent FROM budgets", &[], |row| {
+        raised += change.run(sql, values![row.user(0)?, row.get::<i64>(1)?])?;
+        Ok(())
+    })?;
+    Ok(raised)
+}

@@ -1,0 +1,58 @@
+//! Unpacks a backup. The tar crate does most of it, but would make a FIFO a regular file, and would
+//! not keep the times of folders.
+
+use std::fs::{self, File, FileTimes, Permissions};
+use std::io::{self, Read};
+use std::os::unix::fs::{PermissionsExt, lchown};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+use rustix::fs::{CWD, FileType, Mode, mknodat};
+use tar::{Archive, EntryType};
+
+use crate::homes;
+
+/// A folder gets these once it is filled.
+struct Folder {
+    path: PathBuf,
+    mode: u32,
+    modified: SystemTime,
+}
+
+/// `owner` gets the homes.
+pub(super) fn unpack(archive: impl Read, root: &Path, owner: Option<(u32, u32)>) -> io::Result<()> {
+    let (mut archive, mut folders) = (Archive::new(archive), Vec::new());
+    for entry in archive.entries()? {
+        let mut entry = entry?;
+        let (name, header) = (entry.path()?.into_owned(), entry.header());
+        let (kind, mode) = (header.entry_type(), header.mode()?);
+        let modified = SystemTime::UNIX_EPOCH.checked_add(Duration::from_secs(header.mtime()?));
+        let times = FileTimes::new().set_modified(modified.unwrap_or(SystemTime::UNIX_EPOCH));
+        // This refuses a name that leads out of `root`, by a link too.
+        if name.has_root() || !entry.unpack_in(root)? {
+            continue;
+        }
+        let path = root.join(&name);
+        if kind == EntryType::Fifo {
+            fs::remove_file(&path)?;
+            mknodat(CWD, &path, FileType::Fifo, Mode::from_raw_mode(0o600), 0)?;
+            // Opening it for reading and writing does not wait for another end.
+            File::options().read(true).write(true).open(&path)?.set_times(times)?;
+            fs::set_permissions(&path, Permissions::from_mode(mode & 0o777))?;
+        } else if kind == EntryType::Directory && path.symlink_metadata()?.is_dir() {
+            fs::set_permissions(&path, Permissions::from_mode(0o700))?;
+            let modified = modified.unwrap_or(SystemTime::UNIX_EPOCH);
+            folders.push(Folder { path: path.clone(), mode, modified });
+        }
+        // A home is homes/APP/USER.
+        let is_in_home = name.starts_with(homes::FOLDER) && name.components().count() > 2;
+        if let Some((uid, gid)) = owner.filter(|_| is_in_home) {
+            lchown(&path, Some(uid), Some(gid))?;
+        }
+    }
+    folders.into_iter().rev().try_for_each(|Folder { path, mode, modified }| {
+        let folder = File::open(path)?;
+        folder.set_modified(modified)?;
+        folder.set_permissions(Permissions::from_mode(mode & 0o3777))
+    })
+}

@@ -1,0 +1,100 @@
+//! The free space on the state's disk, and the part of it that users cannot take.
+//!
+//! There are two reserves. Users' writes are refused when less than [`Disk::floor`] is free. In case
+//! something fills the disk all the same, a server keeps a file that holds nothing, and that is
+//! shortened whenever a database needs the space.
+
+use std::fs::{File, OpenOptions};
+use std::io;
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{FallocateFlags, fallocate, statvfs};
+
+use crate::Store;
+
+/// A file counts as at least this much, so that a quota also limits the number of inodes.
+pub const BLOCK: u64 = 4096;
+/// It is in the folder that each start of a server makes anew.
+const RESERVE_FILE: &str = "run/reserve";
+const MAX_RESERVE_FILE: u64 = 32 << 20;
+/// What a transaction may need. The reserve file is shortened by this much at a time.
+const STEP: u64 = 1 << 20;
+
+/// A file system, in bytes.
+#[derive(Clone, Copy, Debug)]
+pub struct Disk {
+    pub size: u64,
+    pub available: u64,
+}
+
+impl Disk {
+    /// The file system that holds `path`.
+    pub fn of(path: &Path) -> io::Result<Disk> {
+        let stat = statvfs(path)?;
+        // A file system that has no limit reports a total of 0.
+        let left = |total: u64, free: u64, unit: u64| match total {
+            0 => u64::MAX,
+            _ => free.saturating_mul(unit),
+        };
+        Ok(Disk {
+            size: left(stat.f_blocks, stat.f_blocks, stat.f_frsize),
+            available: left(stat.f_blocks, stat.f_bavail, stat.f_frsize).min(left(
+                stat.f_files,
+                stat.f_favail,
+                BLOCK,
+            )),
+        })
+    }
+
+    /// The space that is kept for the audit log, for signing in and for the operator's commands.
+    pub fn floor(self) -> u64 {
+        (self.size / 16).min(1 << 30)
+    }
+
+    /// What users may still write.
+    pub fn room(self) -> u64 {
+        self.available.saturating_sub(self.floor())
+    }
+
+    pub fn default_quota(self) -> u64 {
+        self.size / 8
+    }
+}
+
+impl Store {
+    pub fn disk(&self) -> io::Result<Disk> {
+        Disk::of(&self.state)
+    }
+
+    /// Brings the reserve file to its full size, if the disk has room for that.
+    pub fn keep_reserve(&self) -> io::Result<()> {
+        let disk = self.disk()?;
+        let (path, size) = (self.state.join(RESERVE_FILE), disk.floor().min(MAX_RESERVE_FILE));
+        let missing = size.saturating_sub(path.metadata().map_or(0, |it| it.len()));
+        if self.db.is_shared() || missing == 0 || disk.room() < missing {
+            return Ok(());
+        }
+        Ok(fallocate(File::create(path)?, FallocateFlags::empty(), 0, size)?)
+    }
+}
+
+/// Frees a part of the reserve file if the disk is nearly full.
+pub(crate) fn make_room(state: &Path) {
+    if Disk::of(state).is_ok_and(|disk| disk.available < STEP) {
+        release_reserve(state.join(RESERVE_FILE), STEP);
+    }
+}
+
+/// Frees the whole reserve file if the disk is full for users. An operator's command may need more
+/// than one step, and a server makes the file again when there is room.
+pub(crate) fn make_room_for_command(state: &Path) {
+    if Disk::of(state).is_ok_and(|disk| disk.available < disk.floor() / 2) {
+        release_reserve(state.join(RESERVE_FILE), u64::MAX);
+    }
+}
+
+/// If this fails, the write that needs the space reports a full disk.
+fn release_reserve(path: PathBuf, bytes: u64) {
+    let shorten = |file: File| file.set_len(file.metadata()?.len().saturating_sub(bytes));
+    let _ = OpenOptions::new().write(true).open(path).and_then(shorten);
+}

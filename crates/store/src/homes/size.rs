@@ -1,0 +1,96 @@
+//! Walks a home while an app changes it. It goes by descriptors and follows no link.
+
+use std::collections::HashSet;
+use std::ffi::CStr;
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::path::Path;
+
+use rustix::fs::{AtFlags, CWD, Dir, FileType, Mode, OFlags, chmod, fstat, openat, statat};
+use rustix::io::Errno;
+
+use crate::BLOCK;
+
+/// Each level holds descriptors and a stack frame.
+const MAX_DEPTH: usize = 256;
+const OWNER_ALL: u32 = 0o700;
+
+#[derive(Default)]
+struct Walk {
+    bytes: u64,
+    /// The inodes with several names that have been counted.
+    linked: HashSet<u64>,
+    /// Whether a folder keeps the permissions that it was given for the walk.
+    unlocks: bool,
+}
+
+/// The disk space that a folder and all in it take. It is `u64::MAX` if folders are nested over 256
+/// deep, since anything could be hidden there.
+pub fn folder_size(path: &Path) -> io::Result<u64> {
+    Walk::default().run(path)
+}
+
+/// Also removes folders that their owner has made read-only, as Go's module cache is.
+pub(super) fn remove_folder(path: &Path) -> io::Result<()> {
+    Walk { unlocks: true, ..Walk::default() }.run(path)?;
+    std::fs::remove_dir_all(path)
+}
+
+impl Walk {
+    fn run(mut self, path: &Path) -> io::Result<u64> {
+        self.enter(&open_folder(CWD, path)?, 0)?;
+        Ok(self.bytes)
+    }
+
+    /// Without root, ppce has only the rights of the folder's owner, which an app can take away.
+    fn enter(&mut self, folder: &OwnedFd, depth: usize) -> Result<(), Errno> {
+        let mode = fstat(folder)?.st_mode;
+        let needed = if self.unlocks { OWNER_ALL } else { 0o500 };
+        let is_locked = mode & needed != needed && !rustix::process::geteuid().is_root();
+        let set_mode = |mode| {
+            chmod(format!("/proc/self/fd/{}", folder.as_raw_fd()), Mode::from_raw_mode(mode))
+        };
+        if is_locked {
+            set_mode(mode | needed)?;
+        }
+        let result = self.count_entries(folder.as_fd(), depth);
+        if is_locked && !self.unlocks {
+            set_mode(mode)?;
+        }
+        result
+    }
+
+    fn count_entries(&mut self, folder: BorrowedFd<'_>, depth: usize) -> Result<(), Errno> {
+        let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
+        for entry in Dir::new(openat(folder, c".", flags, Mode::empty())?)? {
+            match entry.and_then(|entry| self.count(folder, entry.file_name(), depth)) {
+                // The app has removed or replaced it meanwhile.
+                Ok(()) | Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP) => {}
+                Err(errno) => return Err(errno),
+            }
+        }
+        Ok(())
+    }
+
+    fn count(&mut self, folder: BorrowedFd<'_>, name: &CStr, depth: usize) -> Result<(), Errno> {
+        if [c".", c".."].contains(&name) {
+            return Ok(());
+        }
+        let stat = statat(folder, name, AtFlags::SYMLINK_NOFOLLOW)?;
+        let is_folder = FileType::from_raw_mode(stat.st_mode).is_dir();
+        if is_folder || stat.st_nlink == 1 || self.linked.insert(stat.st_ino) {
+            self.bytes = self.bytes.saturating_add((stat.st_blocks as u64 * 512).max(BLOCK));
+        }
+        if is_folder && depth >= MAX_DEPTH {
+            self.bytes = u64::MAX;
+        } else if is_folder {
+            self.enter(&open_folder(folder, name)?, depth + 1)?;
+        }
+        Ok(())
+    }
+}
+
+fn open_folder(parent: BorrowedFd<'_>, name: impl rustix::path::Arg) -> Result<OwnedFd, Errno> {
+    let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+    openat(parent, name, flags, Mode::empty())
+}

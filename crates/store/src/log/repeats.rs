@@ -1,0 +1,63 @@
+//! Folds repeated refusals, so that a client in a loop adds one entry a minute to the log.
+
+use std::collections::HashMap;
+use std::time::{Duration, Instant};
+
+use audit::Entry;
+
+use super::{Author, Log};
+
+/// How long repeats of a refusal are counted before the count is written.
+const WINDOW: Duration = Duration::from_secs(60);
+/// Refusals that are remembered. Further ones are written one by one.
+const MAX_REMEMBERED: usize = 10_000;
+
+/// The key is an entry without its time and instance.
+#[derive(Default)]
+pub(super) struct Repeats(HashMap<Entry, Seen>);
+
+struct Seen {
+    since: Instant,
+    /// The latest repeat, with the number of those that are not yet in the log.
+    unwritten: Option<Entry>,
+}
+
+impl Log {
+    /// Returns the refusals that are to be written now. Repeats are only counted, and so is
+    /// everything from an author who has used up her share of the log.
+    pub fn fold(&self, refusals: Vec<Entry>) -> Vec<Entry> {
+        let Repeats(all) = &mut *self.repeats.lock();
+        let is_new = |mut entry: Entry| {
+            if Author::of(&entry).is_some_and(|author| !self.has_share(&author)) {
+                entry.target = None;
+            }
+            let key = Entry { time: String::new(), instance: None, ..entry.clone() };
+            let Some(seen) = all.get_mut(&key) else {
+                if all.len() < MAX_REMEMBERED {
+                    all.insert(key, Seen { since: Instant::now(), unwritten: None });
+                }
+                return Some(entry);
+            };
+            let before = seen.unwritten.as_ref().and_then(|it| it.count).unwrap_or(0);
+            seen.unwritten = Some(Entry { count: Some(before + 1), ..entry });
+            None
+        };
+        refusals.into_iter().filter_map(is_new).collect()
+    }
+
+    /// Takes the entries for repeats whose minute is over, or with `all` for every repeat so far.
+    /// The caller writes them.
+    pub fn take_repeats(&self, all: bool) -> Vec<Entry> {
+        let mut due = Vec::new();
+        self.repeats.lock().0.retain(|_, seen| {
+            let (is_over, was_repeated) =
+                (seen.since.elapsed() >= WINDOW, seen.unwritten.is_some());
+            due.extend(seen.unwritten.take_if(|_| is_over || all));
+            if is_over {
+                seen.since = Instant::now();
+            }
+            !is_over || was_repeated
+        });
+        due
+    }
+}

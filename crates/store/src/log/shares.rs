@@ -1,0 +1,86 @@
+//! Limits what one user adds to the log in a day, so that she cannot fill the disk with entries.
+
+use std::collections::HashMap;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
+use audit::Entry;
+use labels::UserId;
+use parking_lot::Mutex;
+
+use super::Log;
+use crate::{Disk, now};
+
+const DAY: i64 = 86_400;
+/// A node cannot see the size of PostgreSQL's disk.
+const CLUSTER_SHARE: u64 = 4 << 30;
+
+/// Whom an entry is charged to.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Author {
+    User(UserId),
+    /// The instances of an app that serve visitors or a class.
+    App(String),
+}
+
+#[derive(Default)]
+pub(super) struct Shares {
+    /// The day in UTC, and the bytes that each author has added through this process since it began.
+    today: Mutex<(i64, HashMap<Author, u64>)>,
+    /// While it is false, a request needs no look at `today`.
+    is_any_used_up: AtomicBool,
+}
+
+impl Author {
+    /// None for an operator, and for ppce itself.
+    pub(super) fn of(entry: &Entry) -> Option<Author> {
+        let app = || entry.app.clone().filter(|_| entry.operator.is_none()).map(Author::App);
+        entry.user_id.map(|id| Author::User(UserId(id))).or_else(app)
+    }
+}
+
+impl Log {
+    /// Whether any author may have used up her share.
+    pub fn is_rationed(&self) -> bool {
+        self.shares.is_any_used_up.load(Relaxed)
+    }
+
+    /// False if nothing more should be done for this author that needs an entry.
+    pub fn has_share(&self, author: &Author) -> bool {
+        !self.is_rationed() || {
+            let share = self.share();
+            self.with_today(|all| all.get(author).is_none_or(|used| *used < share))
+        }
+    }
+
+    /// Counts entries that have been written, each with its length.
+    pub(super) fn charge<'a>(&self, written: impl Iterator<Item = (&'a Entry, usize)>) {
+        let share = self.share();
+        self.with_today(|all| {
+            for (author, length) in
+                written.filter_map(|(it, length)| Some((Author::of(it)?, length)))
+            {
+                let used = all.entry(author).or_default();
+                *used += length as u64;
+                self.shares.is_any_used_up.fetch_or(*used >= share, Relaxed);
+            }
+        });
+    }
+
+    /// An eighth of the free space. On a disk that is nearly full, it is a part of the reserve.
+    fn share(&self) -> u64 {
+        match self.folder.as_deref().map(Disk::of) {
+            Some(Ok(disk)) => (disk.available / 8).max(disk.floor() / 16),
+            Some(Err(_)) | None => CLUSTER_SHARE,
+        }
+    }
+
+    fn with_today<T>(&self, work: impl FnOnce(&mut HashMap<Author, u64>) -> T) -> T {
+        let ((day, all), today) = (&mut *self.shares.today.lock(), now() / DAY);
+        if std::mem::replace(day, today) != today {
+            all.clear();
+            self.shares.is_any_used_up.store(false, Relaxed);
+        }
+        work(all)
+    }
+}

@@ -1,0 +1,20 @@
+-- 1 if she is kept out by every route.
+ALTER TABLE users ADD COLUMN disabled INTEGER NOT NULL DEFAULT 0;
+
+-- Both times are in seconds since 1970. A token without `expires` lasts until it is revoked.
+ALTER TABLE tokens ADD COLUMN name TEXT;
+ALTER TABLE tokens ADD COLUMN expires INTEGER;
+ALTER TABLE tokens ADD COLUMN last_used INTEGER;
+
+-- The user whose quota the row counts against. It is null for an operator or a release.
+ALTER TABLE records ADD COLUMN owner INTEGER;
+-- A random number that an append keeps, and that every other write replaces.
+ALTER TABLE records ADD COLUMN lineage INTEGER NOT NULL DEFAULT 0;
+UPDATE records SET owner = users.id FROM users WHERE users.name = records.author;
+
+-- For each owner, the sizes of her records and 1,024 bytes for each row.
+CREATE TABLE usage (owner INTEGER PRIMARY KEY, bytes INTEGER NOT NULL) STRICT;
+INSERT INTO usage SELECT owner, sum(size + 1024) FROM records WHERE owner IS NOT NULL GROUP BY owner;
+
+-- 1 once its files have been deleted. Such a home is also set aside.
+ALTER TABLE homes ADD COLUMN deleted INTEGER NOT NULL DEFAULT 0;

@@ -1,0 +1,12 @@
+-- The changes of SQLite's format 5, which says what each column holds.
+ALTER TABLE users ADD COLUMN disabled bigint NOT NULL DEFAULT 0;
+
+ALTER TABLE tokens ADD COLUMN name text, ADD COLUMN expires bigint, ADD COLUMN last_used bigint;
+
+ALTER TABLE records ADD COLUMN owner bigint, ADD COLUMN lineage bigint NOT NULL DEFAULT 0;
+UPDATE records SET owner = users.id FROM users WHERE users.name = records.author;
+
+CREATE TABLE usage (owner bigint PRIMARY KEY, bytes bigint NOT NULL);
+INSERT INTO usage SELECT owner, sum(size + 1024) FROM records WHERE owner IS NOT NULL GROUP BY owner;
+
+ALTER TABLE homes ADD COLUMN deleted bigint NOT NULL DEFAULT 0;
