@@ -1,4 +1,4 @@
-//! Users and records from CSV and JSON Lines.
+//! Users and records from CSV, workbooks and JSON Lines.
 
 #![no_main]
 
@@ -30,7 +30,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let (store, policy) = (&accounts.store, &CONFIG.policy);
     let before = store.revision().unwrap();
     let result = if options & 1 == 0 {
-        import::users(&accounts, policy, file, true, &mut |_, _| ())
+        import::users(&accounts, policy, &source(file), true, &mut |_, _| ())
     } else {
         let options = RecordOptions {
             collection: (options & 2 == 0).then(|| "sessions".to_owned()),
@@ -38,12 +38,13 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
             decimal_mark: [None, Some(Mark::Point), Some(Mark::Comma)]
                 [usize::from(options >> 2) % 3],
         };
-        import::records(store, policy, &Actor::System, file, &options, &mut |_, _| ())
+        import::records(store, policy, &Actor::System, &source(file), &options, &mut |_, _| ())
     };
     match result {
         Ok(_) => {}
+        Err(Error::Whole(_)) => assert_eq!(store.revision().unwrap(), before),
         Err(Error::At { line, .. }) => {
-            assert!((1..=file.len() as u64 + 1).contains(&line));
+            assert!(file.starts_with(b"PK") || (1..=file.len() as u64 + 1).contains(&line));
             assert_eq!(store.revision().unwrap(), before);
         }
         Err(Error::Store(error)) => panic!("a wrong file is blamed on the store: {error}"),
@@ -51,11 +52,18 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     STORE.set(Some((used + 1, accounts, folder)));
 });
 
+fn source(bytes: &[u8]) -> import::Source {
+    let mut file = tempfile::tempfile().unwrap();
+    std::io::Write::write_all(&mut file, bytes).unwrap();
+    import::Source { file, encoding: None, sheet: None }
+}
+
 fn new_store() -> (u32, Accounts, TempDir) {
     let folder = tempfile::tempdir().unwrap();
     let store = Arc::new(Store::open(folder.path()).unwrap());
     store.adopt_policy(&CONFIG.policy).unwrap();
     let accounts = Accounts { store, by: Actor::System };
-    import::users(&accounts, &CONFIG.policy, b"name\nalice\ntom\n", false, &mut |_, _| ()).unwrap();
+    import::users(&accounts, &CONFIG.policy, &source(b"name\nalice\ntom\n"), false, &mut |_, _| ())
+        .unwrap();
     (0, accounts, folder)
 }

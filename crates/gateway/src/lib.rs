@@ -214,8 +214,9 @@ impl Gateway {
                 self.clone().serve_connection(socket, peer, entrance).await;
             }
             self.reserve.refill();
-            if let Some(next) = has_share.then(|| self.addresses.next(peer.ip())).flatten() {
-                self.seat(next, place, true);
+            match has_share.then(|| self.addresses.next(peer.ip())).flatten() {
+                Some(next) => self.seat(next, place, true),
+                None => drop(place),
             }
         });
     }

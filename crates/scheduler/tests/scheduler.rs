@@ -24,6 +24,7 @@ const SETTINGS: Settings = Settings {
     max_instances: 100,
     max_per_user: 100,
     exclusive: false,
+    is_max_age_soft: false,
     balancing: ONE,
 };
 const ONE: Balancing =
@@ -72,6 +73,10 @@ impl Runtime for Fake {
     fn ended(&self, (): &(), _: Option<&FakeMachine>) {}
 
     fn report(&self, _: &str) {}
+
+    fn report_end(&self, (): &(), _: &labels::Key, _: Reason) {}
+
+    fn report_failed_start(&self, _: &ppce_scheduler::Failure) {}
 }
 
 impl Machine for FakeMachine {
@@ -94,6 +99,10 @@ impl Machine for FakeMachine {
 
     fn kill(&self) {
         let _ = self.exit.set(Some(FailureKind::Failed));
+    }
+
+    async fn cpu_time(&self) -> Option<Duration> {
+        None
     }
 
     fn health_interval(&self) -> Option<Duration> {
@@ -123,7 +132,13 @@ impl Rig {
     }
 
     fn claim(&self, per: Per, user: i64) -> Result<Lease<Fake>, Refused> {
-        let user = User { id: UserId(user), name: user.to_string(), level: None, roles: [].into() };
+        let user = User {
+            id: UserId(user),
+            name: user.to_string(),
+            level: None,
+            roles: [].into(),
+            disabled: false,
+        };
         let world = World { policy: &Policy::default(), facts: &NoFacts };
         self.pool.claim(
             &world.admit(&App { per, ..App::default() }, Some(&user), None).unwrap(),
@@ -375,7 +390,7 @@ async fn play(per: Per, spares: usize, steps: &[(i64, u8)]) {
         let first = served.insert(lease.id(), *user);
         assert!(first.is_none_or(|first| per != Per::Request && first == *user), "it served two");
         match then {
-            0 => lease.stop(Duration::ZERO, None),
+            0 => lease.stop(Reason::Stopped, Duration::ZERO, None),
             1 => lease.machine().into_iter().for_each(Machine::kill),
             2 => drop(rig.scheduler.serve("app", Arc::default(), Settings { spares, ..SETTINGS })),
             3 => held.push(lease),

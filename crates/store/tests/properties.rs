@@ -30,6 +30,7 @@ fn at_once<S: Sync, T: Send>(
 /// Debits `epsilon` from the people with a role, unless it is refused or given up before its commit.
 fn spend(store: &Store, (role, epsilon, gives_up): &(u8, u64, bool)) -> Vec<(UserId, u64)> {
     let person = |id: i64| User {
+        disabled: false,
         id: UserId(id),
         name: String::new(),
         level: None,

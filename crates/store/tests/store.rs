@@ -1,4 +1,4 @@
-use ppce_store::{Error, Store, UserChange, now};
+use ppce_store::{Error, Store, Token, UserChange, now};
 
 fn open() -> (tempfile::TempDir, Store) {
     let folder = tempfile::tempdir().unwrap();
@@ -15,7 +15,15 @@ fn a_reused_name_inherits_nothing() {
     let (_folder, store) = open();
     let add = || add_user(&store, "ann");
     let first = add().unwrap();
-    store.change(|change| change.add_token("t", &[1; 32], first)).unwrap();
+    let token = Token {
+        id: "t".into(),
+        name: None,
+        user: "ann".into(),
+        created: 0,
+        expires: None,
+        last_used: None,
+    };
+    assert!(store.change(|change| change.add_token(&[1; 32], first, &token)).unwrap());
     assert_eq!(add(), None);
     store.change(|change| change.remove_user(first)).unwrap();
     assert_ne!(add().unwrap(), first);
@@ -45,19 +53,5 @@ fn a_later_format_is_refused() {
     drop(store);
     let db = rusqlite::Connection::open(folder.path().join("ppce.db")).unwrap();
     db.pragma_update(None, "user_version", 999).unwrap();
-    assert!(matches!(Store::open(folder.path()), Err(Error::TooNew(999))));
-}
-
-#[test]
-fn format_1_opens_with_its_users_and_homes() {
-    let folder = tempfile::tempdir().unwrap();
-    let db = rusqlite::Connection::open(folder.path().join("ppce.db")).unwrap();
-    db.execute_batch(include_str!("../src/schema/1.sql")).unwrap();
-    db.execute_batch(
-        "INSERT INTO users VALUES (7, 'Ann', 'ann', NULL, '[]', NULL); PRAGMA user_version = 1",
-    )
-    .unwrap();
-    let (store, ann) = (Store::open(folder.path()).unwrap(), labels::UserId(7));
-    assert_eq!(store.people(None).unwrap().1[&ann].as_ref().unwrap().user.name, "Ann");
-    assert_eq!(store.home("lab", ann).unwrap().folder, folder.path().join("homes/lab/7"));
+    assert!(matches!(Store::open(folder.path()), Err(Error::UnknownFormat(999))));
 }

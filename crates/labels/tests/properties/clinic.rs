@@ -31,6 +31,7 @@ pub fn clinic() -> Model {
     let holds = set(&["training"]);
     policy.services.insert("db".into(), Service { label: Label::default(), holds });
     let users = (0..).zip(["player", "player", "trainer", "medic"]).map(|(id, role)| User {
+        disabled: false,
         id: UserId(id),
         name: format!("u{id}"),
         level: Some("internal".into()),

@@ -124,6 +124,7 @@ pub fn model() -> impl Strategy<Value = Model> {
     (policy(), vec(user, PEOPLE as usize), pairs(), btree_set(0..PEOPLE, 0..=4), pairs()).prop_map(
         |(policy, users, trainers, consents, emergencies)| {
             let users = (0..).zip(users).map(|(id, (level, roles))| User {
+                disabled: false,
                 id: UserId(id),
                 name: format!("u{id}"),
                 level: Some(level.into()),
