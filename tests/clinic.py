@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager
 from copy import deepcopy
 from urllib.parse import quote
 
-from harness import Ppce
+from harness import PASSWORD, Ppce
 
 POLICY = {
     "compartments": {"tactics": {"read": ["role:trainer"]}},
@@ -53,7 +53,7 @@ class Clinic(Ppce):
     def fill(self, apps=None, **more):
         self.write(apps, **more).run("user", "import", "-", stdin=USERS)
         for name in [line.split(",")[0] for line in USERS.splitlines()[1:]]:
-            self.tokens[name] = self.run("token", "create", name).stdout.strip()
+            self.renew_token(name)
         folders = [f"{kind}/{name}" for kind in ["sessions", "injuries"] for name in ["alice", "bob"]]
         self.load({f"{folder}/one": f"secret of {folder}" for folder in [*folders, "reports", "plans"]})
         return self
@@ -67,6 +67,11 @@ class Clinic(Ppce):
         self.add_user("ada", "--role", "admin")
         self.add_user("aud", "--role", "auditor")
         return self.start("serve")
+
+    def set_password(self, name):
+        self.run("user", "set", name, "--password-stdin", stdin=PASSWORD)
+        self.renew_token(name)
+        return self
 
     def load(self, records):
         lines = (json.dumps({"address": address, "body": body}) for address, body in records.items())

@@ -141,15 +141,22 @@ def echo():
 
 
 @pytest.fixture(scope="module")
-def browser():
+def launching():
+    """How `browser` has started Chromium."""
+    only_here = "--host-resolver-rules=MAP *localhost 127.0.0.1, MAP 127.0.0.1 127.0.0.1, MAP * ~NOTFOUND"
+    return {"args": ["--disable-quic", only_here]}
+
+
+@pytest.fixture(scope="module")
+def browser(launching):
     from playwright.sync_api import expect, sync_playwright
 
     expect.set_options(timeout=60_000)
     with sync_playwright() as playwright:
-        only_here = "--host-resolver-rules=MAP *localhost 127.0.0.1, MAP 127.0.0.1 127.0.0.1, MAP * ~NOTFOUND"
         chromium = shutil.which("chromium") or playwright.chromium.executable_path
         need(Path(chromium).exists(), "Chromium")
-        yield playwright.chromium.launch(executable_path=chromium, args=["--disable-quic", only_here])
+        launching["executable_path"] = chromium
+        yield playwright.chromium.launch(**launching)
 
 
 @pytest.fixture

@@ -289,11 +289,14 @@ class Ppce:
     def database(self):
         return urlsplit(self.cluster["database"]).path[1:]
 
+    def renew_token(self, name):
+        self.tokens[name] = self.run("token", "create", name).stdout.strip()
+
     def add_user(self, name, *flags):
         # Hashing it is slow in an emulator, and no test there signs in.
         password = ["--password-stdin"] * (not IN_VM)
         self.run("user", "add", name, *password, *flags, stdin=PASSWORD + "\n")
-        self.tokens[name] = self.run("token", "create", name).stdout.strip()
+        self.renew_token(name)
 
     def serve(self, apps, **top):
         self.configure(apps, **top)
@@ -440,12 +443,23 @@ class Jar:
                 return url
             self.url, answer = url, self.step(url, form)
             if "Refresh" in answer.headers:
+                url = answer.headers["Refresh"].partition("url=")[2] or url
                 continue
             if answer.status not in (302, 303, 307):
                 return answer
             to, form = answer.headers["Location"], form if answer.status == 307 else None
             url = urljoin(url, to)
         raise AssertionError("the redirects do not end")
+
+    def key(self):
+        """The hidden field that binds the portal's forms to this session."""
+        return re.search(r'name="session" value="(\w+)"', self.go(self.ppce.url(None)).text)[1]
+
+    def portal(self, path, method="GET", body=None):
+        """Makes a request to the portal's API with the session's cookie."""
+        body = None if body is None else json.dumps(body)
+        headers = {**self.cookie(None), "Content-Type": "application/json"}
+        return self.ppce.ask(None, f"/api/v1{path}", None, method, body, headers)
 
     def sign_in(self, name, app=None):
         self.go(self.ppce.url(app))

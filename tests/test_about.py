@@ -39,7 +39,8 @@ def test_a_path_that_names_a_person_is_checked_and_on_record(clinic):
     ]:
         assert clinic.ask("app", path, "tom").status == 400
     assert len(clinic.ask("app", "/seen", "tom").json) == 2
-    assert len(clinic.trail("bob", event="refused")) == 3 and b"query" not in clinic.state_bytes()
+    assert sum(row.get("count", 1) for row in clinic.entries("--person", "bob", event="refused")) == 3
+    assert b"query" not in clinic.state_bytes()
 
 
 @pytest.mark.both_relays

@@ -2,11 +2,12 @@
 
 import sys
 import tomllib
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 from harness import PASSWORD, ROOT, asking, probe, until
-from playwright.sync_api import expect
+from playwright.sync_api import Error, expect
 from test_clinic import serve_in_python
 
 DOMAIN = "ppce.localhost"
@@ -17,7 +18,9 @@ def sign_in(page, url, name):
     page.get_by_label("Name").fill(name)
     page.get_by_label("Password").fill(PASSWORD)
     page.get_by_role("button", name="Sign in").click()
-    page.wait_for_url(lambda address: "/login" not in address and "/.ppce/" not in address)
+    page.wait_for_url(
+        lambda address: "/login" not in address and "/.ppce/" not in address and "/logout" not in address
+    )
 
 
 @pytest.mark.both_relays
@@ -132,3 +135,64 @@ def test_jupyterlab_works_on_her_records_and_keeps_her_notebook_among_them(ppce,
     page.locator(".jp-Dialog .jp-mod-accept").click()
     until(lambda: "glob" in ppce.run("data", "get", "sessions/alice/Untitled.ipynb").stdout, 60)
     assert ppce.ps(app="lab")[0]["label"] == ["internal", "training:alice"]
+
+
+@pytest.mark.parametrize("top", [{"domain": DOMAIN}, {}], ids=["one site", "localhost"])
+@pytest.mark.parametrize("then", ["sign out", "sign out and in", "expire and sign in"])
+def test_back_never_shows_the_last_users_page(ppce, browser, launching, top, then):
+    ppce.serve({"app": probe(), "other": probe()}, **top)
+    # Playwright turns the back/forward cache off.
+    with browser.browser_type.launch(
+        **launching, ignore_default_args=["--disable-back-forward-cache"]
+    ) as own:
+        page = own.new_page()
+        sign_in(page, ppce.url("app", asking("/page", ["Cache-Control: max-age=600"])), "bob")
+        page.goto(ppce.url("other", asking("/data", ["Cache-Control: max-age=600"])))
+        assert "bob" in page.content()
+        page.goto(ppce.url(None))
+        if then.startswith("sign out"):
+            page.get_by_role("button", name="Sign out").click()
+            page.wait_for_url("**/login")
+        else:
+            ppce.run("user", "set", "bob", "--password-stdin", stdin=PASSWORD)
+        if then.endswith(" in"):
+            sign_in(page, ppce.url(None, "/login"), "alice")
+            expect(page.get_by_role("heading", level=1)).to_have_text("Your apps")
+        page.evaluate("document.body.dataset.seen = 1")
+        devtools = page.context.new_cdp_session(page)
+        history = devtools.send("Page.getNavigationHistory")["entries"]
+        in_apps = [it for it in history if "/page" in it["url"].split("?")[0] or "/data?" in it["url"]]
+        assert len(in_apps) == 2
+        for entry in reversed(in_apps):
+            devtools.send("Page.navigateToHistoryEntry", {"entryId": entry["id"]})
+            assert "bob" not in until(lambda: new_text(devtools))
+            devtools.send("Runtime.evaluate", {"expression": "document.body.dataset.seen = 1"})
+
+
+def new_text(devtools):
+    """What a page says, once it is another than the last one."""
+    code = "document.body && !document.body.dataset.seen && document.body.innerText"
+    with suppress(Error):
+        return devtools.send("Runtime.evaluate", {"expression": code})["result"].get("value")
+
+
+def test_a_tab_of_the_last_user_cannot_act_for_the_next(clinic, new_page):
+    clinic.open({}).set_password("alice").set_password("bob")
+    for name in ["alice", "bob"]:
+        clinic.run("consent", "give", name, "research")
+    other = new_page()
+    sign_in(other, clinic.url(None), "alice")
+    tabs = {
+        name: other.context.new_page()
+        for name in ["Withdraw", "Download your data", "Make a token", "Sign out"]
+    }
+    for name, tab in tabs.items():
+        tab.goto(clinic.url(None, "/account" if "token" in name else "/access"))
+    other.get_by_role("button", name="Sign out").click()
+    other.wait_for_url("**/login")
+    sign_in(other, clinic.url(None), "bob")
+    for name, tab in tabs.items():
+        tab.get_by_role("link" if "Download" in name else "button", name=name).click()
+        expect(tab.locator("main")).to_contain_text("this browser is now signed in as bob")
+    assert len(clinic.listing("consent", "list")) == 2 and len(clinic.listing("token", "list", "bob")) == 1
+    assert not clinic.entries(action="download")

@@ -69,7 +69,7 @@ def test_a_call_must_be_declared_and_the_callee_must_admit_the_user(clinic):
     clinic.run("stop", clinic.ps(app="high")[0]["id"])
     assert clinic.api("/call/high", "tom").text == "hello 1"
     clinic.apps["high"]["allow"] = []
-    clinic.write().run("reload")
+    clinic.write().run("reload", status=1)
     until(lambda: not clinic.ps(app="high"))
 
 

@@ -1,5 +1,7 @@
 """No two copies draw the same random numbers."""
 
+import re
+
 import pytest
 from harness import copied, probe, program
 
@@ -183,3 +185,61 @@ def test_the_hook_leaves_an_apps_own_start_up_alone(ppce):
     (ppce.folder / "apps/sitecustomize.py").write_text("import sys; sys.own = True")
     ppce.serve({"app": copied(env={"PYTHONPATH": ppce.folder / "apps"})})
     assert ppce.inside("result = [sys.own, [it for it in sys.path if it.startswith('/etc')]]") == [True, []]
+
+
+NODE_LIBRARIES = """
+const load = (name) => import(require('url').pathToFileURL(`${process.env.NODE_PATH}/${name}`));
+const [five, six] = [await load('nanoid5/index.js'), await load('nanoid6/index.js')];
+const { ObjectId } = require('bson'), hex = require('hexoid').hexoid();
+const sources = {
+    'nanoid 3': require('nanoid3').nanoid, 'nanoid 5': five.nanoid, 'nanoid 6': six.nanoid,
+    'nanoid 6, own alphabet': six.customAlphabet('abcdefghij', 20),
+    uuid: require('uuid8').v4, bson: () => String(new ObjectId()).slice(8), uid: () => require('uid').uid(20),
+    hexoid: () => hex(),
+};
+kept.draw = () => Object.fromEntries(Object.entries(sources).map(([name, source]) => [name, source()]));
+kept.key = require('crypto').randomBytes(64);
+for (let count = 0; count < 3; count++) kept.draw();
+"""
+
+PYTHON_LIBRARIES = """
+import bson, uuid_utils
+device = open("/dev/urandom", "rb")
+sources = {"bson": lambda: str(bson.ObjectId())[8:], "uuid_utils": uuid_utils.uuid4, "device": lambda: device.read(16)}
+draw = lambda: {name: str(it()) for name, it in sources.items()}
+draw()
+"""
+
+
+def test_what_nodes_libraries_drew_ahead_of_time_differs_and_a_key_does_not(unprivileged, node, packages):
+    app = node_app(node, "", mounts=packages, env={"SETUP": NODE_LIBRARIES, "NODE_PATH": packages[1]})
+    ppce = unprivileged.serve({"app": app})
+    code = "return {...kept.draw(), key: kept.key.join()}"
+    assert repeated([ppce.ask("app", method="POST", body=code).json for _ in range(20)]) == {"key"}
+
+
+def test_what_pythons_libraries_drew_ahead_of_time_differs(unprivileged, packages):
+    app = copied(PYTHON_LIBRARIES, per="request", mounts=packages, env={"PYTHONPATH": packages[0]})
+    ppce = unprivileged.serve({"app": app})
+    assert repeated([ppce.inside("result = draw()") for _ in range(20)]) == set()
+
+
+def test_two_users_of_express_get_two_sessions(ppce, node, packages):
+    app = node_app(
+        node, "", command=[node, "with_sessions.cjs"], mounts=packages, env={"NODE_PATH": packages[1]}
+    )
+    ppce.serve({"app": app})
+    cookies = {ppce.ask("app", user=user).headers["Set-Cookie"] for user in ["alice", "bob"] * 10}
+    assert len(cookies) == 20
+
+
+def test_a_template_whose_copies_repeat_a_value_is_refused_with_the_value_and_the_path(ppce):
+    stock = """
+import __main__
+stock = [os.urandom(16).hex() for _ in range(5000)]
+__main__.Handler.on_id = lambda it: it.answer(f"<p>{stock.pop()}</p>".encode())
+"""
+    ppce.serve({}).configure({"app": copied(stock, warm=["/", "/id"])})
+    said = ppce.run("reload", status=1).stderr
+    assert re.search(r"responds to /id with the same random-looking value, [0-9a-f]{32}\n", said)
+    assert ppce.ask("app", "/id").status == 502

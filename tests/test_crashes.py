@@ -124,7 +124,9 @@ def test_a_full_disk_refuses_reads_and_writes_clearly_and_recovers(clinic):
     clinic.inside("log = os.open('/data/sessions/alice/log', os.O_WRONLY | os.O_APPEND); os.write(log, b'?')")
     too_much = clinic.put("sessions/alice/huge", bytes(30 << 20))
     assert (
-        too_much.status == 503 and "full" in too_much.text and clinic.read("sessions/alice/one").status == 200
+        too_much.status == 507
+        and "quota" in too_much.text
+        and clinic.read("sessions/alice/one").status == 200
     )
 
     with pytest.raises(OSError), open(state / "filler", "wb", buffering=0) as filler:

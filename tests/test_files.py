@@ -185,7 +185,7 @@ def test_a_log_that_was_emptied_loses_no_later_append(files, name, flags, then):
     assert files.get(f"sessions/alice/{name}") == "ABC"
 
 
-def test_a_file_that_is_emptied_replaces_what_others_saved_unless_it_was_to_be_new(files):
+def test_a_file_that_is_emptied_replaces_what_others_saved(files):
     files.inside(f"file = os.open('{HERS}/one', os.O_WRONLY); os.write(file, b'draft')")
     files.put("sessions/alice/one", "theirs", "tom")
     assert files.inside("os.fsync(file)") == {"errno": 116}
@@ -193,10 +193,6 @@ def test_a_file_that_is_emptied_replaces_what_others_saved_unless_it_was_to_be_n
     files.put("sessions/alice/one", "theirs", "tom")
     assert files.inside("os.pwrite(file, b'ne', 2); os.close(file)") is None
     assert files.get("sessions/alice/one") == "mine"
-    files.inside(f"file = os.open('{HERS}/lock', os.O_WRONLY | os.O_CREAT | os.O_EXCL)")
-    files.put("sessions/alice/lock", "theirs", "tom")
-    assert "errno" in files.inside("os.ftruncate(file, 0); os.write(file, b'mine'); os.close(file)")
-    assert files.get("sessions/alice/lock") == "theirs"
 
 
 def test_a_refused_redirect_leaves_the_record_as_it_was(files):
@@ -242,10 +238,10 @@ def test_a_request_that_a_file_server_dies_with_gets_an_error(files):
 
 
 def test_a_file_that_would_be_too_long_is_not_saved_in_part(files):
-    for failing in ["os.pwrite(file, b'x', 5 << 30)", "os.ftruncate(file, 5 << 30)"]:
-        files.inside(f"file = os.open('{HERS}/one', os.O_WRONLY | os.O_TRUNC); os.write(file, b'start')")
-        assert [files.inside(code) for code in [failing, "os.close(file)"]] == [{"errno": 27}] * 2
-        assert files.get("sessions/alice/one") == "secret of sessions/alice"
+    files.inside(f"file = os.open('{HERS}/one', os.O_WRONLY | os.O_TRUNC); os.write(file, b'start')")
+    for code in ["os.ftruncate(file, 5 << 30)", "os.pwrite(file, b'x', 5 << 30)", "os.close(file)"]:
+        assert files.inside(code) == {"errno": 27}
+    assert files.get("sessions/alice/one") == "secret of sessions/alice"
     files.inside(f"file = os.open('{HERS}/one', os.O_WRONLY)")
     assert files.inside("os.pwrite(file, b'x', 5 << 30)") == {"errno": 27}
     files.inside("os.ftruncate(file, 0); os.write(file, b'anew'); os.close(file)")

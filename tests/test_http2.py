@@ -35,8 +35,8 @@ class Client:
         self.bodies[stream] = b""
         return stream
 
-    def until(self, condition):
-        deadline = time.monotonic() + 20
+    def until(self, condition, seconds=20):
+        deadline = time.monotonic() + seconds
         while self.socket.sendall(self.machine.data_to_send()) or not condition():
             assert (data := self.socket.recv(1 << 16)) and time.monotonic() < deadline
             for event in self.machine.receive_data(data):

@@ -1,10 +1,14 @@
 """Users and records from files as people save them."""
 
+import datetime
+import io
 import json
 import os
 import pty
 import subprocess
+import time
 
+import openpyxl
 import pytest
 from harness import Jar
 
@@ -25,6 +29,10 @@ SPELLINGS = {
 }
 
 
+def users(clinic):
+    return [(row["name"], row["level"], row["roles"]) for row in clinic.listing("user", "list")]
+
+
 def imports(clinic, what, content, *flags, status=0):
     (clinic.folder / "file").write_bytes(content if isinstance(content, bytes) else content.encode())
     return clinic.run(what, "import", "file", *flags, status=status).stderr
@@ -33,10 +41,7 @@ def imports(clinic, what, content, *flags, status=0):
 @pytest.mark.parametrize("spelling", SPELLINGS)
 def test_users_come_out_the_same_however_the_file_was_saved(clinic, spelling):
     assert "imported 2 users" in imports(clinic.write(), "user", SPELLINGS[spelling])
-    assert clinic.listing("user", "list") == [
-        {"name": "Bjørn", "level": "internal", "roles": ["medic", "trainer"], "subject": None},
-        {"name": "Doe, Jané", "level": "public", "roles": [], "subject": None},
-    ]
+    assert users(clinic) == [("Bjørn", "internal", ["medic", "trainer"]), ("Doe, Jané", "public", [])]
 
 
 @pytest.mark.parametrize(
@@ -50,10 +55,22 @@ def test_users_come_out_the_same_however_the_file_was_saved(clinic, spelling):
         ("user", "name,rols\nann,a\n", 'did you mean "roles"'),
         ("user", "name,Name\nann,bo\n", 'line 1: "name" is there twice'),
         ("user", "name,trainer\nann,nobody\n", 'line 2: there is no user "nobody"'),
+        ("user", "name,level\nann,internal\nTotal: 1,\n", 'line 3: "Total: 1" looks like a total'),
+        ("user", "name\nann\n(1 row)\n", 'line 3: "(1 row)" looks like a total'),
+        ("user", "name\nann\n".encode("utf-16-le"), "give --encoding"),
+        ("user", b"PK\x03\x04 and no more", "cannot be read as an .xlsx workbook"),
+        ("data", "collection,key,n\nreports,a,1\nreports,Total,1\n", 'line 3: "Total" looks like a total'),
+        ("data", 'address,shirts\nreports/a,"8,10"\n', 'line 2: "8,10" under "shirts" could be 8.10 or text'),
+        (
+            "data",
+            "address;shirts\nreports/a;8,10\nreports/b;3,7,12\n",
+            'line 2: the cell under "shirts" could',
+        ),
+        ("data", '[{"address": "reports/a", "body": "x"},\n', "the array has no end"),
         ("user", "ann,internal\n", "no line is a header"),
         (
             "user",
-            "name\nBjørn\n".encode() + "Åse\n".encode("cp1252"),
+            "name\nBjørn\n".encode("utf-8-sig") + "Åse\n".encode("cp1252"),
             "line 3: it is not UTF-8 text, or mixes",
         ),
         ("data", 'address,note\nreports/a,x\nreports/b,"open\nreports/c,y\n', "line 3: a quotation mark"),
@@ -140,3 +157,83 @@ def test_more_large_records_than_descriptors(clinic):
     command = ["prlimit", "--nofile=64", clinic.binary, "data", "import", "file", "--collection", "reports"]
     subprocess.run(command, check=True, **clinic.options())
     assert len(json.loads(clinic.run("data", "get", "reports/99.json").stdout)["text"]) == 70_000
+
+
+@pytest.mark.parametrize(
+    "encoding, names",
+    [
+        ("windows-1250", ["Jiří Dvořák", "Małgorzata Świątek", "Łukasz Wałęsa"]),
+        ("windows-1251", ["Иван Петров", "Мария Соколова"]),
+    ],
+)
+def test_a_legacy_encoding_is_detected_and_named(clinic, encoding, names):
+    table = "name;level\r\n" + "".join(f"{name};internal\r\n" for name in names)
+    assert f"read the file as {encoding}" in imports(clinic.write(), "user", table.encode(encoding))
+    assert [row[0] for row in users(clinic)] == names
+
+
+def test_the_encoding_can_be_given(clinic):
+    said = imports(clinic.write(), "user", "name\nŁ\n".encode("cp1250"), "--encoding", "windows-1250")
+    imports(clinic, "user", "name\nann\n".encode("utf-16-le"), "--encoding", "utf-16le")
+    assert "read the file" not in said and [row[0] for row in users(clinic)] == ["ann", "Ł"]
+    assert "WHATWG" in imports(clinic, "user", "name\nbo\n", "--encoding", "klingon", status=2)
+
+
+def workbook(**sheets):
+    book, saved = openpyxl.Workbook(), io.BytesIO()
+    book.remove(book.active)
+    for name, rows in sheets.items():
+        sheet = book.create_sheet(name)
+        for row in rows:
+            sheet.append(row)
+    book.save(saved)
+    return saved.getvalue()
+
+
+def test_a_workbook_gives_what_its_csv_would(clinic):
+    staff = [["Staff"], [], ["Name", "Level", "Roles"], ["Łukasz", "internal", "medic, trainer"], [4711]]
+    imports(clinic.write(), "user", workbook(notes=[["nothing here"]], staff=staff))
+    assert users(clinic) == [("4711", "public", []), ("Łukasz", "internal", ["medic", "trainer"])]
+    day, moment = datetime.date(2026, 3, 1), datetime.datetime(2026, 3, 1, 8, 15)
+    row = [day, 1.234, 420, "007", moment, moment.time(), None, "x"]
+    table = [["Key", "Ratio", "Load", "Id", "At", "Time", "Empty", "Note"], row]
+    two = workbook(march=table, april=table)
+    assert "give --sheet" in imports(clinic, "data", two, "--collection", "reports", status=1)
+    clinic.run("data", "import", "-", "--collection", "reports", "--sheet", "april", stdin=two)
+    assert json.loads(clinic.get("reports/2026-03-01")) == {
+        "ratio": 1.234,
+        "load": 420,
+        "id": "007",
+        "at": "2026-03-01T08:15:00",
+        "time": "08:15:00",
+        "note": "x",
+    }
+
+
+def test_a_list_in_a_cell_stays_text_once_the_decimal_mark_is_known(clinic):
+    imports(clinic.write(), "data", 'address,shirts\nreports/a,"8,10"\n', "--decimal-mark", "point")
+    assert json.loads(clinic.get("reports/a")) == {"shirts": "8,10"}
+
+
+def test_an_address_twice_is_refused_with_replace_too(clinic):
+    table = "address,a\nreports/one,1\nreports/b,1\nreports/one,2\n"
+    assert "line 4: line 2 has the same" in imports(clinic.fill(), "data", table, "--replace", status=1)
+
+
+@pytest.mark.parametrize("kind", ["csv", "jsonl"])
+def test_memory_does_not_grow_with_the_file(clinic, kind):
+    def peak(count):
+        row = "reports/{}-{},{}" if kind == "csv" else '{{"address": "reports/{}-{}", "text": "{}"}}'
+        rows = [row.format(count, n, "x" * 1000) for n in range(count)]
+        (clinic.folder / "file").write_text("\n".join(["address,text"] * (kind == "csv") + rows))
+        with subprocess.Popen([clinic.binary, "data", "import", "file"], **clinic.options()) as process:
+            most = 0
+            while process.poll() is None:
+                with open(f"/proc/{process.pid}/status") as status:
+                    most = max([most, *(int(line.split()[1]) for line in status if "RssAnon" in line)])
+                time.sleep(0.01)
+        assert process.returncode == 0
+        return most << 10
+
+    clinic.write()
+    assert peak(20_000) - peak(5000) < 8 << 20

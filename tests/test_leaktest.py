@@ -1,10 +1,11 @@
 """`ppce leaktest`."""
 
 import json
+import sys
 
 import pytest
 from clinic import ABOUT, READS
-from harness import TALK, probe
+from harness import TALK, need_fuse, probe
 
 
 def keeper(keep="", show="", **settings):
@@ -66,7 +67,7 @@ __main__.Handler.on_draft = lambda it: it.answer(talk(dial(7000), b"".join(it.pi
     clinic.write({"app": probe(uses=["echo"], env={"SETUP": f"import socket{setup}"})}, services=services)
     steps = ["--path=POST /draft {marker}", "--path=/draft"][::order]
     text = clinic.run("leaktest", "app", *steps, status=1).stdout
-    assert "**Failed.**" in text and "**found**: `GET /draft` |\n" in text and "The app uses `echo`" in text
+    assert "**Failed.**" in text and "**found**: `GET /draft` |\n" in text and "uses the service echo" in text
 
 
 @pytest.mark.parametrize("per", ["request", "user"])
@@ -104,3 +105,30 @@ def test_a_test_that_could_not_run_is_no_pass(ppce):
     assert '"POST /path BODY"' in ppce.run("leaktest", "app", "--path", "notes", status=2).stderr
     ppce.configure({"app": {"command": ["no-such-program"]}})
     assert "no-such-program" in ppce.run("leaktest", "app", status=2).stderr
+
+
+def test_it_searches_an_app_with_files(clinic):
+    need_fuse()
+    setup = """
+import __main__, os
+def on_note(it):
+    os.listdir("/data")
+    notes.append(b"".join(it.pieces()))
+    it.answer(b"{}")
+notes, __main__.Handler.on_note = [], on_note
+"""
+    clinic.write({"app": probe(files=True, env={"SETUP": setup}, **READS)})
+    [result] = clinic.listing("leaktest", "app", "--path=POST /note {marker}")
+    assert result["result"] == "pass" and result["configured"]["memory_bytes"] < 100 << 20
+
+
+def test_it_sends_csrf_tokens(ppce):
+    app = {"command": [sys.executable, "with_django.py", "runserver", "--noreload", "{port}"], "dir": "apps"}
+    assert report(ppce, app, "--path=POST /note text={marker}")["result"] == "pass"
+
+
+def test_it_does_not_pass_what_it_cannot_see_into(clinic, echo):
+    services = {"db": {"address": echo.address, "port": 7000}}
+    clinic.write({"app": keeper("global", calls=["inner"]), "inner": probe(uses=["db"])}, services=services)
+    text = clinic.run("leaktest", "app", status=1).stdout
+    assert "Passed" not in text and "cannot see into its services" in text and "the service db" in text

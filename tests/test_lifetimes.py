@@ -282,7 +282,8 @@ def test_reload_drops_no_request_of_an_app_with_homes(ppce):
     ppce.run("reload")
     assert ppce.ask("app").instance == old["id"] and not closes(stream, 1)
     stream.close()
-    until(lambda: ppce.inside("result = os.environ.get('NEW')") == "1")
+    until(lambda: not ppce.ps(id=old["id"]))
+    assert ppce.inside("result = os.environ.get('NEW')") == "1"
 
 
 def test_reload_keeps_what_did_not_change_and_refuses_what_is_wrong(ppce):

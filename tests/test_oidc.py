@@ -88,6 +88,8 @@ def test_claims_give_levels_roles_and_relations_and_take_them_back(ppce, provide
         "level": "secret",
         "roles": ["admin", "medic"],
         "subject": "1",
+        "disabled": False,
+        "stored": 0,
     }
     assert ppce.listing("relation", "list") == [{"user": "carol", "relation": "trainer", "person": "alice"}]
     ppce.run("user", "set", "carol", "--role", "medic", "--role", "local")

@@ -154,6 +154,7 @@ def test_an_admins_change_shows_to_each_person_whom_it_exposes(staffed):
         ("reader's password set", "mia"),
         ("emergency access granted", "puppet"),
     ]
+    staffed.renew_token("mia")
     assert staffed.read("injuries/alice/one", "mia").status == 403
     assert "bob" not in json.dumps(staffed.trail("alice"))
     assert len(staffed.entries(action="user set", user="ada")) == 3
@@ -169,6 +170,7 @@ def test_so_does_each_way_round(clinic):
         ("bob", {"password": "known to ada"}, "reader's password set"),
     ]:
         clinic.portal(f"/users/{user}", "ada", "PATCH", change)
+        clinic.renew_token("bob")
         assert grants(clinic, "bob")[0][:3] == ("ada", action, user)
     clinic.portal("/users/bob", "ada", "DELETE")
     assert clinic.portal("/users", "ada", "POST", {"name": "Bob"}).status == 409

@@ -162,3 +162,9 @@ def test_an_unsound_release_is_refused_with_its_line(clinic, change, said):
     clinic.write(releases={"r": {key: value for key, value in (NOISY | change).items() if value is not None}})
     error = clinic.run("check", status=2).stderr
     assert said in error and "ppce.toml:" in error
+
+
+def test_letter_case_in_a_field_leaves_nobody_out(squad):
+    squad.load({"sessions/p2/a": {"Load": 200}})
+    squad.write(releases={"r": {**LOAD, "aggregate": "mean", "exact": True}}).run("release", "run", "r")
+    assert json.loads(squad.get("reports/r"))["people"] == 4

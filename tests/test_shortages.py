@@ -44,7 +44,7 @@ def test_when_connections_have_taken_the_last_descriptor_the_next_is_still_answe
     def fill():
         return len(os.listdir(f"/proc/{ppce.process.pid}/fd"))
 
-    while fill() < 170:
+    while fill() < 180:
         ppce.run("start", "app")
     with ExitStack() as stack:
         while fill() < 200:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 from clinic import ALL, Clinic
-from harness import PASSWORD, Jar, probe
+from harness import Jar, probe
 from images import file, layer, layout
 from test_releases import NOISY
 
@@ -78,7 +78,9 @@ def test_a_clusters_database(clinic, stored):
 
 def store(install, postgres, etcd):
     clinic, stored = install(kind=Clinic).open(**SETTINGS), STORED / NEW
-    clinic.run("user", "set", "alice", "--password-stdin", stdin=PASSWORD)
+    clinic.set_password("alice")
+    for name in clinic.tokens:
+        clinic.tokens[name] = clinic.run("token", "create", name, "--expires", "never").stdout.strip()
     clinic.run("consent", "give", "alice", "research")
     clinic.run("app", "add", "registered", "--unikernel", "builtin:hello")
     clinic.load({"sessions/alice/load": {"load": 420}, "sessions/alice/long": LONG})

@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+import subprocess
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +11,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
-from harness import IN_VM, SLOWNESS, copied, descendants, name_of, stat, until
+from clinic import ALL
+from harness import IN_VM, SLOWNESS, copied, descendants, name_of, need_fuse, probe, program, stat, until
 
 
 def templates(ppce):
@@ -84,7 +86,7 @@ def test_the_old_template_serves_while_the_new_code_is_broken(unprivileged, by):
     with requests_going(ppce):
         code.write_text("word = broken")
         if by == "reload":
-            assert "NameError" in ppce.run("reload").stderr
+            assert "NameError" in ppce.run("reload", status=1).stderr
         until(lambda: "keeps its old template" in ppce.log())
         assert ppce.inside("result = word") == "old"
         code.write_text("word = 'mended'")
@@ -197,3 +199,57 @@ def test_many_copies_leave_nothing_behind(unprivileged):
 
     assert after(20) == after(1000)
     until(lambda: len(os.listdir(f"/proc/{ppce.process.pid}/fd")) < 60)
+
+
+def test_an_app_with_threads_is_copied_wherever_its_heap_lies(ppce):
+    """Half of the time, a position-independent program has its heap above that of the template."""
+    subprocess.run(
+        [program("cc"), "-pie", "-fPIE", "-pthread", "-o", "pool", "pool.c"],
+        cwd=ppce.folder / "apps",
+        check=True,
+    )
+    ppce.serve(
+        {
+            "app": {
+                "command": ["./pool"],
+                "dir": "apps",
+                "clone": True,
+                "accept_repeated_random": True,
+                "per": "request",
+            }
+        }
+    )
+    for _ in range(10):
+        assert ppce.run("reload").stderr == "reloaded\n" and ppce.ask("app").text == "hello"
+    assert "error" not in ppce.log()
+
+
+STARTS_SLOWLY = """
+import __main__, time
+began = time.monotonic()
+__main__.Handler.on_state = lambda it: it.start(503 if time.monotonic() - began < 3 else 200, [("Content-Length", 0)])
+"""
+
+
+@pytest.mark.parametrize(
+    "app",
+    [copied, lambda setup, **more: probe(env={"SETUP": setup}, spares=1, **more)],
+    ids=["template", "spare"],
+)
+def test_an_app_that_responds_503_is_not_ready_yet(ppce, app):
+    ppce.serve({"app": app(STARTS_SLOWLY, warm=["/state"], per="request")})
+    until(lambda: ppce.ps(state="spare") or "has a template" in ppce.log())
+    assert ppce.ask("app", "/state").status == 200
+
+
+def test_what_a_copy_has_flushed_is_saved_when_it_is_killed(clinic):
+    need_fuse()
+    clinic.open({"app": copied(per="request", files=True, **ALL)})
+    for number in range(5):
+        clinic.inside(f"log = open('/data/sessions/alice/log', 'a'); log.write('{number}'); log.flush()")
+    until(
+        lambda: (
+            "sessions/alice/log" in clinic.addresses()
+            and sorted(clinic.get("sessions/alice/log")) == list("01234")
+        )
+    )

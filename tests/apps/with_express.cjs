@@ -4,5 +4,5 @@ const app = express();
 let page;
 
 app.get('/', (request, response) => response.send((page ??= request.get('X-Ppce-User'))));
-app.get('/hello', (_, response) => response.send('hello'));
+app.get('/hello', (_, response) => require('node:fs').stat('.', () => response.send('hello')));
 app.listen(Number(process.env.PORT), '127.0.0.1');

@@ -11,5 +11,6 @@ async def first_caller(request: Request):
 
 
 @app.get("/hello", response_class=PlainTextResponse)
-async def hello():
+def hello():
+    """Without `async`, it runs in a thread pool."""
     return "hello"

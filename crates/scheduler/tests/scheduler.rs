@@ -101,8 +101,8 @@ impl Machine for FakeMachine {
         let _ = self.exit.set(Some(FailureKind::Failed));
     }
 
-    async fn cpu_time(&self) -> Option<Duration> {
-        None
+    async fn cpu_time(&self) -> Duration {
+        Duration::ZERO
     }
 
     fn health_interval(&self) -> Option<Duration> {

@@ -16,8 +16,15 @@ impl Store {
                 return db.batch("VACUUM (FULL, ANALYZE) records, pieces");
             }
             db.batch("VACUUM")?;
-            let is_hindered = db.number("PRAGMA wal_checkpoint(TRUNCATE)", &[])? != 0;
-            if is_hindered { Err(Error::Busy) } else { Ok(()) }
+            // SQLite does not wait for a checkpoint that the server is running.
+            let deadline = Instant::now() + PATIENCE;
+            while db.number("PRAGMA wal_checkpoint(TRUNCATE)", &[])? != 0 {
+                if Instant::now() > deadline {
+                    return Err(Error::Busy);
+                }
+                std::thread::sleep(PATIENCE / 200);
+            }
+            Ok(())
         })
     }
 }
