@@ -29,14 +29,14 @@ ON_ANY_NAME = [
     "result = os.stat(a).st_size",
     "result = sorted(os.listdir(os.path.dirname(a)))",
 ]
-# `log` is held open by all, and is never replaced.
-ON_THE_LOG = [
+# All hold `log` and `lock` open, and neither is ever replaced.
+ON_OPEN_FILES = [
     "os.write(log, text.encode()); os.fsync(log)",
     "with open(root + '/log') as file: result = file.read()",
     "open(root + '/log', 'w').close()",
-    "fcntl.flock(log, fcntl.LOCK_EX | fcntl.LOCK_NB)",
-    "fcntl.flock(log, fcntl.LOCK_UN); fcntl.flock(log, fcntl.LOCK_SH | fcntl.LOCK_NB)",
-    "fcntl.flock(log, fcntl.LOCK_UN)",
+    "fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)",
+    "fcntl.flock(lock, fcntl.LOCK_UN); fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)",
+    "fcntl.flock(lock, fcntl.LOCK_UN)",
 ]
 NAMES = ["a", "b", "c", "folder/a", "folder/b"]
 
@@ -68,6 +68,7 @@ def test_three_instances_and_the_api_see_what_a_plain_directory_would_show(files
     for user in WRITERS:
         files.inside(f"root = '{HERS}/model'; os.makedirs(root, exist_ok=True)", user)
         both(user, "log = os.open(root + '/log', os.O_WRONLY | os.O_APPEND | os.O_CREAT); os.fsync(log)")
+        both(user, "lock = os.open(root + '/lock', os.O_RDWR | os.O_CREAT); os.fsync(lock)")
     both("mia", "os.mkdir(root + '/folder')")
     for step in range(400):
         user, (a, b), text = (
@@ -77,7 +78,7 @@ def test_three_instances_and_the_api_see_what_a_plain_directory_would_show(files
         )
         if chance.random() < 0.75:
             given = f"a, b, number = root + '/{a}', root + '/{b}', {chance.randrange(20)}; text = {text[:5]!r} * {len(text) // 5}"
-            both(user, f"{given}\n{chance.choice(ON_ANY_NAME + ON_THE_LOG)}")
+            both(user, f"{given}\n{chance.choice(ON_ANY_NAME + ON_OPEN_FILES)}")
             continue
         method, plain = chance.choice(["GET", "PUT", "DELETE"]), tmp_path / a
         history.append(f"{user}: {method} {a}")

@@ -22,7 +22,7 @@ def test_a_failed_sync_of_the_audit_log_ends_the_server(faulty):
     (faulty.folder / "fail-sync").touch()
     with suppress(ConnectionError):
         assert faulty.read("injuries/alice/one").status != 200
-    assert faulty.process.wait(10) != 0 and "audit log" in faulty.log()
+    assert faulty.process.wait(10) != 0 and "cannot be synced" in faulty.log()
     assert faulty.start("serve").read("injuries/alice/one").status == 200
     faulty.run("audit", "verify")
 

@@ -58,7 +58,9 @@ def test_one_user_fills_all_that_she_can_and_only_she_is_refused(clinic, small_d
     until(lambda: [it for it in clinic.portal("/me/instances").json if it["over_quota"]])
     statuses = [clinic.put(f"sessions/alice/big/{n}", bytes(4 << 20)).status for n in range(12)]
     assert statuses[:5] == [204] * 5 and statuses[-1] == 507
-    assert clinic.inside("open('/data/sessions/alice/more', 'wb', 0).write(bytes(8 << 20))") == {"errno": 122}
+    assert clinic.inside("with open('/data/sessions/alice/more', 'wb') as it: it.write(bytes(8 << 20))") == {
+        "errno": 122
+    }
     assert clinic.api("/data/sessions/alice/big/0", method="DELETE").status == 204
     assert clinic.put("sessions/alice/small", "fits again").status == 204
     with closing(clinic.connect()) as kept:
@@ -69,7 +71,7 @@ def test_one_user_fills_all_that_she_can_and_only_she_is_refused(clinic, small_d
 import http.client
 api = http.client.HTTPConnection(os.environ["PPCE_URL"].removeprefix("http://"))
 for result in range(100_000):
-    api.request("GET", f"/data/sessions/alice/{result}-" + "x" * 900)
+    api.request("GET", f"/data/sessions/alice/{result}" + ("/" + "x" * 200) * 4)
     answer = api.getresponse()
     if answer.read() and answer.status != 404:
         break
@@ -132,7 +134,7 @@ def test_connections_that_an_app_has_closed_do_not_pile_up(clinic, streams):
 
     with socket.create_server(("127.0.0.1", 0)) as listener, ExitStack() as stack:
         threading.Thread(target=serve, args=[listener, stack], daemon=True).start()
-        services = {"feed": {"address": f"127.0.0.1:{listener.getsockname()[1]}", "port": 7000}}
+        services = {"feed": {"address": f"127.0.0.1:{listener.getsockname()[1]}", "port": 7000, "label": []}}
         clinic.open({"app": probe(uses=["feed"])}, services=services)
         code = f"{TALK}\nresult = 0\nfor _ in range(300):\n with dial(7000) as it: result += it.recv(4) == b'tick'"
         assert clinic.inside(code) == 300 and clinic.api("/whoami").status == 200

@@ -128,7 +128,7 @@ def test_it_sends_csrf_tokens(ppce):
 
 
 def test_it_does_not_pass_what_it_cannot_see_into(clinic, echo):
-    services = {"db": {"address": echo.address, "port": 7000}}
+    services = {"db": {"address": echo.address, "port": 7000, "label": []}}
     clinic.write({"app": keeper("global", calls=["inner"]), "inner": probe(uses=["db"])}, services=services)
     text = clinic.run("leaktest", "app", status=1).stdout
     assert "Passed" not in text and "cannot see into its services" in text and "the service db" in text

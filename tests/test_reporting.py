@@ -6,7 +6,7 @@ from harness import copied, hello, probe
 
 
 def test_her_page_and_check_name_the_apps_whose_reads_are_not_on_record(clinic):
-    services = {"db": {"address": "127.0.0.1:1", "port": 5432}}
+    services = {"db": {"address": "127.0.0.1:1", "port": 5432, "label": []}}
     apps = {
         "own": hello(uses=["db"]),
         "front": hello(calls=["own"]),
@@ -65,7 +65,7 @@ DIALS = "import socket; assert socket.create_connection(('127.0.0.1', 7000)).rec
     ids=["start", "service", "clone"],
 )
 def test_an_app_that_cannot_start_fails_the_reload_and_shows_why(clinic, echo, app, cause):
-    clinic.staffed({"good": hello()}, services={"db": {"address": echo.address, "port": 7000}})
+    clinic.staffed({"good": hello()}, services={"db": {"address": echo.address, "port": 7000, "label": []}})
     said = clinic.write({"bad": app}).run("reload", status=1).stderr
     assert cause in said and "listen" not in said
     for rows in [clinic.listing("app", "list"), clinic.portal("/apps", "ada").json]:

@@ -85,7 +85,7 @@ pub(crate) async fn submit(
         Jar::of(&head.headers, &place).sign_out(&mut answer);
         answer
     };
-    result.map_or_else(|problem| problem.answer(&head), clear)
+    result.map_or_else(|problem| problem.answer_as(web::is_browser(&head)), clear)
 }
 
 pub(crate) async fn done(head: Parts) -> Answer {

@@ -317,7 +317,7 @@ impl Machine {
     fn help(&self) -> String {
         match (&self.recipe.kind, &self.body) {
             (Kind::Server(recipe), Body::Server(running)) => {
-                recipe.help(running, &self.recipe.host)
+                recipe.help(running, &self.recipe.host, self.last_note.get().is_some())
             }
             (Kind::Unikernel(recipe), _) => recipe.help(),
             (Kind::Server(_), Body::Unikernel(_)) => String::new(),

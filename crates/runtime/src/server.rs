@@ -216,7 +216,7 @@ impl Recipe {
         &self.run.plan.visible
     }
 
-    pub fn help(&self, running: &Running, host: &Host) -> String {
+    pub fn help(&self, running: &Running, host: &Host, has_exited: bool) -> String {
         let port = self.run.port;
         if running.is_copy {
             return "see that the app's own hooks work, or try it without `clone`".to_owned();
@@ -233,13 +233,21 @@ impl Recipe {
             };
             let written =
                 if image.writable { "" } else { "; with `clone`, it writes only to /tmp" };
-            return format!("it must listen on port {port}, or else set `port`{user}{written}");
+            return format!(
+                "{}{user}{written}",
+                if has_exited {
+                    "its image must run a server that stays in the foreground".to_owned()
+                } else {
+                    format!("it must listen on port {port}, or else set `port`")
+                }
+            );
         }
         let seen: String =
             self.visible().iter().map(|path| format!(", {}", path.display())).collect();
         let user = if host.ids.switch { ", as a user who reads only what all may" } else { "" };
+        let port = if has_exited { "" } else { "it must listen on {port} or $PORT; " };
         format!(
-            "it must listen on {{port}} or $PORT; it sees /usr{seen}{user}, and writes only to /tmp \
+            "{port}it sees /usr{seen}{user}, and writes only to /tmp \
              and $HOME; add other folders to `mounts`"
         )
     }

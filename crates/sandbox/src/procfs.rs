@@ -149,9 +149,14 @@ impl Page {
         self.0 >> bit & 1 == 1
     }
 
+    /// In memory or in swap.
+    pub fn is_present(self) -> bool {
+        self.bit(63) || self.bit(62)
+    }
+
     /// It is in memory or in swap, and is neither a file's nor a guard.
     pub fn is_own(self) -> bool {
-        (self.bit(63) || self.bit(62)) && !self.bit(61) && !self.bit(58)
+        self.is_present() && !self.bit(61) && !self.bit(58)
     }
 
     /// No other process maps it, so in a copy it has been written.

@@ -15,6 +15,9 @@ use crate::procfs::{self, Page};
 const CHUNK: u64 = 1 << 20;
 /// Of one file or shared mapping, which may be sparse.
 const MAX_BYTES: u64 = 4 << 30;
+/// Reading an untouched page of shared memory allocates it, at the instance's cost. So of a larger
+/// mapping only the pages that a process has touched are read.
+const MAX_WHOLE: u64 = 8 << 20;
 const MAX_FILES: usize = 1_000_000;
 
 /// What a search went through, and found.
@@ -64,8 +67,11 @@ impl Search {
         let open = |name| File::open(format!("/proc/{pid}/{name}"));
         let (memory, page_map) = (open("mem")?, open("pagemap")?);
         for mapping in procfs::mappings(pid)? {
-            let runs = if mapping.shared && mapping.has("mw") {
+            let is_shared = mapping.shared && mapping.has("mw");
+            let runs = if is_shared && mapping.range.end - mapping.range.start <= MAX_WHOLE {
                 vec![mapping.range]
+            } else if is_shared {
+                procfs::runs(&page_map, &mapping.range, Page::is_present)?
             } else if mapping.has_own_pages {
                 procfs::runs(&page_map, &mapping.range, Page::is_own)?
             } else {
