@@ -204,8 +204,11 @@ for (let count = 0; count < 3; count++) kept.draw();
 
 PYTHON_LIBRARIES = """
 import bson, uuid_utils
+# Each thread has a generator of its own, and a hook runs in the main thread.
+in_main = [uuid_utils.uuid4()]
+sys.ppce_after_copy.append(lambda: in_main.append(uuid_utils.uuid4()))
 device = open("/dev/urandom", "rb")
-sources = {"bson": lambda: str(bson.ObjectId())[8:], "uuid_utils": uuid_utils.uuid4, "device": lambda: device.read(16)}
+sources = {"bson": lambda: str(bson.ObjectId())[8:], "uuid_utils": lambda: in_main[-1], "device": lambda: device.read(16)}
 draw = lambda: {name: str(it()) for name, it in sources.items()}
 draw()
 """

@@ -30,9 +30,9 @@ def test_a_computation_outlasts_its_tab(ppce, by):
         ppce.configure({"app": probe(**settings, memory="300 MiB")})
         ppce.run("reload")
     until(lambda: not ppce.ps(user="alice"))
+    assert ppce.inside("result = open('/ppce/home/result').read()") == "done"
     [reason] = until(lambda: reasons(ppce))
     assert {"idle": "`idle`", "reload": "changed"}[by] in reason
-    assert ppce.inside("result = open('/ppce/home/result').read()") == "done"
 
 
 def test_each_ending_is_logged_and_its_user_sees_why(ppce):

@@ -119,9 +119,7 @@ def test_the_tour(demo, tab):
 
 
 def test_everyones_journey(clinic, tab):
-    clinic.fill({"app": probe(**ALL, env={"DELAY": "2.5"})}).run(
-        "user", "set", "alice", "--password-stdin", stdin=PASSWORD
-    )
+    clinic.fill({"app": probe(**ALL, env={"DELAY": "2.5"})}).set_password("alice")
     clinic.start("serve")
     page, statuses = tab(), []
     page.goto(clinic.url(None))

@@ -208,19 +208,12 @@ def test_an_app_with_threads_is_copied_wherever_its_heap_lies(ppce):
         cwd=ppce.folder / "apps",
         check=True,
     )
-    ppce.serve(
-        {
-            "app": {
-                "command": ["./pool"],
-                "dir": "apps",
-                "clone": True,
-                "accept_repeated_random": True,
-                "per": "request",
-            }
-        }
-    )
-    for _ in range(10):
-        assert ppce.run("reload").stderr == "reloaded\n" and ppce.ask("app").text == "hello"
+    app = {"dir": "apps", "clone": True, "accept_repeated_random": True, "per": "request"}
+    # The size of its image decides whether ppce's own heap has to grow while it starts a copy's threads.
+    apps = {f"app{count}": {**app, "command": ["./pool", str(count)]} for count in range(0, 1000, 100)}
+    ppce.serve(apps)
+    for _ in range(3):
+        assert ppce.run("reload").stderr == "reloaded\n" and {ppce.ask(it).text for it in apps} == {"hello"}
     assert "error" not in ppce.log()
 
 
@@ -242,9 +235,25 @@ def test_an_app_that_responds_503_is_not_ready_yet(ppce, app):
     assert ppce.ask("app", "/state").status == 200
 
 
-def test_what_a_copy_has_flushed_is_saved_when_it_is_killed(clinic):
+def test_a_copy_that_can_write_may_finish_its_work_after_its_response(clinic):
+    setup = """
+import urllib.request
+def save(*_):
+    urllib.request.urlopen(urllib.request.Request(os.environ["PPCE_URL"] + "/data/reports/late", b"done", method="PUT"))
+    os._exit(0)
+signal.signal(signal.SIGTERM, save)
+"""
+    clinic.open({"app": copied(setup, per="request", **ALL)}).ask("app")
+    until(lambda: "reports/late" in clinic.addresses())
+
+
+@pytest.mark.parametrize(
+    "setup", ["", "signal.signal(signal.SIGTERM, signal.SIG_IGN)"], ids=["SIGTERM", "SIGKILL"]
+)
+def test_what_a_copy_has_flushed_is_saved_when_it_is_killed(clinic, setup):
     need_fuse()
-    clinic.open({"app": copied(per="request", files=True, **ALL)})
+    limit = {"stop_timeout": "100ms"} if setup else {}
+    clinic.open({"app": copied(setup, per="request", files=True, **ALL, **limit)})
     for number in range(5):
         clinic.inside(f"log = open('/data/sessions/alice/log', 'a'); log.write('{number}'); log.flush()")
     until(

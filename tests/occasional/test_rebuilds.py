@@ -2,6 +2,7 @@
 
 import os
 import sqlite3
+from pathlib import Path
 
 import pytest
 from test_cloning import PYTHON, SERVERS, server  # noqa: F401
@@ -16,7 +17,7 @@ def test_each_build_succeeds(ppce, server, name):  # noqa: F811
     if app["command"][0] == PYTHON and (other := os.environ.get("PPCE_TEST_PYTHON")):
         app |= {
             "command": [other, *app["command"][1:]],
-            "mounts": [*app["mounts"], os.path.dirname(os.path.dirname(other))],
+            "mounts": [*app["mounts"], str(Path(other).parents[1])],
         }
     ppce.serve({"app": app})
     for _ in range(200):

@@ -7,7 +7,8 @@ pub struct Cloning {
     pub accepts_repeated_random: bool,
     /// Paths that each copy is asked for before it serves.
     pub after_copy: Vec<String>,
-    /// It is killed with no SIGTERM, as an orderly exit would cost more than the copy did.
+    /// It is killed with no SIGTERM, as an orderly exit would cost more than the copy did. Only a copy
+    /// that can leave nothing behind is, so that no work is lost that it does after its response.
     pub ends_abruptly: bool,
 }
 
@@ -27,10 +28,12 @@ impl Cloning {
         }
         let per_request =
             spec.per.as_deref().is_some_and(|per| per.eq_ignore_ascii_case("request"));
+        let has_effects =
+            [&spec.writes, &spec.uses, &spec.calls].into_iter().flatten().any(|it| !it.is_empty());
         Ok(Some(Cloning {
             accepts_repeated_random: spec.accept_repeated_random.unwrap_or(false),
             after_copy,
-            ends_abruptly: per_request && spec.stop_timeout.is_none(),
+            ends_abruptly: per_request && !has_effects && spec.stop_timeout.is_none(),
         }))
     }
 }

@@ -36,12 +36,15 @@ struct Fake {
     ignores_sigterm: bool,
     broken: AtomicBool,
     exhausted: bool,
+    computes: Duration,
     launched: AtomicUsize,
 }
 
 struct FakeMachine {
     start: Duration,
     ignores_sigterm: bool,
+    born: Instant,
+    computes: Duration,
     warmed: AtomicBool,
     terminated: SetOnce<Instant>,
     exit: SetOnce<Option<FailureKind>>,
@@ -64,6 +67,8 @@ impl Runtime for Fake {
         Ok(FakeMachine {
             start: self.start,
             ignores_sigterm: self.ignores_sigterm,
+            born: Instant::now(),
+            computes: self.computes,
             warmed,
             terminated,
             exit,
@@ -102,7 +107,7 @@ impl Machine for FakeMachine {
     }
 
     async fn cpu_time(&self) -> Duration {
-        Duration::ZERO
+        self.born.elapsed().min(self.computes)
     }
 
     fn health_interval(&self) -> Option<Duration> {
@@ -234,6 +239,13 @@ async fn nothing_outlives_max_age() {
     lease.gone().await;
     let terminated = *lease.machine().unwrap().terminated.get().unwrap();
     assert_eq!(((terminated - start).as_secs(), start.elapsed().as_secs()), (3590, 3600));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_soft_max_age_waits_for_a_computation() {
+    let settings = Settings { exclusive: true, is_max_age_soft: true, ..SETTINGS };
+    let rig = Rig::new(Fake { computes: 9000 * SECOND, ..Fake::default() }, settings);
+    assert!((9000..9020).contains(&time_to_end(rig.get(Per::User, 1).await).await));
 }
 
 #[tokio::test(start_paused = true)]
