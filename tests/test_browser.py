@@ -138,7 +138,9 @@ def test_jupyterlab_works_on_her_records_and_keeps_her_notebook_among_them(ppce,
 
 
 @pytest.mark.parametrize("top", [{"domain": DOMAIN}, {}], ids=["one site", "localhost"])
-@pytest.mark.parametrize("then", ["sign out", "sign out and in", "expire and sign in"])
+@pytest.mark.parametrize(
+    "then", ["sign out", "sign out and in", "expire and sign in", "expire and leave", "new password"]
+)
 def test_back_never_shows_the_last_users_page(ppce, browser, launching, top, then):
     ppce.serve({"app": probe(), "other": probe()}, **top)
     # Playwright turns the back/forward cache off.
@@ -153,8 +155,17 @@ def test_back_never_shows_the_last_users_page(ppce, browser, launching, top, the
         if then.startswith("sign out"):
             page.get_by_role("button", name="Sign out").click()
             page.wait_for_url("**/login")
-        else:
+        elif then.startswith("expire"):
             ppce.run("user", "set", "bob", "--password-stdin", stdin=PASSWORD)
+        else:
+            page.goto(ppce.url(None, "/account"))
+            for name in ["current", "new", "again"]:
+                page.locator(f"[name={name}]").fill(PASSWORD)
+            page.get_by_role("button", name="Change password").click()
+            expect(page.get_by_role("heading", level=1)).to_have_text("Your password is changed")
+        if then.endswith("leave"):
+            page.goto(ppce.url(None, "/logout"))
+            page.wait_for_url("**/login")
         if then.endswith(" in"):
             sign_in(page, ppce.url(None, "/login"), "alice")
             expect(page.get_by_role("heading", level=1)).to_have_text("Your apps")
@@ -196,3 +207,14 @@ def test_a_tab_of_the_last_user_cannot_act_for_the_next(clinic, new_page):
         expect(tab.locator("main")).to_contain_text("this browser is now signed in as bob")
     assert len(clinic.listing("consent", "list")) == 2 and len(clinic.listing("token", "list", "bob")) == 1
     assert not clinic.entries(action="download")
+
+
+def test_a_change_of_user_clears_the_storage_of_an_app_that_is_open_to_visitors(ppce, new_page):
+    ppce.serve({"app": probe(allow=["anyone"])}, domain=DOMAIN)
+    page = new_page()
+    sign_in(page, ppce.url("app", "/.ppce/login?next=/page"), "bob")
+    page.evaluate("localStorage.name = 'bob'")
+    ppce.run("user", "set", "bob", "--password-stdin", stdin=PASSWORD)
+    sign_in(page, ppce.url(None, "/login"), "alice")
+    page.goto(ppce.url("app", "/page"))
+    assert page.evaluate("localStorage.length") == 0

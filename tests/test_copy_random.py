@@ -191,11 +191,22 @@ NODE_LIBRARIES = """
 const load = (name) => import(require('url').pathToFileURL(`${process.env.NODE_PATH}/${name}`));
 const [five, six] = [await load('nanoid5/index.js'), await load('nanoid6/index.js')];
 const { ObjectId } = require('bson'), hex = require('hexoid').hexoid();
+const memory = require('crypto').randomFillSync(new ArrayBuffer(256));
+const { Worker, MessageChannel, receiveMessageOnPort } = require('worker_threads');
+const turn = new Int32Array(new SharedArrayBuffer(4)), { port1, port2 } = new MessageChannel();
+new Worker(`const { turn, port2 } = require('worker_threads').workerData, { nanoid } = require('nanoid3');
+    for (;;) { Atomics.wait(turn, 0, 0); port2.postMessage(nanoid()); Atomics.store(turn, 0, 0); Atomics.notify(turn, 0); }`,
+    { eval: true, workerData: { turn, port2 }, transferList: [port2] });
+kept.message = require('crypto').randomFillSync(Buffer.alloc(100, 'a'), 0, 12);
 const sources = {
     'nanoid 3': require('nanoid3').nanoid, 'nanoid 5': five.nanoid, 'nanoid 6': six.nanoid,
     'nanoid 6, own alphabet': six.customAlphabet('abcdefghij', 20),
     uuid: require('uuid8').v4, bson: () => String(new ObjectId()).slice(8), uid: () => require('uid').uid(20),
-    hexoid: () => hex(),
+    hexoid: () => hex(), 'own pool': () => Buffer.from(memory).join(),
+    'waiting worker': () => {
+        Atomics.store(turn, 0, 1), Atomics.notify(turn, 0), Atomics.wait(turn, 0, 1);
+        return receiveMessageOnPort(port1).message;
+    },
 };
 kept.draw = () => Object.fromEntries(Object.entries(sources).map(([name, source]) => [name, source()]));
 kept.key = require('crypto').randomBytes(64);
@@ -203,13 +214,12 @@ for (let count = 0; count < 3; count++) kept.draw();
 """
 
 PYTHON_LIBRARIES = """
-import bson, uuid_utils
-# Each thread has a generator of its own, and a hook runs in the main thread.
-in_main = [uuid_utils.uuid4()]
-sys.ppce_after_copy.append(lambda: in_main.append(uuid_utils.uuid4()))
-device = open("/dev/urandom", "rb")
-sources = {"bson": lambda: str(bson.ObjectId())[8:], "uuid_utils": lambda: in_main[-1], "device": lambda: device.read(16)}
-draw = lambda: {name: str(it()) for name, it in sources.items()}
+import bson, io
+from concurrent.futures import ThreadPoolExecutor
+from uuid_utils import uuid4
+pool, device, other = ThreadPoolExecutor(1), open("/dev/urandom", "rb"), io.BufferedReader(io.BytesIO())
+sources = {"bson": lambda: str(bson.ObjectId())[8:], "uuid_utils": uuid4, "device": lambda: device.read(16)}
+draw = lambda: pool.submit(lambda: {name: str(it()) for name, it in sources.items()}).result()
 draw()
 """
 
@@ -217,8 +227,8 @@ draw()
 def test_what_nodes_libraries_drew_ahead_of_time_differs_and_a_key_does_not(unprivileged, node, packages):
     app = node_app(node, "", mounts=packages, env={"SETUP": NODE_LIBRARIES, "NODE_PATH": packages[1]})
     ppce = unprivileged.serve({"app": app})
-    code = "return {...kept.draw(), key: kept.key.join()}"
-    assert repeated([ppce.ask("app", method="POST", body=code).json for _ in range(20)]) == {"key"}
+    code = "return {...kept.draw(), key: kept.key.join(), message: kept.message.join()}"
+    assert repeated([ppce.ask("app", method="POST", body=code).json for _ in range(20)]) == {"key", "message"}
 
 
 def test_what_pythons_libraries_drew_ahead_of_time_differs(unprivileged, packages):

@@ -237,3 +237,31 @@ def test_memory_does_not_grow_with_the_file(clinic, kind):
 
     clinic.write()
     assert peak(20_000) - peak(5000) < 8 << 20
+
+
+def test_a_workbook_keeps_leading_zeros_and_refuses_cells_without_a_clear_value(clinic):
+    def saved(change, value):
+        book, file = (
+            openpyxl.load_workbook(io.BytesIO(workbook(a=[["address", "n"], ["reports/a", value]]))),
+            io.BytesIO(),
+        )
+        change(book.active)
+        book.save(file)
+        return file.getvalue()
+
+    clinic.write()
+    for change, value, said in [
+        (lambda _: None, "=2*3", "line 2: a formula has not been calculated"),
+        (lambda _: None, "#N/A", "line 2: a cell has the error #N/A"),
+        (lambda sheet: sheet.merge_cells("B2:B3"), 1, "line 2: a cell is merged"),
+    ]:
+        assert said in imports(clinic, "data", saved(change, value), status=1)
+    imports(clinic, "data", saved(lambda sheet: setattr(sheet["B2"], "number_format", "0000"), 150))
+    assert json.loads(clinic.get("reports/a")) == {"n": "0150"}
+
+
+def test_a_total_is_told_from_a_name(clinic):
+    clinic.write()
+    for total in ["Total", "Total:2", "Total 2 users", "Total (2)", '"Total: 1,204"', "2 users", "Sum: 2"]:
+        assert "looks like a total" in imports(clinic, "user", f"name,level\nann,\n{total},\n", status=1)
+    imports(clinic, "user", "name\nSum\nCount\nRoom: 101\ntotal2\nTotal Recall\n")

@@ -26,7 +26,7 @@ impl Gateway {
             |name| form_urlencoded::parse(query).find(|(key, _)| key == name).map(|it| it.1);
         let result = match &*path::normalize(head.uri.path()) {
             ENTER => self.enter(head, place, &field("code").unwrap_or_default()).await,
-            LEAVE => self.leave(head, place, frontage).await,
+            LEAVE => self.leave(head, place, frontage, field("code").as_deref()).await,
             "/.ppce/login" => {
                 Ok(to_portal(head, place, frontage, &field("next").unwrap_or("/".into())))
             }
@@ -46,12 +46,20 @@ impl Gateway {
         head: &Parts,
         place: &Place,
         frontage: &Frontage,
+        code: Option<&str>,
     ) -> Result<Answer, Problem> {
         let mut answer = web::refresh("Signing out", &place.url(&frontage.domain, LEAVE_NEXT));
         let jar = Jar::of(&head.headers, place);
         let Some(shown) = web::credential(&*self.monitor, frontage, head, place).await? else {
-            // Any page can link here, so a visitor's storage is left alone.
-            jar.clear_cache(&mut answer);
+            // Any page can link here, so a visitor's storage is left alone unless the portal has sent her.
+            match code {
+                Some(code)
+                    if self.monitor.sessions().redeem(code, &place.host).await?.is_some() =>
+                {
+                    jar.clear_origin(&mut answer)
+                }
+                _ => jar.clear_cache(&mut answer),
+            }
             return Ok(answer);
         };
         if matches!(self.monitor.identify(&shown.credential).await, Err(Denied::BadCredential)) {

@@ -99,14 +99,26 @@ fn name(cell: &Cell) -> String {
 /// Whether a cell that should name something is the line that a spreadsheet or a database adds under a
 /// table, such as "Total", "Total: 2" or "(2 rows)".
 pub(crate) fn is_summary(cell: &str) -> bool {
-    const WORDS: [&str; 9] =
-        ["total", "totals", "grand total", "subtotal", "sum", "count", "summe", "gesamt", "итого"];
-    let is_count =
-        |text: &str| text.split_whitespace().next().is_some_and(|it| it.parse::<u64>().is_ok());
+    const WORDS: [&str; 9] = [
+        "totals",
+        "total",
+        "grand total",
+        "subtotal",
+        "summe",
+        "gesamt",
+        "итого",
+        "sum:",
+        "count:",
+    ];
+    const COUNTED: [&str; 7] = ["row", "rows", "user", "users", "record", "records", "entries"];
     let cell = cell.trim().to_lowercase();
-    let without_count =
-        cell.rsplit_once(' ').filter(|(_, last)| is_count(last)).map_or(&*cell, |it| it.0);
-    WORDS.contains(&without_count.trim_end_matches([':', ' ']))
-        || cell.split_once(": ").is_some_and(|(_, rest)| is_count(rest))
-        || cell.strip_prefix('(').is_some_and(|rest| rest.ends_with(')') && is_count(rest))
+    let is_figure = |rest: &str| {
+        rest.trim_start_matches([':', ' ', '(']).chars().next().is_none_or(|it| it.is_ascii_digit())
+    };
+    // "total2" may be a name.
+    let follows_word = |rest: &str| !rest.starts_with(char::is_alphanumeric) && is_figure(rest);
+    let count = cell.trim_matches(['(', ')']).split_once(' ');
+    WORDS.iter().filter_map(|word| cell.strip_prefix(word)).any(follows_word)
+        || count
+            .is_some_and(|(number, noun)| number.parse::<u64>().is_ok() && COUNTED.contains(&noun))
 }

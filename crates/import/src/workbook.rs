@@ -3,7 +3,7 @@
 use std::io::{BufReader, Read, Seek};
 use std::ops::ControlFlow;
 
-use calamine::{DataRef, ExcelDateTime, Reader, SheetType, SheetVisible, Xlsx, XlsxError};
+use calamine::{DataRef, ExcelDateTime, Reader, SheetType, SheetVisible, Style, Xlsx, XlsxError};
 
 use crate::row::{Cell, Columns, Visit};
 use crate::table::{Header, MAX_TITLE};
@@ -55,6 +55,7 @@ pub(crate) fn each(
         }
     };
     header.check()?;
+    refuse_unclear_cells(&mut book, name, header.line)?;
     each_row(&mut book, name, &mut |line, lines, cells| {
         progress(line, lines);
         if line > header.line {
@@ -64,11 +65,40 @@ pub(crate) fn each(
     })
 }
 
+/// Those below the header whose value the file does not hold.
+fn refuse_unclear_cells(
+    book: &mut Xlsx<impl Read + Seek>,
+    sheet: &str,
+    header: u64,
+) -> Result<(), Error> {
+    let merged = book.merge_cells_by_sheet_name(sheet).map_err(damaged)?;
+    if let Some(it) =
+        merged.iter().find(|it| it.start.0 < it.end.0 && u64::from(it.start.0) >= header)
+    {
+        let cause = "a cell is merged with those below it\n  help: unmerge them, and give each row its value";
+        return Err(Error::at(u64::from(it.start.0) + 1, cause));
+    }
+    let mut reader = book.worksheet_cells_reader(sheet).map_err(damaged)?;
+    while let Some(cell) = reader.next_cell_with_formula().map_err(damaged)? {
+        let cause = match cell.value {
+_ if u64::from(cell.pos.0) < header => continue,
+DataRef::Error(error) => format!("a cell has the error {error}"),
+DataRef::Empty if cell.formula.is_some() => {
+"a formula has not been calculated\n  help: open the file in a spreadsheet program, and save it".to_owned()
+}
+_ => continue,
+};
+        return Err(Error::at(u64::from(cell.pos.0) + 1, cause));
+    }
+    Ok(())
+}
+
 /// Gives each row that has cells with its number, and with that of the last row.
 fn each_row(book: &mut Xlsx<impl Read + Seek>, sheet: &str, visit: Rows<'_>) -> Result<(), Error> {
     let mut reader = book.worksheet_cells_reader(sheet).map_err(damaged)?;
     let (lines, mut line, mut cells) = (u64::from(reader.dimensions().end.0) + 1, 0, Vec::new());
-    while let Some(cell) = reader.next_cell().map_err(damaged)? {
+    let widths: Vec<usize> = reader.styles().iter().map(padded_width).collect();
+    while let Some((cell, style)) = reader.next_cell_with_style_id().map_err(damaged)? {
         let (own, column) = (u64::from(cell.get_position().0) + 1, cell.get_position().1 as usize);
         if own != line
             && !cells.is_empty()
@@ -77,7 +107,14 @@ fn each_row(book: &mut Xlsx<impl Read + Seek>, sheet: &str, visit: Rows<'_>) -> 
             return Ok(());
         }
         line = own;
-        let value = convert(cell.get_value());
+        let value = match (convert(cell.get_value()), widths.get(style).copied().unwrap_or(0)) {
+            (Cell::Number(digits), width)
+                if digits.len() < width && digits.bytes().all(|it| it.is_ascii_digit()) =>
+            {
+                Cell::Text(format!("{digits:0>width$}"))
+            }
+            (value, _) => value,
+        };
         if column >= MAX_COLUMNS {
             return Err(Error::at(line, "it has more columns than a worksheet can"));
         } else if !value.is_blank() {
@@ -103,6 +140,12 @@ fn convert(value: &DataRef<'_>) -> Cell {
         DataRef::Error(error) => error.to_string(),
         DataRef::Empty => String::new(),
     })
+}
+
+/// The number of digits in a format such as "0000", which shows a postcode with its leading zeros.
+fn padded_width(style: &Style) -> usize {
+    let code = style.number_format.as_ref().map_or("", |it| &it.format_code);
+    if code.len() <= 32 && code.bytes().all(|it| it == b'0') { code.len() } else { 0 }
 }
 
 fn in_iso(time: &ExcelDateTime) -> String {

@@ -14,6 +14,8 @@ use monitor::Monitor;
 use web::cookies::{HOSTS, Jar, ONWARD};
 use web::{Answer, LEAVE, LEAVE_NEXT, Place, Problem, redirect};
 
+use crate::api::input::link;
+use crate::caller::caller;
 use crate::sign_out::DONE;
 
 /// The length of a host's fingerprint. A list of them fits in a cookie, and can name no other site.
@@ -54,28 +56,51 @@ impl Hosts {
         self
     }
 
-    /// Leads to each of them, and then to `to`, which is kept on the server so that no link can choose it.
-    pub async fn leave(
+    /// Leads to each of them, and then to a path of the portal. None if there is nothing to clear.
+    pub fn leave(&self, head: &Parts, place: &Place, path: &str) -> Option<Answer> {
+        self.lead(
+            head,
+            place,
+            &form_urlencoded::byte_serialize(path.as_bytes()).collect::<String>(),
+        )
+    }
+
+    /// The same for any address. It is kept on the server, so that a planted cookie cannot choose it.
+    pub async fn leave_for(
         &self,
         monitor: &Monitor,
         (head, place): (&Parts, &Place),
         user: UserId,
         to: &str,
     ) -> Answer {
-        let straight = redirect(StatusCode::SEE_OTHER, to);
+        let straight = || redirect(StatusCode::SEE_OTHER, to);
+        let Some(without_pass) = self.leave(head, place, DONE) else { return straight() };
+        let code = issue(monitor, user, &place.host, to).await;
+        code.and_then(|code| self.lead(head, place, code.expose())).unwrap_or(without_pass)
+    }
+
+    fn lead(&self, head: &Parts, place: &Place, onward: &str) -> Option<Answer> {
         if self.0.is_empty() || !web::is_browser(head) {
-            return straight;
+            return None;
         }
-        let (host, life) = (place.host.clone(), monitor.site().config.session);
-        let pass = Pass { user, session: 0, host, browser: String::new(), next: to.to_owned() };
-        // Her session has ended or begun already, so a failure here must not stop her.
-        let Ok(code) = monitor.sessions().issue(pass, life).await else { return straight };
         let (mut answer, jar) =
             (redirect(StatusCode::SEE_OTHER, LEAVE_NEXT), Jar::of(&head.headers, place));
         jar.keep(&mut answer, HOSTS, &self.text());
-        jar.keep(&mut answer, ONWARD, code.expose());
-        answer
+        jar.keep(&mut answer, ONWARD, onward);
+        Some(answer)
     }
+}
+
+/// A pass that names no browser and no session, and so signs nobody in.
+async fn issue(monitor: &Monitor, user: UserId, host: &str, next: &str) -> Option<Secret> {
+    let pass = Pass {
+        user,
+        session: 0,
+        host: host.to_owned(),
+        browser: String::new(),
+        next: next.to_owned(),
+    };
+    monitor.sessions().issue(pass, monitor.site().config.session).await.ok()
 }
 
 /// Whether the browser has not come back from one of the hosts, as when a service worker there has
@@ -96,15 +121,29 @@ pub(crate) async fn next(
     while let Some(wanted) = hosts.0.pop() {
         let mut all = site.config.apps.values().map(|app| &app.route.host);
         if let Some(host) = all.find(|host| fingerprint(host) == wanted) {
-            let mut answer = redirect(StatusCode::SEE_OTHER, &place.url(host, LEAVE));
+            // After a change of user the host may have lost its cookie, and needs other proof.
+            let code = match caller(&monitor, &head, &place).await {
+                Ok(Some(caller)) => issue(&monitor, caller.user().id, host, "/").await,
+                _ => None,
+            };
+            let path = link(LEAVE, code.iter().map(|code| ("code", code.expose())));
+            let mut answer = redirect(StatusCode::SEE_OTHER, &place.url(host, &path));
             jar.keep(&mut answer, HOSTS, &hosts.text());
             return answer;
         }
     }
-    let mut answer = match monitor.sessions().redeem(code, &place.host).await {
-        Ok(pass) => redirect(StatusCode::SEE_OTHER, pass.as_ref().map_or(DONE, |it| &it.next)),
-        Err(error) => Problem::from(error).answer(&head),
+    let to = match form_urlencoded::parse(code.as_bytes()).next() {
+        Some((path, _)) if path.starts_with('/') => Ok(place.url(&place.host, &path)),
+        _ => monitor
+            .sessions()
+            .redeem(code, &place.host)
+            .await
+            .map(|pass| pass.map_or(DONE.to_owned(), |it| it.next)),
     };
+    let mut answer = to.map_or_else(
+        |it| Problem::from(it).answer(&head),
+        |to| redirect(StatusCode::SEE_OTHER, &to),
+    );
     [HOSTS, ONWARD].into_iter().for_each(|name| jar.keep(&mut answer, name, ""));
     answer
 }

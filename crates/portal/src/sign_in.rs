@@ -197,7 +197,7 @@ impl Visit {
             None => self.in_portal(),
         };
         let left = Hosts::parse(onward.left.as_deref());
-        let mut answer = left.leave(monitor, (head, place), signed_in.user, &to).await;
+        let mut answer = left.leave_for(monitor, (head, place), signed_in.user, &to).await;
         self.jar().sign_in(&mut answer, signed_in);
         Ok(answer)
     }

@@ -8,7 +8,6 @@ use axum::extract::State;
 use bytes::Bytes;
 use http::StatusCode;
 use http::request::Parts;
-use labels::UserId;
 use monitor::{Monitor, log};
 use web::cookies::Jar;
 use web::{Answer, Document, Place, Problem, page, redirect};
@@ -21,6 +20,11 @@ use crate::leave::Hosts;
 pub(crate) const DONE: &str = "/logout/done";
 /// Its query when the provider could not be told.
 const STILL_AT_PROVIDER: &str = "provider=unreachable";
+const PASSWORD_CHANGED: &str = "password=changed";
+
+#[derive(Template)]
+#[template(path = "password_changed.html")]
+struct PasswordChanged;
 
 #[derive(Template)]
 #[template(path = "signed_out.html")]
@@ -45,8 +49,9 @@ pub(crate) async fn confirm(
             Document { title: "Sign out", banner: None, content, is_live: false }
                 .answer(StatusCode::OK)
         }),
-        Ok(None) => to_domain(&monitor, &head, &place)
-            .unwrap_or_else(|| redirect(StatusCode::SEE_OTHER, "/login")),
+        Ok(None) => {
+            to_domain(&monitor, &head, &place).unwrap_or_else(|| onward(&head, &place, "/login"))
+        }
         Err(problem) => problem.answer(&head),
     }
 }
@@ -59,26 +64,25 @@ pub(crate) async fn submit(
 ) -> Answer {
     let leave = async {
         let (caller, site) = (caller(&monitor, &head, &place).await?, monitor.site());
-        let mut to = if site.provider.is_some() { DONE } else { "/login" }.to_owned();
-        let user = caller.as_ref().map_or(UserId::UNKNOWN, |it| it.user().id);
-        if let Some((caller, session)) =
-            caller.as_ref().and_then(|it| Some((it, it.identity.session?)))
-        {
-            Bound::of(&form).check_if_given(caller)?;
-            let elsewhere = monitor.sign_off(session, &place.url(&site.config.domain, DONE)).await;
-            // Her session here ends first, whatever the provider does.
-            end(&monitor, session).await?;
-            match elsewhere.await {
-                Ok(url) => to = url.unwrap_or(to),
-                Err(error) => {
-                    log(format_args!("error: {error}"));
-                    to = format!("{DONE}?{STILL_AT_PROVIDER}");
-                }
+        let here = if site.provider.is_some() { DONE } else { "/login" };
+        let Some((session, caller)) = caller.and_then(|it| Some((it.identity.session?, it))) else {
+            return Ok(onward(&head, &place, here));
+        };
+        Bound::of(&form).check_if_given(&caller)?;
+        let elsewhere = monitor.sign_off(session, &place.url(&site.config.domain, DONE)).await;
+        // Her session here ends first, whatever the provider does.
+        end(&monitor, session).await?;
+        Ok(match elsewhere.await {
+            Ok(None) => onward(&head, &place, here),
+            Ok(Some(url)) => {
+                let hosts = Hosts::of(Jar::of(&head.headers, &place));
+                hosts.leave_for(&monitor, (&head, &place), caller.user().id, &url).await
             }
-        }
-        Ok(Hosts::of(Jar::of(&head.headers, &place))
-            .leave(&monitor, (&head, &place), user, &to)
-            .await)
+            Err(error) => {
+                log(format_args!("error: {error}"));
+                onward(&head, &place, &format!("{DONE}?{STILL_AT_PROVIDER}"))
+            }
+        })
     };
     let result: Result<Answer, Problem> = leave.await;
     let clear = |mut answer| {
@@ -88,7 +92,21 @@ pub(crate) async fn submit(
     result.map_or_else(|problem| problem.answer_as(web::is_browser(&head)), clear)
 }
 
+/// To a path of the portal, by way of the apps' hosts.
+fn onward(head: &Parts, place: &Place, path: &str) -> Answer {
+    let leaving = Hosts::of(Jar::of(&head.headers, place)).leave(head, place, path);
+    leaving.unwrap_or_else(|| redirect(StatusCode::SEE_OTHER, path))
+}
+
+/// A new password has ended her sessions.
+pub(crate) fn after_password_change(head: &Parts, place: &Place) -> Answer {
+    onward(head, place, &format!("{DONE}?{PASSWORD_CHANGED}"))
+}
+
 pub(crate) async fn done(head: Parts) -> Answer {
+    if head.uri.query() == Some(PASSWORD_CHANGED) {
+        return page(StatusCode::OK, "Your password is changed", &PasswordChanged);
+    }
     let text = "You may still be signed in at your identity provider, which does not answer. Close the browser.";
     let problem = (head.uri.query() == Some(STILL_AT_PROVIDER)).then_some(text);
     page(StatusCode::OK, "Signed out", &SignedOut { problem })

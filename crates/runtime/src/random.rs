@@ -43,25 +43,40 @@ pub(crate) fn repeated<'a>(copies: &[[&'a str; 2]]) -> Option<&'a str> {
     let later: BTreeSet<&str> = copies.iter().flat_map(|[_, second]| wholes(second)).collect();
     let firsts = copies.iter().map(|[first, _]| wholes(first).collect::<BTreeSet<_>>());
     let common = firsts.reduce(|all, own| &all & &own)?;
-    common.into_iter().find(|whole| !later.contains(whole) && is_drawn(whole))
+    common
+        .into_iter()
+        .find(|whole| !later.contains(whole) && is_drawn(whole) && !has_drifted(whole, &later))
 }
 
-/// This is stricter than [`looks_random`], as it has an app refused. Counters, sizes, durations and
-/// addresses also repeat in every copy.
+/// This is stricter than [`looks_random`], as it has an app refused. Counters, sizes, durations, addresses
+/// and texts that take turns also repeat in every copy.
 fn is_drawn(whole: &str) -> bool {
-    let is_fraction = |(_, decimals): (&str, &str)| {
-        decimals.len() >= 14 && decimals.bytes().all(|it| it.is_ascii_digit())
-    };
+    let is_digits = |text: &str| text.bytes().all(|it| it.is_ascii_digit());
+    if let Some((units, decimals)) =
+        whole.split_once('.').filter(|it| is_digits(it.0) && is_digits(it.1))
+    {
+        return units == "0" && decimals.len() >= 14 && !decimals.starts_with("00");
+    }
+    // How often a piece changes between digits, capitals and small letters.
     let switches = |piece: &str| {
         let kind = |byte: &u8| (byte.is_ascii_digit(), byte.is_ascii_uppercase());
         piece.as_bytes().windows(2).filter(|pair| kind(&pair[0]) != kind(&pair[1])).count()
     };
     let drawn = || pieces(whole).filter(|piece| !piece.starts_with("0x"));
-    drawn().any(|piece| looks_random(piece) && !piece.contains(char::is_numeric))
-        || whole.len() >= 8 && drawn().map(switches).sum::<usize>() >= 3
-        || drawn().any(|piece| piece.len() >= 15 && looks_random(piece) && !piece.contains("0000"))
-            && !whole.contains('.')
-        || whole.split_once('.').filter(|(units, _)| *units == "0").is_some_and(is_fraction)
+    let (total, has_digit) =
+        (drawn().map(switches).sum::<usize>(), whole.contains(char::is_numeric));
+    match whole.len() {
+        ..8 => false,
+        length @ ..20 if has_digit && 3 * total >= length => true,
+        20.. if has_digit && total >= 4 => true,
+        length @ 16.. if !has_digit => 3 * total >= length,
+        _ => drawn().any(|piece| piece.len() >= 15 && has_digit && !piece.contains("0000")),
+    }
+}
+
+/// A running mean stays near its last value.
+fn has_drifted(whole: &str, later: &BTreeSet<&str>) -> bool {
+    whole.starts_with("0.") && later.iter().any(|other| other.get(..4) == whole.get(..4))
 }
 
 #[cfg(test)]
@@ -85,6 +100,11 @@ mod tests {
         for (first, second) in [
             ("INV5000041 INV-00000041", "INV5000042 INV-00000042"),
             ("took 0.000412 s, rss 41254912", "took 0.000398 s, rss 41259008"),
+            (
+                "mean 0.00026125485713488335 0.5172413793103449",
+                "mean 0.00025125485713488335 0.5166666666666667",
+            ),
+            ("Learn JavaScript and XMLHttpRequest", "Learn PostgreSQL"),
             ("<User at 0x7f3a9c2e5d10>", "<User at 0x7f3a9c2e6b50>"),
         ] {
             assert_eq!(found(first, second), None, "{first}");

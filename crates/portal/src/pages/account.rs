@@ -1,9 +1,9 @@
 //! Her rights, sessions, tokens and password.
 
 use askama::Template;
-use http::StatusCode;
+use http::request::Parts;
 use serde::Deserialize;
-use web::{Answer, page};
+use web::Answer;
 
 use super::Desk;
 use crate::api::Fault;
@@ -21,10 +21,6 @@ struct Account {
     new_token: Option<String>,
 }
 
-#[derive(Template)]
-#[template(path = "password_changed.html")]
-struct PasswordChanged;
-
 #[derive(Deserialize)]
 #[serde(tag = "action", rename_all = "snake_case")]
 pub(super) enum Action {
@@ -38,7 +34,11 @@ pub(super) async fn show(desk: Desk) -> Result<Answer, Fault> {
     render(&desk, None).await
 }
 
-pub(super) async fn submit(desk: Desk, Posted(action): Posted<Action>) -> Result<Answer, Fault> {
+pub(super) async fn submit(
+    desk: Desk,
+    head: Parts,
+    Posted(action): Posted<Action>,
+) -> Result<Answer, Fault> {
     let caller = desk.caller.clone();
     let done = match action {
         Action::EndSession { target } => {
@@ -59,7 +59,7 @@ pub(super) async fn submit(desk: Desk, Posted(action): Posted<Action>) -> Result
         Action::Password { current, new, .. } => {
             let changed =
                 credentials::change_password(caller, Body(NewPassword { current, new })).await;
-            changed.map(|_| page(StatusCode::OK, "Your password is changed", &PasswordChanged))
+            changed.map(|_| crate::sign_out::after_password_change(&head, &desk.caller.place))
         }
     };
     match done {

@@ -76,17 +76,21 @@ for (const name of ['randomUUID', 'randomUUIDv7']) {
 }
 wrap(Object.getPrototypeOf(crypto.webcrypto), 'randomUUID', () => crypto.randomUUID());
 
-/** @template T @param {T} drawn @returns {T} */
-function noted(drawn) {
-  if (copies[0] === 0 && pools.note(drawn) && !threads.isMainThread) copies[WORKER_HAS_POOL] = 1;
+/** @template T @param {T} drawn @param {any[]} range Its offset and size, if given. @returns {T} */
+function noted(drawn, [offset, size] = []) {
+  if (drawn && copies[0] === 0 && pools.note(drawn, offset, size) && !threads.isMainThread) {
+    copies[WORKER_HAS_POOL] = 1;
+  }
   return drawn;
 }
 
 for (const name of ['randomBytes', 'randomFill', 'randomFillSync']) {
   wrap(crypto, name, (call, args) => {
     const done = args.at(-1);
-    if (typeof done !== 'function') return noted(call(...args));
-    return call(...args.slice(0, -1), (/** @type {unknown} */ error, /** @type {unknown} */ drawn) => done(error, noted(drawn)));
+    if (typeof done !== 'function') return noted(call(...args), args.slice(1));
+    /** @param {unknown} error @param {unknown} drawn */
+    const then = (error, drawn) => done(error, noted(drawn, args.slice(1, -1)));
+    return call(...args.slice(0, -1), then);
   });
 }
 wrap(Object.getPrototypeOf(crypto.webcrypto), 'getRandomValues', (call, args) => noted(call(...args)));
@@ -143,7 +147,17 @@ function waitAtGate() {
 if (threads.isMainThread) {
   process.on('SIGURG', waitAtGate);
 } else if (copies[0] === 0) {
+  let isRenewed = false;
+  /** @template T @param {T} result @returns {T} */
+  const renew = (result) => {
+    if (!isRenewed && copies[0] !== 0 && copies[WORKER_HAS_POOL]) pools.prepare()();
+    isRenewed ||= copies[0] !== 0;
+    return result;
+  };
   const channel = new threads.BroadcastChannel(KEY);
-  channel.onmessage = () => pools.prepare()();
+  channel.onmessage = renew;
   channel.unref();
+  // The workers of some pools wait for their tasks here, and never return to their event loop.
+  wrap(Atomics, 'wait', (call, args) => renew(call(...args)));
+  wrap(threads, 'receiveMessageOnPort', (call, args) => renew(call(...args)));
 }

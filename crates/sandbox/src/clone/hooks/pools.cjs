@@ -25,37 +25,43 @@ const STRING_POOLS = [
   },
 ];
 
-/** The last bytes of each pool, as they were drawn. @type {WeakMap<Uint8Array, string>} */
-const tails = new WeakMap();
-/** @type {WeakRef<Uint8Array>[]} */
-let pools = [];
+/**
+ * The pools in each piece of memory, by where they begin and end, with their last bytes as they were drawn.
+ * @type {WeakMap<ArrayBufferLike, Map<string, { start: number, size: number, tail: string }>>}
+ */
+const pools = new WeakMap();
+/** @type {WeakRef<ArrayBufferLike>[]} */
+let memories = [];
 let pruneAt = 1024;
 
-/** @param {ArrayBufferView} view @returns {Buffer} */
-const bytesOf = (view) => Buffer.from(view.buffer, view.byteOffset, view.byteLength);
-/** @param {ArrayBufferView} view @returns {string} */
-const tailOf = (view) => bytesOf(view).subarray(-16).toString('latin1');
+/** @param {Buffer} bytes @returns {string} */
+const tailOf = (bytes) => bytes.subarray(-16).toString('latin1');
 
 /**
- * Notes a buffer that has just been filled with random bytes.
- * @param {any} view @returns {boolean} Whether it is taken for a pool.
+ * Notes a buffer that has just been filled with random bytes, from `offset` on and for `count` elements.
+ * @param {any} drawn @param {number} [offset] @param {number} [count]
+ * @returns {boolean} Whether it is taken for a pool.
  */
-function note(view) {
-  const size = ArrayBuffer.isView(view) ? view.byteLength : 0;
+function note(drawn, offset = 0, count) {
+  const width = drawn.BYTES_PER_ELEMENT ?? 1;
+  const size = count === undefined ? drawn.byteLength - offset * width : count * width;
   if (size <= LONGEST_KEY && !(size === OBJECT_ID_BYTES && /ObjectId|bson/.test(new Error().stack ?? ''))) {
     return false;
   }
-  if (!tails.has(view) && pools.push(new WeakRef(view)) >= pruneAt) {
-    pools = pools.filter((it) => it.deref());
-    pruneAt = 1024 + 2 * pools.length;
+  const [memory, start] = [drawn.buffer ?? drawn, (drawn.byteOffset ?? 0) + offset * width];
+  if (!pools.has(memory) && memories.push(new WeakRef(memory)) >= pruneAt) {
+    memories = memories.filter((it) => it.deref());
+    pruneAt = 1024 + 2 * memories.length;
   }
-  tails.set(view, tailOf(view));
+  const pool = { start, size, tail: tailOf(Buffer.from(memory, start, size)) };
+  pools.set(memory, (pools.get(memory) ?? new Map()).set(`${start} ${size}`, pool));
   return true;
 }
 
 /** @returns {Function[]} Every function that is alive. Only the inspector can list them. */
 function allFunctions() {
-  if (!process.features.inspector) return [];
+  // The permission model forbids it.
+  if (!process.features.inspector || Reflect.has(process, 'permission')) return [];
   const session = new (require('node:inspector').Session)();
   /** @param {string} method @param {object} params @returns {any} In this thread, it responds at once. */
   const ask = (method, params) => {
@@ -88,9 +94,12 @@ function prepare() {
     before?.(found);
     if (after) steps.push(() => after(found));
   }
-  for (const view of pools.map((it) => it.deref())) {
-    // One that has been written over is no longer random bytes.
-    if (view && tails.get(view) === tailOf(view)) steps.push(() => randomFillSync(view));
+  for (const memory of memories.flatMap((it) => it.deref() ?? [])) {
+    for (const { start, size, tail } of pools.get(memory)?.values() ?? []) {
+      // One that has been handed to another thread is empty, and one that has been written over is not random.
+      const bytes = start + size <= memory.byteLength && Buffer.from(memory, start, size);
+      if (bytes && tailOf(bytes) === tail) steps.push(() => randomFillSync(bytes));
+    }
   }
   return () => steps.forEach((step) => step());
 }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _thread
 import gc
 import io
 import os
@@ -10,7 +11,8 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import partial
+from functools import partial, wraps
+from importlib.machinery import PathFinder
 from typing import Any
 
 GATE = "/dev/shm/.ppce-gate"
@@ -44,8 +46,8 @@ def renew(generator: Any) -> None:
 
 def drop_read_ahead(reader: Any) -> None:
     """A buffered reader of the kernel's random bytes holds the next few thousand."""
-    with suppress(OSError, ValueError):
-        if os.fstat(reader.fileno()).st_rdev in RANDOM_DEVICES:
+    with suppress(Exception):
+        if type(reader.raw) is io.FileIO and os.fstat(reader.fileno()).st_rdev in RANDOM_DEVICES:
             reader.read1()
 
 
@@ -79,9 +81,45 @@ def id_makers() -> Iterator[Callable[[], object]]:
     """Libraries that draw once for each process, and notice a fork by its pid or by a handler."""
     if bson := sys.modules.get("bson.objectid"):
         yield partial(renew_object_ids, bson.ObjectId)
-    for module, name in [("uuid_utils", "reseed_rng"), ("Crypto.Random", "atfork"), ("torch.random", "seed")]:
+    yield PerThread.start_anew
+    for module, name in [("Crypto.Random", "atfork"), ("torch.random", "seed")]:
         if reseed := getattr(sys.modules.get(module), name, None):
             yield reseed
+
+
+class PerThread:
+    """`uuid_utils` has a generator in each thread, which only that thread can reseed. As an import hook,
+    this wraps its functions, so that each thread does so at its first call in a copy."""
+
+    reseeded = _thread._local()
+
+    @classmethod
+    def start_anew(cls) -> None:
+        cls.reseeded = _thread._local()
+
+    @classmethod
+    def find_spec(cls, name: str, path: Any = None, _: object = None) -> Any:
+        spec: Any = name == "uuid_utils._uuid_utils" and PathFinder.find_spec(name, path)
+        if spec:
+            spec.loader.exec_module = partial(cls.load, spec.loader.exec_module)
+        return spec or None
+
+    @classmethod
+    def load(cls, execute: Callable[[Any], None], module: Any) -> None:
+        execute(module)
+        if reseed := getattr(module, "reseed_rng", None):
+            for name in [name for name in vars(module) if name.startswith("uuid")]:
+                setattr(module, name, cls.wrap(getattr(module, name), reseed))
+
+    @classmethod
+    def wrap(cls, draw: Callable[..., object], reseed: Callable[[], object]) -> Callable[..., object]:
+        @wraps(draw)
+        def after_reseeding(*args: object, **keywords: object) -> object:
+            if not hasattr(cls.reseeded, "done"):
+                cls.reseeded.done = reseed()
+            return draw(*args, **keywords)
+
+        return after_reseeding
 
 
 def renew_object_ids(kind: Any) -> None:
@@ -132,5 +170,6 @@ def step_aside() -> None:
 
 
 vars(sys)["ppce_after_copy"] = after_copy
+sys.meta_path.insert(0, PerThread)
 signal.signal(signal.SIGURG, wait_at_gate)
 step_aside()
