@@ -193,3 +193,17 @@ def test_sqlite_loses_no_acknowledged_commit(files, tmp_path, mode, synchronous)
     files.process.kill()
     until(lambda: files.process.poll() is not None)
     assert stored_rows(files, tmp_path) == committed
+
+
+def test_sqlite_loses_no_commit_when_a_checkpoint_passes_the_quota(clinic, tmp_path):
+    need_fuse()
+    files = clinic.open({"app": probe(files=True, **ALL)}, record_quota="2 MiB")
+    files.inside(connect("wal", 0))
+    count = files.inside("""
+attempt("PRAGMA synchronous = off", "PRAGMA wal_autocheckpoint = 100")
+result = 0
+while attempt(f"INSERT INTO notes VALUES ('{result}' || hex(randomblob(8000)))") == []:
+    result += 1
+db.close()
+""")
+    assert len(stored_rows(files, tmp_path)) == count > 20

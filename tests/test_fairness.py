@@ -29,7 +29,7 @@ except OSError:
 def small_disk(clinic):
     """Puts the state on ext4 of 256 MiB, which only ppce's own processes see."""
     need(IS_ROOT, "root, to mount a small disk")
-    script = "truncate -s 256M disk && mkfs.ext4 -qm0 disk && mkdir small && mount -o loop disk small && echo && exec cat"
+    script = "truncate -s 256M disk && mkfs.ext4 -qm0 -i 16384 disk && mkdir small && mount -o loop disk small && echo && exec cat"
     command = [program("unshare"), "--mount", "sh", "-c", script]
     with subprocess.Popen(
         command, cwd=clinic.folder, stdin=subprocess.PIPE, stdout=subprocess.PIPE
@@ -91,6 +91,33 @@ for result in range(100_000):
     assert home["user"] == "alice" and shutil.disk_usage(small_disk).free - before > 40 << 20
     assert clinic.addresses("sessions") == ["sessions/alice/one", "sessions/bob/new", "sessions/bob/one"]
     clinic.run("audit", "verify")
+
+
+def test_a_home_over_its_quota_stops_a_single_file_and_spoils_no_record(clinic, small_disk):
+    need_fuse()
+    clinic.open({"app": probe(home=True, home_quota="4 MiB", files=True, **ALL)})
+    clinic.put("sessions/alice/long", "k" * (1 << 20))
+    grow = "import time\nwith open('/ppce/home/big', 'wb', 0) as it:\n for _ in range(60): it.write(bytes(1 << 20)); time.sleep(0.05)"
+    assert clinic.inside(grow) == {"errno": 27}
+    assert "errno" in clinic.inside(
+        "with open('/data/sessions/alice/long', 'w') as it: it.write('n' * (1 << 20))"
+    )
+    assert clinic.get("sessions/alice/long") == "k" * (1 << 20)
+    clinic.inside("os.unlink('/ppce/home/big')")
+    until(lambda: clinic.inside("with open('/ppce/home/fits', 'wb') as it: it.write(bytes(1 << 20))") is None)
+
+
+def test_a_home_that_is_nested_too_deep_to_measure_cannot_grow_and_can_be_deleted(ppce):
+    ppce.serve({"app": probe(home=True, home_quota="1 MiB")})
+    ppce.inside("os.chdir('/ppce/home')\nfor _ in range(1500): os.mkdir('d'); os.chdir('d')")
+    until(lambda: ppce.inside("with open('/ppce/home/small', 'w') as it: it.write('x')") == {"errno": 27})
+    [home] = ppce.listing("home", "list")
+    subprocess.run(
+        ["prlimit", "--nofile=1024", ppce.binary, "home", "delete", str(home["id"])],
+        check=True,
+        **ppce.options(),
+    )
+    assert not (ppce.folder / home["path"]).exists()
 
 
 def test_the_operators_commands_work_on_a_disk_that_something_else_has_filled(clinic, small_disk):

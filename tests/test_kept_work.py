@@ -62,3 +62,21 @@ def test_an_image_that_works_in_its_own_home_has_that_kept(either):
     either.run("stop", either.ps()[0]["id"])
     assert shell(either, "cat /home/web/note $HOME/note $HOME/.profile").split() == ["kept", "kept", "mine"]
     assert shell(either, "ls -A $HOME", user="bob") == ".profile"
+
+
+def test_the_images_files_in_a_home_follow_it_unless_she_has_changed_them(ppce):
+    def version(number, *names):
+        files = layer(*(file(f"home/web/app/{name}", f"{name}-{number} ") for name in names))
+        return {
+            "app": {
+                "image": layout(ppce.folder / f"image{number}", [busybox(), files], User="web"),
+                "home": True,
+            }
+        }
+
+    ppce.serve(version(1, "code", "dropped", "edited", "deleted"))
+    shell(ppce, "cd $HOME/app; echo hers >edited; rm deleted")
+    ppce.run("stop", ppce.ps()[0]["id"])
+    ppce.configure(version(2, "added", "code", "edited", "deleted"))
+    ppce.run("reload")
+    assert shell(ppce, "cat $HOME/app/*").split() == ["added-2", "code-2", "hers"]

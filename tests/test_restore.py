@@ -54,3 +54,17 @@ os.utime("soft", (1e9, 1e9), follow_symlinks=False)
     other.run("restore", backup)
     other.tokens = clinic.tokens
     assert other.start("serve").inside(look) == clinic.inside(look)
+
+
+@pytest.mark.parametrize("how", ["lost database", "earlier backup"])
+def test_a_state_that_never_had_her_rights_does_not_take_them_away(clinic, how):
+    clinic.fill().run("backup", "first")
+    clinic.run("consent", "give", "alice", "research")
+    clinic.run("backup", "second")
+    if how == "lost database":
+        for path in (clinic.folder / "state").glob("ppce.db*"):
+            path.unlink()
+    else:
+        clinic.run("restore", "first", "--replace")
+    assert "cannot know" in clinic.run("restore", "second", "--replace").stderr
+    assert [len(clinic.listing(it, "list")) for it in ["user", "token", "consent"]] == [5, 5, 1]

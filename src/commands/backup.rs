@@ -118,13 +118,20 @@ pub fn restore(config: &Config, path: &Path, replace: bool) -> Result<(), Error>
 }
 
 fn report_carried(carried: Option<store::CarriedOver>) {
-    let Some(store::CarriedOver { counts, erased, log_fault }) = carried else {
+    let Some(store::CarriedOver { counts, erased, log_fault, knows_rights }) = carried else {
         return note!(
             "warning: no later state of this installation was here, so ppce cannot know what has been taken away \
              since the backup\n  help: before you serve, repeat any erasures, withdrawn consents, revoked tokens, \
              changed passwords and removed or disabled users; privacy budget spent since then is available again"
         );
     };
+    if !knows_rights {
+        note!(
+            "warning: the database that was here had been lost, or came from an earlier backup, so ppce cannot know \
+             which rights have been taken away since this one\n  help: before you serve, repeat any withdrawn consents, \
+             revoked tokens, changed passwords and roles, and removed or disabled users"
+        );
+    }
     let erasures = (!erased.is_empty()).then_some(("erasures", erased.len()));
     let all: Vec<String> = counts
         .into_iter()

@@ -182,10 +182,11 @@ impl Node {
             let is_unused = |holding: &Arc<Holding>| Arc::strong_count(holding) == 1;
             let mut unused = Vec::new();
             if self.keys.held.read().values().flat_map(HashMap::values).any(is_unused) {
-                for (app, own) in self.keys.held.write().iter_mut() {
+                self.keys.held.write().retain(|app, own| {
                     unused
                         .extend(own.extract_if(|_, it| is_unused(it)).map(|it| (app.clone(), it)));
-                }
+                    !own.is_empty()
+                });
             }
             let claimed =
                 unused.iter().map(|(app, (key, it))| (app, key, it.revision.load(SeqCst)));

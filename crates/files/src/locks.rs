@@ -9,7 +9,7 @@ use crate::protocol::{Ask, Family, Lock, Mode, Reply, Which};
 use crate::server::Server;
 use crate::sqlite;
 
-/// How often a request that waits for a lock is tried again.
+/// How often a request that waits for a lock is tried again. Several of them share this rate.
 pub(crate) const RETRY: Duration = Duration::from_millis(5);
 pub(crate) const MAX_WAITING: usize = 500;
 
@@ -92,7 +92,8 @@ impl Server<'_> {
     }
 
     pub fn retry_locks(&mut self) {
-        if self.waiting.is_empty() || self.waiting.last_try.elapsed() < RETRY {
+        let pause = RETRY * self.waiting.requests.len() as u32;
+        if self.waiting.is_empty() || self.waiting.last_try.elapsed() < pause {
             return;
         }
         for (unique, lock) in self.waiting.requests.clone() {

@@ -85,6 +85,7 @@ impl Server<'_> {
         if is_folder && !self.nodes.unsaved(id).is_empty() {
             return Err(Errno::NOTEMPTY);
         }
+        self.save_database_of(id)?;
         if !self.nodes.get(id)?.open.is_new() {
             self.monitor.ask(&if is_folder {
                 Ask::RemoveFolder(path)

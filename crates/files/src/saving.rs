@@ -36,6 +36,7 @@ impl Server<'_> {
 
     /// Saves a file's draft, if it has anything new and the file has not been removed.
     pub fn save(&mut self, id: u64) -> Result<(), Errno> {
+        self.save_database_of(id)?;
         let (path, last_path) = (self.nodes.path(id), self.nodes.last_path(id));
         let open = &self.nodes.get(id)?.open;
         let Some(draft) = open.draft.as_ref().filter(|draft| draft.is_dirty && !open.is_removed)
@@ -66,6 +67,14 @@ impl Server<'_> {
             (draft.is_dirty, draft.is_emptied) = (false, false);
         }
         stat.map_or(Ok(()), |stat| self.nodes.set_stat(id, stat))
+    }
+
+    /// If this is SQLite's write-ahead log, saves its database. The log may be reset or removed only once
+    /// a checkpoint is stored, and SQLite does not always ask for that.
+    pub fn save_database_of(&mut self, id: u64) -> Result<(), Errno> {
+        let node = self.nodes.get(id)?;
+        let (parent, name) = (node.parent, node.name.strip_suffix("-wal").map(str::to_owned));
+        name.and_then(|name| self.nodes.child(parent, &name)).map_or(Ok(()), |id| self.save(id))
     }
 
     /// Saves a draft's changes on top of the record as it is now, and makes the result the draft. The

@@ -173,6 +173,10 @@ async fn save(
 ) -> Result<Reply, Failed> {
     let (place, key, shelf) = record_at(guard, path)?;
     guard.may_write(&place, Some(&key), true).await?;
+    // The kernel cuts writes off at that limit without telling the file server, so the file may not be whole.
+    if guard.file_limit().is_some_and(|limit| !file.metadata().is_ok_and(|it| it.len() < limit)) {
+        return Err(Failed(Errno::DQUOT));
+    }
     let expect = match replaces {
         Replaces::Anything => Expect::Anything,
         Replaces::Nothing => Expect::Nothing,

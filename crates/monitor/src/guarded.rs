@@ -150,8 +150,12 @@ impl Runtime for Guarded {
 
     fn report_failed_start(&self, failure: &Failure) {
         self.report(&failure.message);
-        if failure.kind != FailureKind::Exhausted {
-            *self.failure.lock() = Some(failure.message.clone());
+        // One user's home may be the cause. Admins see this, and the output after its first line may be hers.
+        if failure.kind != FailureKind::Exhausted && !self.keeps_home {
+            let cause = failure.message.lines().next().unwrap_or_default();
+            self.failure
+                .lock()
+                .get_or_insert_with(|| format!("{cause}\n  help: the server's log says more"));
         }
     }
 

@@ -62,21 +62,22 @@ pub(crate) async fn enforce(guard: &Guard, home: &Path, pid: u32) {
         measured: now,
         rests_until: now,
     };
-    let (mut available, mut measuring) = (None, None::<(JoinHandle<Option<u64>>, Limit)>);
+    let (mut last, mut measuring) = (None, None::<(JoinHandle<Option<u64>>, Limit)>);
     loop {
         let path = home.to_owned();
         let Ok(Ok(disk)) = spawn_blocking(move || Disk::of(&path)).await else {
             sleep(INTERVALS.1).await;
             continue;
         };
-        let before = available.replace(disk.available).unwrap_or(disk.available);
-        watch.used += before.saturating_sub(disk.available);
-        watch.has_changed |= before != disk.available;
+        let before = last.replace(disk).unwrap_or(disk);
+        watch.used = watch.used.saturating_add(disk.used_since(before));
+        watch.has_changed |= before != disk;
         let quota = watch.quota(disk);
         if let Some((size, limit)) = measuring.take_if(|(size, _)| size.is_finished()) {
             watch.size = size.await.ok().flatten().or(watch.size);
             watch.rests_until = Instant::now() + REST * watch.measured.elapsed();
-            if limit == watch.limit && !watch.judge_growth(quota).await {
+            let may_hide_growth = watch.size == Some(u64::MAX) && disk.room() == 0;
+            if may_hide_growth || limit == watch.limit && !watch.judge_growth(quota).await {
                 return;
             }
         }
@@ -104,11 +105,14 @@ pub(crate) async fn enforce(guard: &Guard, home: &Path, pid: u32) {
 impl Watch<'_> {
     fn quota(&self, disk: Disk) -> u64 {
         let site = self.guard.monitor.site();
-        site.config
-            .apps
-            .get(&*self.guard.app)
-            .and_then(|app| app.home_quota)
-            .unwrap_or(disk.default_quota())
+        let apps = &site.config.apps;
+        // One user may have a home in each of them.
+        let default = || {
+            disk.default_quota().min(
+                disk.size / 2 / apps.values().filter(|it| it.keeps_home()).count().max(1) as u64,
+            )
+        };
+        apps.get(&*self.guard.app).and_then(|app| app.home_quota).unwrap_or_else(default)
     }
 
     fn is_due(&self, quota: u64) -> bool {
@@ -125,7 +129,6 @@ impl Watch<'_> {
             true => monitor.full_homes.lock().get(&key).copied(),
             false => monitor.full_homes.lock().remove(&key),
         };
-        self.guard.is_over_quota.store(is_over, Relaxed);
         self.apply(if is_over { Limit::SmallFiles(before) } else { Limit::None }).await;
         if is_over {
             log(format_args!(
@@ -142,6 +145,8 @@ impl Watch<'_> {
         let first = full_homes.lock().get(self.home).copied();
         match self.limit {
             Limit::None if size <= quota => _ = full_homes.lock().remove(self.home),
+            // It is nested too deep to be measured.
+            Limit::SmallFiles(_) if size == u64::MAX => self.apply(Limit::Nothing(None)).await,
             Limit::SmallFiles(None) => {
                 full_homes.lock().insert(self.home.to_owned(), size);
                 self.limit = Limit::SmallFiles(Some(size));
@@ -165,6 +170,7 @@ impl Watch<'_> {
             Limit::SmallFiles(_) => Some(SMALL_FILE),
             Limit::Nothing(_) => Some(0),
         };
+        self.guard.file_limit.store(bytes.unwrap_or(u64::MAX), Relaxed);
         let pid = self.pid;
         let _ = spawn_blocking(move || sandbox::limit_file_size(pid, bytes)).await;
         (self.limit, self.has_changed) = (limit, true);
@@ -179,4 +185,11 @@ fn slack(quota: u64) -> u64 {
 fn measure(home: &Path, pid: u32) -> Option<u64> {
     let deleted = sandbox::deleted_bytes(pid, home.metadata().ok()?.dev());
     store::folder_size(home).ok().map(|size| size.saturating_add(deleted))
+}
+
+impl Guard {
+    /// The size that no file of the app can pass, while its home is over its quota.
+    pub fn file_limit(&self) -> Option<u64> {
+        Some(self.file_limit.load(Relaxed)).filter(|it| *it != u64::MAX)
+    }
 }

@@ -271,7 +271,7 @@ fn describe(instance: &Instance<Guarded>, current: &Current, node: &str) -> Inst
         pid: instance.machine().and_then(|running| running.machine.pid()),
         caller: guard.caller(),
         calls: guard.traffic(),
-        is_over_quota: guard.is_over_quota.load(std::sync::atomic::Ordering::Relaxed),
+        is_over_quota: guard.file_limit().is_some(),
     }
 }
 

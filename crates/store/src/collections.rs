@@ -53,7 +53,7 @@ impl Store {
 }
 
 impl Change<'_> {
-    fn adopt(&self, policy: &Policy, name: &str, confirmed: bool) -> Result<(), Error> {
+    fn adopt(&mut self, policy: &Policy, name: &str, confirmed: bool) -> Result<(), Error> {
         check(self.db, policy, name, confirmed)?;
         let Some(Collection { label, categories, .. }) = policy.collections.get(name) else {
             return Ok(());
@@ -61,7 +61,7 @@ impl Change<'_> {
         if remembered(self.db, name)?
             .is_some_and(|was| is_personal(&was, name) != is_personal(policy, name))
         {
-            self.run("DELETE FROM records WHERE collection = ? AND key LIKE '%/'", &[&name])?;
+            self.delete_where("collection = ? AND key LIKE '%/'", &[&name])?;
         }
         let (levels, categories) =
             (serde_json::to_string(&policy.levels)?, serde_json::to_string(categories)?);

@@ -21,10 +21,14 @@ const MAX_RESERVE_FILE: u64 = 32 << 20;
 const STEP: u64 = 1 << 20;
 
 /// A file system, in bytes.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Disk {
     pub size: u64,
+    /// The lesser of the next two.
     pub available: u64,
+    free_bytes: u64,
+    /// Each counts as a [`BLOCK`].
+    free_inodes: u64,
 }
 
 impl Disk {
@@ -36,14 +40,18 @@ impl Disk {
             0 => u64::MAX,
             _ => free.saturating_mul(unit),
         };
-        Ok(Disk {
-            size: left(stat.f_blocks, stat.f_blocks, stat.f_frsize),
-            available: left(stat.f_blocks, stat.f_bavail, stat.f_frsize).min(left(
-                stat.f_files,
-                stat.f_favail,
-                BLOCK,
-            )),
-        })
+        let free_bytes = left(stat.f_blocks, stat.f_bavail, stat.f_frsize);
+        let free_inodes = left(stat.f_files, stat.f_favail, BLOCK);
+        let size = left(stat.f_blocks, stat.f_blocks, stat.f_frsize);
+        Ok(Disk { size, available: free_bytes.min(free_inodes), free_bytes, free_inodes })
+    }
+
+    /// At least what has been used since `before`, unless as much has been freed.
+    pub fn used_since(self, before: Disk) -> u64 {
+        before
+            .free_bytes
+            .saturating_sub(self.free_bytes)
+            .saturating_add(before.free_inodes.saturating_sub(self.free_inodes))
     }
 
     /// The space that is kept for the audit log, for signing in and for the operator's commands.

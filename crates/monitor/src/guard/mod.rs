@@ -14,7 +14,7 @@ mod step;
 mod writes;
 
 use std::collections::BTreeMap;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, OnceLock};
 
 use cluster::Holding;
@@ -54,8 +54,8 @@ pub struct Guard {
     pub connections: Connections,
     /// By their apps.
     callees: Mutex<BTreeMap<String, calls::Called>>,
-    /// Whether its home is over its quota, so that writes are limited.
-    pub(crate) is_over_quota: AtomicBool,
+    /// As [`Guard::file_limit`], with the largest number for none.
+    pub(crate) file_limit: AtomicU64,
 }
 
 struct Claim {
@@ -115,7 +115,7 @@ impl Guard {
             gone: SetOnce::new(),
             connections: Connections::default(),
             callees: Mutex::default(),
-            is_over_quota: AtomicBool::new(false),
+            file_limit: AtomicU64::new(u64::MAX),
         }
     }
 

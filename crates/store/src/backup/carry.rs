@@ -29,6 +29,8 @@ pub struct CarriedOver {
     pub erased: BTreeSet<UserId>,
     /// Why the log's entries since the backup were not kept, if that is so.
     pub log_fault: Option<String>,
+    /// Whether the replaced state could show which rights have been taken away.
+    pub knows_rights: bool,
 }
 
 /// Whether `old` is what became of `new`: its log has the last entry of `new`, at the same place.
@@ -41,9 +43,30 @@ pub(super) fn is_later_state(old: &Store, new: &Store) -> bool {
     line(new, last).is_some_and(|own| line(old, last) == Some(own))
 }
 
+/// Whether the tables of `old` have had all that the backup grants, so that what they lack has been
+/// taken away. They have not if the database was lost and made anew, or came from an earlier backup.
+fn has_had_all(old: &Store, new: &Store) -> Result<bool, Error> {
+    let ids = |store: &Store, sql| {
+        store.db.read(|db| db.all(sql, &[], |row| row.user(0))).map(BTreeSet::from_iter)
+    };
+    let ever = ids(old, "SELECT id FROM users UNION SELECT id FROM departed")?;
+    let (size, mut is_from_earlier) = (new.log.head()?.size, false);
+    let sql = "SELECT line FROM entries WHERE seq > ? AND line LIKE '%\"action\":\"restore\"%'";
+    for line in
+        old.log.db.read(|db| db.all(sql, &[&size.cast_signed()], |row| row.get::<String>(0)))?
+    {
+        let target =
+            serde_json::from_str::<Entry>(&line).ok().and_then(|it| it.target).unwrap_or_default();
+        is_from_earlier |=
+            target.split(' ').find_map(|word| word.parse::<u64>().ok()).is_none_or(|it| it < size);
+    }
+    Ok(!is_from_earlier && ids(new, "SELECT id FROM users")?.is_subset(&ever))
+}
+
 /// `old` must be a later state than `new`.
 pub(super) fn carry_over(old: &Store, new: &Store, policy: &Policy) -> Result<CarriedOver, Error> {
-    let mut carried = CarriedOver::default();
+    let mut carried =
+        CarriedOver { knows_rights: has_had_all(old, new)?, ..CarriedOver::default() };
     match old.log.verify(&[new.log.head()?], |_, _| {}) {
         Ok(_) => new.log.catch_up_with(&old.log)?,
         Err(error) => carried.log_fault = Some(error.to_string()),
@@ -51,10 +74,14 @@ pub(super) fn carry_over(old: &Store, new: &Store, policy: &Policy) -> Result<Ca
     let erasures = erasures(old)?;
     old.db.snapshot(|old| {
         new.change(|change| {
-            let mut counts = vec![("users", users(old, change, policy)?)];
-            for (table, identity) in GRANTS {
-                counts.push((table, keep_common_rows(old, change, table, identity)?));
+            let mut counts = Vec::new();
+            if carried.knows_rights {
+                counts.push(("users", users(old, change, policy)?));
+                for (table, identity) in GRANTS {
+                    counts.push((table, keep_common_rows(old, change, table, identity)?));
+                }
             }
+            retire_later_users(old, change)?;
             counts.push(("budgets", budgets(old, change)?));
             for (person, time) in erasures {
                 let before =
@@ -125,7 +152,11 @@ fn users(old: &Connection, change: &mut Change<'_>, policy: &Policy) -> Result<u
             changed += 1;
         }
     }
-    // The log names users who were added since, so their ids and names must not go to anybody else.
+    Ok(changed)
+}
+
+/// The log names users who were added since, so their ids and names must not go to anybody else.
+fn retire_later_users(old: &Connection, change: &Change<'_>) -> Result<(), Error> {
     let all = "SELECT id, name, folded FROM users UNION ALL SELECT id, name, folded FROM departed";
     old.each(all, &[], |row| {
         let sql = "INSERT INTO departed SELECT ?1, ?2, ?3 WHERE NOT EXISTS (SELECT 1 FROM users WHERE id = ?1)
@@ -135,8 +166,7 @@ fn users(old: &Connection, change: &mut Change<'_>, policy: &Policy) -> Result<u
     let last =
         "SELECT coalesce(max(id), 0) FROM (SELECT id FROM users UNION ALL SELECT id FROM departed)";
     change.run("DELETE FROM sqlite_sequence WHERE name = 'users'", &[])?;
-    change.run(&format!("INSERT INTO sqlite_sequence VALUES ('users', ({last}))"), &[])?;
-    Ok(changed)
+    change.run(&format!("INSERT INTO sqlite_sequence VALUES ('users', ({last}))"), &[]).map(drop)
 }
 
 /// Deletes the rows that `old` lacks, and says how many they were.

@@ -6,13 +6,16 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 
-use rustix::fs::{AtFlags, CWD, Dir, FileType, Mode, OFlags, chmod, fstat, openat, statat};
+use rustix::fs::{
+    AtFlags, CWD, Dir, FileType, Mode, OFlags, chmod, chmodat, fstat, openat, renameat, statat,
+};
 use rustix::io::Errno;
 
 use crate::BLOCK;
 
 /// Each level holds descriptors and a stack frame.
 const MAX_DEPTH: usize = 256;
+const MAX_REMOVED_DEPTH: usize = 64;
 const OWNER_ALL: u32 = 0o700;
 
 #[derive(Default)]
@@ -22,6 +25,9 @@ struct Walk {
     linked: HashSet<u64>,
     /// Whether a folder keeps the permissions that it was given for the walk.
     unlocks: bool,
+    /// If given, folders that lie too deep are moved here, and their new names are added to `moved`.
+    top: Option<OwnedFd>,
+    moved: Vec<String>,
 }
 
 /// The disk space that a folder and all in it take. It is `u64::MAX` if folders are nested over 256
@@ -30,14 +36,18 @@ pub fn folder_size(path: &Path) -> io::Result<u64> {
     Walk::default().run(path)
 }
 
-/// Also removes folders that their owner has made read-only, as Go's module cache is.
+/// Also removes folders that their owner has made read-only, as Go's module cache is, and any depth of them.
 pub(super) fn remove_folder(path: &Path) -> io::Result<()> {
-    Walk { unlocks: true, ..Walk::default() }.run(path)?;
+    let mut walk = Walk { unlocks: true, top: Some(open_folder(CWD, path)?), ..Walk::default() };
+    walk.run(path)?;
+    while let Some(name) = walk.moved.pop() {
+        walk.run(&path.join(name))?;
+    }
     std::fs::remove_dir_all(path)
 }
 
 impl Walk {
-    fn run(mut self, path: &Path) -> io::Result<u64> {
+    fn run(&mut self, path: &Path) -> io::Result<u64> {
         self.enter(&open_folder(CWD, path)?, 0)?;
         Ok(self.bytes)
     }
@@ -81,7 +91,12 @@ impl Walk {
         if is_folder || stat.st_nlink == 1 || self.linked.insert(stat.st_ino) {
             self.bytes = self.bytes.saturating_add((stat.st_blocks as u64 * 512).max(BLOCK));
         }
-        if is_folder && depth >= MAX_DEPTH {
+        if let Some(top) = self.top.as_ref().filter(|_| is_folder && depth >= MAX_REMOVED_DEPTH) {
+            let new = format!(".ppce-deep-{}", stat.st_ino);
+            let _ = chmodat(folder, name, Mode::from_raw_mode(OWNER_ALL), AtFlags::empty());
+            renameat(folder, name, top, &new)?;
+            self.moved.push(new);
+        } else if is_folder && depth >= MAX_DEPTH {
             self.bytes = u64::MAX;
         } else if is_folder {
             self.enter(&open_folder(folder, name)?, depth + 1)?;

@@ -11,6 +11,7 @@ ALTER TABLE records ADD COLUMN owner INTEGER;
 -- A random number that an append keeps, and that every other write replaces.
 ALTER TABLE records ADD COLUMN lineage INTEGER NOT NULL DEFAULT 0;
 UPDATE records SET owner = users.id FROM users WHERE users.name = records.author;
+UPDATE records SET lineage = random();
 
 -- For each owner, the sizes of her records and 1,024 bytes for each row.
 CREATE TABLE usage (owner INTEGER PRIMARY KEY, bytes INTEGER NOT NULL) STRICT;

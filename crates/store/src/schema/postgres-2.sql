@@ -6,6 +6,7 @@ ALTER TABLE tokens ADD COLUMN name text, ADD COLUMN expires bigint, ADD COLUMN l
 ALTER TABLE records ADD COLUMN owner bigint, ADD COLUMN lineage bigint NOT NULL DEFAULT 0;
 UPDATE records SET owner = users.id FROM users WHERE users.name = records.author;
 
+UPDATE records SET lineage = (random() * 9e18)::bigint;
 CREATE TABLE usage (owner bigint PRIMARY KEY, bytes bigint NOT NULL);
 INSERT INTO usage SELECT owner, sum(size + 1024) FROM records WHERE owner IS NOT NULL GROUP BY owner;
 
