@@ -11,8 +11,9 @@ COMPUTE = """
 import threading, time
 def compute():
     began = time.monotonic()
-    while time.monotonic() - began < 4:
-        pass
+    while (age := time.monotonic() - began) < 6:
+        if age % 1 > 0.3:
+            time.sleep(0.7)
     open("/ppce/home/result", "w").write("done")
 threading.Thread(target=compute).start()
 """
@@ -24,12 +25,12 @@ def reasons(ppce, user="alice"):
 
 @pytest.mark.parametrize("by", ["idle", "reload"])
 def test_a_computation_outlasts_its_tab(ppce, by):
-    settings = {"home": True, "idle": "1s" if by == "idle" else "1h", "stop_timeout": "200ms"}
+    settings = {"home": True, "idle": "2s" if by == "idle" else "4s", "stop_timeout": "200ms"}
     ppce.serve({"app": probe(**settings)}).inside(COMPUTE)
     if by == "reload":
         ppce.configure({"app": probe(**settings, memory="300 MiB")})
         ppce.run("reload")
-    until(lambda: not ppce.ps(user="alice"))
+    until(lambda: not ppce.ps(user="alice"), 30)
     assert ppce.inside("result = open('/ppce/home/result').read()") == "done"
     [reason] = until(lambda: reasons(ppce))
     assert {"idle": "`idle`", "reload": "changed"}[by] in reason

@@ -3,6 +3,7 @@
 None of them ever changes. For a new format, `PPCE_TEST_STORE=N scripts/test tests/test_stored.py` adds one.
 """
 
+import fcntl
 import glob
 import json
 import os
@@ -58,6 +59,15 @@ def test_a_state_folder(clinic, stored):
     check(clinic.write(**SETTINGS), stored)
     [image] = clinic.listing("image", "list")
     assert image["names"] and image["size"] == len("synthetic")
+
+
+@pytest.mark.one_machine
+def test_a_state_is_not_migrated_under_an_earlier_server(clinic):
+    shutil.copytree(STORED / "4/state", clinic.folder / "state")
+    with open(clinic.folder / "state/server.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        assert "an earlier ppce is serving" in clinic.write(**SETTINGS).run("user", "list", status=1).stderr
+    assert clinic.listing("user", "list")
 
 
 @formats

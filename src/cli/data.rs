@@ -73,7 +73,7 @@ pub enum DataCommand {
         /// Delete all records in a collection, or in a folder of one
         #[arg(long)]
         recursive: bool,
-        /// Only those that this user wrote, which count against her `record_quota`
+        /// Only those that this user was the last to write, which count against her `record_quota`
         #[arg(long, value_name = "USER", requires = "recursive")]
         author: Option<String>,
     },

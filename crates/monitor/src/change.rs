@@ -21,7 +21,7 @@ use crate::{Error, Monitor, Port, Site, WRITERS, log};
 
 const TRIALS_AT_ONCE: usize = 4;
 /// How long a reload waits to learn whether instances with kept homes are computing.
-const DECISION_WAIT: Duration = Duration::from_secs(2);
+const DECISION_WAIT: Duration = Duration::from_secs(3);
 /// The first and the longest wait before an app that could not be loaded is tried again.
 const RETRY_WAITS: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(15));
 

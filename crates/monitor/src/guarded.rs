@@ -128,6 +128,10 @@ impl Runtime for Guarded {
     }
 
     fn report_end(&self, guard: &Arc<Guard>, owner: &Key, reason: Reason) {
+        // An app that cannot write is likely to have failed for that.
+        let has_failed = matches!(reason, Reason::Exited | Reason::NotStarted);
+        let reason =
+            if has_failed && guard.file_limit().is_some() { Reason::OverQuota } else { reason };
         // There is one of these for each request, and its `use` entry says all that there is to say.
         if reason == Reason::Finished {
             return;

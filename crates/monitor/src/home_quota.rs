@@ -18,6 +18,10 @@ use crate::{Guard, log};
 
 /// The largest file while a home is over its quota.
 const SMALL_FILE: u64 = 256 << 10;
+/// The same once it has grown even so. A notebook server can still start, so that she can delete files.
+const TINY_FILE: u64 = 16 << 10;
+/// How much more a home may take under those limits, before it may write nothing.
+const MAX_EXCESS: u64 = 128 << 20;
 /// The disk is looked at often enough for a writer of this many bytes a millisecond.
 const FASTEST_WRITER: u64 = 4 << 20;
 const INTERVALS: (Duration, Duration) = (Duration::from_millis(5), Duration::from_millis(250));
@@ -31,7 +35,7 @@ const REST: u32 = 4;
 enum Limit {
     None,
     SmallFiles(Option<u64>),
-    Nothing(Option<u64>),
+    TinyFiles(Option<u64>),
 }
 
 struct Watch<'a> {
@@ -48,7 +52,7 @@ struct Watch<'a> {
     rests_until: Instant,
 }
 
-/// Returns if the home goes on growing although the app may write nothing. The instance must end then.
+/// Returns if the home goes on growing although the app may write next to nothing. The instance must end then.
 pub(crate) async fn enforce(guard: &Guard, home: &Path, pid: u32) {
     let now = Instant::now();
     let mut watch = Watch {
@@ -95,7 +99,7 @@ pub(crate) async fn enforce(guard: &Guard, home: &Path, pid: u32) {
                 .saturating_sub(watch.size.unwrap_or(0))
                 .saturating_sub(watch.used)
                 .min(disk.room()),
-            Limit::SmallFiles(_) | Limit::Nothing(_) => slack(quota),
+            Limit::SmallFiles(_) | Limit::TinyFiles(_) => slack(quota),
         };
         sleep(Duration::from_millis(headroom / FASTEST_WRITER).clamp(INTERVALS.0, INTERVALS.1))
             .await;
@@ -146,29 +150,38 @@ impl Watch<'_> {
         match self.limit {
             Limit::None if size <= quota => _ = full_homes.lock().remove(self.home),
             // It is nested too deep to be measured.
-            Limit::SmallFiles(_) if size == u64::MAX => self.apply(Limit::Nothing(None)).await,
+            Limit::SmallFiles(_) if size == u64::MAX => self.apply(Limit::TinyFiles(None)).await,
             Limit::SmallFiles(None) => {
                 full_homes.lock().insert(self.home.to_owned(), size);
                 self.limit = Limit::SmallFiles(Some(size));
             }
             Limit::SmallFiles(Some(since)) if has_grown(since) => {
-                self.apply(Limit::Nothing(None)).await
+                self.apply(Limit::TinyFiles(None)).await
             }
-            Limit::Nothing(_) if first.is_some_and(|since| !has_grown(since)) => {
+            Limit::TinyFiles(_) if first.is_some_and(|since| !has_grown(since)) => {
                 self.apply(Limit::SmallFiles(first)).await
             }
-            Limit::Nothing(None) => self.limit = Limit::Nothing(Some(size)),
-            Limit::Nothing(Some(since)) if has_grown(since) => return false,
-            Limit::None | Limit::SmallFiles(_) | Limit::Nothing(_) => {}
+            Limit::TinyFiles(None) => self.limit = Limit::TinyFiles(Some(size)),
+            Limit::TinyFiles(Some(since)) if has_grown(since) => return false,
+            Limit::None | Limit::SmallFiles(_) | Limit::TinyFiles(_) => {}
         }
         true
+    }
+
+    /// Each restart lets a home grow a little more, and this is where that ends.
+    fn is_far_over(&self) -> bool {
+        let first = self.guard.monitor.full_homes.lock().get(self.home).copied();
+        self.size.is_some_and(|size| {
+            size == u64::MAX || first.is_some_and(|it| size > it.saturating_add(MAX_EXCESS))
+        })
     }
 
     async fn apply(&mut self, limit: Limit) {
         let bytes = match limit {
             Limit::None => None,
             Limit::SmallFiles(_) => Some(SMALL_FILE),
-            Limit::Nothing(_) => Some(0),
+            Limit::TinyFiles(_) if self.is_far_over() => Some(0),
+            Limit::TinyFiles(_) => Some(TINY_FILE),
         };
         self.guard.file_limit.store(bytes.unwrap_or(u64::MAX), Relaxed);
         let pid = self.pid;

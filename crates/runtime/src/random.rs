@@ -34,7 +34,7 @@ pub fn is_count(piece: &str, is_seen: impl Fn(&str) -> bool) -> bool {
         let other = digits.parse::<i128>().ok().and_then(|number| number.checked_add(by));
         other.is_some_and(|other| is_seen(&format!("{stem}{other:0width$}", width = digits.len())))
     };
-    digits.starts_with("000") || beside(1) || beside(-1)
+    digits.starts_with("000") || piece.starts_with("000") || beside(1) || beside(-1)
 }
 
 /// A value that the app draws anew for each request, and that all copies drew alike. `copies` has

@@ -8,8 +8,8 @@ use tokio::time::{Instant, sleep};
 
 use crate::{Instance, Machine, Runtime};
 
-/// How long a sample takes: usually, and when the instance is only waiting to be replaced.
-const LONGEST_SAMPLE: Duration = Duration::from_secs(5);
+/// A sample takes a quarter of `idle`, within these bounds.
+const LONGEST_SAMPLE: Duration = Duration::from_secs(2);
 const SHORTEST_SAMPLE: Duration = Duration::from_millis(200);
 /// Computing is more than one part in this many of a core. An idle notebook server takes far less.
 const PART_OF_A_CORE: u32 = 50;
@@ -26,12 +26,11 @@ pub(crate) enum Activity {
 
 impl<R: Runtime> Instance<R> {
     pub(crate) async fn watch_activity(&self, machine: &R::Machine) -> Infallible {
+        // When it last computed with no request to account for that. Such work may pause, and go on.
+        let mut computed = None::<Instant>;
         loop {
             let idle = self.pool.state.lock().settings.idle;
-            let length = match self.clock.lock().outdated {
-                Some(_) => SHORTEST_SAMPLE,
-                None => (idle / 4).clamp(SHORTEST_SAMPLE, LONGEST_SAMPLE),
-            };
+            let length = (idle / 4).clamp(SHORTEST_SAMPLE, LONGEST_SAMPLE);
             let (began, before) = (Instant::now(), machine.cpu_time().await);
             tokio::select! {
                 () = sleep(length) => {}
@@ -40,7 +39,11 @@ impl<R: Runtime> Instance<R> {
             let used = machine.cpu_time().await.saturating_sub(before);
             let mut clock = self.clock.lock();
             if used > NOISE.max(began.elapsed() / PART_OF_A_CORE) {
+                let is_unasked = clock.last_used <= began && clock.leases == 0;
+                computed = is_unasked.then(Instant::now).or(computed);
                 (clock.activity, clock.last_used) = (Activity::Computing, Instant::now());
+            } else if computed.is_some_and(|it| it.elapsed() < idle) {
+                clock.activity = Activity::Computing;
             } else if clock.last_used <= began {
                 clock.activity = Activity::Quiet;
             }

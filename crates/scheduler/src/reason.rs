@@ -35,7 +35,7 @@ impl Reason {
                 "it lost its right to run, through a change of rights or of the policy"
             }
             Reason::Erased => "it held data of a person who was erased",
-            Reason::OverQuota => "its home kept growing past the app's `home_quota`",
+            Reason::OverQuota => "its home was over the app's `home_quota`",
             Reason::Unhealthy => "it failed its health checks",
             Reason::Unreachable => "it stopped taking connections",
             Reason::Exited => {

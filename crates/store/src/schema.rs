@@ -38,6 +38,10 @@ impl Schema {
         Ok(self.format(db)? == self.latest(db))
     }
 
+    pub fn is_earlier(&self, db: &Connection) -> Result<bool, Error> {
+        Ok((1..self.latest(db)).contains(&self.format(db)?))
+    }
+
     /// Call it within a write.
     pub fn migrate(&self, db: &Connection) -> Result<(), Error> {
         let (format, steps) = (self.format(db)?, db.pick(self.sqlite, self.postgres));

@@ -56,7 +56,7 @@ pub(super) struct Answer {
     pub status: u16,
     /// Its headers and its body.
     pub text: String,
-    /// The same without names and markers.
+    /// The same without names, markers and `ETag`.
     pub impersonal: String,
 }
 
@@ -107,7 +107,10 @@ impl Scene {
             }
             let strike =
                 |text: String, it: &Player| text.replace(&it.name, "").replace(&it.marker, "");
-            let impersonal = cast.0.iter().fold(text.clone(), strike);
+            // A hash of the body looks random, and is the same wherever the body is.
+            let unhashed =
+                text.split_inclusive('\n').filter(|line| !line.starts_with("etag: ")).collect();
+            let impersonal = cast.0.iter().fold(unhashed, strike);
             visit.answers.push(Answer { step: index, round, status, text, impersonal });
         }
         Ok(())

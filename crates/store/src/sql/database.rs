@@ -68,7 +68,13 @@ impl Database {
         let (writer, (readers, returned)) = (Mutex::new(Some(writer)), Default::default());
         let db = Database { source, schema, identity: OnceLock::new(), writer, readers, returned };
         if !is_current {
-            db.write(|db| schema.migrate(db))?;
+            db.write(|writer| match schema.is_earlier(writer)? && db.source.is_served(writer)? {
+                true => Err(Error::Unfit(
+                    "an earlier ppce is serving from this state, and could not write to it after a migration\n  \
+                     help: stop that server, or all nodes, first".into(),
+                )),
+                false => schema.migrate(writer),
+            })?;
         }
         // One reader is kept from the start, for when descriptors have run out.
         match db.is_shared() {
@@ -227,6 +233,24 @@ impl Drop for Transaction<'_> {
     fn drop(&mut self) {
         if !self.1 {
             let _ = self.0.batch("ROLLBACK");
+        }
+    }
+}
+
+impl Source {
+    /// Whether another server has the store. A node that has only just connected is starting too.
+    fn is_served(&self, db: &Connection) -> Result<bool, Error> {
+        let nodes = "SELECT FROM pg_stat_activity WHERE datname = current_database()
+                     AND application_name LIKE 'ppce node %' AND pid <> pg_backend_pid()
+                     AND backend_start < now() - interval '5 s'";
+        match self {
+            Source::Postgres(_) => db.exists(nodes, &[]),
+            Source::Sqlite(path) => {
+                let lock = std::fs::File::open(path.with_file_name("server.lock"));
+                Ok(lock.is_ok_and(|it| {
+                    matches!(it.try_lock_shared(), Err(std::fs::TryLockError::WouldBlock))
+                }))
+            }
         }
     }
 }

@@ -107,8 +107,8 @@ class PerThread:
     @classmethod
     def load(cls, execute: Callable[[Any], None], module: Any) -> None:
         execute(module)
-        if reseed := getattr(module, "reseed_rng", None):
-            for name in [name for name in vars(module) if name.startswith("uuid")]:
+        if reseed := getattr(module, "reseed", None) or getattr(module, "reseed_rng", None):
+            for name in [name for name in vars(module) if name.lstrip("_").startswith("uuid")]:
                 setattr(module, name, cls.wrap(getattr(module, name), reseed))
 
     @classmethod
