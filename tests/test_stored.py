@@ -66,7 +66,7 @@ def test_a_state_is_not_migrated_under_an_earlier_server(clinic):
     shutil.copytree(STORED / "4/state", clinic.folder / "state")
     with open(clinic.folder / "state/server.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        assert "an earlier ppce is serving" in clinic.write(**SETTINGS).run("user", "list", status=1).stderr
+        assert "an earlier ppce is serving" in clinic.write(**SETTINGS).run("user", "list", status=2).stderr
     assert clinic.listing("user", "list")
 
 
