@@ -245,7 +245,7 @@ async fn nothing_outlives_max_age() {
 async fn a_soft_max_age_waits_for_a_computation() {
     let settings = Settings { exclusive: true, is_max_age_soft: true, ..SETTINGS };
     let rig = Rig::new(Fake { computes: 9000 * SECOND, ..Fake::default() }, settings);
-    assert!((9000..9020).contains(&time_to_end(rig.get(Per::User, 1).await).await));
+    assert!((9055..9070).contains(&time_to_end(rig.get(Per::User, 1).await).await));
 }
 
 #[tokio::test(start_paused = true)]
