@@ -38,7 +38,8 @@ def descriptors(pid):
 def test_this_is_the_oldest_kernel_with_cgroup_v2_and_kvm(ppce):
     rows = {row["name"]: row for row in ppce.listing("doctor")}
     assert os.uname().release.startswith("6.1.")
-    assert not [row["detail"] for row in rows.values() if not row["ok"]]
+    # The kernel's default limit on inotify is low.
+    assert [name for name, row in rows.items() if not row["ok"]] == ["inotify"]
     assert "virtual machine" in rows["kvm"]["detail"] and "v2" in rows["memory"]["detail"]
 
 
