@@ -15,7 +15,9 @@ LISTS = ["user", "token", "relation", "consent", "data", "app"]
 
 
 def contents(ppce):
-    return [ppce.listing(kind, "list") for kind in LISTS]
+    """Returns the listings, and apart from them when each token was last used, which any request can advance."""
+    listings = {kind: ppce.listing(kind, "list") for kind in LISTS}
+    return listings, {row["id"]: row.pop("last_used") or "" for row in listings["token"]}
 
 
 def test_an_installation_moves_into_a_cluster_and_out_again_whole(clinic, nodes, install):
@@ -34,12 +36,14 @@ def test_an_installation_moves_into_a_cluster_and_out_again_whole(clinic, nodes,
         clinic.folder / "backup",
     )
     clinic.stop()
-    before = contents(clinic)
+    before, used_before = contents(clinic)
+    assert any(used_before.values())
     head.write_text(clinic.run("audit", "head").stdout)
 
     def check(ppce):
         ppce.run("audit", "verify", "--head", head)
-        assert contents(ppce) == before
+        listings, used = contents(ppce)
+        assert listings == before and all(used[token] >= last for token, last in used_before.items())
         ppce.start("serve")
         assert ppce.read("sessions/alice/long").body == long and ppce.trail("alice", event="write")
         assert ppce.inside("result = open(os.path.expanduser('~/note')).read()") == "kept"
