@@ -195,6 +195,45 @@ def test_sqlite_loses_no_acknowledged_commit(files, tmp_path, mode, synchronous)
     assert stored_rows(files, tmp_path) == committed
 
 
+@pytest.fixture
+def two_nodes(nodes):
+    """Alice's instance is on one node, and Tom's on the other."""
+    need_fuse()
+    first, _ = nodes.open({"app": probe(files=True, **ALL)}, {"capacity": 1}, {"capacity": 1})
+    for user in ["alice", "tom"]:
+        until(lambda user=user: first.ask("app", user=user).status == 200)
+    assert sorted(row["node"] for row in first.ps()) == ["a", "b"]
+    return first
+
+
+@pytest.mark.parametrize("call", ["flock", "lockf"])
+def test_a_lock_holds_across_nodes_until_it_is_released_or_its_holder_ends(two_nodes, call):
+    def take(user, flags=""):
+        code = f"held = open('{HERS}/one', 'r+'); fcntl.{call}(held, fcntl.LOCK_EX{flags}); result = held.read(6)"
+        return two_nodes.inside(code, user)
+
+    assert take("alice") == "secret"
+    assert take("tom", " | fcntl.LOCK_NB") == {"errno": 11}
+    two_nodes.inside("held.seek(0); held.write('SECRET'); held.close()")
+    assert take("tom") == "SECRET"
+    assert take("alice", " | fcntl.LOCK_NB") == {"errno": 11}
+    two_nodes.run("stop", two_nodes.ps(user="tom")[0]["id"])
+    assert take("alice") == "SECRET"
+
+
+def test_sqlite_on_two_nodes_loses_no_acknowledged_commit(two_nodes, tmp_path):
+    def write(user):
+        insert = f"INSERT INTO notes VALUES ('{user} {{n}}')"
+        outcomes = two_nodes.inside(f'result = [attempt(f"{insert}") for n in range(15)]', user)
+        return {f"{user} {n}": outcome for n, outcome in enumerate(outcomes)}
+
+    assert [two_nodes.inside(connect("delete", 30), user) for user in ["alice", "tom"]] == [[], []]
+    with ThreadPoolExecutor() as pool:
+        outcomes = {row: it for each in pool.map(write, ["alice", "tom"]) for row, it in each.items()}
+    assert list(outcomes.values()) == [[]] * 30
+    assert stored_rows(two_nodes, tmp_path) == sorted(outcomes)
+
+
 def test_sqlite_loses_no_commit_when_a_checkpoint_passes_the_quota(clinic, tmp_path):
     need_fuse()
     files = clinic.open({"app": probe(files=True, **ALL)}, record_quota="2 MiB")
