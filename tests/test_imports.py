@@ -7,10 +7,12 @@ import os
 import pty
 import subprocess
 import time
+from contextlib import suppress
+from pathlib import Path
 
 import openpyxl
 import pytest
-from harness import Jar
+from harness import Jar, hello, until
 
 USERS = 'name,level,roles\nBjørn,internal,"medic,trainer"\n"Doe, Jané",,\n'
 SPELLINGS = {
@@ -265,3 +267,21 @@ def test_a_total_is_told_from_a_name(clinic):
     for total in ["Total", "Total:2", "Total 2 users", "Total (2)", '"Total: 1,204"', "2 users", "Sum: 2"]:
         assert "looks like a total" in imports(clinic, "user", f"name,level\nann,\n{total},\n", status=1)
     imports(clinic, "user", "name\nSum\nCount\nRoom: 101\ntotal2\nTotal Recall\n")
+
+
+def test_passwords_that_are_imported_through_a_pipe_reach_no_disk(ppce):
+    def copies():
+        found = []
+        for link in Path(f"/proc/{importing.pid}/fd").iterdir():
+            with suppress(OSError):
+                if link.is_file() and b"correct horse" in link.read_bytes():
+                    found.append(os.readlink(link))
+        return found
+
+    ppce.configure({"app": hello()})
+    command = [ppce.binary, "user", "import", "-"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, **ppce.options()) as importing:
+        print("name,password\ndana,correct horse battery", file=importing.stdin, flush=True)
+        until(copies)
+        assert all(it.startswith("/memfd:") for it in copies())
+    assert importing.returncode == 0 and "dana" in [row["name"] for row in ppce.listing("user", "list")]

@@ -4,6 +4,7 @@ use std::path::Path;
 
 use config::Config;
 use import::{Imported, Mark, RecordOptions};
+use rustix::fs::{MemfdFlags, memfd_create};
 
 use super::data::Desk;
 use crate::cli::{DecimalMark, Source};
@@ -13,7 +14,10 @@ const MAX_FILE: u64 = 8 << 30;
 
 pub fn users(config: &Config, source: &Source) -> Result<(), Error> {
     let accounts = super::accounts(config)?;
-    let (file, progress) = (open(config, source)?, &mut print::progress("reading users"));
+    // The file may hold passwords, so a copy of it must not reach a disk.
+    let in_memory = || Ok(memfd_create("users", MemfdFlags::CLOEXEC)?.into());
+    let file = open(source, in_memory)?;
+    let progress = &mut print::progress("reading users");
     report(
         source,
         import::users(&accounts, &config.policy, &file, source.replace, progress),
@@ -31,10 +35,9 @@ pub async fn records(
         DecimalMark::Point => Mark::Point,
         DecimalMark::Comma => Mark::Comma,
     });
-    let (file, options) = (
-        open(desk.config, source)?,
-        RecordOptions { collection, replace: source.replace, decimal_mark },
-    );
+    // A copy of the file goes to the disk that will hold the records anyway.
+    let file = open(source, || tempfile::tempfile_in(&desk.config.state))?;
+    let options = RecordOptions { collection, replace: source.replace, decimal_mark };
     desk.adopt_policy().await?;
     let (store, by) = (&desk.accounts.store, &desk.accounts.by);
     let imported = import::records(
@@ -48,17 +51,17 @@ pub async fn records(
     report(source, imported, "record")
 }
 
+/// An import reads its file more than once, so what comes through a pipe is copied to a `temporary` file.
 fn open(
-    config: &Config,
     Source { file: path, encoding, sheet, .. }: &Source,
+    temporary: impl FnOnce() -> io::Result<File>,
 ) -> Result<import::Source, Error> {
     let open = || -> io::Result<(u64, File)> {
         let mut file = if path == Path::new("-") { super::input() } else { File::open(path) }?;
         if file.metadata()?.is_file() && file.stream_position()? == 0 {
             return Ok((file.metadata()?.len(), file));
         }
-        // What comes through a pipe is copied to a file with no name, on the disk that will hold it anyway.
-        let mut copy = tempfile::tempfile_in(&config.state)?;
+        let mut copy = temporary()?;
         Ok((io::copy(&mut file.take(MAX_FILE), &mut copy)?, copy))
     };
     match open()
