@@ -194,10 +194,9 @@ impl Gateway {
             let arrival = Arrival { socket, peer, entrance: entrance.clone() };
             let admitted =
                 if has_share { self.addresses.admit(peer.ip(), arrival) } else { Some(arrival) };
-            admitted
-                .into_iter()
-                .zip([place])
-                .for_each(|(it, place)| self.clone().seat(it, place, has_share));
+            if let Some(arrival) = admitted {
+                self.clone().seat(arrival, place, has_share);
+            }
         })
         .await;
     }

@@ -23,7 +23,6 @@ const DIGITS: usize = 8;
 const MAX_HOSTS: usize = 250;
 
 /// The hosts at which a browser has been signed in, oldest first.
-#[derive(Default)]
 pub(crate) struct Hosts(Vec<String>);
 
 impl Hosts {

@@ -170,6 +170,12 @@ impl Machine {
         Ending { text, failure }
     }
 
+    /// Like [`Machine::ready`], but fails once `limit` has passed.
+    pub(crate) async fn ready_within(&self, limit: Duration, spare: bool) -> Result<(), String> {
+        let late = |_| Err(format!("it was not ready within its `start_timeout` of {limit:?}"));
+        timeout(limit, self.ready(spare)).await.unwrap_or_else(late)
+    }
+
     /// Returns when it takes connections and, if it is a spare, has been warmed. A copy was
     /// warmed as a template.
     pub async fn ready(&self, spare: bool) -> Result<(), String> {

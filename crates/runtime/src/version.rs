@@ -139,11 +139,10 @@ impl Version {
     ) -> Result<(), String> {
         let machine =
             self.launch(Launch { apart, ..Launch::default() }).await.map_err(|it| it.text)?;
-        let late = format!("it was not ready within its `start_timeout` of {limit:?}");
         let result = tokio::select! {
-        biased;
-        ending = machine.run(answer) => Err(ending.text),
-        ready = tokio::time::timeout(limit, machine.ready(as_spare)) => ready.unwrap_or(Err(late)),
+            biased;
+            ending = machine.run(answer) => Err(ending.text),
+            ready = machine.ready_within(limit, as_spare) => ready,
         };
         match result {
             Err(why) if as_spare || !machine.has_asked() => Err(why + &machine.diagnosis(false)),

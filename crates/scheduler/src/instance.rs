@@ -42,7 +42,7 @@ pub struct Instance<R: Runtime> {
     pub(crate) clock: Mutex<Clock>,
     /// Tells its task to look at the clock again.
     pub(crate) changed: Notify,
-    /// Tells its task to begin a short sample of its activity.
+    /// Tells its task that `Clock::outdated` was set, so that it samples the instance's activity anew.
     pub(crate) outdated: Notify,
 }
 

@@ -163,8 +163,7 @@ impl Maker<'_> {
         let machine = Machine::new(self.recipe.clone(), Body::Server(running), false);
         let failed = |why: String| Error::new(format!("{who}{why}{}", machine.diagnosis(false)));
         let work = async {
-            let late = format!("it was not ready within its `start_timeout` of {:?}", self.limit);
-            timeout(self.limit, machine.ready(true)).await.unwrap_or(Err(late)).map_err(failed)?;
+            machine.ready_within(self.limit, true).await.map_err(failed)?;
             work(&machine).await
         };
         tokio::select! {
