@@ -1,5 +1,6 @@
 """One user, app or address does not stop the others."""
 
+import os
 import shutil
 import socket
 import subprocess
@@ -22,6 +23,17 @@ try:
             result += file.write(bytes(1 << 20))
 except OSError:
     pass
+"""
+
+
+FILL_LOG = """
+import http.client
+api = http.client.HTTPConnection(os.environ["PPCE_URL"].removeprefix("http://"))
+for result in range(100_000):
+    api.request("GET", f"/data/sessions/alice/{result}" + ("/" + "x" * 200) * 4)
+    answer = api.getresponse()
+    if answer.read() and answer.status != 404:
+        break
 """
 
 
@@ -67,16 +79,7 @@ def test_one_user_fills_all_that_she_can_and_only_she_is_refused(clinic, small_d
         assert {clinic.ask("shut", f"/{n}", over=kept).status for n in range(2000)} == {403}
     refusals = clinic.entries(event="refused", app="shut")
     assert len(refusals) <= 3 and sum(row.get("count", 1) for row in refusals) == 2000
-    flood = """
-import http.client
-api = http.client.HTTPConnection(os.environ["PPCE_URL"].removeprefix("http://"))
-for result in range(100_000):
-    api.request("GET", f"/data/sessions/alice/{result}" + ("/" + "x" * 200) * 4)
-    answer = api.getresponse()
-    if answer.read() and answer.status != 404:
-        break
-"""
-    assert 1000 < clinic.inside(flood) < 99_999 and clinic.read("sessions/alice/one").status != 200
+    assert 1000 < clinic.inside(FILL_LOG) < 99_999 and clinic.read("sessions/alice/one").status != 200
 
     assert clinic.read("sessions/bob/one", "bob").text == "secret of sessions/bob"
     assert clinic.put("sessions/bob/new", bytes(1 << 20), "bob").status == 204
@@ -91,6 +94,24 @@ for result in range(100_000):
     assert home["user"] == "alice" and shutil.disk_usage(small_disk).free - before > 40 << 20
     assert clinic.addresses("sessions") == ["sessions/alice/one", "sessions/bob/new", "sessions/bob/one"]
     clinic.run("audit", "verify")
+
+
+def test_a_user_who_has_used_up_her_share_of_the_log_still_has_emergency_access(clinic, small_disk):
+    clinic.fill({"app": probe(**ALL)}).set_password("tom").start("serve")
+    with open(small_disk / "filler", "wb") as filler:
+        os.posix_fallocate(filler.fileno(), 0, shutil.disk_usage(small_disk).free - (48 << 20))
+    assert 1000 < clinic.inside(FILL_LOG, "tom") < 99_999
+    assert clinic.read("sessions/alice/one", "tom").status == 429
+
+    Jar(clinic).sign_in("tom")
+    assert clinic.declare("tom", "bob").status == 201
+    assert clinic.read("injuries/bob/one", "tom").text == "secret of injuries/bob"
+    assert [row["event"] for row in clinic.trail("bob", emergency=True)] == ["read", "emergency"]
+
+    # An emergency is no way to fill the disk.
+    assert 100 < clinic.inside(FILL_LOG, "tom") < 99_999
+    assert clinic.declare("tom", "alice").status == 429
+    assert clinic.read("sessions/bob/one", "bob").status == 200
 
 
 def test_a_home_over_its_quota_stops_a_single_file_and_spoils_no_record(clinic, small_disk):

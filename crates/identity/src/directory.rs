@@ -45,6 +45,11 @@ impl Directory {
         self.endings.first().is_some_and(|first| *first <= now_ms())
     }
 
+    /// Whether the user has an emergency open, for any person.
+    pub fn is_in_emergency(&self, user: UserId) -> bool {
+        self.person(user).is_some_and(|it| it.emergencies.values().any(|until| *until > now_ms()))
+    }
+
     pub fn forget_ended(&mut self) {
         self.endings = self.endings.split_off(&(now_ms() + 1));
     }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use audit::{Actor, Entry, Event};
 use labels::{Policy, Refusal, User, UserId};
 use parking_lot::Mutex;
-use store::{Account, Author, Digest, Session, Store};
+use store::{Account, Author, Digest, Session, Share, Store};
 use tokio::sync::Semaphore;
 
 use crate::secret::digest;
@@ -180,7 +180,7 @@ impl Sessions {
             drop(turn);
             match account {
                 Some(account) if right && !account.user.disabled => {
-                    match store.log().has_share(&Author::User(account.user.id)) {
+                    match store.log().has_share(&Author::User(account.user.id), Share::Emergency) {
                         true => Ok(then(&store, account)),
                         false => Ok(Err(Error::LogShareUsed)),
                     }

@@ -9,6 +9,7 @@ use identity::{Credential, Identity};
 use labels::{Admission, Key, Refusal, User};
 use runtime::Stream;
 use scheduler::{FailureKind, Pool, Reason, Refused};
+use store::Author;
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep_until, timeout, timeout_at};
 
@@ -339,7 +340,9 @@ impl Monitor {
         if self.recorder.is_backed_up() {
             return Err(Denied::Unrecorded);
         }
-        user.iter().try_for_each(|user| self.check_log_share(user.id))?;
+        if user.is_some_and(|it| !self.has_log_share(&current.people, || Author::User(it.id))) {
+            return Err(Denied::LogShareUsed);
+        }
         let (id, level) = (user.map(|user| user.id), user.and_then(|user| user.level.as_deref()));
         let level = current.site.config.policy.effective_level(level).to_owned();
         let (mut step, mut _presence, mut impatient) = (None, None, None);

@@ -47,7 +47,7 @@ use labels::{Label, User, UserId, World};
 use parking_lot::{Mutex, RwLock};
 use runtime::Host;
 use scheduler::Scheduler;
-use store::Store;
+use store::{Author, Share, Store};
 use tokio::sync::{Semaphore, watch};
 
 pub use admit::{Denied, Target, Way};
@@ -236,11 +236,22 @@ impl Monitor {
 
     /// Refuses a user who has added her share of entries to the audit log for today.
     pub fn check_log_share(&self, user: UserId) -> Result<(), Denied> {
-        self.store
-            .log()
-            .has_share(&store::Author::User(user))
-            .then_some(())
-            .ok_or(Denied::LogShareUsed)
+        let has_share = self.has_log_share(&self.current.read().people, || Author::User(user));
+        has_share.then_some(()).ok_or(Denied::LogShareUsed)
+    }
+
+    /// `author` is called only once somebody has used up a share.
+    fn has_log_share(&self, people: &Directory, author: impl FnOnce() -> Author) -> bool {
+        let log = self.store.log();
+        if !log.is_rationed() {
+            return true;
+        }
+        let author = author();
+        let share = match author {
+            Author::User(user) if people.is_in_emergency(user) => Share::Emergency,
+            _ => Share::Ordinary,
+        };
+        log.has_share(&author, share)
     }
 
     pub fn sessions(&self) -> &Sessions {

@@ -41,7 +41,7 @@ pub use disk::{BLOCK, Disk};
 pub use error::{Conflict, Error};
 pub use homes::{Home, decode_label, encode_label, folder_size};
 pub use key::Key;
-pub use log::{Author, Filter, Log};
+pub use log::{Author, Filter, Log, Share};
 pub use people::Person;
 pub use quota::{Quota, Reservation};
 pub use records::{

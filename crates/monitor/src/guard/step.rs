@@ -32,11 +32,10 @@ pub(super) type Refused = (Refusal, Vec<Entry>);
 
 impl Now<'_> {
     fn check_log_share(&self) -> Result<(), Fault> {
-        let log = self.guard.monitor.store.log();
         let author = || {
             self.user.map_or_else(|| Author::App(self.app.name.clone()), |it| Author::User(it.id))
         };
-        match !log.is_rationed() || log.has_share(&author()) {
+        match self.guard.monitor.has_log_share(&self.current.people, author) {
             true => Ok(()),
             false => Err(Fault::Unavailable(identity::Error::LogShareUsed.to_string())),
         }

@@ -203,7 +203,6 @@ pub(crate) async fn emergency(
     caller: Caller,
     Body(NewEmergency { person, reason }): Body<NewEmergency>,
 ) -> Result<(StatusCode, Json<Emergency>), Fault> {
-    caller.check_log_share()?;
     let name = person.clone();
     let until =
         finish(async move { caller.monitor.open_emergency(caller.user(), &name, &reason).await })

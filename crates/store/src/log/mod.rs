@@ -16,7 +16,7 @@ use parking_lot::Mutex;
 
 pub use index::Filter;
 pub(crate) use key::{KEY_FILE, SHARED_KEY};
-pub use shares::Author;
+pub use shares::{Author, Share};
 
 use crate::error::exit_after_failed_sync;
 use crate::secrets::Seal;

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use audit::Entry;
 
-use super::{Author, Log};
+use super::{Author, Log, Share};
 
 /// How long repeats of a refusal are counted before the count is written.
 const WINDOW: Duration = Duration::from_secs(60);
@@ -28,7 +28,7 @@ impl Log {
     pub fn fold(&self, refusals: Vec<Entry>) -> Vec<Entry> {
         let Repeats(all) = &mut *self.repeats.lock();
         let is_new = |mut entry: Entry| {
-            if Author::of(&entry).is_some_and(|author| !self.has_share(&author)) {
+            if Author::of(&entry).is_some_and(|author| !self.has_share(&author, Share::Ordinary)) {
                 entry.target = None;
             }
             let key = Entry { time: String::new(), instance: None, ..entry.clone() };

@@ -23,6 +23,15 @@ pub enum Author {
     App(String),
 }
 
+/// How much of the log an author may use in a day.
+#[derive(Clone, Copy, Debug)]
+pub enum Share {
+    Ordinary,
+    /// Twice the ordinary share, so that a user whose apps have used that up can still sign in, declare an
+    /// emergency and read under it.
+    Emergency,
+}
+
 #[derive(Default)]
 pub(super) struct Shares {
     /// The day in UTC, and the bytes that each author has added through this process since it began.
@@ -46,10 +55,13 @@ impl Log {
     }
 
     /// False if nothing more should be done for this author that needs an entry.
-    pub fn has_share(&self, author: &Author) -> bool {
+    pub fn has_share(&self, author: &Author, share: Share) -> bool {
         !self.is_rationed() || {
-            let share = self.share();
-            self.with_today(|all| all.get(author).is_none_or(|used| *used < share))
+            let limit = match share {
+                Share::Ordinary => self.share(),
+                Share::Emergency => 2 * self.share(),
+            };
+            self.with_today(|all| all.get(author).is_none_or(|used| *used < limit))
         }
     }
 
