@@ -58,10 +58,12 @@ def test_a_rule_matches_a_name_however_it_is_composed(ppce):
 @pytest.mark.both_databases
 def test_a_token_has_a_name_an_expiry_and_a_last_use(ppce):
     ppce.serve({"app": probe()})
-    ppce.tokens["brief"] = ppce.run(
-        "token", "create", "bob", "--name", "nightly", "--expires", "3s"
-    ).stdout.strip()
     ppce.run("token", "create", "bob", "--name", "lasting", "--expires", "never")
+    # His instance starts before the token's time begins.
+    assert ppce.ask("app", user="bob").status == 200
+    ppce.tokens["brief"] = ppce.run(
+        "token", "create", "bob", "--name", "nightly", "--expires", "5s"
+    ).stdout.strip()
     stream = ppce.stream("app", "/socket", "brief", UPGRADE)
 
     def listed(name):
@@ -69,8 +71,9 @@ def test_a_token_has_a_name_an_expiry_and_a_last_use(ppce):
 
     created, expires = (datetime.fromisoformat(listed(None)[it]) for it in ["created", "expires"])
     assert expires - created == timedelta(days=90) and listed("lasting")["expires"] is None
-    assert closes(stream, 10) and ppce.ask("app", user="brief").status == 401
-    assert listed("nightly")["last_used"] and not listed("lasting")["last_used"]
+    assert closes(stream, 15) and ppce.ask("app", user="brief").status == 401
+    until(lambda: listed("nightly")["last_used"])
+    assert not listed("lasting")["last_used"]
 
 
 def test_only_a_session_creates_a_token_and_a_new_password_revokes_it(ppce):

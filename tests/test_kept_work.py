@@ -37,13 +37,13 @@ def test_a_computation_outlasts_its_tab(ppce, by):
 
 
 def test_each_ending_is_logged_and_its_user_sees_why(ppce):
-    ppce.serve({"app": probe(), "old": probe(home=True, max_age="1s")})
+    ppce.serve({"app": probe(), "old": probe(home=True, max_age="5s")})
     ppce.run("stop", ppce.ask("app").instance)
     until(lambda: len(reasons(ppce)) == 1)
     assert ppce.ask("app", "/run", method="POST", body="import os; os._exit(3)").status == 502
     until(lambda: len(reasons(ppce)) == 2)
     ppce.inside(COMPUTE, app="old")
-    until(lambda: len(reasons(ppce)) == 3)
+    until(lambda: len(reasons(ppce)) == 3, 30)
     assert all(
         word in it for word, it in zip(["max_age", "by itself", "stopped"], reasons(ppce), strict=True)
     )
