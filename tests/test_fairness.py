@@ -13,12 +13,15 @@ from pathlib import Path
 import pytest
 from clinic import ALL
 from harness import IS_ROOT, TALK, Jar, closes, copied, hello, need, need_fuse, probe, program, until
+from providers import Forger
 from test_http2 import Client
 
 FILL_HOME = """
+import time
 result = 0
 try:
     for number in range(1000):
+        time.sleep(0.02)
         with open(f"/ppce/home/{number}", "wb") as file:
             result += file.write(bytes(1 << 20))
 except OSError:
@@ -29,12 +32,20 @@ except OSError:
 FILL_LOG = """
 import http.client
 api = http.client.HTTPConnection(os.environ["PPCE_URL"].removeprefix("http://"))
-for result in range(100_000):
-    api.request("GET", f"/data/sessions/alice/{result}" + ("/" + "x" * 200) * 4)
+for result in range(500):
+    api.request("GET", "/data/sessions/alice/" + os.urandom(4).hex() + ("/" + "x" * 200) * 4)
     answer = api.getresponse()
     if answer.read() and answer.status != 404:
         break
 """
+
+
+def fill_log(clinic, user):
+    """Reads until the user is refused, and returns about how many reads that took."""
+    for batch in range(100):
+        if (done := clinic.inside(FILL_LOG, user)) < 499 or clinic.ask("app", user=user).status == 429:
+            return batch * 500 + done
+    pytest.fail("the log has no limit")
 
 
 @pytest.fixture
@@ -79,7 +90,8 @@ def test_one_user_fills_all_that_she_can_and_only_she_is_refused(clinic, small_d
         assert {clinic.ask("shut", f"/{n}", over=kept).status for n in range(2000)} == {403}
     refusals = clinic.entries(event="refused", app="shut")
     assert len(refusals) <= 3 and sum(row.get("count", 1) for row in refusals) == 2000
-    assert 1000 < clinic.inside(FILL_LOG) < 99_999 and clinic.read("sessions/alice/one").status != 200
+    assert fill_log(clinic, "alice") > 1000 and clinic.read("sessions/alice/one").status != 200
+    assert clinic.ask("shut").status == 429
 
     assert clinic.read("sessions/bob/one", "bob").text == "secret of sessions/bob"
     assert clinic.put("sessions/bob/new", bytes(1 << 20), "bob").status == 204
@@ -97,21 +109,33 @@ def test_one_user_fills_all_that_she_can_and_only_she_is_refused(clinic, small_d
 
 
 def test_a_user_who_has_used_up_her_share_of_the_log_still_has_emergency_access(clinic, small_disk):
-    clinic.fill({"app": probe(**ALL)}).set_password("tom").start("serve")
-    with open(small_disk / "filler", "wb") as filler:
-        os.posix_fallocate(filler.fileno(), 0, shutil.disk_usage(small_disk).free - (48 << 20))
-    assert 1000 < clinic.inside(FILL_LOG, "tom") < 99_999
-    assert clinic.read("sessions/alice/one", "tom").status == 429
+    def leave_free(mib):
+        with open(small_disk / f"filler{mib}", "wb") as filler:
+            os.posix_fallocate(filler.fileno(), 0, shutil.disk_usage(small_disk).free - (mib << 20))
 
-    Jar(clinic).sign_in("tom")
-    assert clinic.declare("tom", "bob").status == 201
-    assert clinic.read("injuries/bob/one", "tom").text == "secret of injuries/bob"
-    assert [row["event"] for row in clinic.trail("bob", emergency=True)] == ["read", "emergency"]
+    def with_new_access_token():
+        clinic.tokens["program"] = forger.token(aud="api", jti=os.urandom(8).hex())
+        return clinic.portal("/me", "program")
 
-    # An emergency is no way to fill the disk.
-    assert 100 < clinic.inside(FILL_LOG, "tom") < 99_999
-    assert clinic.declare("tom", "alice").status == 429
-    assert clinic.read("sessions/bob/one", "bob").status == 200
+    with Forger() as forger:
+        oidc = {"issuer": forger.url, "client_id": "ppce", "audience": "api", "passwords": True}
+        clinic.fill({"app": probe(**ALL)}, oidc=oidc).set_password("tom").start("serve")
+        clinic.run("user", "set", "tom", "--subject", "1")
+        leave_free(80)
+        assert fill_log(clinic, "tom") > 1000 and clinic.read("sessions/alice/one", "tom").status == 429
+
+        # The second share does not depend on the free space that there was for the first.
+        leave_free(24)
+        Jar(clinic).sign_in("tom")
+        assert with_new_access_token().json["name"] == "tom"
+        assert clinic.declare("tom", "bob").status == 201
+        assert clinic.read("injuries/bob/one", "tom").text == "secret of injuries/bob"
+        assert [row["event"] for row in clinic.trail("bob", emergency=True)] == ["read", "emergency"]
+
+        # Neither an emergency nor signing in is a way to fill the disk.
+        assert fill_log(clinic, "tom") > 100
+        assert clinic.declare("tom", "alice").status == with_new_access_token().status == 429
+        assert clinic.read("sessions/bob/one", "bob").status == 200
 
 
 def test_a_home_over_its_quota_stops_a_single_file_and_spoils_no_record(clinic, small_disk):
@@ -190,7 +214,7 @@ def test_connections_that_an_app_has_closed_do_not_pile_up(clinic, streams):
 
 def test_a_burst_of_requests_waits_in_a_fair_queue(ppce):
     names = [f"user{n}" for n in range(20)]
-    ppce.configure({"app": copied(per="request")}, tls={"self_signed": True})
+    ppce.configure({"app": copied(per="request", start_timeout="150s")}, tls={"self_signed": True})
     ppce.run("user", "import", "-", stdin="\n".join(["name", "late", *names]))
     for name in ["late", *names]:
         ppce.renew_token(name)

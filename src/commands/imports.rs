@@ -14,7 +14,7 @@ const MAX_FILE: u64 = 8 << 30;
 
 pub fn users(config: &Config, source: &Source) -> Result<(), Error> {
     let accounts = super::accounts(config)?;
-    // The file may hold passwords, so a copy of it must not reach a disk.
+    // The file may hold passwords, so a copy of it is kept in memory, as its users will be.
     let in_memory = || Ok(memfd_create("users", MemfdFlags::CLOEXEC)?.into());
     let file = open(source, in_memory)?;
     let progress = &mut print::progress("reading users");

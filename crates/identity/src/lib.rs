@@ -65,3 +65,9 @@ pub async fn blocking<T: Send + 'static>(
 ) -> Result<T, Error> {
     tokio::task::spawn_blocking(work).await.map_err(|error| Error::System(error.to_string()))?
 }
+
+/// Refuses a sign-in or an emergency once the user has used up both her shares of the audit log for today.
+pub fn check_emergency_share(store: &store::Store, user: labels::UserId) -> Result<(), Error> {
+    let has_share = store.log().has_share(&store::Author::User(user), store::Share::Emergency);
+    has_share.then_some(()).ok_or(Error::LogShareUsed)
+}

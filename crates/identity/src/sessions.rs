@@ -6,12 +6,12 @@ use std::time::Duration;
 use audit::{Actor, Entry, Event};
 use labels::{Policy, Refusal, User, UserId};
 use parking_lot::Mutex;
-use store::{Account, Author, Digest, Session, Share, Store};
+use store::{Account, Digest, Session, Store};
 use tokio::sync::Semaphore;
 
 use crate::secret::digest;
 use crate::throttle::Throttle;
-use crate::{Accounts, Error, Fields, Secret, blocking, fold, password};
+use crate::{Accounts, Error, Fields, Secret, blocking, check_emergency_share, fold, password};
 
 /// Sign-ins that may wait for their turn to be hashed.
 const MAX_WAITING: usize = 256;
@@ -180,10 +180,8 @@ impl Sessions {
             drop(turn);
             match account {
                 Some(account) if right && !account.user.disabled => {
-                    match store.log().has_share(&Author::User(account.user.id), Share::Emergency) {
-                        true => Ok(then(&store, account)),
-                        false => Ok(Err(Error::LogShareUsed)),
-                    }
+                    let has_share = check_emergency_share(&store, account.user.id);
+                    Ok(has_share.and_then(|()| then(&store, account)))
                 }
                 // A name that nobody has is left out: it may be a password in the wrong field.
                 account => {

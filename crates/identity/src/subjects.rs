@@ -11,7 +11,7 @@ use store::{Change, Grant, Subject};
 
 use crate::secret::digest;
 use crate::sessions::cookie;
-use crate::{Accounts, Checked, Error, Fields, SignedIn, fold};
+use crate::{Accounts, Checked, Error, Fields, SignedIn, check_emergency_share, fold};
 
 /// What a provider has said of somebody, and the settings to read that by.
 pub struct Vouched<'a> {
@@ -42,6 +42,7 @@ impl Accounts {
         host: &str,
     ) -> Result<SignedIn, Error> {
         let (user, session) = self.with_user(vouched, |change, user| {
+            check_emergency_share(&self.store, user.id)?;
             change.log([Entry::new(Event::SignIn, "provider").by(Some(user))]);
             Ok((user.id, change.add_grant(user.id, &vouched.settings.issuer, grant, expires)?))
         })?;
@@ -70,6 +71,7 @@ impl Accounts {
         expires: i64,
     ) -> Result<(), Error> {
         self.with_user(vouched, |change, user| {
+            check_emergency_share(&self.store, user.id)?;
             change.log([Entry::new(Event::SignIn, "access token").by(Some(user))]);
             Ok(change.add_access_token(&digest(token.as_bytes()), user.id, expires)?)
         })

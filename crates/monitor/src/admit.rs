@@ -324,6 +324,10 @@ impl Monitor {
                 return Ok(Attempt::Early(turn));
             }
         }
+        // A refusal needs an entry too.
+        if user.is_some_and(|it| !self.has_log_share(&current.people, || Author::User(it.id))) {
+            return Err(Denied::LogShareUsed);
+        }
         let admission = match judged {
             Ok(admission) => admission,
             Err(Refusal::SignInNeeded) => return Err(Denied::SignInNeeded),
@@ -339,9 +343,6 @@ impl Monitor {
         };
         if self.recorder.is_backed_up() {
             return Err(Denied::Unrecorded);
-        }
-        if user.is_some_and(|it| !self.has_log_share(&current.people, || Author::User(it.id))) {
-            return Err(Denied::LogShareUsed);
         }
         let (id, level) = (user.map(|user| user.id), user.and_then(|user| user.level.as_deref()));
         let level = current.site.config.policy.effective_level(level).to_owned();

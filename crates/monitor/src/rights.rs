@@ -6,7 +6,7 @@ use std::io::Write;
 use audit::{Actor, Event, Query, Row};
 use labels::{Ceiling, Label, Scope, User, UserId};
 use scheduler::Reason;
-use store::{Author, Filter, Folder, Share};
+use store::{Filter, Folder};
 
 use crate::nodes::Call;
 use crate::{Error, Monitor};
@@ -75,9 +75,7 @@ impl Monitor {
         name: &str,
         reason: &str,
     ) -> Result<i64, Error> {
-        if !self.store.log().has_share(&Author::User(user.id), Share::Emergency) {
-            return Err(identity::Error::LogShareUsed.into());
-        }
+        identity::check_emergency_share(&self.store, user.id)?;
         let (person, allowed, duration) = {
             let current = self.current.read();
             let ceiling =

@@ -87,6 +87,7 @@ impl Monitor {
         });
         accepted.await.map_err(|error| match error {
             identity::Error::Unwelcome(_) => Denied::NotAllowed,
+            identity::Error::LogShareUsed => Denied::LogShareUsed,
             _ => Denied::Unrecorded,
         })
     }

@@ -24,11 +24,11 @@ struct Seen {
 
 impl Log {
     /// Returns the refusals that are to be written now. Repeats are only counted, and so is
-    /// everything from an author who has used up her share of the log.
+    /// everything from an author who has used up both her shares of the log.
     pub fn fold(&self, refusals: Vec<Entry>) -> Vec<Entry> {
         let Repeats(all) = &mut *self.repeats.lock();
         let is_new = |mut entry: Entry| {
-            if Author::of(&entry).is_some_and(|author| !self.has_share(&author, Share::Ordinary)) {
+            if Author::of(&entry).is_some_and(|author| !self.has_share(&author, Share::Emergency)) {
                 entry.target = None;
             }
             let key = Entry { time: String::new(), instance: None, ..entry.clone() };

@@ -27,7 +27,7 @@ pub enum Author {
 #[derive(Clone, Copy, Debug)]
 pub enum Share {
     Ordinary,
-    /// Twice the ordinary share, so that a user whose apps have used that up can still sign in, declare an
+    /// A second share, so that a user whose apps have used up the first can still sign in, declare an
     /// emergency and read under it.
     Emergency,
 }
@@ -35,9 +35,34 @@ pub enum Share {
 #[derive(Default)]
 pub(super) struct Shares {
     /// The day in UTC, and the bytes that each author has added through this process since it began.
-    today: Mutex<(i64, HashMap<Author, u64>)>,
+    today: Mutex<(i64, HashMap<Author, Usage>)>,
     /// While it is false, a request needs no look at `today`.
     is_any_used_up: AtomicBool,
+}
+
+#[derive(Default)]
+struct Usage {
+    bytes: u64,
+    /// What `bytes` was when it reached the ordinary share. That share shrinks as the disk fills, so the
+    /// allowance for an emergency is counted from here.
+    used_up_at: Option<u64>,
+}
+
+impl Usage {
+    /// `size` is the ordinary share, in bytes.
+    fn is_within(&self, share: Share, size: u64) -> bool {
+        match share {
+            Share::Ordinary => self.bytes < size,
+            Share::Emergency => self.used_up_at.is_none_or(|at| self.bytes < at.max(size) + size),
+        }
+    }
+
+    fn add(&mut self, bytes: u64, size: u64) {
+        self.bytes += bytes;
+        if self.bytes >= size {
+            self.used_up_at.get_or_insert(self.bytes);
+        }
+    }
 }
 
 impl Author {
@@ -57,11 +82,8 @@ impl Log {
     /// False if nothing more should be done for this author that needs an entry.
     pub fn has_share(&self, author: &Author, share: Share) -> bool {
         !self.is_rationed() || {
-            let limit = match share {
-                Share::Ordinary => self.share(),
-                Share::Emergency => 2 * self.share(),
-            };
-            self.with_today(|all| all.get(author).is_none_or(|used| *used < limit))
+            let size = self.share();
+            self.with_today(|all| all.get(author).is_none_or(|used| used.is_within(share, size)))
         }
     }
 
@@ -73,8 +95,8 @@ impl Log {
                 written.filter_map(|(it, length)| Some((Author::of(it)?, length)))
             {
                 let used = all.entry(author).or_default();
-                *used += length as u64;
-                self.shares.is_any_used_up.fetch_or(*used >= share, Relaxed);
+                used.add(length as u64, share);
+                self.shares.is_any_used_up.fetch_or(used.used_up_at.is_some(), Relaxed);
             }
         });
     }
@@ -87,7 +109,7 @@ impl Log {
         }
     }
 
-    fn with_today<T>(&self, work: impl FnOnce(&mut HashMap<Author, u64>) -> T) -> T {
+    fn with_today<T>(&self, work: impl FnOnce(&mut HashMap<Author, Usage>) -> T) -> T {
         let ((day, all), today) = (&mut *self.shares.today.lock(), now() / DAY);
         if std::mem::replace(day, today) != today {
             all.clear();
