@@ -172,6 +172,23 @@ def test_her_connections_close_when_she_signs_out(private):
     assert closes(over.sock, 3)
 
 
+def test_a_page_that_is_asked_for_on_a_closing_connection_is_redirected_to_a_new_one(private):
+    path = "/.ppce/leave?code=x"
+
+    def ask_just_after_signing_out():
+        jar, over = Jar(private).sign_in("alice", "app"), private.connect()
+        assert private.ask("app", user=None, headers=jar.cookie("app"), over=over).status == 200
+        jar.step(private.url(None, "/logout"), {})
+        # The server may have closed it already.
+        with suppress(OSError):
+            return private.ask("app", path, None, headers={"Accept": "text/html"}, over=over), over
+
+    private.serve({"app": probe()})
+    answer, over = until(ask_just_after_signing_out, 60)
+    assert (answer.status, answer.headers["Location"]) == (307, private.url("app", path))
+    assert answer.headers["Connection"] == "close" or closes(over.sock, 5)
+
+
 def test_a_helper_that_dies_takes_only_its_own_with_it(private):
     private.serve({"app": probe(), "guest": hello()}, tls=LOCAL, prepared=0)
     hers, his = (private.stream("app", "/events", user) for user in ["alice", "bob"])

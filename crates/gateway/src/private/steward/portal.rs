@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use http::request::Parts;
-use http::{HeaderValue, Request, Response};
+use http::{HeaderValue, Request, Response, StatusCode};
 use hyper::body::Incoming;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
@@ -69,7 +69,11 @@ impl Steward {
             .ok_or(Denied::NoSuchApp)?;
         let monitor = &*self.gateway.monitor;
         if self.is_deserted().await {
-            return Err(Denied::Misdirected);
+            // This response closes the connection. A browser repeats a request at most once after 421, perhaps on
+            // a connection that is closing too, and an error page would stop its sign-out halfway.
+            let target = head.uri.path_and_query().filter(|_| web::is_navigation(&head));
+            let url = place.url(&place.host, target.ok_or(Denied::Misdirected)?.as_str());
+            return Ok(web::redirect(StatusCode::TEMPORARY_REDIRECT, &url).map(Source::from));
         }
         // What shows no valid credential here shows none to the portal.
         if let Ok(Some(shown)) =
