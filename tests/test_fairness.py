@@ -29,23 +29,30 @@ except OSError:
 """
 
 
+# Several readers share each sync of the log, which a busy disk makes slow.
 FILL_LOG = """
 import http.client
-api = http.client.HTTPConnection(os.environ["PPCE_URL"].removeprefix("http://"))
-for result in range(500):
-    api.request("GET", "/data/sessions/alice/" + os.urandom(4).hex() + ("/" + "x" * 200) * 4)
-    answer = api.getresponse()
-    if answer.read() and answer.status != 404:
-        break
+from concurrent.futures import ThreadPoolExecutor
+def read(count):
+    api = http.client.HTTPConnection(os.environ["PPCE_URL"].removeprefix("http://"))
+    for done in range(count):
+        api.request("GET", "/data/sessions/alice/" + os.urandom(4).hex() + ("/" + "x" * 200) * 4)
+        answer = api.getresponse()
+        if answer.read() and answer.status != 404:
+            return done
+    return count
+with ThreadPoolExecutor(16) as pool:
+    result = sum(pool.map(read, [100] * 16))
 """
 
 
 def fill_log(clinic, user):
-    """Reads until the user is refused, and returns about how many reads that took."""
-    for batch in range(100):
-        if (done := clinic.inside(FILL_LOG, user)) < 499 or clinic.ask("app", user=user).status == 429:
-            return batch * 500 + done
-    pytest.fail("the log has no limit")
+    """Reads until the user is refused, and returns how many reads that took."""
+    total = 0
+    while clinic.ask("app", user=user).status != 429:
+        total += clinic.inside(FILL_LOG, user)
+        assert total < 50_000
+    return total
 
 
 @pytest.fixture
