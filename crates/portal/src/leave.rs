@@ -55,13 +55,13 @@ impl Hosts {
         self
     }
 
-    /// Leads to each of them, and then to a path of the portal. None if there is nothing to clear.
-    pub fn leave(&self, head: &Parts, place: &Place, path: &str) -> Option<Answer> {
-        self.lead(
-            head,
-            place,
-            &form_urlencoded::byte_serialize(path.as_bytes()).collect::<String>(),
-        )
+    /// Leads to each of them, and then to a path of the portal.
+    pub fn leave(&self, head: &Parts, place: &Place, path: &str) -> Answer {
+        if !self.needs_clearing(head) {
+            return redirect(StatusCode::SEE_OTHER, path);
+        }
+        let onward: String = form_urlencoded::byte_serialize(path.as_bytes()).collect();
+        self.lead(head, place, &onward)
     }
 
     /// The same for any address. It is kept on the server, so that a planted cookie cannot choose it.
@@ -72,21 +72,26 @@ impl Hosts {
         user: UserId,
         to: &str,
     ) -> Answer {
-        let straight = || redirect(StatusCode::SEE_OTHER, to);
-        let Some(without_pass) = self.leave(head, place, DONE) else { return straight() };
-        let code = issue(monitor, user, &place.host, to).await;
-        code.and_then(|code| self.lead(head, place, code.expose())).unwrap_or(without_pass)
+        if !self.needs_clearing(head) {
+            return redirect(StatusCode::SEE_OTHER, to);
+        }
+        match issue(monitor, user, &place.host, to).await {
+            Some(code) => self.lead(head, place, code.expose()),
+            // The hosts are cleared even if the address cannot be stored.
+            None => self.leave(head, place, DONE),
+        }
     }
 
-    fn lead(&self, head: &Parts, place: &Place, onward: &str) -> Option<Answer> {
-        if self.0.is_empty() || !web::is_browser(head) {
-            return None;
-        }
+    fn needs_clearing(&self, head: &Parts) -> bool {
+        !self.0.is_empty() && web::is_browser(head)
+    }
+
+    fn lead(&self, head: &Parts, place: &Place, onward: &str) -> Answer {
         let (mut answer, jar) =
             (redirect(StatusCode::SEE_OTHER, LEAVE_NEXT), Jar::of(&head.headers, place));
         jar.keep(&mut answer, HOSTS, &self.text());
         jar.keep(&mut answer, ONWARD, onward);
-        Some(answer)
+        answer
     }
 }
 

@@ -10,7 +10,7 @@ use http::StatusCode;
 use http::request::Parts;
 use monitor::{Monitor, log};
 use web::cookies::Jar;
-use web::{Answer, Document, Place, Problem, page, redirect};
+use web::{Answer, Document, Place, Problem, page};
 
 use crate::api::input::Bound;
 use crate::caller::{caller, to_domain};
@@ -94,8 +94,7 @@ pub(crate) async fn submit(
 
 /// To a path of the portal, by way of the apps' hosts.
 fn onward(head: &Parts, place: &Place, path: &str) -> Answer {
-    let leaving = Hosts::of(Jar::of(&head.headers, place)).leave(head, place, path);
-    leaving.unwrap_or_else(|| redirect(StatusCode::SEE_OTHER, path))
+    Hosts::of(Jar::of(&head.headers, place)).leave(head, place, path)
 }
 
 /// A new password has ended her sessions.
