@@ -24,8 +24,6 @@ const STEP: u64 = 1 << 20;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Disk {
     pub size: u64,
-    /// The lesser of the next two.
-    pub available: u64,
     free_bytes: u64,
     /// Each counts as a [`BLOCK`].
     free_inodes: u64,
@@ -43,7 +41,12 @@ impl Disk {
         let free_bytes = left(stat.f_blocks, stat.f_bavail, stat.f_frsize);
         let free_inodes = left(stat.f_files, stat.f_favail, BLOCK);
         let size = left(stat.f_blocks, stat.f_blocks, stat.f_frsize);
-        Ok(Disk { size, available: free_bytes.min(free_inodes), free_bytes, free_inodes })
+        Ok(Disk { size, free_bytes, free_inodes })
+    }
+
+    /// What can still be stored before either blocks or inodes run out.
+    pub(crate) fn available(self) -> u64 {
+        self.free_bytes.min(self.free_inodes)
     }
 
     /// At least what has been used since `before`, unless as much has been freed.
@@ -61,7 +64,7 @@ impl Disk {
 
     /// What users may still write.
     pub fn room(self) -> u64 {
-        self.available.saturating_sub(self.floor())
+        self.available().saturating_sub(self.floor())
     }
 
     pub fn default_quota(self) -> u64 {
@@ -88,7 +91,7 @@ impl Store {
 
 /// Frees a part of the reserve file if the disk is nearly full.
 pub(crate) fn make_room(state: &Path) {
-    if Disk::of(state).is_ok_and(|disk| disk.available < STEP) {
+    if Disk::of(state).is_ok_and(|disk| disk.available() < STEP) {
         release_reserve(state.join(RESERVE_FILE), STEP);
     }
 }
@@ -96,7 +99,7 @@ pub(crate) fn make_room(state: &Path) {
 /// Frees the whole reserve file if the disk is full for users. An operator's command may need more
 /// than one step, and a server makes the file again when there is room.
 pub(crate) fn make_room_for_command(state: &Path) {
-    if Disk::of(state).is_ok_and(|disk| disk.available < disk.floor() / 2) {
+    if Disk::of(state).is_ok_and(|disk| disk.available() < disk.floor() / 2) {
         release_reserve(state.join(RESERVE_FILE), u64::MAX);
     }
 }
