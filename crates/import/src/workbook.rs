@@ -65,7 +65,9 @@ pub(crate) fn each(
     })
 }
 
-/// Those below the header whose value the file does not hold.
+const NOT_CALCULATED: &str = "a formula has not been calculated\n  help: open the file in a spreadsheet program, and save it";
+
+/// Refuses the cells below the header whose value the file does not hold.
 fn refuse_unclear_cells(
     book: &mut Xlsx<impl Read + Seek>,
     sheet: &str,
@@ -81,13 +83,11 @@ fn refuse_unclear_cells(
     let mut reader = book.worksheet_cells_reader(sheet).map_err(damaged)?;
     while let Some(cell) = reader.next_cell_with_formula().map_err(damaged)? {
         let cause = match cell.value {
-_ if u64::from(cell.pos.0) < header => continue,
-DataRef::Error(error) => format!("a cell has the error {error}"),
-DataRef::Empty if cell.formula.is_some() => {
-"a formula has not been calculated\n  help: open the file in a spreadsheet program, and save it".to_owned()
-}
-_ => continue,
-};
+            _ if u64::from(cell.pos.0) < header => continue,
+            DataRef::Error(error) => format!("a cell has the error {error}"),
+            DataRef::Empty if cell.formula.is_some() => NOT_CALCULATED.to_owned(),
+            _ => continue,
+        };
         return Err(Error::at(u64::from(cell.pos.0) + 1, cause));
     }
     Ok(())
