@@ -294,7 +294,7 @@ fn portal(monitor: &Arc<Monitor>, tour: Option<Arc<Tour>>) -> gateway::Portal {
 pub fn lock(config: &Config) -> Result<File, Error> {
     let state = config.state.display();
     let failed = |error: io::Error| Error::failed(format!("cannot lock {state}: {error}"));
-    let file = File::create(config.state.join("server.lock")).map_err(failed)?;
+    let file = File::create(config.state.join(store::SERVER_LOCK)).map_err(failed)?;
     match file.try_lock() {
         Ok(()) => Ok(file),
         Err(TryLockError::Error(error)) => Err(failed(error)),

@@ -3,12 +3,10 @@
 use std::path::Path;
 
 use config::Cluster;
-use store::{Postgres, Seat, Store};
+use store::{Postgres, SERVER_PREFIX, Seat, Store};
 
 use crate::{Error, Node, trust};
 
-/// How a server's connections show in `pg_stat_activity`, before its name.
-const SERVER: &str = "ppce node ";
 const MIN_SECRET: usize = 32;
 
 pub fn connect(settings: &Cluster, state: &Path, is_server: bool) -> Result<Store, Error> {
@@ -32,7 +30,8 @@ pub fn connect(settings: &Cluster, state: &Path, is_server: bool) -> Result<Stor
             shared.display()
         )));
     }
-    let name = if is_server { format!("{SERVER}{}", settings.node) } else { "ppce".to_owned() };
+    let name =
+        if is_server { format!("{SERVER_PREFIX}{}", settings.node) } else { "ppce".to_owned() };
     let server = Postgres::new(
         &settings.database,
         password,
@@ -50,7 +49,7 @@ pub fn serving_nodes(store: &Store) -> Result<Vec<String>, Error> {
     Ok(store
         .clients()?
         .iter()
-        .filter_map(|it| it.strip_prefix(SERVER))
+        .filter_map(|it| it.strip_prefix(SERVER_PREFIX))
         .map(str::to_owned)
         .collect())
 }

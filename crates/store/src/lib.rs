@@ -48,6 +48,7 @@ pub use records::{
     CONTENT_TYPE_RULE, Expect, Folder, Found, Meta, NewRecord, Record, Version, is_content_type,
 };
 pub use sql::postgres::Postgres;
+pub use sql::{SERVER_LOCK, SERVER_PREFIX};
 pub use subjects::{Grant, Subject};
 pub use users::{Account, UserChange};
 

@@ -11,6 +11,11 @@ use super::{Connection, PATIENCE, sqlite};
 use crate::Error;
 use crate::schema::Schema;
 
+/// The file in the state that a server keeps locked. A later version looks for it before it migrates.
+pub const SERVER_LOCK: &str = "server.lock";
+/// How a server's connections show in `pg_stat_activity`, before its name. A later version looks for this too.
+pub const SERVER_PREFIX: &str = "ppce node ";
+
 /// More readers at once each open a file for the occasion.
 const KEPT_READERS: usize = 32;
 /// Of those to PostgreSQL, the most that may be taken for long. The rest stay free for look-ups.
@@ -240,13 +245,15 @@ impl Drop for Transaction<'_> {
 impl Source {
     /// Whether another server has the store. A node that has only just connected is starting too.
     fn is_served(&self, db: &Connection) -> Result<bool, Error> {
-        let nodes = "SELECT FROM pg_stat_activity WHERE datname = current_database()
-                     AND application_name LIKE 'ppce node %' AND pid <> pg_backend_pid()
-                     AND backend_start < now() - interval '5 s'";
+        let nodes = format!(
+            "SELECT FROM pg_stat_activity WHERE datname = current_database()
+             AND application_name LIKE '{SERVER_PREFIX}%' AND pid <> pg_backend_pid()
+             AND backend_start < now() - interval '5 s'"
+        );
         match self {
-            Source::Postgres(_) => db.exists(nodes, &[]),
+            Source::Postgres(_) => db.exists(&nodes, &[]),
             Source::Sqlite(path) => {
-                let lock = std::fs::File::open(path.with_file_name("server.lock"));
+                let lock = std::fs::File::open(path.with_file_name(SERVER_LOCK));
                 Ok(lock.is_ok_and(|it| {
                     matches!(it.try_lock_shared(), Err(std::fs::TryLockError::WouldBlock))
                 }))

@@ -12,6 +12,7 @@ mod value;
 use std::time::Duration;
 
 pub(crate) use database::Database;
+pub use database::{SERVER_LOCK, SERVER_PREFIX};
 pub(crate) use value::{Param, Row, Values, values};
 
 use crate::Error;
