@@ -38,7 +38,7 @@ pub fn stream(write: impl FnOnce(&mut dyn Write) -> Result<(), Error>) -> Result
     result.or_else(|error| if is_stdout_closed() { Ok(()) } else { Err(error) })
 }
 
-fn is_stdout_closed() -> bool {
+pub fn is_stdout_closed() -> bool {
     let mut stdout = [PollFd::from_borrowed_fd(rustix::stdio::stdout(), PollFlags::empty())];
     poll(&mut stdout, Some(&Timespec::default())) == Ok(1)
         && stdout[0].revents().contains(PollFlags::ERR)

@@ -32,7 +32,7 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
 
     let path = proxy::fuzz::normalize(&format!("/{text}"));
     assert_eq!(proxy::fuzz::normalize(&path), path);
-    let Ok(checked) = CONFIG.apps["app"].about.as_ref().unwrap().person(&path) else { return };
+    let Ok(checked) = CONFIG.apps["app"].about[0].matcher.person(&path) else { return };
     for quirks in 0..64 {
         let routed = person_seen_by_router(&path, quirks);
         assert!(routed.is_none() || routed == checked, "{quirks:06b}: {routed:?}, not {checked:?}");

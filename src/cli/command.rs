@@ -54,7 +54,11 @@ pub enum Command {
     /// Write a commented configuration file
     Init,
     /// Validate the configuration, and print who can reach what
-    Check,
+    Check {
+        /// Also start each app, or only these, and say whether it can be cloned
+        #[arg(long, value_name = "APP", num_args = 0..)]
+        start: Option<Vec<String>>,
+    },
     /// Check which protections this host supports, and suggest fixes for missing ones
     Doctor(FormatArgs),
     /// Run the server
@@ -105,8 +109,14 @@ pub enum Command {
     /// Pull, list and prune container images
     #[command(subcommand)]
     Image(ImageCommand),
-    /// List the instances
-    Ps(FormatArgs),
+    /// List the instances, and the memory, CPU time and disk space that they use
+    Ps {
+        /// Add up the instances of each app
+        #[arg(long)]
+        apps: bool,
+        #[command(flatten)]
+        format: FormatArgs,
+    },
     /// List, drain and resume the nodes of a cluster
     #[command(subcommand)]
     Node(NodeCommand),
@@ -124,8 +134,20 @@ pub enum Command {
         #[arg(long)]
         drain: bool,
     },
-    /// Print an instance's output
-    Logs { id: String },
+    /// Replace an app's instances, spares and template with ones that run its current code
+    Restart {
+        app: String,
+        /// How long to wait for the old instances to finish their work
+        #[arg(long, value_name = "DURATION", default_value = "30s")]
+        wait: String,
+        /// Stop the instances that are busy even then, such as those with an open WebSocket
+        #[arg(long)]
+        force: bool,
+    },
+    /// Run a command in a new instance of an app, with a user's rights
+    Exec(ExecArgs),
+    /// Print the output of an instance, or of all instances of an app
+    Logs(LogsArgs),
     /// Use an app as two test users, and report whether the data of one reaches the other
     Leaktest(LeaktestArgs),
     /// Measure an app's start times, throughput and memory on this machine
@@ -170,6 +192,9 @@ pub enum UserCommand {
         /// Remove all of the user's roles
         #[arg(long, conflicts_with = "roles")]
         no_roles: bool,
+        /// Remove all of the user's aliases
+        #[arg(long, conflicts_with = "aliases")]
+        no_aliases: bool,
     },
     /// Block a user, and end the user's sessions, tokens and instances; the user's data is kept
     Disable { name: String },
@@ -192,6 +217,9 @@ pub struct UserArgs {
     /// A role; may be repeated, and the given roles replace the user's current ones
     #[arg(long = "role", value_name = "ROLE")]
     pub roles: Vec<String>,
+    /// Another name for the person in the paths of apps, such as a patient number; may be repeated, and the given aliases replace the current ones
+    #[arg(long = "alias", value_name = "ALIAS")]
+    pub aliases: Vec<String>,
     /// Read the password from the first line of standard input
     #[arg(long)]
     pub password_stdin: bool,
@@ -269,6 +297,33 @@ pub struct AppArgs {
     /// The app's command, in which {port} is the port to listen on
     #[arg(last = true)]
     pub command: Vec<String>,
+}
+
+#[derive(Args)]
+pub struct ExecArgs {
+    pub app: String,
+    /// The user with whose rights the command runs
+    #[arg(long)]
+    pub user: String,
+    /// Give the command the user's persistent home, unless the user's own instance has it
+    #[arg(long)]
+    pub home: bool,
+    /// The command; it gets a terminal if standard input and output are one
+    #[arg(required = true, trailing_var_arg = true)]
+    pub command: Vec<String>,
+}
+
+#[derive(Args)]
+pub struct LogsArgs {
+    /// The name of an app, or the id of an instance
+    #[arg(value_name = "APP_OR_ID")]
+    pub source: String,
+    /// Keep printing new output
+    #[arg(short, long)]
+    pub follow: bool,
+    /// Print one JSON object for each line
+    #[arg(long)]
+    pub json: bool,
 }
 
 #[derive(Args)]

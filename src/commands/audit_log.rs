@@ -144,7 +144,7 @@ fn cells(Row { seq, entry }: &Row) -> [String; 9] {
         entry.time.clone(),
         entry.event.name(),
         entry.action.clone(),
-        entry.user.clone().or(operator).unwrap_or_default(),
+        operator.into_iter().chain(entry.user.clone()).collect::<Vec<_>>().join(" as "),
         entry.app.clone().unwrap_or_default(),
         entry.purpose.clone().unwrap_or_default(),
         entry.tags.join(", "),

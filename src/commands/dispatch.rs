@@ -8,8 +8,9 @@ use errors::Error;
 use server::InheritedSockets;
 
 use super::{
-    apps, audit_log, backup, benchmark, boot, check, data, demo, doctor, explain, homes, images,
-    init, instances, leaktest, manual, nodes, relations, releases, run, serve, tokens, users,
+    apps, audit_log, backup, benchmark, boot, check, data, demo, doctor, exec, explain, homes,
+    images, init, instances, leaktest, logs, manual, nodes, relations, releases, run, serve,
+    tokens, users,
 };
 use crate::cli::{Cli, Command, ReleaseCommand};
 
@@ -22,7 +23,7 @@ pub async fn dispatch(cli: Cli) -> Result<u8, Error> {
             run::run(&per, clone, listen.listen, &command, &cli.config).await?
         }
         Command::Init => init::run(&cli.config)?,
-        Command::Check => check::run(config()?).await?,
+        Command::Check { start } => check::run(config()?, start).await?,
         Command::Doctor(format) => return doctor::run(format.json).await,
         Command::Serve(args) => {
             let inherited = InheritedSockets::from_env()?;
@@ -45,11 +46,15 @@ pub async fn dispatch(cli: Cli) -> Result<u8, Error> {
         Command::Image(command) => images::run(config()?, command)?,
         Command::Completions { shell } => manual::completions(shell)?,
         Command::Manual => manual::page()?,
-        Command::Ps(format) => instances::list(&config()?, format.json).await?,
+        Command::Ps { apps, format } => instances::list(&config()?, apps, format.json).await?,
         Command::Node(command) => nodes::run(&config()?, command).await?,
         Command::Start { app, user } => instances::start(&config()?, app, user).await?,
         Command::Stop { id, drain } => instances::stop(&config()?, &id, drain).await?,
-        Command::Logs { id } => instances::logs(&config()?, &id).await?,
+        Command::Restart { app, wait, force } => {
+            instances::restart(&config()?, &app, &wait, force).await?
+        }
+        Command::Exec(args) => return exec::run(&config()?, args).await,
+        Command::Logs(args) => logs::run(&config()?, args).await?,
         Command::Leaktest(args) => return leaktest::run(config()?, args).await,
         Command::Bench(args) => benchmark::bench(config()?, &args).await?,
         Command::Plan(args) => benchmark::plan(config()?, &args).await?,

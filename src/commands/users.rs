@@ -5,8 +5,9 @@ use std::io::{BufRead, Read};
 
 use config::Config;
 use errors::{Error, Kind};
-use identity::{Accounts, Fields};
+use identity::{Accounts, Fields, UserDirectory};
 use serde::Serialize;
+use store::Person;
 
 use super::imports;
 use crate::cli::{UserArgs, UserCommand};
@@ -18,6 +19,7 @@ struct UserRow {
     name: String,
     level: String,
     roles: Vec<String>,
+    aliases: Vec<String>,
     subject: Option<String>,
     disabled: bool,
     /// The bytes that count against the user's `record_quota`.
@@ -38,12 +40,16 @@ pub async fn run(config: &Config, command: UserCommand) -> Result<(), Error> {
             };
             errln!("added {}{hint}", editor.add_user(args.name, fields).await?.name);
         }
-        UserCommand::Set { fields: args, no_roles } => {
+        UserCommand::Set { fields: args, no_roles, no_aliases } => {
             let mut fields = parse_fields(config, &args)?;
             if no_roles {
                 fields.roles = Some(Default::default());
             }
+            if no_aliases {
+                fields.aliases = Some(Default::default());
+            }
             if fields.level.is_none()
+                && fields.aliases.is_none()
                 && fields.roles.is_none()
                 && fields.password.is_none()
                 && fields.subject.is_none()
@@ -84,7 +90,9 @@ fn list(config: &Config, accounts: &Accounts, json: bool) -> Result<(), Error> {
         subjects.extend(accounts.store.subjects(&oidc.issuer)?);
     }
     let usage = accounts.store.usage()?;
-    let rows = accounts.store.users()?.into_iter().map(|user| UserRow {
+    let people = UserDirectory::load(&accounts.store)?;
+    let rows = people.people(None).cloned().map(|Person { user, aliases, .. }| UserRow {
+        aliases: aliases.into_iter().collect(),
         level: config.policy.effective_level(user.level.as_deref()).to_owned(),
         subject: subjects.remove(&user.id),
         disabled: user.disabled,
@@ -115,7 +123,8 @@ fn parse_fields(config: &Config, args: &UserArgs) -> Result<Fields, Error> {
         None
     };
     let roles = (!args.roles.is_empty()).then(|| args.roles.iter().cloned().collect());
-    Ok(Fields { level: args.level.clone(), roles, password, subject, disabled: None })
+    let aliases = (!args.aliases.is_empty()).then(|| args.aliases.iter().cloned().collect());
+    Ok(Fields { level: args.level.clone(), roles, aliases, password, subject, disabled: None })
 }
 
 fn read_password() -> Result<String, Error> {

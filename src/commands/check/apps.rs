@@ -30,6 +30,7 @@ pub fn describe_app(
         for Backend { address, level } in app.backends().unwrap_or_default() {
             outln!("  backend    {address}, for users of the level {level}")?;
         }
+        describe_data_access(app)?;
         let rule = app.balancing.rule.as_str();
         return outln!("  ppce routes to backends by {rule}, and cannot confine them");
     };
@@ -119,8 +120,11 @@ fn describe_data_access(app: &App) -> Result<(), Error> {
     if let Some(purpose) = &policy.purpose {
         outln!("  purpose    {purpose}")?;
     }
-    if let Some(about) = &app.spec.about {
+    for about in &app.about {
         outln!("  about      {} is {} data", about.path, about.category)?;
+    }
+    if !app.route.origins.is_empty() {
+        outln!("  origins    the pages of {} may call it", app.route.origins.join(" and "))?;
     }
     for (title, names) in [
         ("reads", &policy.reads),

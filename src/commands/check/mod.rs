@@ -2,6 +2,7 @@
 
 mod apps;
 mod policy;
+mod trial;
 mod validate;
 
 pub use apps::describe_visibility;

@@ -1,6 +1,10 @@
 //! Describes the categories, collections, services and releases of the policy.
 
-use config::{Config, Method, Release, format_duration};
+use std::collections::BTreeSet;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use config::{Config, Job, Method, Release, format_duration};
 use errors::Error;
 use identity::UserDirectory;
 use policy::{Basis, Label, Privacy, Rule};
@@ -28,17 +32,40 @@ pub fn describe_policy(config: &Config) -> Result<(), Error> {
     }
     for (name, service) in &config.services {
         outln!(
-            "service {name} at {}\n  label      {}\n  inside     port {}",
+            "service {name} at {}\n  label      {}\n  inside     {}port {}",
             service.address,
             describe_label(&service.policy.label, None),
+            service.host.iter().map(|host| format!("{host}, ")).collect::<String>(),
             service.port
         )?;
+        if let Some(http) = &service.http {
+            let methods = Vec::from_iter(http.rules.methods.clone()).join(", ");
+            outln!("  requests   {methods} under {}{}/", http.authority, http.rules.path)?;
+            http.headers.keys().try_for_each(|name| outln!("  ppce adds  the header {name}"))?;
+        }
+        if !service.policy.receives.is_empty() {
+            outln!(
+                "  trust      it may be sent {} data, and is trusted not to pass that on",
+                describe_label(&service.policy.receives, None)
+            )?;
+        }
         for category in &service.policy.holds {
             outln!(
                 "  trust      it holds {category} data, and is trusted to keep people apart: \
                  ppce cannot see what it gives to whom"
             )?;
         }
+    }
+    for (name, job) in &config.jobs {
+        let at = job.at.map(|at| {
+            format!(", from {:02}:{:02} UTC", at.as_secs() / 3600, at.as_secs() / 60 % 60)
+        });
+        let Job { app, user, command, every, .. } = job;
+        outln!(
+            "job {name} in app {app}, as {user}\n  runs       {command:?} every {}{}",
+            format_duration(*every),
+            at.unwrap_or_default()
+        )?;
     }
     if !policy.emergency.is_empty() {
         outln!(
@@ -56,6 +83,21 @@ pub fn warn_of_gaps(config: &Config, people: &UserDirectory) {
         print::warn_with_help(
             format_args!("the rule \"user:{name}\" in {table} names nobody"),
             "add the user, or remove the rule",
+        );
+    }
+    for (name, job) in config.jobs.iter().filter(|(_, job)| people.find(&job.user).is_err()) {
+        print::warn_with_help(
+            format_args!("the user {:?} of job {name:?} does not exist", job.user),
+            "add the user, or name another",
+        );
+    }
+    let is_readable = |file: &&Path| {
+        file.metadata().is_ok_and(|found| found.is_file() && found.mode() & 0o004 != 0)
+    };
+    for file in BTreeSet::from_iter(config.secret_files()).into_iter().filter(is_readable) {
+        print::warn_with_help(
+            format_args!("every account on this machine may read the secret {}", file.display()),
+            "run chmod o-r on it",
         );
     }
     for app in config.unaudited_apps() {

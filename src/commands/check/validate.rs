@@ -10,10 +10,12 @@ use server::IsolatedRunner;
 
 use super::apps::describe_app;
 use super::policy::{describe_policy, warn_of_gaps};
+use super::trial;
 use crate::inspector::Inspector;
 use crate::registered_apps::add_registered;
 
-pub async fn run(mut config: Config) -> Result<(), Error> {
+/// `to_start` names the apps that are also started. An empty list stands for all.
+pub async fn run(mut config: Config, to_start: Option<Vec<String>>) -> Result<(), Error> {
     let mut is_valid = true;
     let store = server::storage::open_existing(&config)?;
     let people = match &store {
@@ -24,6 +26,10 @@ pub async fn run(mut config: Config) -> Result<(), Error> {
         }
         None => UserDirectory::new(Arc::new(SystemClock)),
     };
+    if let Some(name) = to_start.iter().flatten().find(|name| !config.apps.contains_key(*name)) {
+        return Err(config.no_such_app(name));
+    }
+    dispatcher::load_upstreams(&config)?;
     let inspector = Inspector::new(&config, &[])?;
     for app in config.apps.values() {
         if app.backends().is_some() {
@@ -31,7 +37,15 @@ pub async fn run(mut config: Config) -> Result<(), Error> {
             continue;
         }
         match inspector.host.load(app).await {
-            Ok(version) => describe_app(&config, app, Some(&version), &people)?,
+            Ok(version) => {
+                describe_app(&config, app, Some(&version), &people)?;
+                if to_start
+                    .as_ref()
+                    .is_some_and(|names| names.is_empty() || names.contains(&app.name))
+                {
+                    is_valid &= trial::try_app(&config, app).await?;
+                }
+            }
             Err(invalid) => {
                 errln!("error: {}", config.locate(invalid));
                 is_valid = false;

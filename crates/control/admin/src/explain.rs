@@ -11,7 +11,7 @@ use import::Address;
 use monitor::MAX_CALL_DEPTH;
 use policy::{
     Allow, AllowReason, App, Ceiling, DenyReason, Evaluator, Flow, Label, Per, Refusal, Rule,
-    Scope, Tag, User, UserId,
+    Scope, Subject, Tag, User, UserId,
 };
 use store::Store;
 
@@ -182,7 +182,7 @@ impl<'a> Question<'a> {
     ) -> Result<(), Refusal> {
         let first = &route[0].policy;
         let named = self.named_in_path(first);
-        let admission = self.evaluator.admit(first, Some(self.user), named)?;
+        let admission = self.evaluator.admit(first, Some(self.user), named.as_ref())?;
         let scope = admission.key().scope(Some(self.user)).ok_or(Refusal::NotAllowed)?;
         let ceiling =
             Ceiling { evaluator: self.evaluator, scope, purpose: first.purpose.as_deref() };
@@ -194,26 +194,33 @@ impl<'a> Question<'a> {
         for pair in route.windows(2) {
             let caller = &pair[0].policy;
             let callee = (&*pair[1].name, &pair[1].policy);
-            let about = self.address.person.filter(|_| pair[1].policy.about.is_some());
+            let about = self.subject_in(&pair[1].policy);
             let _ = flow
                 .call(&ceiling, caller, callee, None)
-                .or_else(|_| flow.call(&ceiling, caller, callee, about))?;
+                .or_else(|_| flow.call(&ceiling, caller, callee, about.as_ref()))?;
         }
         then(&ceiling, &mut flow)
     }
 
     /// The address's person, if the user is admitted to the app only by a path that names that person.
-    fn named_in_path(&self, app: &App) -> Option<UserId> {
+    fn named_in_path(&self, app: &App) -> Option<Subject> {
         let is_needed =
             app.per == Per::Person || self.evaluator.admit(app, Some(self.user), None).is_err();
-        self.address.person.filter(|_| app.about.is_some() && is_needed)
+        self.subject_in(app).filter(|_| is_needed)
+    }
+
+    /// A way in which the app's paths name the address's person. One that admits the user is preferred.
+    fn subject_in(&self, app: &App) -> Option<Subject> {
+        let is_refused =
+            |subject: &Subject| self.evaluator.admit(app, Some(self.user), Some(subject)).is_err();
+        app.subjects(self.address.person?).min_by_key(is_refused)
     }
 
     /// The labels that the user's next request to an app would inherit, each with the word for what
     /// holds it.
     fn held_in(&self, app: &config::App) -> impl Iterator<Item = (&'static str, Label)> {
         let person = self.named_in_path(&app.policy).filter(|_| app.policy.per == Per::Person);
-        let person = person.map(|id| id.0);
+        let person = person.map(|subject| subject.person.0);
         let applies = move |held: &&HeldLabel| {
             held.app == app.name && held.person == person && (!held.is_home || app.keeps_home())
         };
@@ -248,7 +255,7 @@ impl<'a> Question<'a> {
             }
         }
         let at = self.evaluator.label_at(self.address).unwrap_or_default();
-        let label = at.join(&app.label_about(self.named_in_path(app)));
+        let label = at.join(&app.label_about(self.named_in_path(app).as_ref()));
         reasons.extend(label.tags().map(|tag| {
             format!(
                 "{}: {}",

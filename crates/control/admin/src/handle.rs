@@ -1,10 +1,11 @@
 //! All that the portal and the API can do.
 
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use audit::Actor;
 use config::{App, Config};
-use dispatcher::{ConfigSnapshot, Denied, Dispatcher};
+use dispatcher::{Command, ConfigSnapshot, Denied, Dispatcher, LogPage, LogQuery, RunningCommand};
 use errors::Error;
 use identity::{Credential, Sessions, UserDirectory};
 use monitor::{Administration, Authenticated};
@@ -108,9 +109,8 @@ impl PortalHandle {
     pub fn admits(&self, app: &App, user: &User) -> bool {
         self.view(|config, facts| {
             let evaluator = Evaluator { policy: &config.policy, facts };
-            [None, Some(user.id)]
-                .into_iter()
-                .any(|person| evaluator.admit(&app.policy, Some(user), person).is_ok())
+            let mut named = [None].into_iter().chain(app.policy.subjects(user.id).map(Some));
+            named.any(|subject| evaluator.admit(&app.policy, Some(user), subject.as_ref()).is_ok())
         })
     }
 
@@ -144,9 +144,23 @@ impl OperatorHandle {
         OperatorHandle { dispatcher, monitor }
     }
 
-    /// What an instance has written to its standard output and error.
-    pub async fn output(&self, id: &str, by: &Actor) -> Result<Vec<u8>, Error> {
-        self.dispatcher.output(&self.monitor, id, by).await
+    /// What instances have written to their standard output and error.
+    pub async fn logs(&self, query: LogQuery, by: &Actor) -> Result<LogPage, Error> {
+        self.dispatcher.logs(&self.monitor, query, by).await
+    }
+
+    /// See [`Dispatcher::exec`].
+    pub async fn exec(
+        &self,
+        command: Command,
+        streams: Vec<OwnedFd>,
+        operator: &str,
+    ) -> Result<RunningCommand, Error> {
+        self.dispatcher.exec(&self.monitor, command, streams, operator).await
+    }
+
+    pub async fn run_job(&self, name: &str) {
+        self.dispatcher.run_job(&self.monitor, name).await;
     }
 }
 

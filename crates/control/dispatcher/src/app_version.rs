@@ -1,9 +1,10 @@
 //! What the scheduler runs: a version of an app, with an instance monitor for each of its instances.
 
+use std::os::fd::AsFd;
 use std::path::PathBuf;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
 use audit::{Entry, Event};
@@ -16,16 +17,20 @@ use monitor::{
 use parking_lot::Mutex;
 use policy::InstanceKey;
 use runtime::{Host, InstanceConnection, Launch, Machine, TrialStart, Version};
+use sandbox::Streams;
 use scheduler::{Diagnosis, Ending, FailureKind, Instance, Pool, Reason, Runtime, StartFailure};
 use store::Recorder;
 use telemetry::InstanceId;
 use telemetry::metrics::METRICS;
 
 use crate::callees::Callees;
+use crate::command::CommandLaunch;
 use crate::connections::ConnectionLimit;
 use crate::denied::Cause;
 use crate::home_quota::{FileLimit, FullHomes, QuotaWatch};
-use crate::outputs::Outputs;
+use crate::meter::Meter;
+use crate::outputs::{InstanceOutput, Outputs};
+use crate::refusals;
 use crate::sampler::Sampler;
 use crate::start_queue::StartQueue;
 
@@ -70,7 +75,10 @@ pub(crate) struct AppVersion {
 /// What is kept beside an instance, from before its launch until it is gone.
 pub(crate) struct InstanceContext {
     pub monitor: Arc<InstanceMonitor>,
-    instance: Weak<Instance<AppVersion>>,
+    pub instance: Weak<Instance<AppVersion>>,
+    /// Set before the launch if the instance runs a command.
+    pub command: OnceLock<CommandLaunch>,
+    pub meter: Meter,
     /// In a cluster, this keeps the instance's key on this node until the instance is gone.
     pub ownership: Mutex<Option<Arc<KeyOwnership>>>,
     pub connections: ConnectionLimit,
@@ -201,6 +209,8 @@ impl Runtime for AppVersion {
                 Box::new(Stopper(instance.clone())),
             ),
             instance,
+            command: OnceLock::new(),
+            meter: Meter::default(),
             ownership: Mutex::default(),
             connections: ConnectionLimit::default(),
             callees: Callees::default(),
@@ -216,7 +226,23 @@ impl Runtime for AppVersion {
         let launched = Instant::now();
         let private_relay = self.services.monitor.view(|config, _| config.private_relay);
         let mut launch = Launch { awaited: !is_spare, private_relay, ..Launch::default() };
-        if self.keeps_home {
+        let command = context.command.get().map(|launch| &launch.command);
+        let streams = context
+            .command
+            .get()
+            .map(|launch| std::mem::take(&mut *launch.streams.lock()))
+            .unwrap_or_default();
+        let streams: Vec<_> = streams.iter().map(AsFd::as_fd).collect();
+        if let Some(command) = command {
+            launch.awaited = false;
+            launch.command = Some(&command.words);
+            launch.term = command.terminal.as_ref().map(|(_, term)| &**term);
+            launch.streams = command
+                .terminal
+                .as_ref()
+                .map_or(Streams::Given(&streams), |(size, _)| Streams::Terminal(*size));
+        }
+        if self.keeps_home && command.is_none_or(|command| command.with_home) {
             let failed = |error| Ending {
                 cause: Error::wrap(Kind::Unavailable, error).prefixed("cannot open its home"),
                 failure: Some(FailureKind::Exhausted),
@@ -240,7 +266,15 @@ impl Runtime for AppVersion {
         context.ownership.lock().take();
         // The output is kept first, so that an erasure that waits for this instance finds it.
         if let Some(running) = running {
-            self.services.outputs.keep(&context.monitor, running.machine.output());
+            let user = context.instance.upgrade().and_then(|instance| instance.owner()?.user());
+            self.services.outputs.keep(InstanceOutput::new(
+                &context.monitor,
+                user,
+                &running.machine,
+            ));
+            context
+                .meter
+                .count_cpu_time(&self.app, running.machine.final_cpu_time().unwrap_or_default());
         }
         context.monitor.mark_gone();
     }
@@ -253,8 +287,9 @@ impl Runtime for AppVersion {
         } else {
             reason
         };
-        // This happens once for each request, whose `use` entry says all that there is to say.
-        if reason == Reason::Finished {
+        // This happens once for each request, whose `use` entry says all that there is to say. The same holds for a command.
+        if reason == Reason::Finished || reason == Reason::Exited && context.command.get().is_some()
+        {
             return;
         }
         let id = context.monitor.id();
@@ -341,6 +376,34 @@ impl Running {
     }
 }
 
+impl Running {
+    fn is_command(&self) -> bool {
+        self.context.command.get().is_some()
+    }
+
+    async fn watch_memory(&self) -> std::convert::Infallible {
+        let mut kills = self.machine.watch_out_of_memory();
+        while kills.changed().await.is_ok() {
+            self.report_oom_kills();
+        }
+        std::future::pending().await
+    }
+
+    fn report_oom_kills(&self) {
+        let monitor = &self.context.monitor;
+        if self.context.meter.count_oom_kills(monitor.app(), self.machine.oom_kills())
+            && tasks::may_log("out_of_memory")
+        {
+            let text = self.machine.out_of_memory_text();
+            tracing::warn!(
+                "a process was killed, as instance {} of app {:?} {text}",
+                monitor.id(),
+                monitor.app()
+            );
+        }
+    }
+}
+
 impl scheduler::Machine for Running {
     async fn run(&self) -> Ending {
         let serve = |connection| (self.services.on_connection)(self.context.clone(), connection);
@@ -348,7 +411,14 @@ impl scheduler::Machine for Running {
             biased;
             ending = self.machine.run(serve) => ending,
             never = self.enforce_quota() => match never {},
+            never = self.watch_memory() => match never {},
         };
+        self.report_oom_kills();
+        if ending.failure == Some(FailureKind::OutOfMemory) {
+            return ending;
+        }
+        // A command's failure says nothing about whether the app starts.
+        let ending = Ending { failure: ending.failure.filter(|_| !self.is_command()), ..ending };
         // An exit status can carry data too.
         if self.context.monitor.has_had_data() {
             Ending { cause: Error::new(Kind::Upstream, "it ended"), ..ending }
@@ -358,6 +428,9 @@ impl scheduler::Machine for Running {
     }
 
     async fn ready(&self, is_spare: bool) -> Result<(), Error> {
+        if self.is_command() {
+            return Ok(());
+        }
         let monitor = &self.context.monitor;
         let hide = |why| {
             if monitor.has_had_data() {
@@ -376,7 +449,7 @@ impl scheduler::Machine for Running {
 
     fn health_interval(&self) -> Option<Duration> {
         let health = self.machine.health();
-        health.path.as_ref().map(|_| health.interval)
+        health.path.as_ref().filter(|_| !self.is_command()).map(|_| health.interval)
     }
 
     async fn is_healthy(&self) -> bool {
@@ -401,10 +474,16 @@ impl scheduler::Machine for Running {
         let monitor = &self.context.monitor;
         // The output is taken before the check, because data may reach the instance at any moment.
         let diagnosis = self.machine.diagnosis(monitor.is_bound());
+        let cause = refusals::by_label(monitor).map(|(what, refusal)| {
+            format!(
+                "{what} was refused as it started: {}; `ppce audit list` has the whole entry",
+                refusals::describe_for_log(&refusal)
+            )
+        });
         if !monitor.has_had_data() {
-            return diagnosis;
+            return Diagnosis { help: cause.or(diagnosis.help), ..diagnosis };
         }
         let detail = format!("its output may hold a user's data: see `ppce logs {}`", monitor.id());
-        Diagnosis { detail: Some(detail), help: None }
+        Diagnosis { detail: Some(detail), help: cause }
     }
 }

@@ -2,11 +2,13 @@
 
 use std::time::Duration;
 
-use monitor::Rejection;
+use monitor::{InstanceMonitor, Rejection};
 use scheduler::{ClaimError, FailureKind};
 use serde::{Deserialize, Serialize};
 use telemetry::InstanceId;
 use telemetry::metrics::METRICS;
+
+use crate::refusals;
 
 /// Why a request gets no instance, as far as its sender may know. Cluster nodes send it to each other.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -29,6 +31,8 @@ pub enum Denied {
     /// Something is at a limit or failing. Another attempt may work after this long.
     Unavailable(Caused<Duration>),
     Start(Caused<FailureKind>),
+    /// The instance did not start after the policy had refused it something. The text says what, and why.
+    StartRefused(String),
     /// The instance's start is slow and goes on. The browser is to repeat the request.
     Starting,
     /// No backend of the user's level is healthy.
@@ -91,6 +95,8 @@ causes! {
     BackingOff: "backing_off", "the app keeps failing, so ppce waits before the next start";
     StartQueueTimeout: "start_queue_timeout", "other starts kept it waiting for longer than `start_timeout`";
     StartFailed: "start_failed", "the instance did not start";
+    StartRefused: "start_refused", "the instance did not start, after a refusal because of a label";
+    OutOfMemory: "out_of_memory", "the instance has exceeded the app's `memory`";
     StartTimeout: "start_timeout", "the instance was not ready within `start_timeout`";
     OutOfResources: "out_of_resources", "the machine is out of processes, descriptors or memory, or the user's home cannot be opened";
     InstanceEnded: "instance_ended", "the instance lost its right to run as the request arrived";
@@ -132,6 +138,16 @@ impl Denied {
         Denied::unreachable(kind, Cause::of_start(kind))
     }
 
+    /// Why an instance did not start, as far as its user may know.
+    pub(crate) fn of_failed(instance: &InstanceMonitor, kind: FailureKind) -> Denied {
+        match refusals::by_label(instance)
+            .filter(|_| matches!(kind, FailureKind::Failed | FailureKind::TimedOut))
+        {
+            Some((what, refusal)) => Denied::StartRefused(format!("{what} was refused: {refusal}")),
+            None => Denied::start_failed(kind),
+        }
+    }
+
     /// The HTTP status that the sender gets.
     pub fn status(&self) -> u16 {
         match self {
@@ -141,7 +157,10 @@ impl Denied {
             Denied::NoSuchApp => 404,
             Denied::Misdirected => 421,
             Denied::UserFull | Denied::LogShareUsed => 429,
-            Denied::Start(Caused { value: FailureKind::Failed, .. }) => 502,
+            Denied::Start(Caused {
+                value: FailureKind::Failed | FailureKind::OutOfMemory, ..
+            })
+            | Denied::StartRefused(_) => 502,
             Denied::Start(Caused { value: FailureKind::TimedOut, .. }) => 504,
             Denied::Start(Caused { value: FailureKind::Exhausted, .. })
             | Denied::Unrecorded
@@ -167,6 +186,7 @@ impl Denied {
                 *cause
             }
             Denied::Starting => Cause::Starting,
+            Denied::StartRefused(_) => Cause::StartRefused,
             Denied::NoBackend => Cause::NoBackend,
             Denied::LogShareUsed => Cause::AuditShareUsed,
         }
@@ -193,7 +213,7 @@ impl From<Rejection> for Denied {
 impl From<ClaimError> for Denied {
     fn from(error: ClaimError) -> Denied {
         match error {
-            ClaimError::AppFull => Denied::unavailable(Cause::AppFull),
+            ClaimError::AppFull | ClaimError::HomeInUse => Denied::unavailable(Cause::AppFull),
             ClaimError::UserFull => Denied::UserFull,
             ClaimError::BackingOff(wait) => Denied::retry_after(wait, Cause::BackingOff),
             ClaimError::Closed => Denied::unavailable(Cause::Stopping),
@@ -206,6 +226,7 @@ impl Cause {
         match kind {
             FailureKind::Failed => Cause::StartFailed,
             FailureKind::TimedOut => Cause::StartTimeout,
+            FailureKind::OutOfMemory => Cause::OutOfMemory,
             FailureKind::Exhausted => Cause::OutOfResources,
         }
     }

@@ -16,8 +16,10 @@ use crate::app_version::{AppVersion, InstanceServices};
 use crate::applied::Applied;
 use crate::fair_rate::FairRate;
 use crate::locks::LockTable;
+use crate::logs::LoggedReads;
 use crate::node::Hosting;
 use crate::pending_starts::PendingStarts;
+use crate::services::ServiceSlots;
 use crate::snapshot::ConfigSnapshot;
 
 /// Runs the apps of one server. None of its public methods leads to a record or to the store.
@@ -34,6 +36,8 @@ pub struct Dispatcher {
     pub(crate) locks: Arc<LockTable>,
     pub(crate) pending_starts: PendingStarts,
     pub(crate) fair_rate: FairRate,
+    pub(crate) service_slots: ServiceSlots,
+    pub(crate) logged_reads: LoggedReads,
     pub(crate) request_metrics: RequestMetrics,
     /// Has a permit for each connection to an app with `tcp`.
     pub(crate) tcp_capacity: Arc<Semaphore>,

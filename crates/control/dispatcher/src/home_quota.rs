@@ -8,8 +8,8 @@
 use std::collections::HashMap;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
 use monitor::{Administration, InstanceMonitor};
@@ -31,6 +31,8 @@ const SHORTEST_INTERVAL: Duration = Duration::from_millis(5);
 const LONGEST_INTERVAL: Duration = Duration::from_millis(250);
 /// Space that others free can hide what the app uses, so a home is also measured this often.
 const RECHECK_INTERVAL: Duration = Duration::from_secs(60);
+/// The same while somebody looks at the figure.
+const SHOWN_INTERVAL: Duration = Duration::from_secs(5);
 /// After a measurement, the next one waits this many times as long as it took.
 const PAUSE_FACTOR: u32 = 4;
 
@@ -38,8 +40,14 @@ const PAUSE_FACTOR: u32 = 4;
 #[derive(Default)]
 pub(crate) struct FullHomes(Mutex<HashMap<PathBuf, u64>>);
 
-/// The limit on the size of an instance's files, which is `u64::MAX` while there is none.
-pub(crate) struct FileLimit(AtomicU64);
+/// What is known of an instance's home, and what follows from it.
+pub(crate) struct FileLimit {
+    /// The limit on the size of the instance's files, which is `u64::MAX` while there is none.
+    limit: AtomicU64,
+    home_size: AtomicU64,
+    /// Whether somebody has looked at `home_size` since it was measured.
+    is_size_wanted: AtomicBool,
+}
 
 /// One instance's home.
 pub(crate) struct QuotaWatch<'a> {
@@ -73,13 +81,19 @@ struct Usage<'a> {
 
 impl Default for FileLimit {
     fn default() -> FileLimit {
-        FileLimit(AtomicU64::new(u64::MAX))
+        FileLimit { limit: u64::MAX.into(), home_size: 0.into(), is_size_wanted: false.into() }
     }
 }
 
 impl FileLimit {
     pub fn get(&self) -> Option<u64> {
-        Some(self.0.load(Relaxed)).filter(|limit| *limit != u64::MAX)
+        Some(self.limit.load(Relaxed)).filter(|limit| *limit != u64::MAX)
+    }
+
+    /// The size of the home at its last measurement. Asking for it brings the next one forward.
+    pub fn home_size(&self) -> u64 {
+        self.is_size_wanted.store(true, Relaxed);
+        self.home_size.load(Relaxed)
     }
 }
 
@@ -111,6 +125,8 @@ impl QuotaWatch<'_> {
             let quota = usage.watch.quota(disk);
             if let Some((size, limit)) = measuring.take_if(|(size, _)| size.is_finished()) {
                 usage.size = size.await.ok().flatten().or(usage.size);
+                let known = usage.size.filter(|size| *size != u64::MAX);
+                usage.watch.file_limit.home_size.store(known.unwrap_or(0), Relaxed);
                 usage.paused_until = Instant::now() + PAUSE_FACTOR * usage.measured.elapsed();
                 let may_hide_growth = usage.size == Some(u64::MAX) && disk.free_for_users() == 0;
                 if may_hide_growth || limit == usage.limit && !usage.check_growth(quota).await {
@@ -126,6 +142,7 @@ impl QuotaWatch<'_> {
             }
             if measuring.is_none() && usage.is_measurement_due(quota) {
                 usage.disk_used = 0;
+                usage.watch.file_limit.is_size_wanted.store(false, Relaxed);
                 usage.has_changed = false;
                 usage.measured = Instant::now();
                 let path = home.to_owned();
@@ -168,7 +185,10 @@ impl Usage<'_> {
     fn is_measurement_due(&self, quota: u64) -> bool {
         let could_be_over =
             self.size.is_none_or(|size| size.saturating_add(self.disk_used) > quota);
+        let is_shown = self.watch.file_limit.is_size_wanted.load(Relaxed)
+            && self.measured.elapsed() >= SHOWN_INTERVAL;
         let is_wanted = could_be_over
+            || is_shown
             || self.limit != Limit::None
             || self.measured.elapsed() >= RECHECK_INTERVAL;
         self.has_changed && is_wanted && Instant::now() >= self.paused_until
@@ -227,7 +247,7 @@ impl Usage<'_> {
             Limit::TinyFiles(_) if self.is_far_over() => Some(0),
             Limit::TinyFiles(_) => Some(TINY_FILE),
         };
-        self.watch.file_limit.0.store(bytes.unwrap_or(u64::MAX), Relaxed);
+        self.watch.file_limit.limit.store(bytes.unwrap_or(u64::MAX), Relaxed);
         let pid = self.watch.pid;
         tasks::blocking(move || sandbox::limit_file_size(pid, bytes)).await;
         self.limit = limit;

@@ -8,6 +8,8 @@ use telemetry::InstanceId;
 
 use crate::app_version::AppVersion;
 use crate::callees::CallTotals;
+use crate::meter::Resources;
+use crate::refusals::RefusalInfo;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct InstanceInfo {
@@ -22,6 +24,13 @@ pub struct InstanceInfo {
     pub calls: Vec<CallTotals>,
     #[serde(default)]
     pub is_over_quota: bool,
+    /// None until the instance has been measured.
+    #[serde(default)]
+    pub resources: Option<Resources>,
+    #[serde(default)]
+    pub oom_kills: u64,
+    #[serde(default)]
+    pub refusals: Vec<RefusalInfo>,
 }
 
 /// The label that one of a user's instances, or one of their homes, has already.
@@ -53,6 +62,9 @@ impl InstanceInfo {
             caller: context.monitor.caller(),
             calls: context.callees.totals(),
             is_over_quota: context.file_limit.get().is_some(),
+            resources: context.meter.resources(),
+            oom_kills: instance.machine().map_or(0, |running| running.machine.oom_kills()),
+            refusals: RefusalInfo::of(&context.monitor),
         }
     }
 }

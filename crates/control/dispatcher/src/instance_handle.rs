@@ -25,8 +25,8 @@ use crate::snapshot::ServedApp;
 /// locks and callees. It leads to no other instance and to no record, except through the monitor.
 #[derive(Clone)]
 pub struct InstanceHandle {
-    dispatcher: Arc<Dispatcher>,
-    context: Arc<InstanceContext>,
+    pub(crate) dispatcher: Arc<Dispatcher>,
+    pub(crate) context: Arc<InstanceContext>,
 }
 
 /// The right to make one call, and the instance that takes it.

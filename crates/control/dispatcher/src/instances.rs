@@ -3,19 +3,18 @@
 use std::sync::Arc;
 
 use audit::{Actor, Event};
-use base64::Engine;
-use base64::engine::general_purpose::STANDARD;
 use config::App;
 use errors::{Error, Kind};
-use monitor::{Administration, Admitted};
+use monitor::Admitted;
 use policy::{InstanceKey, Per, UserId};
 use scheduler::{ClaimError, Instance, Pool, Reason, State};
+use telemetry::InstanceId;
 
 use crate::app_version::{AppVersion, PausedStops};
 use crate::dispatcher::Dispatcher;
 use crate::info::{HeldLabel, InstanceInfo};
 use crate::node::{Call, Choice, Locality, Located};
-use crate::outputs::Output;
+
 use crate::snapshot::UpstreamSource;
 
 impl Dispatcher {
@@ -160,29 +159,12 @@ impl Dispatcher {
         Ok(())
     }
 
-    /// What an instance has written to its standard output and error. The monitor allows this to the
-    /// operator only, and audit-logs it as a read. Asking for the monitor's handle keeps the portal,
-    /// which has a dispatcher, from calling this.
-    pub async fn output(&self, _: &Administration, id: &str, by: &Actor) -> Result<Vec<u8>, Error> {
-        let call = Call::Output { id: id.to_owned(), by: by.into() };
-        let encoded = self.or_on_other_nodes(self.local_output(id, by).await, &call).await?;
-        STANDARD.decode(encoded).map_err(|error| Error::wrap(Kind::Unavailable, error))
-    }
-
-    /// Returns the output in Base64, as nodes send it.
-    pub(crate) async fn local_output(&self, id: &str, by: &Actor) -> Result<String, Error> {
-        let output = match self.find_instance(id) {
-            Ok(instance) => {
-                let bytes =
-                    instance.machine().map(|running| running.machine.output()).unwrap_or_default();
-                Output::new(&instance.context().monitor, bytes)
-            }
-            Err(error) => {
-                id.parse().ok().and_then(|id| self.services.outputs.get(id)).ok_or(error)?
-            }
-        };
-        self.monitor.authorize_output(by, &output.app, output.instance, &output.label).await?;
-        Ok(STANDARD.encode(output.bytes))
+    pub(crate) fn running_instance(
+        &self,
+        app: &str,
+        id: InstanceId,
+    ) -> Option<Arc<Instance<AppVersion>>> {
+        self.snapshot().served(app)?.instances()?.1.instance(id)
     }
 
     fn claim_ahead(
@@ -237,7 +219,7 @@ impl Dispatcher {
         self.store.recorder().note(entry);
     }
 
-    fn find_instance(&self, id: &str) -> Result<Arc<Instance<AppVersion>>, Error> {
+    pub(crate) fn find_instance(&self, id: &str) -> Result<Arc<Instance<AppVersion>>, Error> {
         let wanted = id.parse().ok();
         self.scheduler
             .instances()
@@ -253,12 +235,15 @@ fn no_instance(id: &str) -> Error {
         .with_help("`ppce ps` shows the ids")
 }
 
-fn at_limit(app: &str, why: ClaimError) -> Error {
+pub(crate) fn at_limit(app: &str, why: ClaimError) -> Error {
     Error::unavailable(match why {
         ClaimError::AppFull => format!("app {app:?} is at its `max_instances`"),
         ClaimError::UserFull => format!("the user is at the `max_per_user` of app {app:?}"),
         ClaimError::BackingOff(wait) => {
             format!("app {app:?} keeps failing; try again in {wait:.1?}")
+        }
+        ClaimError::HomeInUse => {
+            format!("the user's instance of app {app:?} has the home; `ppce stop` ends that one")
         }
         ClaimError::Closed => "ppce is stopping".to_owned(),
     })

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use config::format_size;
 use errors::Error;
+use privsep::cgroup::OomCounter;
 
 use crate::dispatcher::Dispatcher;
 
@@ -13,6 +14,7 @@ const INTERVAL: Duration = Duration::from_millis(500);
 impl Dispatcher {
     pub(crate) async fn run_maintenance(self: Arc<Self>) {
         let mut was_full = false;
+        let mut oom_kills = OomCounter::of_host();
         loop {
             let disk = self.store.run(|store| {
                 // A file system that cannot allocate ahead does without the reserve file.
@@ -32,6 +34,10 @@ impl Dispatcher {
                     tracing::info!("the state's disk has room again");
                 }
                 was_full = is_full;
+            }
+            let counted = OomCounter::of_host();
+            if std::mem::replace(&mut oom_kills, counted) != counted {
+                tokio::spawn(self.clone().find_oom_kills());
             }
             self.locks.release_unwritable();
             self.store_token_uses().await;

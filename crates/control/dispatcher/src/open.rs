@@ -180,7 +180,12 @@ impl<'a> Opening<'a> {
             Err(failure) if failure.kind == FailureKind::Failed && lease.is_untried() => {
                 return Err(NotConnected::Dead(Cause::StartFailed));
             }
-            Err(failure) => return Err(NotConnected::Denied(Denied::start_failed(failure.kind))),
+            Err(failure) => {
+                return Err(NotConnected::Denied(Denied::of_failed(
+                    &lease.context().monitor,
+                    failure.kind,
+                )));
+            }
         };
         if self.target.repeatable
             && let Some(stream) = machine.take_preopened()
@@ -286,7 +291,7 @@ impl<'a> Opening<'a> {
             match self.dispatcher.pending_starts.resume(self.target.app, user, admission) {
                 None => may_show_progress = Some(admission.clone()),
                 Some(Resumed::Instance(lease)) => return Ok((lease, None)),
-                Some(Resumed::Failed(kind)) => return Err(Denied::start_failed(kind).into()),
+                Some(Resumed::Failed(denied)) => return Err(denied.into()),
                 Some(Resumed::ClaimAgain) => {}
             }
         }

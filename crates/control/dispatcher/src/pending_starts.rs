@@ -6,10 +6,11 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use policy::{Admission, InstanceKey, UserId};
-use scheduler::{FailureKind, Lease};
+use scheduler::Lease;
 use tokio::time::Instant;
 
 use crate::app_version::AppVersion;
+use crate::denied::Denied;
 
 /// How long a page waits for a start before it shows progress.
 pub(crate) const PROGRESS_DELAY: Duration = Duration::from_millis(1500);
@@ -34,7 +35,7 @@ pub(crate) enum Resumed {
     Instance(Lease<AppVersion>),
     ClaimAgain,
     /// The start has failed meanwhile.
-    Failed(FailureKind),
+    Failed(Denied),
 }
 
 impl PendingStarts {
@@ -69,7 +70,9 @@ impl PendingStarts {
         let lease = start.filter(|start| start.admission == *admission)?.lease;
         let is_single_use = matches!(admission.key(), InstanceKey::Fresh(_));
         Some(match lease.failure() {
-            Some(kind) if !lease.is_untried() => Resumed::Failed(kind),
+            Some(kind) if !lease.is_untried() => {
+                Resumed::Failed(Denied::of_failed(&lease.context().monitor, kind))
+            }
             None if is_single_use && !lease.context().monitor.has_ended() => {
                 Resumed::Instance(lease)
             }

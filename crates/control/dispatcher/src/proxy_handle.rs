@@ -72,6 +72,20 @@ impl ProxyHandle {
     pub fn report(&self, app: &str, cause: Cause, status: u16, instance: Option<InstanceId>) {
         let is_known = self.0.snapshot.read().served(app).is_some();
         cause.report(if is_known { app } else { "" }, status, instance);
+        if let Some(instance) = instance.filter(|_| status == 502) {
+            self.note_server_error(app, instance);
+        }
+    }
+
+    /// Has an instance keep its output around a response with a server error.
+    pub fn note_server_error(&self, app: &str, instance: InstanceId) {
+        self.0.note_server_error(app, instance);
+    }
+
+    /// Whether a request has failed because its instance ran out of memory.
+    pub async fn is_out_of_memory(&self, permit: &UpstreamPermit) -> bool {
+        permit.backend().is_none()
+            && self.0.is_out_of_memory(&permit.app().name, permit.instance()).await
     }
 
     /// A user's name, for the access log.

@@ -1,6 +1,6 @@
 //! Loads the apps, and applies changes to the configuration file and to the registered apps.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -11,7 +11,7 @@ use errors::Error;
 use futures_util::{StreamExt, stream};
 use monitor::Labels;
 use oidc::Provider;
-use scheduler::Settings;
+use scheduler::{Instance, Settings};
 use serde_json::Value;
 use tokio::time::{Instant, sleep};
 
@@ -116,7 +116,7 @@ impl Dispatcher {
     }
 
     /// Waits until each app is known to start, and returns the cause for each that does not.
-    pub(crate) async fn start_failures(&self) -> Vec<String> {
+    pub async fn start_failures(&self) -> Vec<String> {
         let snapshot = self.snapshot();
         let apps: Vec<_> = snapshot.served_apps().filter_map(ServedApp::instances).collect();
         let trials: Vec<_> = apps.iter().map(|(version, _)| version.try_start()).collect();
@@ -179,6 +179,12 @@ impl Dispatcher {
             }
             (_, None) => None,
         };
+        let upstreams = if trigger == Trigger::Reload || applied.registered.is_none() {
+            let file = file.clone();
+            Arc::new(tasks::blocking(move || load_upstreams(&file)).await?)
+        } else {
+            old.upstreams.clone()
+        };
         let mut loaded = Vec::new();
         for app in config.apps.values() {
             loaded.push(self.load(app, &config, &old, trigger).await?);
@@ -195,7 +201,7 @@ impl Dispatcher {
                 .zip(loaded)
                 .map(|(app, loaded)| self.serve(app, loaded, &config, trigger));
             self.switch_to(
-                ConfigSnapshot::new(config.clone(), served.collect(), provider),
+                ConfigSnapshot::new(config.clone(), served.collect(), provider, upstreams),
                 &old,
                 trigger,
             );
@@ -206,6 +212,40 @@ impl Dispatcher {
             self.adopt_provider().await?;
         }
         Ok(())
+    }
+
+    /// Serves an app with another version. Returns the instances of the earlier ones.
+    pub(crate) async fn replace_version(
+        &self,
+        app: &App,
+        version: Arc<AppVersion>,
+    ) -> Result<Vec<Arc<Instance<AppVersion>>>, Error> {
+        let applied = self.applied.lock().await;
+        let old = self.snapshot();
+        let before =
+            old.served(&app.name).filter(|before| *before.app == *app && !applied.is_closing);
+        let before = before.ok_or_else(|| {
+            Error::conflict("the app has been changed meanwhile").with_help("try again")
+        })?;
+        let port = old.port_for(app).map_err(|invalid| old.config.locate(invalid))?;
+        let instances = self.monitor.without_admissions(|| {
+            let instances =
+                before.instances().map(|(_, pool)| pool.instances()).unwrap_or_default();
+            let new = self.serve(app, Loaded::Version(version, port), &old.config, Trigger::Retry);
+            let served = old
+                .served_apps()
+                .map(|other| if other.app.name == app.name { &new } else { other });
+            let snapshot = ConfigSnapshot::new(
+                old.config.clone(),
+                served.cloned().collect(),
+                old.provider.clone(),
+                old.upstreams.clone(),
+            );
+            self.switch_to(snapshot, &old, Trigger::Retry);
+            instances
+        });
+        self.snapshot_changed.send_replace(());
+        Ok(instances)
     }
 
     /// Finds the version of an app to serve. An error refuses the whole change.
@@ -302,6 +342,17 @@ impl Dispatcher {
             self.declare_policy(&new);
         }
     }
+}
+
+/// Reads the credentials and the certificate authorities of the services that have a `url`. This blocks.
+pub fn load_upstreams(config: &Config) -> Result<BTreeMap<String, egress::Upstream>, Error> {
+    let with_url =
+        config.services.iter().filter_map(|(name, service)| Some((name, service.http.as_ref()?)));
+    let load = |(name, http): (&String, _)| match egress::Upstream::load(http) {
+        Ok(upstream) => Ok((name.clone(), upstream)),
+        Err(invalid) => Err(config.locate(invalid.within("services", name)).into()),
+    };
+    with_url.map(load).collect()
 }
 
 fn settings(app: &App) -> Settings {

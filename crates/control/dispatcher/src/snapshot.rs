@@ -22,10 +22,14 @@ pub struct ConfigSnapshot {
     pub(crate) policy_version: String,
     pub gateway: Arc<GatewayConfig>,
     pub provider: Option<Arc<Provider>>,
+    pub(crate) upstreams: Upstreams,
     apps: BTreeMap<String, ServedApp>,
     /// The hosts of apps. With `[dns]`, also those of the name servers, and each name above any of them.
     hosts: HashMap<String, VirtualHost>,
 }
+
+/// The services that have a `url`, with their credentials.
+pub(crate) type Upstreams = Arc<BTreeMap<String, egress::Upstream>>;
 
 /// The settings that apply to all requests. A private relay has no more of the configuration.
 #[derive(Serialize, Deserialize)]
@@ -47,6 +51,8 @@ pub struct RouteInfo {
     pub has_about: bool,
     /// Whether one user's requests may go to several servers.
     pub is_balanced: bool,
+    /// The port on which the app listens inside an instance.
+    pub inner_port: Option<u16>,
 }
 
 /// The apps that speak HTTP on one host, with the longest path first.
@@ -105,6 +111,7 @@ impl ConfigSnapshot {
         config: Arc<Config>,
         apps: Vec<ServedApp>,
         provider: Option<Arc<Provider>>,
+        upstreams: Upstreams,
     ) -> ConfigSnapshot {
         let mut hosts: HashMap<String, VirtualHost> = HashMap::new();
         for served in &apps {
@@ -138,6 +145,7 @@ impl ConfigSnapshot {
             config,
             gateway,
             provider,
+            upstreams,
             hosts,
         }
     }
@@ -206,12 +214,14 @@ impl ConfigSnapshot {
 }
 
 impl RouteInfo {
-    pub fn of(app: &App) -> RouteInfo {
+    fn of(served: &ServedApp) -> RouteInfo {
+        let app = &served.app;
         RouteInfo {
+            inner_port: served.instances().map(|(version, _)| version.version.port()),
             name: app.name.clone(),
             route: app.route.clone(),
             admits_visitors: app.policy.allow == policy::Allow::Anyone,
-            has_about: app.about.is_some(),
+            has_about: app.has_about(),
             is_balanced: app.backends().is_some() || app.balancing.max_replicas > 1,
         }
     }
@@ -239,7 +249,7 @@ impl VirtualHost {
         if route.tcp.is_none() {
             let position =
                 self.routes.partition_point(|other| other.route.path.len() >= route.path.len());
-            Arc::make_mut(&mut self.routes).insert(position, Arc::new(RouteInfo::of(&served.app)));
+            Arc::make_mut(&mut self.routes).insert(position, Arc::new(RouteInfo::of(served)));
         }
         self.apps.push(served.clone());
     }

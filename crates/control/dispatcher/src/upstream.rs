@@ -101,6 +101,11 @@ impl UpstreamPermit {
         }
     }
 
+    /// The address of the backend, if the request goes to one.
+    pub fn backend(&self) -> Option<&str> {
+        if let Upstream::Backend(lease) = &self.upstream { Some(lease.address()) } else { None }
+    }
+
     /// The key of this request's connection. None if the connection may carry no other request.
     pub fn reuse_key(&self) -> Option<ReuseKey> {
         let forwarded = match &self.upstream {

@@ -12,7 +12,8 @@ use crate::report::{Imported, Progress};
 use crate::row::{Columns, Row, normalize_column};
 
 const NAME_COLUMNS: [&str; 4] = ["name", "username", "user_name", "user"];
-const OTHER_COLUMNS: [&str; 5] = ["level", "roles", "role", "password", "consents"];
+const OTHER_COLUMNS: [&str; 7] =
+    ["level", "roles", "role", "aliases", "alias", "password", "consents"];
 const WORD_SEPARATORS: [char; 4] = [',', ';', '|', '\n'];
 /// The comma is missing here, because a name may contain one.
 const NAME_SEPARATORS: [char; 3] = [';', '|', '\n'];
@@ -115,8 +116,13 @@ fn parse_user(
         None => row.take_list("role", &WORD_SEPARATORS)?,
         roles => roles,
     };
+    let aliases = match row.take_list("aliases", &WORD_SEPARATORS)? {
+        None => row.take_list("alias", &WORD_SEPARATORS)?,
+        aliases => aliases,
+    };
     let fields = Fields {
         subject: None,
+        aliases: aliases.map(|aliases| aliases.into_iter().collect()),
         disabled: None,
         level: level.map(|level| declared_spelling(level, levels())),
         roles: roles.map(|roles| roles.into_iter().collect()),

@@ -38,6 +38,7 @@ pub(crate) async fn caller(
         &portal.snapshot().gateway,
         head,
         endpoints,
+        &[],
     )
     .await?
     else {

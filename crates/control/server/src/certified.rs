@@ -37,8 +37,10 @@ impl CodeRunner for IsolatedRunner {
     ) -> Result<Option<String>, Error> {
         let Certified { is_command, timeout, .. } = *settings;
         let streams = [input.as_fd(), output.as_fd()];
-        let launch =
-            Launch { streams: if is_command { &streams } else { &[] }, ..Launch::default() };
+        let launch = Launch {
+            streams: sandbox::Streams::Given(if is_command { &streams } else { &[] }),
+            ..Launch::default()
+        };
         let machine = code.launch(launch).await.map_err(|ending| ending.cause)?;
         let work = async {
             tokio::select! {
@@ -57,7 +59,7 @@ impl CodeRunner for IsolatedRunner {
             ))
         };
         tokio::time::timeout(timeout, work).await.unwrap_or_else(late).map_err(|cause| {
-            let written = runtime::printable(&machine.output());
+            let written = runtime::printable(&machine.output().bytes());
             Error::new(
                 Kind::Upstream,
                 format!("its code has failed\n  {cause}\n  {}", written.trim_end()),

@@ -15,6 +15,7 @@ use hyper_util::rt::TokioIo;
 use tokio::net::{UnixListener, UnixStream};
 use tower_service::Service;
 
+const NAME: &str = "control.sock";
 const ACCEPT_RETRY: Duration = Duration::from_millis(20);
 
 /// The directory with the control socket and the sandboxes' working files. It is made anew at each start.
@@ -24,7 +25,7 @@ pub(crate) fn run_directory(config: &Config) -> PathBuf {
 
 pub async fn connect(config: &Config) -> io::Result<UnixStream> {
     let directory = File::open(run_directory(config))?;
-    UnixStream::connect(socket_in(&directory)).await
+    UnixStream::connect(socket_in(&directory, NAME)).await
 }
 
 /// Makes the directory anew, open to its owner alone, and listens in it.
@@ -34,7 +35,7 @@ pub(crate) fn bind(directory: &Path) -> io::Result<UnixListener> {
         _ => {}
     }
     DirBuilder::new().mode(0o700).create(directory)?;
-    UnixListener::bind(socket_in(&File::open(directory)?))
+    UnixListener::bind(socket_in(&File::open(directory)?, NAME))
 }
 
 pub(crate) async fn serve(listener: UnixListener, router: Router) {
@@ -50,6 +51,6 @@ pub(crate) async fn serve(listener: UnixListener, router: Router) {
 }
 
 /// A socket's path is limited to 107 bytes, and the directory's own path may be longer.
-fn socket_in(directory: &File) -> String {
-    format!("/proc/self/fd/{}/control.sock", directory.as_raw_fd())
+pub(crate) fn socket_in(directory: &File, name: &str) -> String {
+    format!("/proc/self/fd/{}/{name}", directory.as_raw_fd())
 }

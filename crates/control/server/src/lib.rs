@@ -4,6 +4,7 @@
 
 mod certified;
 pub mod control_socket;
+pub mod exec_socket;
 mod metrics;
 mod schedule;
 mod server;

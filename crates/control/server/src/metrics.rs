@@ -1,13 +1,14 @@
 //! Serves `/metrics` in Prometheus's text format, with `/healthz` and `/readyz`.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
 use axum::routing::get;
-use dispatcher::{Dispatcher, InstanceState, NodeState};
+use config::Config;
+use dispatcher::{Dispatcher, InstanceInfo, InstanceState, NodeState, Resources};
 use http::header::CONTENT_TYPE;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
@@ -29,6 +30,8 @@ const MAX_CONNECTIONS: usize = 64;
 /// The time for a whole connection, which carries one request.
 const TIMEOUT: Duration = Duration::from_secs(10);
 const ACCEPT_RETRY: Duration = Duration::from_millis(20);
+/// With more instances than can be measured in this time, some figures are from an earlier scrape.
+const MEASURING_TIME: Duration = Duration::from_millis(500);
 const STATES: [(InstanceState, &str); 5] = [
     (InstanceState::Starting, "starting"),
     (InstanceState::Spare, "spare"),
@@ -47,11 +50,13 @@ pub(crate) struct Sources {
 
 pub(crate) async fn serve(sources: Sources, listener: TcpListener) {
     let gateway = sources.gateway.clone();
+    let dispatcher = sources.dispatcher.clone();
     let mut registry = Registry::with_prefix("ppce");
     METRICS.register(&mut registry);
     registry.register_collector(Box::new(sources));
     let registry = Arc::new(registry);
     let scrape = async move || {
+        dispatcher.measure_local_instances(MEASURING_TIME).await;
         let mut page = String::new();
         // Writing to a string cannot fail.
         let _ = prometheus_text::encode(&mut page, &registry);
@@ -139,7 +144,7 @@ impl Sources {
                 family.encode_family(&[("app", &**app), ("state", name)])?.encode_gauge(count)?;
             }
         }
-        Ok(())
+        encode_resources(encoder, &snapshot.config, &instances)
     }
 
     fn encode_requests(&self, encoder: &mut DescriptorEncoder<'_>) -> fmt::Result {
@@ -200,6 +205,49 @@ impl Sources {
         }
         Ok(())
     }
+}
+
+fn encode_resources(
+    encoder: &mut DescriptorEncoder<'_>,
+    config: &Config,
+    instances: &[InstanceInfo],
+) -> fmt::Result {
+    type Figure = fn(&Resources) -> f64;
+    let figures: [(&str, &str, Figure); 3] = [
+        (
+            "memory_bytes",
+            "Memory, with each shared page divided among those who share it.",
+            |used| used.memory as f64,
+        ),
+        (
+            "disk_bytes",
+            "The size of scratch directories, and of the homes that are in use.",
+            |used| used.disk as f64,
+        ),
+        ("cpu_seconds", "The CPU time that has been used so far.", |used| {
+            used.cpu_time.as_secs_f64()
+        }),
+    ];
+    let measured = || instances.iter().filter_map(|instance| Some((instance, instance.resources?)));
+    // An app's CPU time is a counter, which includes the instances that have ended.
+    for (name, help, figure) in &figures[..2] {
+        let mut sums: BTreeMap<&str, f64> = config.apps.keys().map(|app| (&**app, 0.0)).collect();
+        measured()
+            .for_each(|(instance, used)| *sums.entry(&instance.app).or_default() += figure(&used));
+        let name = format!("app_{name}");
+        let mut family = encoder.encode_descriptor(&name, help, None, Gauge)?;
+        sums.iter()
+            .try_for_each(|(app, sum)| family.encode_family(&[("app", *app)])?.encode_gauge(sum))?;
+    }
+    for (name, help, figure) in figures.iter().filter(|_| config.has_instance_metrics) {
+        let name = format!("instance_{name}");
+        let mut family = encoder.encode_descriptor(&name, help, None, Gauge)?;
+        for (instance, used) in measured().filter(|(_, used)| !used.is_single_use) {
+            let labels = [("app", &*instance.app), ("id", &instance.id.to_string())];
+            family.encode_family(&labels)?.encode_gauge(&figure(&used))?;
+        }
+    }
+    Ok(())
 }
 
 impl fmt::Debug for Sources {

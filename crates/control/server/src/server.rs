@@ -31,7 +31,7 @@ use tower_service::Service;
 use crate::certified::IsolatedRunner;
 use crate::control_socket::{self, run_directory};
 use crate::sockets::InheritedSockets;
-use crate::{metrics, schedule, storage};
+use crate::{exec_socket, metrics, schedule, storage};
 
 /// What a server is started with.
 pub struct Setup<'a> {
@@ -106,6 +106,8 @@ impl Server {
         let run = run_directory(&config);
         let control =
             control_socket::bind(&run).context(format_args!("cannot make {}", run.display()))?;
+        let exec =
+            exec_socket::bind(&run).context(format_args!("cannot listen in {}", run.display()))?;
         let host = Host::new(&config, &run, hidden, builtins)?;
         let node = match config.cluster.clone().zip(sockets.peers.as_ref()) {
             Some((settings, peers)) => {
@@ -124,11 +126,11 @@ impl Server {
                 }
             };
         let dispatcher = portal.dispatcher().clone();
-        let schedule = tokio::spawn(schedule::run_releases(
-            dispatcher.clone(),
-            store.clone(),
-            IsolatedRunner(host.clone()),
-        ));
+        let releases =
+            schedule::run_releases(dispatcher.clone(), store.clone(), IsolatedRunner(host.clone()));
+        let jobs = schedule::run_jobs(dispatcher.clone(), store.clone(), operator.clone());
+        let schedule = tokio::spawn(async { _ = tokio::join!(releases, jobs) });
+        tokio::spawn(exec_socket::serve(exec, operator.clone()));
         // This removes the files that a crash has left. A failure shows again where it matters.
         let sweeper = store.clone();
         tokio::spawn(async move { sweeper.run(Store::sweep).await });

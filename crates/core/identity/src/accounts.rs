@@ -14,6 +14,7 @@ use crate::names::check_text;
 use crate::password;
 
 const MAX_ROLES: usize = 1024;
+const MAX_ALIASES: usize = 64;
 
 /// Makes changes to users and tokens, and audit-logs each as done `by` an actor. Calls block.
 #[derive(Clone)]
@@ -27,6 +28,7 @@ pub struct ValidatedUser {
     name: String,
     fields: UserChange,
     subject: Option<(String, String)>,
+    aliases: Option<BTreeSet<String>>,
 }
 
 /// The fields to set on a user. Those that are None stay as they are.
@@ -36,6 +38,8 @@ pub struct Fields {
     pub roles: Option<BTreeSet<String>>,
     pub password: Option<String>,
     pub disabled: Option<bool>,
+    /// Further names by which the paths of apps name this person, such as a patient number.
+    pub aliases: Option<BTreeSet<String>>,
     /// The issuer of an identity provider, and the user's subject there. An empty subject removes
     /// the link.
     pub subject: Option<(String, String)>,
@@ -56,6 +60,7 @@ impl Accounts {
             let person = Person {
                 user: validated.applied_to(user),
                 folded: fold(name),
+                aliases: BTreeSet::new(),
                 relations: BTreeMap::new(),
                 consents: BTreeSet::new(),
                 emergencies: BTreeMap::new(),
@@ -80,11 +85,15 @@ impl Accounts {
     ) -> Result<UserId, Error> {
         let added = change.add_user(&user.name, &fold(&user.name), &user.fields)?;
         let id = added.ok_or_else(|| Error::Taken(user.name.clone()))?;
+        if change.is_alias(&fold(&user.name))? {
+            return Err(Error::invalid(format!("{:?} is another user's alias", user.name)));
+        }
         let is_operator = matches!(self.by, Actor::Operator(_));
         if !is_operator && !self.store.removed_users(&fold(&user.name))?.is_empty() {
             return Err(Error::NameOfRemoved);
         }
         user.link(change, id)?;
+        user.set_aliases(change, id)?;
         change.log([self.by.manages("user add", user.describe()).about(id)]);
         Ok(id)
     }
@@ -129,6 +138,7 @@ impl Accounts {
     ) -> Result<UserId, Error> {
         change.change_user(id, &user.fields)?;
         user.link(change, id)?;
+        user.set_aliases(change, id)?;
         change.log([self.by.manages("user set", user.describe()).about(id)]);
         Ok(id)
     }
@@ -163,6 +173,7 @@ impl ValidatedUser {
         Ok(ValidatedUser {
             name: name.to_owned(),
             subject: fields.subject.clone(),
+            aliases: fields.aliases.clone(),
             fields: fields.check(policy)?,
         })
     }
@@ -175,6 +186,16 @@ impl ValidatedUser {
             disabled: self.fields.disabled.unwrap_or(user.disabled),
             ..user
         }
+    }
+
+    fn set_aliases(&self, change: &Change<'_>, id: UserId) -> Result<(), Error> {
+        let Some(aliases) = &self.aliases else { return Ok(()) };
+        change.set_aliases(id, aliases)?.map_or(Ok(()), |taken| {
+            Err(Error::invalid_with_help(
+                format!("{taken:?} is another user's name or alias"),
+                "a path must name one person only; take it from the other user first",
+            ))
+        })
     }
 
     fn link(&self, change: &Change<'_>, id: UserId) -> Result<(), Error> {
@@ -202,6 +223,9 @@ impl ValidatedUser {
             self.subject
                 .as_ref()
                 .map(|(issuer, subject)| format!("subject {subject:?} at {issuer}")),
+            self.aliases
+                .as_ref()
+                .map(|all| format!("aliases [{}]", Vec::from_iter(all.clone()).join(", "))),
             password.as_ref().map(|_| "a new password".to_owned()),
             disabled.map(|is_disabled| if is_disabled { "disabled" } else { "enabled" }.to_owned()),
         ];
@@ -230,6 +254,10 @@ impl Fields {
                 ));
             }
         }
+        if self.aliases.as_ref().is_some_and(|aliases| aliases.len() > MAX_ALIASES) {
+            return Err(Error::invalid(format!("a user has at most {MAX_ALIASES} aliases")));
+        }
+        self.aliases.iter().flatten().try_for_each(|alias| check_text("person's alias", alias))?;
         let password = self.password.as_deref().map(password::hash).transpose()?;
         Ok(UserChange { level: self.level, roles: self.roles, password, disabled: self.disabled })
     }

@@ -17,6 +17,7 @@ pub struct UserDirectory {
     pub revision: Option<i64>,
     by_id: HashMap<UserId, Person>,
     by_name: BTreeMap<String, UserId>,
+    by_alias: HashMap<String, UserId>,
     /// When emergencies end, in milliseconds since 1970.
     endings: BTreeSet<i64>,
     clock: Arc<dyn Clock>,
@@ -29,6 +30,7 @@ impl UserDirectory {
             revision: None,
             by_id: HashMap::new(),
             by_name: BTreeMap::new(),
+            by_alias: HashMap::new(),
             endings: BTreeSet::new(),
             clock,
         }
@@ -46,9 +48,16 @@ impl UserDirectory {
         for (id, person) in changed {
             if let Some(old) = self.by_id.remove(&id) {
                 self.by_name.remove(&old.folded);
+                // The alias may have passed to a user with a lower id.
+                for alias in old.aliases.iter().map(|alias| fold(alias)) {
+                    if self.by_alias.get(&alias) == Some(&id) {
+                        self.by_alias.remove(&alias);
+                    }
+                }
             }
             if let Some(person) = person {
                 self.endings.extend(person.emergencies.values());
+                self.by_alias.extend(person.aliases.iter().map(|alias| (fold(alias), id)));
                 self.by_name.insert(person.folded.clone(), id);
                 self.by_id.insert(id, person);
             }
@@ -95,6 +104,10 @@ impl UserDirectory {
         self.by_name.get(&fold(name)).copied().unwrap_or(UserId::UNKNOWN)
     }
 
+    pub fn with_alias(&self, alias: &str) -> Option<UserId> {
+        self.by_alias.get(&fold(alias)).copied()
+    }
+
     /// Returns a user's name. A removed user is named by id.
     pub fn name_of(&self, id: UserId) -> String {
         match self.user(id) {
@@ -125,6 +138,10 @@ impl UserDirectory {
 impl Facts for UserDirectory {
     fn exists(&self, person: UserId) -> bool {
         self.by_id.contains_key(&person)
+    }
+
+    fn name_of(&self, user: UserId) -> String {
+        UserDirectory::name_of(self, user)
     }
 
     fn related(&self, user: UserId, relation: &str, person: UserId) -> bool {

@@ -80,7 +80,7 @@ impl<'a> Exposure<'a> {
         people: impl Iterator<Item = UserId>,
     ) -> (Vec<Tag>, Vec<Tag>) {
         let policy = &self.config.policy;
-        let shows_people = |app: &&config::App| app.about.is_some() || !app.policy.uses.is_empty();
+        let shows_people = |app: &&config::App| app.has_about() || !app.policy.uses.is_empty();
         let apps: Vec<_> = self
             .config
             .apps

@@ -4,12 +4,13 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
+use audit::{Entry, Event};
 use clock::Clock;
 use config::Config;
 use errors::Error;
 use identity::UserDirectory;
 use parking_lot::{Mutex, RwLock};
-use policy::UserId;
+use policy::{Per, UserId};
 use store::{Author, Digest};
 
 use crate::credentials::CredentialCache;
@@ -24,6 +25,16 @@ pub struct Environment {
     pub storage: Arc<dyn Storage>,
     pub placement: Arc<dyn Placement>,
     pub clock: Arc<dyn Clock>,
+}
+
+/// A command that the operator or a job runs in an instance of an app, with a user's rights.
+pub struct CommandRequest<'a> {
+    pub app: &'a str,
+    pub user: &'a str,
+    /// Who runs it. Each audit entry of the instance names them.
+    pub operator: &'a str,
+    /// Whether the instance takes the place of the user's own, and so has the user's home.
+    pub with_home: bool,
 }
 
 /// The handle that changes what the monitor enforces, and from which the other handles are made.
@@ -76,17 +87,49 @@ impl Administration {
         user: &str,
         start: impl FnOnce(&Admitted<'_>) -> T,
     ) -> Result<T, Error> {
+        self.admit_with(app, user, None, start)
+    }
+
+    /// Like [`Administration::admit_user`], for a command. `action` and `target` are in the audit log
+    /// before `start` is called.
+    pub async fn admit_command<T>(
+        &self,
+        request: &CommandRequest<'_>,
+        (action, target): (&str, &str),
+        start: impl FnOnce(&Admitted<'_>) -> T,
+    ) -> Result<T, Error> {
+        let entry =
+            self.admit_with(request.app, request.user, Some(request), |admitted| Entry {
+                operator: Some(request.operator.to_owned()),
+                app: Some(request.app.to_owned()),
+                people: admitted.user().iter().map(|user| user.id.0).collect(),
+                ..Entry::new(Event::Manage, action).by(admitted.user()).on(target)
+            })?;
+        self.monitor.storage.record(vec![entry]).await?;
+        self.admit_with(request.app, request.user, Some(request), start)
+    }
+
+    fn admit_with<T>(
+        &self,
+        app: &str,
+        user: &str,
+        command: Option<&CommandRequest<'_>>,
+        start: impl FnOnce(&Admitted<'_>) -> T,
+    ) -> Result<T, Error> {
         let rules = &self.monitor.current.read().rules;
         let user = rules.people.find(user)?;
         let app = rules.app(app).ok_or_else(|| rules.config.no_such_app(app))?;
-        let admission =
-            rules.evaluator().admit(&app.policy, Some(user), None).map_err(|refusal| {
-                Error::forbidden(format!(
-                    "{:?} may not use app {:?}: {refusal}",
-                    user.name, app.name
-                ))
-            })?;
-        Ok(start(&Admitted::new(app, &admission, Some(user), rules.level_of(Some(user)))))
+        let is_fresh = command.is_some_and(|command| !command.with_home);
+        let policy = policy::App {
+            per: if is_fresh { Per::Request } else { app.policy.per },
+            ..app.policy.clone()
+        };
+        let admission = rules.evaluator().admit(&policy, Some(user), None).map_err(|refusal| {
+            Error::forbidden(format!("{:?} may not use app {:?}: {refusal}", user.name, app.name))
+        })?;
+        let mut admitted = Admitted::new(app, &admission, Some(user), rules.level_of(Some(user)));
+        admitted.operator = command.map(|command| command.operator);
+        Ok(start(&admitted))
     }
 
     /// Whether a user may add to the audit log today.

@@ -7,7 +7,7 @@ use audit::{Entry, Event};
 use config::{App, Backend};
 use identity::{Credential, Identity};
 use parking_lot::Mutex;
-use policy::{Admission, InstanceKey, Refusal, UserId};
+use policy::{Admission, Ceiling, InstanceKey, Refusal, Scope, UserId};
 use store::Author;
 use telemetry::{InstanceId, RequestId};
 
@@ -17,6 +17,7 @@ use crate::authenticated::Authenticated;
 use crate::credentials::{ActiveStream, CacheEntry};
 use crate::instance::{Admitted, InstanceError, InstanceMonitor, NotDurable, PendingAudit};
 use crate::permit::Permit;
+use crate::rules::patterns_about;
 use crate::state::Monitor;
 
 /// A credential is looked up again if the store changes during the look-up, but at most this often.
@@ -109,6 +110,8 @@ enum Attempt<U> {
 enum Wait<U> {
     /// The request may go on once its audit entries are durable.
     Audit(Box<(Permit, U, Arc<InstanceMonitor>, PendingAudit)>),
+    /// The request may go on to its backend once these entries are durable.
+    BackendAudit(Box<(Permit, U, Vec<Entry>)>),
     /// The request is refused once these entries are recorded.
     Refusal(Vec<Entry>),
     /// The credential is not in the cache.
@@ -160,6 +163,11 @@ impl RequestGate {
                     NotDurable::Entries(_) => Rejection::AuditLogDown,
                     NotDurable::HomeLabel(_) => Rejection::StoreDown,
                 })?;
+                Ok(Some((permit, upstream)))
+            }
+            Wait::BackendAudit(admitted) => {
+                let (permit, upstream, entries) = *admitted;
+                monitor.storage.record(entries).await.map_err(|_| Rejection::AuditLogDown)?;
                 Ok(Some((permit, upstream)))
             }
             Wait::Refusal(entries) => {
@@ -227,9 +235,9 @@ fn try_admit<D: Dispatch>(
     };
     let identity = use_entry(monitor, cache_entry, request.credential)?;
     let user = identity.as_ref().map(|identity| &identity.user);
-    let person = rules.person_in(app, request.path).map_err(|_| Rejection::AmbiguousPath)?;
+    let subject = rules.subject_of(app, request.path).map_err(|_| Rejection::AmbiguousPath)?;
 
-    let decision = rules.evaluator().admit(&app.policy, user, person);
+    let decision = rules.evaluator().admit(&app.policy, user, subject.as_ref());
     // Refusing a visitor costs nothing, and must not slow other users down.
     if decision.is_ok() || user.is_some() {
         dispatch.throttle(
@@ -249,7 +257,7 @@ fn try_admit<D: Dispatch>(
         Err(_) if user.is_none() => return Err(Rejection::NotAllowed.into()),
         Err(refusal) => {
             let entry = app_entry(app, Event::Refused, "request").by(user).because(refusal);
-            let entries = rules.tagged(entry, &app.policy.label_about(person));
+            let entries = rules.tagged(entry, &app.policy.label_about(subject.as_ref()));
             return Ok(Attempt::Waiting(Wait::Refusal(entries)));
         }
     };
@@ -262,6 +270,7 @@ fn try_admit<D: Dispatch>(
     let mut open_request = None;
     let mut pending = None;
     let mut assigned_backend = None;
+    let mut backend_entries = Vec::new();
     match assignment {
         Assignment::Instance(instance) => {
             let is_only_request =
@@ -285,6 +294,20 @@ fn try_admit<D: Dispatch>(
                 entry.tags = rules.tag_names(&app.policy.label);
                 monitor.storage.note(entry);
             }
+            if subject.is_some() {
+                let label = admission.label();
+                let mut entry =
+                    app_entry(app, Event::Read, "request").by(user).on(patterns_about(app, label));
+                let scope = user.map_or(Scope::Visitor, Scope::User);
+                let own = Ceiling {
+                    evaluator: rules.evaluator(),
+                    scope,
+                    purpose: app.policy.purpose.as_deref(),
+                };
+                entry.instance = Some(id.to_string());
+                entry.emergency = own.needs_emergency(label);
+                backend_entries = rules.tagged(entry, label);
+            }
             assigned_backend = Some(backend);
         }
         Assignment::OtherNode => {}
@@ -293,7 +316,7 @@ fn try_admit<D: Dispatch>(
     let slot = cache_entry.lock().streams.insert(ActiveStream {
         app: app.clone(),
         key: admission.into_key(),
-        person,
+        subject,
         identity: identity.clone(),
         level: level.clone(),
         backend: assigned_backend,
@@ -308,7 +331,8 @@ fn try_admit<D: Dispatch>(
         slot,
     };
     Ok(match pending {
-        None => Attempt::Admitted(permit, upstream),
+        None if backend_entries.is_empty() => Attempt::Admitted(permit, upstream),
+        None => Attempt::Waiting(Wait::BackendAudit(Box::new((permit, upstream, backend_entries)))),
         Some((instance, audit)) => {
             Attempt::Waiting(Wait::Audit(Box::new((permit, upstream, instance, audit))))
         }

@@ -7,7 +7,7 @@ use clock::Clock;
 use config::{App, Backend};
 use identity::{Credential, Identity};
 use parking_lot::Mutex;
-use policy::{InstanceKey, UserId};
+use policy::{InstanceKey, Subject};
 use slab::Slab;
 
 use crate::abort::AbortHandle;
@@ -39,7 +39,7 @@ pub(crate) struct ActiveStream {
     pub app: Arc<App>,
     pub key: InstanceKey,
     /// The person whom the request's path names.
-    pub person: Option<UserId>,
+    pub subject: Option<Subject>,
     /// The identity and the level that the app was told in the request's headers.
     pub identity: Option<Arc<Identity>>,
     pub level: String,
@@ -135,7 +135,7 @@ impl ActiveStream {
         let Some(app) = rules.app(&self.app.name) else { return false };
         // The instance was started under the old `per`, and may finish under it.
         let policy = policy::App { per: self.app.policy.per, ..app.policy.clone() };
-        let admission = rules.evaluator().admit(&policy, user, self.person);
+        let admission = rules.evaluator().admit(&policy, user, self.subject.as_ref());
         admission.is_ok_and(|admission| *admission.key() == self.key)
     }
 }

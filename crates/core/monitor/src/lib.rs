@@ -35,7 +35,7 @@ mod state;
 mod storage;
 
 pub use abort::AbortHandle;
-pub use administration::{Administration, Environment};
+pub use administration::{Administration, CommandRequest, Environment};
 pub use admission::{Assignment, Dispatch, Rejection, Request, RequestGate};
 pub use authenticated::Authenticated;
 pub use instance::{

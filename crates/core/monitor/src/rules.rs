@@ -6,7 +6,7 @@ use std::sync::Arc;
 use audit::Entry;
 use config::{App, Config};
 use identity::UserDirectory;
-use policy::{AmbiguousPath, Evaluator, Label, User, UserId};
+use policy::{AmbiguousPath, Evaluator, Label, Subject, Tag, User, UserId};
 
 pub(crate) struct Rules {
     pub config: Arc<Config>,
@@ -52,8 +52,31 @@ impl Rules {
     }
 
     /// The person whom a path names, by the app's `about` setting. `path` is as the app will receive it.
-    pub fn person_in(&self, app: &App, path: &str) -> Result<Option<UserId>, AmbiguousPath> {
-        let name = app.about.as_ref().map(|about| about.person(path)).transpose()?;
-        Ok(name.flatten().map(|name| self.people.id_of(&name)))
+    ///
+    /// The patterns that match must agree on the person, because an instance may be for one person only.
+    pub fn subject_of(&self, app: &App, path: &str) -> Result<Option<Subject>, AmbiguousPath> {
+        let mut found = None;
+        for pattern in &app.about {
+            let Some(name) = pattern.matcher.person(path)? else { continue };
+            let by_name =
+                || if pattern.needs_alias { UserId::UNKNOWN } else { self.people.id_of(&name) };
+            let person = self.people.with_alias(&name).unwrap_or_else(by_name);
+            let subject =
+                found.get_or_insert_with(|| Subject { person, categories: BTreeSet::new() });
+            if subject.person != person {
+                return Err(AmbiguousPath);
+            }
+            subject.categories.insert(pattern.category.clone());
+        }
+        Ok(found)
     }
+}
+
+/// The app's `about` patterns for the categories in `label`, as the target of an audit entry.
+pub(crate) fn patterns_about(app: &App, label: &Label) -> String {
+    let has = |name: &str| {
+        label.tags().any(|tag| matches!(tag, Tag::Personal { category, .. } if category == name))
+    };
+    let patterns = app.about.iter().filter(|pattern| has(&pattern.category));
+    patterns.map(|pattern| &*pattern.path).collect::<Vec<_>>().join(" ")
 }

@@ -10,7 +10,10 @@ use percent_encoding::percent_decode_str;
 /// A path that still changes after this many rounds of decoding is refused.
 const MAX_DECODINGS: usize = 4;
 
-/// A pattern such as `/players/{person}`. It also matches every path under it.
+/// Stands for any one segment in a pattern.
+const ANY: &str = "*";
+
+/// A pattern such as `/teams/*/players/{person}`. It also matches every path under it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct About {
     /// The segments on either side of the person, with letter case folded.
@@ -23,7 +26,7 @@ pub struct About {
 pub struct AmbiguousPath;
 
 impl About {
-    /// A pattern with these literal segments before and after the person's name.
+    /// A pattern with these segments before and after the person's name.
     pub fn new(before: &[&str], after: &[&str]) -> About {
         let folded =
             |segments: &[&str]| segments.iter().map(|segment| fold_case(segment)).collect();
@@ -43,7 +46,10 @@ impl About {
         if has_host || loose.iter().any(|segment| matches!(*segment, "." | "..")) {
             return Err(AmbiguousPath);
         }
-        if !starts_with(loose.iter().copied(), &self.before) {
+        // From the first `*` on, readings that disagree on the number of segments could differ in
+        // whether they match at all.
+        let literal = self.before.split(|segment| segment == ANY).next().unwrap_or_default();
+        if !starts_with(loose.iter().copied(), literal) {
             return Ok(None);
         }
         let length = self.before.len() + 1 + self.after.len();
@@ -52,25 +58,29 @@ impl About {
         if !sent.iter().eq(loose.iter().take(length)) {
             return Err(AmbiguousPath);
         }
+        if !starts_with(loose.iter().copied(), &self.before) {
+            return Ok(None);
+        }
         // Routers commonly take "chart.json" for "chart".
         let mut rest = loose.iter().skip(self.before.len()).copied();
         let name = rest.next();
         let same = |wanted: &String| {
             let segment = rest.next().map(fold_case).unwrap_or_default();
-            segment
-                .strip_prefix(&**wanted)
-                .is_some_and(|more| more.is_empty() || more.starts_with('.'))
+            let more = segment.strip_prefix(&**wanted);
+            wanted == ANY || more.is_some_and(|more| more.is_empty() || more.starts_with('.'))
         };
         Ok(name.filter(|_| self.after.iter().all(same)).map(str::to_owned))
     }
 }
 
-fn starts_with<'a>(segments: impl Iterator<Item = &'a str>, wanted: &[String]) -> bool {
-    segments.take(wanted.len()).map(fold_case).eq(wanted.iter().cloned())
+fn starts_with<'a>(mut segments: impl Iterator<Item = &'a str>, wanted: &[String]) -> bool {
+    wanted.iter().all(|wanted| {
+        segments.next().is_some_and(|segment| wanted == ANY || fold_case(segment) == *wanted)
+    })
 }
 
 /// Strips from a segment what some apps ignore.
-fn strip_ignored(segment: &str) -> &str {
+pub(crate) fn strip_ignored(segment: &str) -> &str {
     segment.split(|c: char| c == ';' || c.is_control()).next().unwrap_or_default().trim()
 }
 
@@ -82,7 +92,7 @@ fn decode(text: &str) -> String {
     percent_decode_str(text).decode_utf8_lossy().into_owned()
 }
 
-fn decode_fully(path: &str) -> Result<String, AmbiguousPath> {
+pub(crate) fn decode_fully(path: &str) -> Result<String, AmbiguousPath> {
     let mut text = path.to_owned();
     for _ in 0..MAX_DECODINGS {
         let next = decode(&text);

@@ -16,12 +16,21 @@ pub struct App {
     /// The label that each instance starts with.
     pub label: Label,
     pub purpose: Option<String>,
-    /// The category of data that the app shows about the person whom a path names.
-    pub about: Option<String>,
+    /// The categories of data that the app shows about the people whom its paths name.
+    pub about: BTreeSet<String>,
+    /// Whether the app runs on servers that ppce does not confine, so that it has no instances.
+    pub has_backends: bool,
     pub reads: BTreeSet<String>,
     pub writes: BTreeSet<String>,
     pub uses: BTreeSet<String>,
     pub calls: BTreeSet<String>,
+}
+
+/// The person whom a request's path names, and the categories of data that it shows.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Subject {
+    pub person: UserId,
+    pub categories: BTreeSet<String>,
 }
 
 /// Who shares an instance.
@@ -66,13 +75,14 @@ pub struct Admission {
 }
 
 impl Evaluator<'_> {
-    /// Decides a request by `user` (None for a visitor) whose path names `person`.
+    /// Decides a request by `user` (None for a visitor) whose path names `subject`.
     pub fn admit(
         &self,
         app: &App,
         user: Option<&User>,
-        person: Option<UserId>,
+        subject: Option<&Subject>,
     ) -> Result<Admission, Refusal> {
+        let person = subject.map(|subject| subject.person);
         if user.is_some_and(|user| user.disabled) {
             return Err(Refusal::Disabled);
         }
@@ -85,8 +95,10 @@ impl Evaluator<'_> {
             (Per::User, Some(user)) => InstanceKey::User(user.id),
             (Per::Person, Some(user)) => InstanceKey::Person(user.id, person),
         };
-        let label = app.label_about(person);
-        let scope = key.scope(user).ok_or(Refusal::NotAllowed)?;
+        let label = app.label_about(subject);
+        // A backend is trusted to keep the users of its level apart, so each has their own ceiling.
+        let scope = if app.has_backends { Some(scope) } else { key.scope(user) };
+        let scope = scope.ok_or(Refusal::NotAllowed)?;
         Ceiling { scope, ..own }.check(&label)?;
         Ok(Admission { key, label })
     }
@@ -122,11 +134,17 @@ impl App {
         }
     }
 
-    /// The tags that an instance holds once it has received a request whose path names `person`.
-    pub fn label_about(&self, person: Option<UserId>) -> Label {
-        let about = self.about.clone().zip(person);
-        let tag = about.map(|(category, person)| Tag::Personal { category, person });
-        self.label.tags().cloned().chain(tag).collect()
+    /// The tags that an instance holds once it has received a request whose path names `subject`.
+    pub fn label_about(&self, subject: Option<&Subject>) -> Label {
+        let personal = subject.into_iter().flat_map(|Subject { person, categories }| {
+            categories.iter().map(|name| Tag::Personal { category: name.clone(), person: *person })
+        });
+        self.label.tags().cloned().chain(personal).collect()
+    }
+
+    /// Each way in which one of the app's paths can name a person: one for each category.
+    pub fn subjects(&self, person: UserId) -> impl Iterator<Item = Subject> {
+        self.about.iter().map(move |name| Subject { person, categories: [name.clone()].into() })
     }
 }
 

@@ -131,6 +131,11 @@ impl<'a> Ceiling<'a> {
         self.explain(tag).is_ok()
     }
 
+    /// Whether only an open emergency allows some tag of `label`.
+    pub fn needs_emergency(&self, label: &Label) -> bool {
+        label.tags().any(|tag| matches!(self.explain(tag), Ok(AllowReason::Emergency(_))))
+    }
+
     /// Whether a tag is within the ceiling, and why.
     pub fn explain(&self, tag: &Tag) -> Result<AllowReason<'a>, DenyReason> {
         let policy = self.evaluator.policy;

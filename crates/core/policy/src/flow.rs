@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use crate::address::Address;
-use crate::admission::{Admission, Allow, App};
+use crate::admission::{Admission, Allow, App, Subject};
 use crate::ceiling::{Ceiling, Scope};
 use crate::label::{Label, Tag};
 use crate::policy::{Collection, Rule, Service};
@@ -106,9 +106,7 @@ impl Flow {
         {
             return Err(Refusal::NoWriteRule);
         }
-        if !self.label.flows_to(&label) {
-            return Err(Refusal::WouldLeak);
-        }
+        refuse_leak(ceiling, self.label.tags().find(|tag| !label.contains(tag)))?;
         Ok(label)
     }
 
@@ -123,9 +121,8 @@ impl Flow {
     ) -> Result<Effect, Refusal> {
         declared(ceiling, &app.reads, "reads", from.collection)?;
         let label = self.may_write(ceiling, app, from)?;
-        if self.may_write(ceiling, app, to)? != label {
-            return Err(Refusal::WouldLeak);
-        }
+        let other = self.may_write(ceiling, app, to)?;
+        refuse_leak(ceiling, label.beyond(&other).join(&other.beyond(&label)).tags().next())?;
         self.raise(ceiling, &label)
     }
 
@@ -144,28 +141,33 @@ impl Flow {
         if let (Scope::Person(_, None), Some(category)) = (ceiling.scope, service.holds.first()) {
             return Err(Refusal::NotClearedForPerson(category.clone()));
         }
-        if !service.accepts(&self.label) {
-            return Err(Refusal::WouldLeak);
-        }
+        refuse_leak(ceiling, service.first_refused(&self.label))?;
         let effect = self.raise(ceiling, &service.label)?;
         self.connected.insert(name.to_owned());
         Ok(effect)
     }
 
-    /// Decides a call to the app `name`, on a path that names `person`. The callee then shares this
+    /// Decides whether a connection that a spare has made may stay open now that the spare has this flow.
+    pub fn keep_connection(&mut self, name: &str, service: &Service) -> bool {
+        let is_kept = service.label.flows_to(&self.label) && service.accepts(&self.label);
+        self.connected.extend(is_kept.then(|| name.to_owned()));
+        is_kept
+    }
+
+    /// Decides a call to the app `name`, on a path that names `subject`. The callee then shares this
     /// flow.
     pub fn call(
         &mut self,
         ceiling: &Ceiling<'_>,
         caller: &App,
         (name, callee): (&str, &App),
-        person: Option<UserId>,
+        subject: Option<&Subject>,
     ) -> Result<Effect, Refusal> {
         if !caller.calls.contains(name) {
             return Err(Refusal::Undeclared { list: "calls", name: name.to_owned() });
         }
-        callee.check_allow(ceiling, person)?;
-        self.raise(ceiling, &callee.label_about(person))
+        callee.check_allow(ceiling, subject.map(|subject| subject.person))?;
+        self.raise(ceiling, &callee.label_about(subject))
     }
 
     /// Decides whether the instance may open a persistent home that has this label. If not, the
@@ -208,12 +210,28 @@ impl Flow {
 }
 
 impl Service {
+    /// Whether an instance of `app` may use the service before it has a user. Its label must be the
+    /// same afterwards, whoever claims the instance, and the service may have no personal data.
+    pub fn admits_spares_of(&self, app: &App) -> bool {
+        self.holds.is_empty() && self.receives.is_empty() && self.label == app.label
+    }
+
     fn accepts(&self, label: &Label) -> bool {
-        label.tags().all(|tag| match tag {
-            Tag::Personal { category, .. } if self.holds.contains(category) => true,
-            _ => self.label.contains(tag),
+        self.first_refused(label).is_none()
+    }
+
+    /// A tag of `label` that the service may not be sent.
+    fn first_refused<'a>(&self, label: &'a Label) -> Option<&'a Tag> {
+        label.tags().find(|tag| match tag {
+            Tag::Personal { category, .. } => !self.holds.contains(category),
+            _ => !self.label.contains(tag) && !self.receives.contains(tag),
         })
     }
+}
+
+fn refuse_leak(ceiling: &Ceiling<'_>, tag: Option<&Tag>) -> Result<(), Refusal> {
+    let name_of = |person| ceiling.evaluator.facts.name_of(person);
+    tag.map_or(Ok(()), |tag| Err(Refusal::WouldLeak(tag.name(name_of))))
 }
 
 fn declared<'a>(

@@ -58,6 +58,8 @@ pub struct Service {
     pub label: Label,
     /// The categories of personal data that the service is trusted with.
     pub holds: BTreeSet<String>,
+    /// Further levels and compartments that it may be sent, and that its responses do not carry.
+    pub receives: Label,
 }
 
 impl Policy {

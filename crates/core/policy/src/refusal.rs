@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use crate::http_rules::RequestRefusal;
 use crate::label::Tag;
 
 /// Why an operation is not allowed. A forbidden person and an unknown one give the same value.
@@ -24,8 +25,11 @@ pub enum Refusal {
     /// The address lacks a person although its collection needs one, or the other way round.
     WrongAddress,
     NoWriteRule,
-    /// The instance holds data that the destination may not.
-    WouldLeak,
+    /// The instance holds this tag, and the destination may not.
+    WouldLeak(String),
+    /// A spare or a template may not use this service.
+    NeedsUser,
+    Request(RequestRefusal),
     TooFewPeople,
     BudgetSpent,
 }
@@ -54,9 +58,13 @@ impl fmt::Display for Refusal {
             }
             Refusal::WrongAddress => f.write_str("the address does not fit its collection"),
             Refusal::NoWriteRule => f.write_str("no `write` rule of the collection matches"),
-            Refusal::WouldLeak => {
-                f.write_str("the instance holds data that the destination may not")
+            Refusal::WouldLeak(tag) => {
+                write!(f, "the instance holds data that the destination may not, with the tag \"{tag}\"")
             }
+            Refusal::NeedsUser => f.write_str(
+                "an instance that has no user yet may only use a service that `holds` nothing, and that has the app's own `label`",
+            ),
+            Refusal::Request(refusal) => refusal.fmt(f),
             Refusal::TooFewPeople => {
                 f.write_str("fewer than `min_people` are in the group, or have records")
             }

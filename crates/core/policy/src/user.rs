@@ -49,6 +49,10 @@ impl User {
 /// What is true of people right now, beyond a user's own level and roles.
 pub trait Facts {
     fn exists(&self, person: UserId) -> bool;
+    /// A user's name, for a message.
+    fn name_of(&self, user: UserId) -> String {
+        format!("#{}", user.0)
+    }
     /// Whether `user` is, say, the `"trainer"` of `person`.
     fn related(&self, user: UserId, relation: &str, person: UserId) -> bool;
     fn consents(&self, person: UserId, purpose: &str) -> bool;

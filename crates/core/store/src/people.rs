@@ -18,6 +18,8 @@ pub struct Person {
     pub user: User,
     /// The user's name, normalized by [`policy::fold`].
     pub folded: String,
+    /// Further names by which the paths of apps name this person.
+    pub aliases: BTreeSet<String>,
     /// The user's relations to each of these people.
     pub relations: BTreeMap<UserId, BTreeSet<String>>,
     pub consents: BTreeSet<String>,
@@ -49,6 +51,7 @@ impl Store {
                     let person = Person {
                         user: user(row)?,
                         folded: row.get(5)?,
+                        aliases: BTreeSet::new(),
                         relations: BTreeMap::new(),
                         consents: BTreeSet::new(),
                         emergencies: BTreeMap::new(),
@@ -67,6 +70,10 @@ impl Store {
             };
             add("SELECT user, person, relation FROM relations WHERE user", |person, row| {
                 person.relations.entry(UserId(row.get(1)?)).or_default().insert(row.get(2)?);
+                Ok(())
+            })?;
+            add("SELECT user, alias FROM aliases WHERE user", |person, row| {
+                person.aliases.insert(row.get(1)?);
                 Ok(())
             })?;
             add("SELECT person, purpose FROM consents WHERE person", |person, row| {
@@ -112,6 +119,35 @@ impl Change<'_> {
         };
         self.touch(user)?;
         Ok(self.run(sql, values![user.0, relation, person.0])? > 0)
+    }
+
+    /// Replaces a user's aliases. Returns one that is another user's name or alias, if there is any, in
+    /// which case the change must be abandoned.
+    pub fn set_aliases<'a>(
+        &self,
+        user: UserId,
+        aliases: &'a BTreeSet<String>,
+    ) -> Result<Option<&'a str>, Error> {
+        self.touch(user)?;
+        self.run("DELETE FROM aliases WHERE user = ?", &[&user])?;
+        for alias in aliases {
+            let folded = policy::fold(alias);
+            let is_taken = "SELECT 1 FROM users WHERE folded = ?1 AND id <> ?2 \
+                UNION ALL SELECT 1 FROM aliases WHERE folded = ?1 AND user <> ?2";
+            if self.db.exists(is_taken, values![folded, user.0])? {
+                return Ok(Some(alias));
+            }
+            self.run(
+                "INSERT INTO aliases VALUES (?, ?, ?) ON CONFLICT DO NOTHING",
+                values![folded, alias.as_str(), user.0],
+            )?;
+        }
+        Ok(None)
+    }
+
+    /// Whether some user has this alias, which is normalized by [`policy::fold`].
+    pub fn is_alias(&self, folded: &str) -> Result<bool, Error> {
+        self.db.exists("SELECT 1 FROM aliases WHERE folded = ?", &[&folded])
     }
 
     /// Gives or withdraws a consent. Returns whether that changed anything.

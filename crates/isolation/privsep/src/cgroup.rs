@@ -48,6 +48,9 @@ pub struct LimitFiles {
     processes: Option<File>,
 }
 
+/// Counts the processes of one cgroup that the kernel has killed for lack of memory.
+pub struct OomCounter(File);
+
 /// Lets a new child join its cgroup under cgroup v1. Under cgroup v2 the child is cloned directly
 /// into the cgroup, so joining does nothing.
 pub struct CgroupJoiner {
@@ -167,6 +170,12 @@ impl Cgroups {
         self.distinct_directories().map(|directory| open(directory).map(OwnedFd::from)).collect()
     }
 
+    /// Opens the file that counts the processes that were killed for lack of memory, if there is one.
+    pub fn open_oom_counter(&self) -> Option<OomCounter> {
+        let name = if self.unified { "memory.events" } else { "memory.oom_control" };
+        File::open(self.directory("memory")?.join(name)).ok().map(OomCounter)
+    }
+
     /// Opens the files that hold the limits. Opening takes longer than writing, so a prepared
     /// sandbox does it ahead of time.
     pub(crate) fn open_limit_files(&self) -> io::Result<LimitFiles> {
@@ -201,6 +210,23 @@ impl Cgroups {
         let count = if self.unified { 1 } else { CONTROLLERS.len() };
         self.directories.iter().take(count).map(|(_, directory)| &**directory)
     }
+}
+
+impl OomCounter {
+    pub fn read(&self) -> u64 {
+        let mut text = [0; 256];
+        let length = rustix::io::pread(&self.0, &mut text, 0).unwrap_or(0);
+        oom_kills(&String::from_utf8_lossy(&text[..length]))
+    }
+
+    /// The same count for the whole machine.
+    pub fn of_host() -> u64 {
+        oom_kills(&fs::read_to_string("/proc/vmstat").unwrap_or_default())
+    }
+}
+
+fn oom_kills(text: &str) -> u64 {
+    text.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok()).unwrap_or(0)
 }
 
 impl LimitFiles {

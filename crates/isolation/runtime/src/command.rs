@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 
-use config::{Invalid, Server};
+use config::{Invalid, Server, Value};
 use sandbox::{ViewPlan, ViewRequest};
 
 use crate::Host;
@@ -27,12 +27,17 @@ pub(crate) fn expand_port(text: &str, port: u16) -> String {
 impl ResolvedCommand {
     /// Resolves the command of an app that has no image, and so runs from the host's files.
     pub fn on_host(host: &Host, server: &Server) -> Result<ResolvedCommand, Invalid> {
-        let search =
-            server.env.get("PATH").map(OsString::from).or_else(|| std::env::var_os("PATH"));
+        let search = server
+            .env
+            .get("PATH")
+            .and_then(Value::text)
+            .map(OsString::from)
+            .or_else(|| std::env::var_os("PATH"));
         let request = ViewRequest {
             program: &server.command[0],
             dir: server.dir.as_deref(),
             mounts: &server.mounts,
+            files: server.files,
             search_path: search.unwrap_or_else(|| "/usr/local/bin:/usr/bin:/bin".into()),
         };
         let plan = host.base.plan(&request).map_err(|(key, error)| invalid(key, error))?;

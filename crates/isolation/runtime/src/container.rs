@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
-use config::{Image, Invalid, Server};
+use config::{Image, Invalid, Server, Value};
 use oci::Pull;
 use rustix::fs::OFlags;
 use sandbox::{HOME, ImageRoot, ImageViewRequest};
@@ -58,7 +58,7 @@ pub(crate) fn resolve(
     }
     variables.extend(config.variables.iter().cloned());
     let home = variables.iter().rfind(|(name, _)| name == "HOME").map(|(_, value)| value);
-    let home = server.env.get("HOME").or(home).filter(|_| server.home);
+    let home = server.env.get("HOME").and_then(Value::text).or(home).filter(|_| server.home);
     let search = variables.iter().rfind(|(name, _)| name == "PATH").map(|(_, value)| value);
 
     let request = ImageViewRequest {
@@ -69,13 +69,17 @@ pub(crate) fn resolve(
             writable: server.cloning.is_none(),
         },
         program,
-        search_path: server.env.get("PATH").or(search).map_or(PATH, String::as_str),
+        search_path: server
+            .env
+            .get("PATH")
+            .and_then(Value::text)
+            .or(search)
+            .map_or(PATH, String::as_str),
         working_dir: &Path::new("/").join(&config.working_dir),
         home: home.map(Path::new),
         dir: server.dir.as_deref(),
         mounts: &server.mounts,
         files: server.files,
-        hooks: server.cloning.is_some(),
     };
     let plan = host.base.plan_image(request).map_err(|(key, error)| invalid(key, error))?;
     if server.home && plan.image_home.is_none() {

@@ -10,6 +10,9 @@ use std::io::{self, BufRead, BufReader, ErrorKind};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, lchown, symlink};
 use std::path::{Path, PathBuf};
 
+use privsep::Ids;
+use sandbox::{KEPT, KeptDirectory};
+
 /// The user id and group id for new files, if instances do not run as the server's user.
 type Owner = Option<(u32, u32)>;
 /// The size and modification time of each file when it was copied, by its path in the home. A
@@ -54,6 +57,39 @@ pub(crate) fn make(home: &Path, skeleton: Option<&Path>, owner: Owner) -> io::Re
     fs::write(&update.partial, format!("{source}\n{}\n", serde_json::to_string(&update.new)?))?;
     rustix::fs::syncfs(File::open(home)?)?;
     fs::rename(&update.partial, marker)
+}
+
+/// Creates each kept directory that a home lacks, with a copy of what the app would see there. This blocks.
+pub(crate) fn seed_kept(home: &Path, kept: &[KeptDirectory], ids: &Ids) -> io::Result<()> {
+    // No instance has the home now, but an earlier one may have left anything at these paths.
+    let is_directory =
+        |path: &Path| path.symlink_metadata().is_ok_and(|metadata| metadata.is_dir());
+    let make = |path: &Path| {
+        ignore(fs::remove_file(path), ErrorKind::NotFound)?;
+        DirBuilder::new().mode(0o755).create(path).and_then(|()| set_owner(path, ids.file_owner()))
+    };
+    let all = home.join(KEPT);
+    for KeptDirectory { name, seed, .. } in kept {
+        if !is_directory(&all) {
+            make(&all)?;
+        }
+        let directory = all.join(name);
+        if is_directory(&directory) {
+            continue;
+        }
+        let partial = all.join("partial");
+        if is_directory(&partial) {
+            fs::remove_dir_all(&partial)?;
+        }
+        make(&partial)?;
+        if seed.path.is_dir() {
+            seed.copy_into(&partial, ids)?;
+            rustix::fs::syncfs(File::open(home)?)?;
+        }
+        ignore(fs::remove_file(&directory), ErrorKind::NotFound)?;
+        fs::rename(partial, directory)?;
+    }
+    Ok(())
 }
 
 impl HomeUpdate<'_> {

@@ -7,10 +7,11 @@ use std::sync::Arc;
 use config::{App, Config, Program};
 use parking_lot::Mutex;
 use privsep::{Cgroups, Context, Error, Helper, HelperRole, Ids, Launcher};
-use sandbox::{BaseView, ImageRoot, Sandbox, SandboxEvent};
+use sandbox::{BaseView, DirectoryCopies, ImageRoot, Sandbox, SandboxEvent};
 use solo5::Tender;
 use tokio::sync::{OnceCell, SetOnce};
 
+use crate::trust::Authorities;
 use crate::{Builtins, Prepared};
 
 /// The argument that makes the ppce binary run [`sandbox::launcher_main`].
@@ -35,6 +36,10 @@ pub struct Host {
     /// The key and password files that the current configuration names.
     pub(crate) secrets: Mutex<Vec<PathBuf>>,
     pub(crate) images: oci::Cache,
+    pub(crate) authorities: Authorities,
+    pub(crate) copies: DirectoryCopies,
+    /// Lets one app at a time write its generated files.
+    pub(crate) installing: Mutex<()>,
     sandboxes: Prepared<(Sandbox, OwnedFd)>,
     tenders: Prepared<Tender>,
     instance_helpers: Prepared<Helper>,
@@ -70,6 +75,9 @@ impl Host {
             private_relay: config.private_relay,
             secrets: Mutex::new(secrets(config)),
             images: oci::Cache::new(&config.state, ids.file_owner()),
+            authorities: Authorities::default(),
+            copies: DirectoryCopies::default(),
+            installing: Mutex::default(),
             instance_helpers: Prepared::default(),
             sandboxes: Prepared::default(),
             tenders: Prepared::default(),

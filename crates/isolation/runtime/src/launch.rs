@@ -1,8 +1,9 @@
 //! The options for starting one instance.
 
-use std::os::fd::BorrowedFd;
 use std::path::PathBuf;
 use std::time::Duration;
+
+use sandbox::Streams;
 
 /// What differs between the instances of a version.
 #[derive(Default)]
@@ -13,8 +14,11 @@ pub struct Launch<'a> {
     pub private_relay: bool,
     /// The directory on the host that holds a persistent `$HOME`.
     pub home: Option<PathBuf>,
-    /// Either empty, or the standard input and output for a sandbox.
-    pub streams: &'a [BorrowedFd<'a>],
+    pub streams: Streams<'a>,
+    /// What a sandbox runs in place of the app's own command.
+    pub command: Option<&'a [String]>,
+    /// The kind of terminal that the command has, as its `TERM`.
+    pub term: Option<&'a str>,
 }
 
 /// The options for a start that only checks whether an app works.

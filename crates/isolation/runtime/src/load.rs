@@ -18,6 +18,8 @@ impl Host {
         let at = |key| move |error| invalid(key, error).within("apps", &app.name);
         if let Program::Server(server) = &app.workload.program {
             self.probe_sandbox().await.map_err(at("command"))?;
+            let spec = version.spec();
+            tasks::blocking(move || spec.install()).await.map_err(at("command"))?;
             if server.files {
                 sandbox::check_fuse().map_err(at("files"))?;
             }

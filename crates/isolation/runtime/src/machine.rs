@@ -1,55 +1,61 @@
 //! One instance's sandbox or tender, behind an interface that is the same for both.
 
 use std::io;
+use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use config::Health;
+use config::{Health, format_size};
 use errors::{Error, Kind};
 use parking_lot::Mutex;
 use privsep::{Exit, Process};
-use sandbox::{Endpoint, Sandbox};
+use sandbox::{Endpoint, Sandbox, Usage};
 use scheduler::{Diagnosis, Ending, FailureKind};
 use tokio::net::TcpStream;
-use tokio::sync::Notify;
-use tokio::time::{sleep, timeout};
+use tokio::sync::{Notify, watch};
+use tokio::time::{Instant, timeout};
 
+use crate::connection::loopback;
 use crate::error::failed_ending;
 use crate::helper::InstanceHelper;
 use crate::output::Output;
 use crate::server::RunningServer;
 use crate::spec::{ProgramSpec, VersionSpec};
 use crate::unikernel::RunningUnikernel;
-use crate::warm::AppResponse;
-use crate::{InstanceConnection, Stream, warm};
+use crate::{InstanceConnection, Stream};
 
 /// An instance helper that does not take a connection within this time is replaced.
 const HELPER_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// How long the file server has to save an app's open files when the app is killed.
 const SAVE_TIMEOUT: Duration = Duration::from_secs(5);
-/// The pause between `warm` requests to an app that is not ready yet.
-const NOT_READY_PAUSE: Duration = Duration::from_millis(100);
+/// How long the init process may take to report its usage. It shares the app's CPU limit.
+const USAGE_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// For this long after a kill for lack of memory, that is taken to be the cause of a failure.
+const OUT_OF_MEMORY_WINDOW: Duration = Duration::from_secs(5);
 
 /// What one instance runs on.
 pub struct Machine {
-    spec: Arc<VersionSpec>,
+    pub(crate) spec: Arc<VersionSpec>,
     running_program: RunningProgram,
-    output: Output,
+    output: Arc<Output>,
     private_relay: bool,
     /// A sandbox's instance helper, which is started when the sandbox first connects to ppce.
     helper: tokio::sync::Mutex<Option<InstanceHelper>>,
     asked_to_end: AtomicBool,
-    /// A line for the instance's log that says how it ended, unless ppce asked it to end.
-    exit_note: OnceLock<String>,
+    exit_code: OnceLock<i32>,
+    setup_error: OnceLock<Error>,
+    /// When the kernel was last found to have killed a process for lack of memory.
+    out_of_memory: watch::Sender<Option<Instant>>,
     has_file_server: AtomicBool,
     killed: Notify,
     /// The first thing that the instance has requested from ppce, such as a service.
     first_request: OnceLock<String>,
-    /// Describes the `warm` request that the app is not ready for yet, and its response.
-    not_ready: Mutex<Option<String>>,
+    /// Describes the request that the app is not ready for yet, and what to do about it.
+    pub(crate) not_ready: Mutex<Option<String>>,
 }
 
 pub(crate) enum RunningProgram {
@@ -66,11 +72,13 @@ impl Machine {
         Machine {
             private_relay,
             helper: tokio::sync::Mutex::default(),
-            output: Output::default(),
+            output: Arc::default(),
             spec,
             running_program,
             asked_to_end: false.into(),
-            exit_note: OnceLock::new(),
+            exit_code: OnceLock::new(),
+            setup_error: OnceLock::new(),
+            out_of_memory: watch::Sender::default(),
             has_file_server: false.into(),
             killed: Notify::new(),
             first_request: OnceLock::new(),
@@ -108,19 +116,81 @@ impl Machine {
     }
 
     /// Returns the instance's recent output, which may contain a user's data.
-    pub fn output(&self) -> Vec<u8> {
-        [self.output.bytes(), self.exit_note.get().cloned().unwrap_or_default().into()].concat()
+    pub fn output(&self) -> &Arc<Output> {
+        &self.output
+    }
+
+    /// Waits for the other end of a command's terminal.
+    pub async fn terminal(&self) -> &OwnedFd {
+        match &self.running_program {
+            RunningProgram::Server(running) => running.terminal.wait().await,
+            RunningProgram::Unikernel(_) => std::future::pending().await,
+        }
+    }
+
+    /// Asks a sandbox how much scratch space it uses, and whether it has run out of memory.
+    pub async fn measure_usage(&self) -> Usage {
+        let Some(sandbox) = self.sandbox() else { return Usage::default() };
+        timeout(USAGE_TIMEOUT, sandbox.measure_usage())
+            .await
+            .unwrap_or_else(|_| sandbox.last_usage())
+    }
+
+    /// How many of its processes are known to have been killed for lack of memory.
+    pub fn oom_kills(&self) -> u64 {
+        self.sandbox().map_or(0, |sandbox| sandbox.last_usage().oom_kills)
+    }
+
+    /// Signals each new kill for lack of memory, with the time at which it was found.
+    pub fn watch_out_of_memory(&self) -> watch::Receiver<Option<Instant>> {
+        self.out_of_memory.subscribe()
+    }
+
+    /// Whether a process has been killed for lack of memory just now.
+    pub fn is_out_of_memory(&self) -> bool {
+        self.out_of_memory.borrow().is_some_and(|time| time.elapsed() < OUT_OF_MEMORY_WINDOW)
+    }
+
+    /// The CPU time of all its processes, once it has ended.
+    pub fn final_cpu_time(&self) -> Option<Duration> {
+        self.process().final_cpu_time()
+    }
+
+    /// How it ended, as a shell would show it.
+    pub fn exit_code(&self) -> Option<i32> {
+        self.exit_code.get().copied()
+    }
+
+    /// Why its program could not be run, if that is how it ended.
+    pub fn setup_error(&self) -> Option<&Error> {
+        self.setup_error.get()
+    }
+
+    /// Describes a kill for lack of memory.
+    pub fn out_of_memory_text(&self) -> String {
+        format!(
+            "ran out of memory: its `memory` is {}",
+            format_size(self.spec.workload.memory.value)
+        )
     }
 
     /// Does the instance's background work, and returns when the instance is gone. `handler` serves
     /// each connection that the instance makes to ppce.
     pub async fn run(&self, handler: impl Fn(InstanceConnection)) -> Ending {
-        let connected = |port, stream| {
-            self.record_request(Endpoint::Port(port));
-            handler(match self.spec.workload.services.get(&port) {
-                Some(service) => InstanceConnection::Service(service.clone(), stream),
+        let connected = |address, stream| {
+            self.record_request(Endpoint::Address(address));
+            handler(match self.spec.listeners.at(address) {
+                Some(listener) => InstanceConnection::Service(listener.clone(), stream),
                 None => InstanceConnection::Api(stream),
             });
+        };
+        let on_out_of_memory = || {
+            self.output.note(format_args!(
+                "a process was killed, as the instance {}",
+                self.out_of_memory_text()
+            ));
+            self.output.note_failure();
+            self.out_of_memory.send_replace(Some(Instant::now()));
         };
         let exit = match &self.running_program {
             RunningProgram::Server(running) => {
@@ -130,13 +200,13 @@ impl Machine {
                         self.has_file_server.store(true, Ordering::Relaxed);
                         handler(InstanceConnection::Files(socket, self.pid()))
                     }
-                    Endpoint::Port(port) if self.private_relay => {
+                    Endpoint::Address(address) if self.private_relay => {
                         self.record_request(door);
-                        Box::pin(self.pass_to_helper(port, socket, &handler)).await
+                        Box::pin(self.pass_to_helper(address, socket, &handler)).await
                     }
-                    Endpoint::Port(port) => {
+                    Endpoint::Address(address) => {
                         if let Ok(stream) = TcpStream::from_std(socket.into()) {
-                            connected(port, Stream::Socket(stream));
+                            connected(address, Stream::Socket(stream));
                         }
                     }
                 };
@@ -152,53 +222,51 @@ impl Machine {
                 };
                 tokio::select! {
                 biased;
-                exit = running.run(&self.output, on_connection) => exit,
+                exit = running.run(&self.output, on_connection, on_out_of_memory) => exit,
                 never = kill_after_saving => never,
                 }
             }
             RunningProgram::Unikernel(running) => {
-                running.run(&self.output, connected, &handler).await
+                running
+                    .run(&self.output, |port, stream| connected(loopback(port), stream), &handler)
+                    .await
             }
         };
         let name = match &self.spec.program {
+            ProgramSpec::Server(_) if self.is_command() => "the command",
             ProgramSpec::Server(server) => server.name(),
             ProgramSpec::Unikernel(_) => "the unikernel",
         };
+        let _ = self.exit_code.set(exit.code());
         let ending = match exit {
-            Exit::Failed(error) => failed_ending(error),
+            Exit::Failed(error) => {
+                let ending = failed_ending(error);
+                let _ = self.setup_error.set(ending.cause.clone());
+                ending
+            }
+            exit if exit.code() != 0 && self.is_out_of_memory() => Ending {
+                cause: Error::new(Kind::Upstream, format!("it {}", self.out_of_memory_text())),
+                failure: Some(FailureKind::OutOfMemory),
+            },
             exit => Ending {
                 cause: Error::new(Kind::Upstream, format!("{name} {exit}")),
                 failure: (exit.code() != 0).then_some(FailureKind::Failed),
             },
         };
         if !self.asked_to_end.load(Ordering::Relaxed) {
-            let _ = self.exit_note.set(format!("[ppce: {}]\n", ending.cause));
+            self.output.note(&ending.cause);
+            if ending.failure.is_some() {
+                self.output.note_failure();
+            }
         }
         ending
     }
 
-    /// Like [`Machine::ready`], but fails once `limit` has passed.
-    pub(crate) async fn ready_within(&self, limit: Duration, spare: bool) -> Result<(), Error> {
-        let late = |_| {
-            let message = format!("it was not ready within its `start_timeout` of {limit:?}");
-            Err(Error::new(Kind::Timeout, message))
-        };
-        timeout(limit, self.ready(spare)).await.unwrap_or_else(late)
-    }
-
-    /// Returns when the instance accepts connections and, if it is a spare, has been warmed. A copy
-    /// needs no warming, as its template was warmed.
-    pub async fn ready(&self, spare: bool) -> Result<(), Error> {
+    /// Returns when the app accepts connections. With `preopen`, a unikernel's first one is kept for later.
+    pub(crate) async fn until_listening(&self, preopen: bool) {
         match &self.running_program {
             RunningProgram::Server(running) => running.ready().await,
-            RunningProgram::Unikernel(running) => {
-                running.ready(spare && self.spec.workload.warm.is_empty()).await
-            }
-        }
-        match self.spec.workload.cloning().filter(|_| self.is_copy()) {
-            Some(cloning) => self.run_hooks(&cloning.after_copy).await,
-            None if spare => self.warm().await.map(drop),
-            None => Ok(()),
+            RunningProgram::Unikernel(running) => running.ready(preopen).await,
         }
     }
 
@@ -206,20 +274,15 @@ impl Machine {
         &self.spec.workload.health
     }
 
-    pub async fn is_healthy(&self) -> bool {
-        warm::is_healthy(self.connect(), &self.spec.authority, self.health().path.as_deref()).await
-    }
-
     async fn pass_to_helper(
         &self,
-        port: u16,
+        address: SocketAddr,
         socket: OwnedFd,
         handler: &impl Fn(InstanceConnection),
     ) {
         let mut helper = self.helper.lock().await;
         if helper.as_ref().is_none_or(InstanceHelper::has_died) {
-            let started =
-                InstanceHelper::start(&self.spec.host, &self.spec.workload.services, None);
+            let started = InstanceHelper::start(&self.spec.host, &self.spec.listeners, None);
             *helper = match started {
                 Ok((helper, channel)) => {
                     handler(InstanceConnection::Helper(channel));
@@ -229,61 +292,16 @@ impl Machine {
             };
         }
         if let Some(serving) = &*helper
-            && timeout(HELPER_TIMEOUT, serving.pass(port, socket)).await.is_err()
+            && timeout(HELPER_TIMEOUT, serving.pass(address, socket)).await.is_err()
         {
             *helper = None;
         }
     }
 
-    /// Sends the `warm` requests, and returns the text of each response.
-    ///
-    /// A server that listens early may respond for a while that it is not ready, so such a request
-    /// is repeated. The caller must apply a timeout.
-    pub(crate) async fn warm(&self) -> Result<Vec<String>, Error> {
-        let mut texts = Vec::new();
-        for path in &self.spec.workload.warm {
-            loop {
-                let AppResponse { status, text } = self.request("warm", path).await?;
-                let is_ready = !matches!(status.as_u16(), 502..=504);
-                *self.not_ready.lock() =
-                    (!is_ready).then(|| format!("its `warm` request for {path} gets {status}"));
-                if is_ready {
-                    texts.push(text);
-                    break;
-                }
-                sleep(NOT_READY_PAUSE).await;
-            }
-        }
-        Ok(texts)
-    }
-
-    /// Sends the `after_copy` requests. A copy must not serve if one of them fails.
-    async fn run_hooks(&self, paths: &[String]) -> Result<(), Error> {
-        for path in paths {
-            let status = self.request("after_copy", path).await?.status;
-            if !status.is_success() {
-                let message = format!("its `after_copy` request for {path} failed: {status}");
-                return Err(Error::new(Kind::Upstream, message));
-            }
-        }
-        Ok(())
-    }
-
-    /// Requests `path`, which the configuration key `key` names.
-    async fn request(&self, key: &str, path: &str) -> Result<AppResponse, Error> {
-        // The future is boxed, so that each instance's task does not reserve space for an HTTP
-        // client.
-        let response =
-            Box::pin(warm::request(self.connect(), "ppce-warm", &self.spec.authority, path)).await;
-        response.map_err(|why| {
-            Error::new(Kind::Upstream, format!("its `{key}` request for {path} failed: {why}"))
-        })
-    }
-
     fn record_request(&self, door: Endpoint) {
         self.first_request.get_or_init(|| match door {
-            Endpoint::Port(port) => match self.spec.workload.services.get(&port) {
-                Some(service) => format!("service {service:?}"),
+            Endpoint::Address(address) => match self.spec.listeners.at(address) {
+                Some(listener) => format!("service {:?}", listener.endpoint.service()),
                 None => "the instance API".to_owned(),
             },
             Endpoint::FileServer => sandbox::DATA.to_owned(),
@@ -302,17 +320,27 @@ impl Machine {
         }
     }
 
-    fn is_copy(&self) -> bool {
+    fn is_command(&self) -> bool {
+        matches!(&self.running_program, RunningProgram::Server(running) if running.is_command)
+    }
+
+    pub(crate) fn is_copy(&self) -> bool {
         matches!(&self.running_program, RunningProgram::Server(running) if running.is_copy)
     }
 
     pub async fn terminate(&self) {
         self.asked_to_end.store(true, Ordering::Relaxed);
         match &self.running_program {
-            RunningProgram::Server(_)
-                if self.spec.workload.cloning().is_some_and(|cloning| cloning.ends_abruptly) =>
+            // The init process reaps the app, so that its CPU time is counted.
+            RunningProgram::Server(running)
+                if running.is_copy
+                    && self
+                        .spec
+                        .workload
+                        .cloning()
+                        .is_some_and(|cloning| cloning.ends_abruptly) =>
             {
-                self.kill()
+                running.sandbox.kill_app().await
             }
             RunningProgram::Server(running) => running.sandbox.terminate().await,
             // Solo5 has no way to ask a guest to end.
@@ -334,16 +362,16 @@ impl Machine {
     pub fn diagnosis(&self, has_user: bool) -> Diagnosis {
         let detail = self.output.tail().map(|tail| format!("its last output: {tail}"));
         let help = match (self.first_request.get(), &*self.not_ready.lock()) {
+            _ if self.is_out_of_memory() => "raise `memory`".to_owned(),
             (Some(wanted), _) if !has_user => format!(
-                "it asked for {wanted} as it started, and was refused, because a spare or a template has no user; \
+                "it asked for {wanted} as it started, when it had no user; a spare or a template gets no data, and \
+                 only a service that `holds` nothing and has the app's own `label`; \
                  have it wait for its first request, or do without `spares` and `clone`"
             ),
             (Some(wanted), _) => format!(
                 "it asked for {wanted} as it started; `ppce audit list` shows whether that was refused"
             ),
-            (None, Some(response)) => {
-                format!("{response}; name a path in `warm` that works without a user, or none")
-            }
+            (None, Some(response)) => response.clone(),
             (None, None) => self.help(),
         };
         Diagnosis { detail, help: Some(help) }
@@ -352,7 +380,7 @@ impl Machine {
     fn help(&self) -> String {
         match (&self.spec.program, &self.running_program) {
             (ProgramSpec::Server(server), RunningProgram::Server(running)) => {
-                let has_exited = self.exit_note.get().is_some();
+                let has_exited = self.exit_code().is_some();
                 server.help(running, &self.spec.host, has_exited)
             }
             (ProgramSpec::Unikernel(unikernel), _) => unikernel.help(),

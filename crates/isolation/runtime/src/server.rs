@@ -1,28 +1,34 @@
 //! Runs unmodified Linux servers, each instance in its own sandbox.
 
 use std::borrow::Cow;
-use std::collections::BTreeMap;
+
 use std::ffi::OsString;
 use std::io::{self, ErrorKind};
 use std::ops::RangeInclusive;
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use config::{API_PORT, Invalid, Server, Workload};
+use egress::Authority;
 use parking_lot::Mutex;
 use privsep::{Context, Error, Exit, Ids, Limits};
-use sandbox::{AppSpec, DATA, Endpoint, HOME, Sandbox, SandboxEvent, ViewPlan};
-use snapshot::{Template, hook_variables};
+use sandbox::{
+    AppFiles, AppSpec, DATA, Endpoint, Sandbox, SandboxEvent, TemporaryDirectory, ViewPlan,
+};
+use snapshot::Template;
 use tokio::net::TcpStream;
-use tokio::sync::{oneshot, watch};
+use tokio::sync::{SetOnce, oneshot, watch};
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::command::{ResolvedCommand, expand_port};
+use crate::command::ResolvedCommand;
+use crate::connection::loopback;
+
+use crate::error::invalid;
 use crate::output::Output;
-use crate::{Host, Launch, container};
+use crate::{Host, Launch, container, environment, home, trust};
 
 /// The range of the delay after an app first listens. See [`RunningServer::ready`].
 const LISTEN_DELAY: RangeInclusive<Duration> =
@@ -37,6 +43,9 @@ pub(crate) struct ServerSpec {
     name: String,
     /// Whether the app may be frozen only if its runtime has hooks that reseed each copy.
     needs_hooks: bool,
+    pub files: AppFiles,
+    /// Keeps the copy of `dir` that is under each instance's writable layer.
+    _copy: Option<Arc<TemporaryDirectory>>,
     /// Keeps the image from being pruned.
     _image: Option<oci::Unpacked>,
 }
@@ -44,6 +53,12 @@ pub(crate) struct ServerSpec {
 pub(crate) struct RunningServer {
     pub sandbox: Sandbox,
     pub is_copy: bool,
+    /// Whether it runs a command in place of the app.
+    pub is_command: bool,
+    /// The other end of a command's terminal.
+    pub terminal: SetOnce<OwnedFd>,
+    /// Stands in for a persistent home, in an instance that has none and must write to `keep`.
+    _home: Option<TemporaryDirectory>,
     /// The pipe that carries the app's output, if the sandbox was prepared before the launch.
     pipe: Mutex<Option<OwnedFd>>,
     /// Set to true each time that the app listens on its port, and to false once the app has ended.
@@ -58,13 +73,14 @@ impl ServerSpec {
         server: &Server,
         workload: &Workload,
         limits: Limits,
+        authority: Option<&Authority>,
     ) -> Result<ServerSpec, Invalid> {
-        let ResolvedCommand { plan, command, port, variables: resolved, image } =
+        let ResolvedCommand { mut plan, command, port, variables: resolved, image } =
             match &server.image {
                 Some(image) => container::resolve(host, server, image)?,
                 None => ResolvedCommand::on_host(host, server)?,
             };
-        if port == API_PORT || workload.services.contains_key(&port) {
+        if port == API_PORT || workload.services.keys().any(|address| address.port() == port) {
             return Err(Invalid::new(
                 "image",
                 format!("it listens on {port}, which a service or $PPCE_URL has"),
@@ -80,67 +96,80 @@ impl ServerSpec {
             .help(format!("move its files out of {DATA} on the host")));
         }
 
-        // Nothing comes from the server's own environment, which may hold secrets.
-        let defaults =
-            [("HOME", HOME), ("USER", "app"), ("LANG", "C.UTF-8"), ("PYTHONUNBUFFERED", "1")];
-        let mut variables: BTreeMap<&str, OsString> =
-            defaults.map(|(name, value)| (name, value.into())).into();
-        variables.extend(resolved.iter().map(|(name, value)| (&**name, value.clone())));
-        variables.insert("PORT", port.to_string().into());
-        variables.insert("PPCE_URL", format!("http://127.0.0.1:{API_PORT}").into());
-        variables.extend(
-            server.env.iter().map(|(name, value)| (&**name, expand_port(value, port).into())),
-        );
-        if server.cloning.is_some() {
-            variables.extend(hook_variables(|name| variables.get(name).cloned()));
+        let copy =
+            server.writable.then(|| host.copies.make_writable(&host.base, &mut plan, &host.ids));
+        let copy = copy.transpose().map_err(|error| invalid("writable", error))?;
+        for path in &server.keep {
+            host.base.keep(&mut plan, path, &host.ids).map_err(|error| invalid("keep", error))?;
         }
-        let assignment =
-            |(name, value)| [OsString::from(name), "=".into(), value].into_iter().collect();
-        let environment = variables.into_iter().map(assignment).collect();
-
-        // Interpreters locate their libraries from `argv[0]`, so it must be the full path.
-        let arguments = [plan.program.clone().into()]
-            .into_iter()
-            .chain(command[1..].iter().map(OsString::from));
+        let mut files = AppFiles::new(limits, trust::host_names(&workload.services));
+        if let Some(authority) = authority {
+            trust::add_trust_stores(&mut files, authority, plan.image.as_ref());
+        }
+        host.base.add_app_files(&mut plan, &files);
+        let environment = environment::build(server, &resolved, port, limits, authority.is_some())?;
+        let arguments = command.iter().map(OsString::from);
         let run = AppSpec {
             arguments: arguments.collect(),
             environment,
             plan,
             port,
-            forwarded_ports: workload.services.keys().copied().chain([API_PORT]).collect(),
-            files: server.files,
+            forwarded: workload.services.keys().copied().chain([loopback(API_PORT)]).collect(),
             home: None,
             scratch: server.scratch,
             limits: Limits { processes: Some(server.processes), ..limits },
         };
         let needs_hooks =
             server.cloning.as_ref().is_some_and(|cloning| !cloning.accepts_repeated_random);
-        Ok(ServerSpec { run, name: command[0].clone(), needs_hooks, _image: image })
+        Ok(ServerSpec {
+            run,
+            name: command[0].clone(),
+            needs_hooks,
+            files,
+            _copy: copy,
+            _image: image,
+        })
     }
 
     pub async fn launch(
         &self,
         host: &Host,
-        Launch { awaited, home, streams, .. }: Launch<'_>,
+        Launch { awaited, home, streams, command, term, .. }: Launch<'_>,
     ) -> Result<RunningServer, Error> {
+        let needs_stand_in = home.is_none() && !self.run.plan.kept.is_empty();
+        let stand_in = needs_stand_in.then(|| host.base.temporary_directory());
+        let home = home.or_else(|| Some(stand_in.as_ref()?.0.join("home")));
         if let Some(home) = home.clone() {
             let ViewPlan { image, image_home, .. } = &self.run.plan;
             let skeleton = image
                 .as_ref()
                 .zip(image_home.as_ref())
                 .map(|(image, home)| image.path.join(home.strip_prefix("/").unwrap_or(home)));
-            let owner = host.ids.file_owner();
+            let ids = host.ids.clone();
+            let kept = self.run.plan.kept.clone();
             let step = format!("make {}", home.display());
-            tasks::blocking(move || crate::home::make(&home, skeleton.as_deref(), owner))
-                .await
-                .context(step)?;
+            let make = move || {
+                home::make(&home, skeleton.as_deref(), ids.file_owner())?;
+                home::seed_kept(&home, &kept, &ids)
+            };
+            tasks::blocking(make).await.context(step)?;
         }
         let (sandbox, pipe) = host.sandbox(self.run.plan.image.as_ref())?;
-        match home {
-            None => sandbox.run(&self.run, awaited, streams).await?,
-            home => sandbox.run(&AppSpec { home, ..self.run.clone() }, awaited, streams).await?,
+        let mut run = Cow::Borrowed(&self.run);
+        if home.is_some() {
+            run.to_mut().home = home;
         }
-        Ok(RunningServer::new(sandbox, pipe))
+        if let Some(command @ [program, ..]) = command {
+            run.to_mut().plan.program = program.into();
+            run.to_mut().environment.extend(term.map(|term| format!("TERM={term}").into()));
+            run.to_mut().arguments = command.iter().map(OsString::from).collect();
+        }
+        sandbox.run(&run, awaited, streams).await?;
+        Ok(RunningServer {
+            _home: stand_in,
+            is_command: command.is_some(),
+            ..RunningServer::new(sandbox, pipe)
+        })
     }
 
     /// Starts an instance as a copy of `template`. Returns when the copy no longer depends on the
@@ -179,6 +208,10 @@ impl ServerSpec {
 
     pub fn ids<'a>(&self, host: &'a Host) -> Cow<'a, Ids> {
         host.ids.with_inner_user(self.run.plan.image.as_ref().map(|image| image.user))
+    }
+
+    pub fn port(&self) -> u16 {
+        self.run.port
     }
 
     pub fn needs_hooks(&self) -> bool {
@@ -226,7 +259,7 @@ impl ServerSpec {
         let port = if has_exited { "" } else { "it must listen on {port} or $PORT; " };
         format!(
             "{port}it sees /usr{seen}{user}, and writes only to /tmp \
-             and $HOME; add other directories to `mounts`"
+             and $HOME; add other directories to `mounts`, or set `writable = true`"
         )
     }
 }
@@ -236,6 +269,9 @@ impl RunningServer {
         RunningServer {
             sandbox,
             is_copy: false,
+            is_command: false,
+            terminal: SetOnce::new(),
+            _home: None,
             pipe: Mutex::new(pipe),
             listening: watch::Sender::new(false),
             connected: false.into(),
@@ -279,6 +315,7 @@ impl RunningServer {
         &self,
         output: &Output,
         on_connection: impl Fn(Endpoint, OwnedFd) -> F,
+        on_out_of_memory: impl Fn(),
     ) -> Exit {
         let (sender, pipe) = oneshot::channel();
         let listen = async {
@@ -291,6 +328,8 @@ impl RunningServer {
                         }
                     }
                     SandboxEvent::Restored => {}
+                    SandboxEvent::Terminal(terminal) => _ = self.terminal.set(terminal),
+                    SandboxEvent::OutOfMemory => on_out_of_memory(),
                     SandboxEvent::Listening => _ = self.listening.send_replace(true),
                     SandboxEvent::ListeningElsewhere(port) => _ = self.other_port.set(port),
                     SandboxEvent::InstanceConnection(door, socket) => {

@@ -6,6 +6,7 @@ use config::Workload;
 use policy::{Label, Per};
 
 use crate::Host;
+use crate::connection::ServiceListeners;
 use crate::server::ServerSpec;
 use crate::template_slot::TemplateSlot;
 use crate::unikernel::UnikernelSpec;
@@ -14,9 +15,10 @@ pub(crate) struct VersionSpec {
     pub host: Arc<Host>,
     pub app: String,
     pub template_slot: TemplateSlot,
-    /// The host name that `warm` requests are sent to.
+    /// The `Host` of ppce's own requests.
     pub authority: String,
     pub workload: Workload,
+    pub listeners: ServiceListeners,
     pub program: ProgramSpec,
     pub identity: InstanceIdentity,
 }
@@ -29,6 +31,16 @@ pub(crate) struct InstanceIdentity {
     pub label: Label,
     /// The clients of a `tcp` app can forge headers.
     pub is_tcp: bool,
+    pub has_local_host: bool,
+}
+
+impl VersionSpec {
+    /// Writes the files that ppce generates for a sandbox. This blocks.
+    pub fn install(&self) -> Result<(), privsep::Error> {
+        let ProgramSpec::Server(server) = &self.program else { return Ok(()) };
+        let _turn = self.host.installing.lock();
+        self.host.base.install_app_files(&server.files)
+    }
 }
 
 #[derive(PartialEq)]

@@ -14,7 +14,7 @@ use rustix::fs::{MemfdFlags, memfd_create};
 use solo5::{Attachment, Boot, DeviceKind, Image, Link, Target, Tender};
 use tokio::time::{sleep, timeout};
 
-use crate::connection::guest_ports;
+use crate::connection::ServiceListeners;
 use crate::error::invalid;
 use crate::helper::InstanceHelper;
 use crate::output::Output;
@@ -30,7 +30,7 @@ pub(crate) struct UnikernelSpec {
     image: Image,
     memory: u64,
     millicores: Option<u32>,
-    services: BTreeMap<u16, String>,
+    services: ServiceListeners,
     settings: Unikernel,
 }
 
@@ -63,6 +63,7 @@ impl UnikernelSpec {
         settings: &Unikernel,
         workload: &Workload,
         limits: Limits,
+        services: ServiceListeners,
     ) -> Result<UnikernelSpec, Invalid> {
         let image = open_image(&settings.image, settings.needs_vm, host.builtins)
             .map_err(|error| invalid("unikernel", error))?;
@@ -112,7 +113,7 @@ impl UnikernelSpec {
             image,
             memory,
             millicores: limits.millicores,
-            services: workload.services.clone(),
+            services,
             settings: settings.clone(),
         })
     }
@@ -130,7 +131,7 @@ impl UnikernelSpec {
             NetworkStack::InHelper(helper, Mutex::new(Some(channel)))
         } else {
             NetworkStack::InProcess(
-                Link::new(ours, &guest_ports(&self.services)).context("make a link")?,
+                Link::new(ours, &self.services.guest_ports()).context("make a link")?,
             )
         };
         let mut theirs = Some(theirs);
@@ -159,6 +160,10 @@ impl UnikernelSpec {
             port: settings.port,
             first: Mutex::default(),
         })
+    }
+
+    pub fn port(&self) -> u16 {
+        self.settings.port
     }
 
     pub fn is_vm(&self) -> bool {
@@ -281,7 +286,7 @@ pub(crate) async fn probe(host: &Host, target: Target) -> Result<(), Error> {
         image,
         memory: 16 << 20,
         millicores: None,
-        services: BTreeMap::new(),
+        services: ServiceListeners::default(),
         settings,
     };
     let private_relay = false;

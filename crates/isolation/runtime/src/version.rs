@@ -10,6 +10,7 @@ use privsep::{Cgroups, Limits};
 use scheduler::Ending;
 use tokio::task::AbortHandle;
 
+use crate::connection::ServiceListeners;
 use crate::error::failed_ending;
 use crate::machine::RunningProgram;
 use crate::server::ServerSpec;
@@ -41,14 +42,31 @@ impl Version {
             if written && !host.cgroups.has(key) { Err(lacking) } else { Ok(()) }
         };
         need("cpu", workload.cpu.is_some())?;
+        let authority =
+            workload.server().map(|_| host.authorities.for_services(&workload.services));
+        let authority = authority.transpose()?.flatten();
+        let listeners = ServiceListeners::new(
+            &workload.services,
+            authority.as_ref().map(|authority| &authority.identity),
+        );
         let program = match &workload.program {
             Program::Server(server) => {
                 need("memory", workload.memory.written)?;
-                ProgramSpec::Server(Box::new(ServerSpec::new(host, server, &workload, limits)?))
+                ProgramSpec::Server(Box::new(ServerSpec::new(
+                    host,
+                    server,
+                    &workload,
+                    limits,
+                    authority.as_deref(),
+                )?))
             }
-            Program::Unikernel(unikernel) => {
-                ProgramSpec::Unikernel(UnikernelSpec::new(host, unikernel, &workload, limits)?)
-            }
+            Program::Unikernel(unikernel) => ProgramSpec::Unikernel(UnikernelSpec::new(
+                host,
+                unikernel,
+                &workload,
+                limits,
+                listeners.clone(),
+            )?),
             Program::Backends(_) => {
                 return Err(Invalid::new("backends", "ppce runs nothing for this app"));
             }
@@ -57,13 +75,15 @@ impl Version {
             host: host.clone(),
             app: app.name.clone(),
             template_slot: TemplateSlot::default(),
-            authority: app.route.host.clone(),
+            authority: app.route.inner_host().to_owned(),
             workload,
+            listeners,
             program,
             identity: InstanceIdentity {
                 per: app.policy.per,
                 label: app.policy.label.clone(),
                 is_tcp: app.route.tcp.is_some(),
+                has_local_host: app.route.local_host.is_some(),
             },
         });
         Ok(Version { spec, template_task: Mutex::default() })
@@ -148,6 +168,18 @@ impl Version {
         }
     }
 
+    /// The port on which the app listens inside an instance.
+    pub fn port(&self) -> u16 {
+        match &self.spec.program {
+            ProgramSpec::Server(server) => server.port(),
+            ProgramSpec::Unikernel(unikernel) => unikernel.port(),
+        }
+    }
+
+    pub(crate) fn spec(&self) -> Arc<VersionSpec> {
+        self.spec.clone()
+    }
+
     pub fn has_image(&self) -> bool {
         self.spec.workload.image().is_some()
     }
@@ -161,7 +193,9 @@ impl Version {
         let VersionSpec { app, host, program, workload, template_slot, .. } = &*self.spec;
         let private_relay = launch.private_relay;
         let running_program = match program {
-            ProgramSpec::Server(server) if workload.cloning().is_some() => {
+            ProgramSpec::Server(server)
+                if workload.cloning().is_some() && launch.command.is_none() =>
+            {
                 Box::pin(template_slot.copy(app, host, server, launch.awaited))
                     .await
                     .map(RunningProgram::Server)

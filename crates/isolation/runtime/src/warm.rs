@@ -22,6 +22,13 @@ pub(crate) struct AppResponse {
     pub text: String,
 }
 
+impl AppResponse {
+    /// A redirect counts, because many apps send a request without a user to a sign-in page.
+    pub fn is_success(&self) -> bool {
+        self.status.is_success() || self.status.is_redirection()
+    }
+}
+
 /// Whether a server accepts a connection and, if there is a `path`, responds to it without an
 /// error.
 pub async fn is_healthy(
@@ -32,8 +39,7 @@ pub async fn is_healthy(
     let check = async {
         let Some(path) = path else { return connect.await.is_ok() };
         let response = request(connect, "ppce-health", host, path).await;
-        response
-            .is_ok_and(|AppResponse { status, .. }| status.is_success() || status.is_redirection())
+        response.is_ok_and(|response| response.is_success())
     };
     tokio::time::timeout(HEALTH_TIMEOUT, check).await.unwrap_or(false)
 }

@@ -15,7 +15,7 @@ use tokio::net::TcpStream;
 use tokio::sync::{SetOnce, oneshot, watch};
 
 use crate::protocol::{Inspection, Report, Request, StartRequest};
-use crate::{AppSpec, BaseView, Endpoint, ImageRoot};
+use crate::{AppSpec, BaseView, Endpoint, ImageRoot, Streams, Usage};
 
 /// How long an early connection stays usable. An older one does not show that the app is still
 /// alive.
@@ -36,6 +36,8 @@ pub struct Sandbox {
     /// The callers that wait for a connection, at most one for each request in flight. It is `None`
     /// once the sandbox has ended.
     connect_waiters: Mutex<Option<VecDeque<oneshot::Sender<io::Result<OwnedFd>>>>>,
+    /// The latest report of usage.
+    usage: watch::Sender<Usage>,
     /// The caller that waits for a snapshot or a working set.
     inspector: Mutex<Option<oneshot::Sender<Inspected>>>,
 }
@@ -48,6 +50,10 @@ pub enum SandboxEvent {
     Prepared(OwnedFd),
     /// The copy is complete, and no longer needs its template.
     Restored,
+    /// The other end of the app's terminal.
+    Terminal(OwnedFd),
+    /// The kernel has killed a process of the app for lack of memory.
+    OutOfMemory,
     /// The app is listening on its configured port.
     Listening,
     /// The app is listening on this port, which is not the configured one.
@@ -79,21 +85,25 @@ impl Sandbox {
             checks: AtomicU64::new(0),
             healthy_checks: watch::Sender::new(0),
             connect_waiters: Mutex::new(Some(VecDeque::new())),
+            usage: watch::Sender::default(),
             inspector: Mutex::default(),
         })
     }
 
     /// Tells the sandbox to start an app as soon as it is prepared.
     ///
-    /// Set `connect_early` if a request is already waiting for the app. `streams` is either empty,
-    /// or holds the app's standard input and output.
+    /// Set `connect_early` if a request is already waiting for the app.
     pub async fn run(
         &self,
         spec: &AppSpec,
         connect_early: bool,
-        streams: &[BorrowedFd<'_>],
+        streams: Streams<'_>,
     ) -> Result<(), Error> {
-        self.send_start(&StartRequest { spec, connect_early, copy: None }, streams).await
+        let (fds, terminal) = match streams {
+            Streams::Given(fds) => (fds, None),
+            Streams::Terminal(size) => (&[][..], Some(size)),
+        };
+        self.send_start(&StartRequest { spec, connect_early, copy: None, terminal }, fds).await
     }
 
     /// Like [`Sandbox::run`], but the app is a copy of `template`.
@@ -103,7 +113,8 @@ impl Sandbox {
         connect_early: bool,
         template: &Template,
     ) -> Result<(), Error> {
-        let request = StartRequest { spec, connect_early, copy: Some(template.info) };
+        let request =
+            StartRequest { spec, connect_early, copy: Some(template.info), terminal: None };
         self.send_start(&request, &[template.restore_socket()]).await
     }
 
@@ -186,6 +197,21 @@ impl Sandbox {
         }
     }
 
+    /// Has the sandbox measure its usage. Once it has ended, this returns the last report.
+    pub async fn measure_usage(&self) -> Usage {
+        let mut reports = self.usage.subscribe();
+        let _ = self.channel.send(&Request::Usage, &[]).await;
+        tokio::select! {
+            _ = reports.changed() => {}
+            _ = self.ended.wait() => {}
+        }
+        self.last_usage()
+    }
+
+    pub fn last_usage(&self) -> Usage {
+        *self.usage.borrow()
+    }
+
     /// Waits for the next event. Meanwhile it delivers sockets to the callers of
     /// [`Sandbox::connect`].
     pub async fn next_event(&self) -> SandboxEvent {
@@ -198,6 +224,15 @@ impl Sandbox {
                     Err(_) => exit = fd.context("take its output").err().map(Exit::Failed),
                 },
                 Report::Restored => return SandboxEvent::Restored,
+                Report::Terminal => match fd {
+                    Ok(terminal) => return SandboxEvent::Terminal(terminal),
+                    Err(_) => exit = fd.context("take its terminal").err().map(Exit::Failed),
+                },
+                Report::Usage(usage) => {
+                    if self.usage.send_replace(usage).oom_kills < usage.oom_kills {
+                        return SandboxEvent::OutOfMemory;
+                    }
+                }
                 Report::Inspected(result) => {
                     let result = result
                         .and_then(|inspection| Ok((inspection, fd.context("take its answer")?)));

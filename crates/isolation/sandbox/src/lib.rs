@@ -24,8 +24,11 @@ mod view;
 
 pub use client::{Sandbox, SandboxEvent};
 pub use init::{FileServer, check_fuse, inotify_limits, landlock_version, launcher_main};
-pub use paths::{DATA, HOME, SCRATCH_DIRS};
-pub use protocol::{AppSpec, Endpoint};
+pub use paths::{CA_BUNDLE, DATA, HOME, JAVA_TRUST_STORE, KEPT, SCRATCH_DIRS};
+pub use protocol::{AppSpec, Endpoint, Streams, TerminalSize, Usage};
 pub use search::{Findings, search};
 pub use usage::{cpu_time, deleted_bytes, has_open, limit_file_size, memory};
-pub use view::{BaseView, ImageRoot, ImageViewRequest, ViewPlan, ViewRequest};
+pub use view::{
+    AppFiles, BaseView, DirectoryCopies, ImageRoot, ImageViewRequest, KeptDirectory,
+    TemporaryDirectory, ViewPlan, ViewRequest,
+};

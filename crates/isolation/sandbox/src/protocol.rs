@@ -4,10 +4,13 @@
 //! init process sends [`Report`]s.
 
 use std::ffi::OsString;
+use std::net::SocketAddr;
+use std::os::fd::BorrowedFd;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use privsep::{Error, Exit, Limits};
+use rustix::termios::Winsize;
 use serde::{Deserialize, Serialize};
 use snapshot::SnapshotInfo;
 
@@ -19,10 +22,8 @@ pub struct AppSpec {
     /// The environment variables, each as `NAME=value`.
     pub environment: Vec<OsString>,
     pub port: u16,
-    /// The ports on the sandbox's loopback whose connections are passed to the server.
-    pub forwarded_ports: Vec<u16>,
-    /// Whether the app has /data.
-    pub files: bool,
+    /// The addresses on the sandbox's loopback whose connections are passed to the server.
+    pub forwarded: Vec<SocketAddr>,
     /// The directory on the host that is mounted as `$HOME`, if the home is persistent.
     pub home: Option<PathBuf>,
     /// How many bytes /tmp, /dev/shm and a non-persistent `$HOME` may hold together.
@@ -30,16 +31,52 @@ pub struct AppSpec {
     pub limits: Limits,
 }
 
+/// What an app's standard input, output and error are connected to.
+#[derive(Clone, Copy)]
+pub enum Streams<'a> {
+    /// The first this many of the three. Otherwise input is empty, and the server collects the output.
+    Given(&'a [BorrowedFd<'a>]),
+    /// A new terminal.
+    Terminal(TerminalSize),
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct TerminalSize {
+    pub rows: u16,
+    pub columns: u16,
+}
+
+/// What only the init process can find out about a sandbox's use of resources.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Usage {
+    /// The bytes in /tmp and in the other scratch directories.
+    pub scratch: u64,
+    /// How many processes the kernel has killed for lack of memory.
+    pub oom_kills: u64,
+}
+
+impl Default for Streams<'_> {
+    fn default() -> Self {
+        Streams::Given(&[])
+    }
+}
+
+impl From<TerminalSize> for Winsize {
+    fn from(size: TerminalSize) -> Winsize {
+        Winsize { ws_row: size.rows, ws_col: size.columns, ws_xpixel: 0, ws_ypixel: 0 }
+    }
+}
+
 /// The source of a connection from an instance to the server.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Endpoint {
-    /// The app has connected to this forwarded port.
-    Port(u16),
+    /// The app has connected to this forwarded address.
+    Address(SocketAddr),
     /// A file server has started, and the socket is its channel.
     FileServer,
 }
 
-/// Starts the app. The message may carry the app's standard input and output or, for a copy, the
+/// Starts the app. The message may carry the app's standard streams or, for a copy, the
 /// template's restore socket.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct StartRequest<R = AppSpec> {
@@ -49,6 +86,7 @@ pub(crate) struct StartRequest<R = AppSpec> {
     pub connect_early: bool,
     /// If this is set, the app is copied from a template instead of being executed.
     pub copy: Option<SnapshotInfo>,
+    pub terminal: Option<TerminalSize>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -65,6 +103,8 @@ pub(crate) enum Request {
     Kill,
     /// Asks for a snapshot of the app.
     Freeze { needs_hooks: bool },
+    /// Asks for a [`Usage`].
+    Usage,
     /// Asks which pages a copy has touched.
     MeasureWorkingSet,
 }
@@ -84,6 +124,10 @@ pub(crate) enum Report {
     /// The instance has connected to the server. The message carries the socket.
     InstanceConnection(Endpoint),
     Healthy,
+    /// The message carries the other end of the app's terminal.
+    Terminal,
+    /// The response to `Usage`. It also comes unasked if the app fails.
+    Usage(Usage),
     /// The response to `Freeze` or `MeasureWorkingSet`. On success it carries a descriptor for the
     /// data.
     Inspected(Result<Inspection, Error>),

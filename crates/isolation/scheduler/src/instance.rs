@@ -130,6 +130,11 @@ impl<R: Runtime> Instance<R> {
         }
     }
 
+    /// Why the instance has ended, once it is gone.
+    pub fn end_reason(&self) -> Option<Reason> {
+        self.gone.get().copied()
+    }
+
     /// Waits until the instance has exited and its resources are released.
     pub async fn gone(&self) {
         self.gone.wait().await;

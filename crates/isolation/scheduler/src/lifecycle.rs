@@ -50,11 +50,12 @@ pub(crate) fn spawn<R: Runtime>(
         };
         runtime.ended(instance.context(), instance.machine());
         instance.record_exit(&ending, &*runtime);
+        let reason = instance.reason(&ending);
         if let Some(owner) = instance.owner() {
-            runtime.report_end(instance.context(), owner, instance.reason());
+            runtime.report_end(instance.context(), owner, reason);
         }
         instance.pool.remove(&instance);
-        let _ = instance.gone.set(());
+        let _ = instance.gone.set(reason);
     });
 }
 
@@ -92,16 +93,23 @@ impl<R: Runtime> Instance<R> {
             }
             pool.settings.exclusive
         };
-        let watch = async {
+        let check_health = async {
             match machine.health_interval() {
                 Some(interval) => Box::pin(self.check_health(machine, runtime, interval)).await,
-                None if keeps_home => Box::pin(self.watch_activity(machine)).await,
                 None => std::future::pending().await,
+            }
+        };
+        let watch_activity = async {
+            if keeps_home {
+                Box::pin(self.watch_activity(machine)).await
+            } else {
+                std::future::pending().await
             }
         };
         tokio::select! {
         () = self.due() => {}
-        never = watch => match never {},
+        never = check_health => match never {},
+            never = watch_activity => match never {},
         }
         sleep(TEARDOWN_DELAY).await;
         machine.terminate().await;
@@ -194,10 +202,11 @@ impl<R: Runtime> Instance<R> {
         None
     }
 
-    fn reason(&self) -> Reason {
+    fn reason(&self, ending: &Ending) -> Reason {
         let lifetime = self.lifetime.lock();
         match lifetime.reason {
             Some(reason) if lifetime.ending || reason == Reason::Revoked => reason,
+            _ if ending.failure == Some(FailureKind::OutOfMemory) => Reason::OutOfMemory,
             _ if self.failure().is_some() => Reason::NotStarted,
             _ => Reason::Exited,
         }

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use policy::{Admission, InstanceKey, UserId};
+use telemetry::InstanceId;
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
@@ -24,6 +25,8 @@ pub enum ClaimError {
     UserFull,
     /// Instances for this key keep failing, and none is started for this long.
     BackingOff(Duration),
+    /// A command needs a home that an instance has.
+    HomeInUse,
     /// The app is no longer served.
     Closed,
 }
@@ -33,6 +36,8 @@ pub enum ClaimError {
 pub(crate) enum Usage {
     Reusable,
     SingleLease,
+    /// Like `SingleLease`, for an instance that runs something other than the app, so that no spare will do.
+    Command,
 }
 
 impl<R: Runtime> Pool<R> {
@@ -93,6 +98,28 @@ impl<R: Runtime> Pool<R> {
         self.take(&mut self.state.lock(), key, Usage::SingleLease, adopt)
     }
 
+    /// Like [`Pool::start_on_demand`], but always launches a new instance. If the key has a home, its
+    /// present instance is left alone and the claim fails.
+    pub fn start_command(
+        self: &Arc<Self>,
+        key: &InstanceKey,
+        adopt: impl FnOnce(&R::Context),
+    ) -> Result<Lease<R>, ClaimError> {
+        let mut state = self.state.lock();
+        let is_held = |instance: &Arc<Instance<R>>| {
+            instance.owner() == Some(key) && instance.state() != State::Ending
+        };
+        if state.holds_home(key) && state.all.values().any(is_held) {
+            return Err(ClaimError::HomeInUse);
+        }
+        self.take(&mut state, key, Usage::Command, adopt)
+    }
+
+    /// Finds an instance that is not yet gone.
+    pub fn instance(&self, id: InstanceId) -> Option<Arc<Instance<R>>> {
+        self.state.lock().all.get(&id).cloned()
+    }
+
     /// Assigns a spare or a new instance to `key`.
     pub(crate) fn take(
         self: &Arc<Self>,
@@ -103,8 +130,11 @@ impl<R: Runtime> Pool<R> {
     ) -> Result<Lease<R>, ClaimError> {
         let runtime = state.runtime.clone().ok_or(ClaimError::Closed)?;
         let now = Instant::now();
-        let is_single_lease = usage == Usage::SingleLease;
-        if let Some(wait) = state.backoffs.get(key).and_then(|backoff| backoff.wait(now)) {
+        let is_single_lease = usage != Usage::Reusable;
+        let is_command = usage == Usage::Command;
+        if !is_command
+            && let Some(wait) = state.backoffs.get(key).and_then(|backoff| backoff.wait(now))
+        {
             return Err(ClaimError::BackingOff(wait));
         }
         let held = counted_user(key).and_then(|counted_user| state.per_user.get(&counted_user));
@@ -113,8 +143,9 @@ impl<R: Runtime> Pool<R> {
             return Err(ClaimError::UserFull);
         }
         let predecessors = state.stop_predecessors(key);
-        let spare = state.spares.take();
-        let is_miss = spare.as_ref().is_none_or(|spare| !spare.started.initialized());
+        let spare = if is_command { None } else { state.spares.take() };
+        let is_miss =
+            !is_command && spare.as_ref().is_none_or(|spare| !spare.started.initialized());
         if is_miss {
             self.record_miss(state);
         }
@@ -195,7 +226,7 @@ impl<R: Runtime> Pool<R> {
         within_caps && !self.shortage.is_ongoing()
     }
 
-    pub(crate) fn instances(&self) -> Vec<Arc<Instance<R>>> {
+    pub fn instances(&self) -> Vec<Arc<Instance<R>>> {
         let mut instances: Vec<_> = self.state.lock().all.values().cloned().collect();
         instances.sort_by_cached_key(|instance| instance.lifetime.lock().since);
         instances
@@ -366,9 +397,13 @@ impl<R: Runtime> PoolState<R> {
         }
     }
 
+    fn holds_home(&self, key: &InstanceKey) -> bool {
+        self.settings.exclusive && !matches!(key, InstanceKey::Fresh(_))
+    }
+
     /// Stops and returns the instances that must be gone before another with this key may start.
     fn stop_predecessors(&mut self, key: &InstanceKey) -> Vec<Arc<Instance<R>>> {
-        if !self.settings.exclusive || !self.per_user.contains_key(&key.user()) {
+        if !self.holds_home(key) || !self.per_user.contains_key(&key.user()) {
             return Vec::new();
         }
         let has_key = |instance: &&Arc<Instance<R>>| instance.owner() == Some(key);

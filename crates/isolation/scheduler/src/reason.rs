@@ -18,6 +18,7 @@ pub enum Reason {
     Unhealthy,
     Unreachable,
     Exited,
+    OutOfMemory,
     NotStarted,
 }
 
@@ -41,9 +42,8 @@ impl Reason {
             Reason::OverQuota => "its home was over the app's `home_quota`",
             Reason::Unhealthy => "it failed its health checks",
             Reason::Unreachable => "it stopped taking connections",
-            Reason::Exited => {
-                "it exited or crashed by itself, or was killed for exceeding its `memory`"
-            }
+            Reason::Exited => "it exited or crashed by itself",
+            Reason::OutOfMemory => "it was killed for exceeding the app's `memory`",
             Reason::NotStarted => "it did not start",
         }
     }

@@ -16,6 +16,8 @@ pub enum FailureKind {
     TimedOut,
     /// The host is out of processes, file descriptors or memory.
     Exhausted,
+    /// The instance has exceeded its own memory limit.
+    OutOfMemory,
 }
 
 /// What a machine knows about why it did not start.
@@ -41,7 +43,7 @@ impl Diagnosis {
 impl From<FailureKind> for Kind {
     fn from(kind: FailureKind) -> Kind {
         match kind {
-            FailureKind::Failed => Kind::Upstream,
+            FailureKind::Failed | FailureKind::OutOfMemory => Kind::Upstream,
             FailureKind::TimedOut => Kind::Timeout,
             FailureKind::Exhausted => Kind::Unavailable,
         }

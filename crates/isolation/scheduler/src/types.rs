@@ -110,7 +110,7 @@ pub struct Instance<R: Runtime> {
     pub(crate) context: R::Context,
     pub(crate) machine: OnceLock<R::Machine>,
     pub(crate) started: SetOnce<Result<(), StartFailure>>,
-    pub(crate) gone: SetOnce<()>,
+    pub(crate) gone: SetOnce<Reason>,
     /// Whether the instance began as a spare and has not yet been reached by a request.
     pub(crate) untried: AtomicBool,
     /// Lock the pool's state first, if both locks are needed.

@@ -82,7 +82,7 @@ fn build_request(
     if headers.contains_key(TRANSFER_ENCODING) {
         headers.insert(TRANSFER_ENCODING, "chunked".try_into()?);
     }
-    headers.insert(HOST, route.host.as_str().try_into()?);
+    headers.insert(HOST, route.inner_host().try_into()?);
     let user =
         principal.user.as_deref().map(|name| (name, principal.roles.iter().map(String::as_str)));
     forward::set_identity(headers, route, &principal.level, user)?;

@@ -1,15 +1,19 @@
 //! The instance API's interface to the instance monitor, which is either in this process or, for an
 //! instance helper, in the server.
 
-use dispatcher::InstanceHandle;
+use dispatcher::{InstanceHandle, ServiceConnection};
+use egress::{ClientTls, RequestSettings};
 use hyper::body::Incoming;
 use monitor::{CollectionAccess, Location, Principal, WriteIntent};
-use runtime::Stream;
+use policy::RequestRefusal;
+use runtime::{Duplex, Stream};
+use std::sync::Arc;
 use store::{Edit, Expect, Meta, Record, RecordKey};
 
 use crate::address::DataPath;
 use crate::callee::Callee;
-use crate::helper::client::HelperClient;
+use crate::helper::client::{HelperClient, ResourceGuard};
+use crate::helper::protocol::ServiceFailure;
 use crate::response::ApiError;
 use crate::{bodies, local};
 
@@ -21,7 +25,75 @@ pub(crate) enum InstanceClient {
     Remote(HelperClient),
 }
 
+/// Keeps a connection to a service allowed, until it is dropped or the monitor revokes it.
+pub(crate) enum ServiceGuard {
+    Local(InstanceHandle, ServiceConnection),
+    Remote(ResourceGuard),
+}
+
+impl ServiceGuard {
+    /// In an instance helper this never returns. There, the socket's shutdown ends the connection.
+    pub async fn until_revoked(&self) {
+        match self {
+            ServiceGuard::Local(_, connection) => connection.until_revoked().await,
+            ServiceGuard::Remote(_) => std::future::pending().await,
+        }
+    }
+
+    /// How to verify a service with a `url`, unless that has no TLS.
+    pub async fn tls(&self) -> Result<Option<Arc<ClientTls>>, ApiError> {
+        match self {
+            ServiceGuard::Local(instance, connection) => Ok(instance.upstream(connection)?.tls),
+            ServiceGuard::Remote(guard) => guard.tls().await,
+        }
+    }
+
+    pub async fn settings(&self) -> Result<Arc<RequestSettings>, ApiError> {
+        match self {
+            ServiceGuard::Local(instance, connection) => {
+                Ok(instance.upstream(connection)?.settings)
+            }
+            ServiceGuard::Remote(guard) => guard.settings().await,
+        }
+    }
+}
+
 impl InstanceClient {
+    pub async fn connect(
+        &self,
+        service: &str,
+    ) -> Result<(ServiceGuard, Box<dyn Duplex>), ApiError> {
+        match self {
+            InstanceClient::Local(instance) => {
+                let (connection, socket) =
+                    instance.connect(service).await.map_err(ApiError::unlogged)?;
+                Ok((ServiceGuard::Local(instance.clone(), connection), Box::new(socket)))
+            }
+            InstanceClient::Remote(remote) => {
+                let (guard, stream) = remote.connect(service.to_owned()).await?;
+                Ok((ServiceGuard::Remote(guard), stream.into_raw()))
+            }
+        }
+    }
+
+    /// Has the audit log say that a request was not sent to a service.
+    pub async fn refuse(&self, service: &str, refusal: RequestRefusal) {
+        match self {
+            InstanceClient::Local(instance) => {
+                instance.monitor().refuse_request(service, refusal).await
+            }
+            InstanceClient::Remote(remote) => remote.refuse(service, refusal).await,
+        }
+    }
+
+    /// Has the server's log say that a service has failed.
+    pub fn report(&self, service: &str, failure: ServiceFailure) {
+        match self {
+            InstanceClient::Local(instance) => local::report(instance, service, failure),
+            InstanceClient::Remote(remote) => remote.report(service, failure),
+        }
+    }
+
     pub fn is_remote(&self) -> bool {
         matches!(self, InstanceClient::Remote(_))
     }

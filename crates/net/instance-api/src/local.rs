@@ -7,6 +7,17 @@ use runtime::Stream;
 
 use crate::address::DataPath;
 use crate::callee::{Callee, CalleeInfo};
+use crate::helper::protocol::ServiceFailure;
+
+pub(crate) fn report(instance: &InstanceHandle, service: &str, failure: ServiceFailure) {
+    if instance.knows_service(service) && tasks::may_log("service_failed") {
+        tracing::error!(
+            app = &**instance.monitor().app(),
+            "service {service:?} {}",
+            failure.text()
+        );
+    }
+}
 
 /// Lists the names under a path that come after `after`. `limit` does not apply to the list of
 /// collections.
@@ -43,7 +54,7 @@ pub(crate) async fn call(
     path: Option<&str>,
 ) -> Result<(Callee, Stream), InstanceError> {
     let callee = instance.call(app, path.unwrap_or("/")).await?;
-    if path.is_none() && callee.app().about.is_some() {
+    if path.is_none() && callee.app().has_about() {
         return Err(InstanceError::Unavailable(format!("app {app:?} has just been changed")));
     }
     let stream = callee.connect().await?;

@@ -19,8 +19,8 @@ pub(crate) type ApiResponse = Response<UnsyncBoxBody<Bytes, BoxError>>;
 #[derive(Serialize, Deserialize)]
 pub(crate) struct ApiError {
     status: u16,
-    code: String,
-    message: String,
+    pub code: String,
+    pub message: String,
 }
 
 pub(crate) fn bytes(status: StatusCode, body: impl Into<Bytes>) -> ApiResponse {
@@ -48,7 +48,7 @@ impl From<InstanceError> for ApiError {
         if matches!(status, 502 | 503) && tasks::may_log(code) {
             tracing::warn!(status, reason = code, "instance API request failed: {error}");
         }
-        ApiError { status, code: code.to_owned(), message: error.to_string() }
+        ApiError::unlogged(error)
     }
 }
 
@@ -59,6 +59,19 @@ impl From<Conflict> for ApiError {
 }
 
 impl ApiError {
+    pub fn new(status: StatusCode, code: &str, message: String) -> ApiError {
+        ApiError { status: status.as_u16(), code: code.to_owned(), message }
+    }
+
+    /// For an error that has been logged already.
+    pub fn unlogged(error: InstanceError) -> ApiError {
+        ApiError::new(status(&error), code(&error), error.to_string())
+    }
+
+    pub fn status(&self) -> StatusCode {
+        StatusCode::from_u16(self.status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR)
+    }
+
     pub fn invalid(message: &str) -> ApiError {
         InstanceError::Invalid(message.to_owned()).into()
     }
@@ -68,7 +81,7 @@ impl ApiError {
     }
 
     pub fn to_response(&self) -> ApiResponse {
-        let status = StatusCode::from_u16(self.status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
+        let status = self.status();
         let mut response = error(status, &self.code, &self.message);
         if status == StatusCode::SERVICE_UNAVAILABLE {
             response.headers_mut().insert(RETRY_AFTER, HeaderValue::from_static("1"));
@@ -79,7 +92,8 @@ impl ApiError {
 
 fn code(error: &InstanceError) -> &'static str {
     match error {
-        InstanceError::Refused(Refusal::WouldLeak) => "would_leak",
+        InstanceError::Refused(Refusal::WouldLeak(_)) => "would_leak",
+        InstanceError::Refused(Refusal::NeedsUser) => "no_user_yet",
         InstanceError::Refused(_) => "forbidden",
         InstanceError::Unclaimed => "no_user_yet",
         InstanceError::Ended => "instance_ended",

@@ -14,17 +14,19 @@ pub fn serve(instance: InstanceHandle, connection: InstanceConnection) {
                 api::serve(InstanceClient::Local(instance), stream).await;
             }
         }),
-        InstanceConnection::Service(name, stream) => spawn(instance, move |instance| async move {
-            if let Some(_permit) = instance.connections().add().await {
-                service::relay(
-                    InstanceClient::Local(instance.clone()),
-                    name,
-                    stream,
-                    instance.connections(),
-                )
-                .await;
-            }
-        }),
+        InstanceConnection::Service(listener, stream) => {
+            spawn(instance, move |instance| async move {
+                if let Some(_permit) = instance.connections().add().await {
+                    service::serve(
+                        InstanceClient::Local(instance.clone()),
+                        &listener,
+                        stream,
+                        instance.connections(),
+                    )
+                    .await;
+                }
+            })
+        }
         // An instance has one file server and one helper at a time, so these need no limit.
         InstanceConnection::Files(channel, sandbox) => {
             spawn(instance, move |instance| files::serve(instance, channel, sandbox))

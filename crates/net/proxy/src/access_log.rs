@@ -2,12 +2,13 @@
 
 use std::time::Instant;
 
-use dispatcher::GatewayConfig;
+use dispatcher::{GatewayConfig, Routes};
 use http::request::Parts;
 use web::{Authenticator, Endpoints};
 
 use crate::diagnostics::{AccessLine, CLIENT_CLOSED, Report, clip};
 use crate::monitor_client::MonitorClient;
+use crate::sign_in;
 
 /// Writes a request's line when it is dropped, so that a request that gets no response has one too.
 pub(crate) struct AccessEntry<'a> {
@@ -22,6 +23,7 @@ impl<'a> AccessEntry<'a> {
         config: &GatewayConfig,
         head: &Parts,
         endpoints: &Endpoints,
+        apps: Option<&Routes>,
     ) -> Box<AccessEntry<'a>> {
         let line = AccessLine {
             client: endpoints.peer,
@@ -34,7 +36,8 @@ impl<'a> AccessEntry<'a> {
         };
         let mut entry = Box::new(AccessEntry { monitor, began: Instant::now(), line });
         if let Ok(Some(presented)) =
-            web::presented_credential(monitor, config, head, endpoints).await
+            web::presented_credential(monitor, config, head, endpoints, &sign_in::origins_of(apps))
+                .await
         {
             entry.line.user_id = monitor.user_of(&presented.credential).await.ok().map(|id| id.0);
         }

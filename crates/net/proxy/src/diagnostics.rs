@@ -30,6 +30,11 @@ pub(crate) enum Report {
         status: u16,
         instance: Option<InstanceId>,
     },
+    /// An app has responded with a status of 500 or more.
+    ServerError {
+        app: String,
+        instance: InstanceId,
+    },
     Handshake(HandshakeFailure),
     Access(AccessLine),
 }
@@ -66,6 +71,7 @@ impl Report {
             Report::Request { app, cause, status, instance } => {
                 proxy_handle.report(&app, cause, status, instance)
             }
+            Report::ServerError { app, instance } => proxy_handle.note_server_error(&app, instance),
             Report::Handshake(failure) => failure.write(),
             // A relay may not write to the access log while that is off.
             Report::Access(line) if proxy_handle.snapshot().gateway.access_log => {

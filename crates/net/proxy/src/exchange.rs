@@ -15,6 +15,7 @@ use web::{Endpoints, PresentedCredential, Problem, ProblemFormat, TextResponse};
 use crate::client::ClientState;
 use crate::connection::Connection;
 use crate::diagnostics::{Report, cause_of};
+use crate::inner_address::InnerAddress;
 use crate::open_request::OpenRequest;
 use crate::outbound::BrowserCache;
 use crate::permit::RequestPermit;
@@ -169,6 +170,15 @@ impl Exchange<'_> {
                 Ok(response) => break response,
                 Err(SendError { request: Some(unsent), .. }) => unsent.into_parts(),
                 Err(SendError { cause, request: None }) => {
+                    // Sending such a request again would only have another process killed.
+                    if cause == Cause::UpstreamClosed
+                        && Box::pin(self.connection.monitor.is_out_of_memory(&permit)).await
+                    {
+                        self.report_bad_gateway(Cause::OutOfMemory, &permit);
+                        let denied =
+                            Denied::unreachable(FailureKind::OutOfMemory, Cause::OutOfMemory);
+                        return Err(Problem::from(denied).to_response_as(format));
+                    }
                     let head =
                         copy.ok_or_else(|| failed(cause, "The app failed to answer.", &permit))?;
                     (head, RequestBody::default())
@@ -182,7 +192,19 @@ impl Exchange<'_> {
         permit.mark_responded();
         let instance = response.extensions_mut().remove::<OnUpgrade>();
         let (mut head, body) = response.into_parts();
-        outbound::rewrite(&mut head, self.endpoints, &permit, cache).map_err(|_| {
+        if head.status.is_server_error() {
+            self.connection.monitor.report(Report::ServerError {
+                app: self.app.name.clone(),
+                instance: permit.instance(),
+            });
+        }
+        let inner = InnerAddress {
+            app: self.app,
+            permit: &permit,
+            endpoints: self.endpoints,
+            domain: &self.config.domain,
+        };
+        outbound::rewrite(&mut head, &inner, cache).map_err(|_| {
             failed(Cause::InvalidResponse, "The app's answer is malformed.", &permit)
         })?;
         if permit.route().strict && !strict::confine(&mut head.headers, self.endpoints) {

@@ -1,8 +1,10 @@
 //! Rewrites a request for its app: removes ppce's credentials, and adds the headers that the app
 //! can trust.
 
+use config::Route;
 use dispatcher::GatewayConfig;
 use http::header::{AUTHORIZATION, CONNECTION, COOKIE, HOST, UPGRADE};
+use http::header::{ORIGIN, REFERER};
 use http::request::Parts;
 use http::{HeaderMap, HeaderName, HeaderValue, Uri, Version};
 use web::forward::{add_request_id, set_websocket_upgrade, strip_request, tokens};
@@ -60,6 +62,34 @@ pub(crate) fn rewrite(
     add_request_id(headers);
     if let Some(host) = headers.get(HOST).cloned() {
         headers.insert(const { HeaderName::from_static("x-forwarded-host") }, host);
+    }
+    route
+        .local_host
+        .as_ref()
+        .map_or(Ok(()), |host| present_as_local(headers, host, route, endpoints))
+}
+
+/// `local_host`: has the request seem to come from the app's own machine. A page that ppce does not accept
+/// keeps its origin, so that the app's own checks still refuse it.
+fn present_as_local(
+    headers: &mut HeaderMap,
+    host: &str,
+    route: &Route,
+    endpoints: &Endpoints,
+) -> Result<(), http::Error> {
+    headers.insert(HOST, host.try_into()?);
+    for name in [ORIGIN, REFERER] {
+        let Some(url) = headers.get(&name).and_then(|value| value.to_str().ok()) else { continue };
+        let listed = || {
+            route.origins.iter().find_map(|origin| {
+                url.strip_prefix(&**origin).filter(|_| web::is_at_listed(url, &route.origins))
+            })
+        };
+        let is_forged = endpoints.secure && url.starts_with("http:");
+        if let Some(rest) = endpoints.strip_origin(url).filter(|_| !is_forged).or_else(listed) {
+            let local = format!("http://{host}{rest}");
+            headers.insert(name, local.try_into()?);
+        }
     }
     Ok(())
 }

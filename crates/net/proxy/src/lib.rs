@@ -15,6 +15,7 @@ mod address_limit;
 mod client;
 mod client_socket;
 mod connection;
+mod cors;
 mod diagnostics;
 mod exchange;
 #[cfg(feature = "fuzz")]
@@ -22,6 +23,7 @@ pub mod fuzz;
 mod gateway;
 mod http2;
 mod inbound;
+mod inner_address;
 mod limits;
 mod listener_kind;
 mod monitor_client;

@@ -132,6 +132,17 @@ impl MonitorClient {
         }
     }
 
+    /// Whether a request has failed because its instance ran out of memory.
+    pub async fn is_out_of_memory(&self, permit: &RequestPermit) -> bool {
+        match (self, permit) {
+            (MonitorClient::Local(state), RequestPermit::Local(permit)) => {
+                state.proxy_handle.is_out_of_memory(permit).await
+            }
+            (_, RequestPermit::Remote(delegated)) => delegated.stream.is_out_of_memory().await,
+            (MonitorClient::Remote(_), RequestPermit::Local(_)) => false,
+        }
+    }
+
     pub fn report(&self, report: Report) {
         match self {
             MonitorClient::Local(state) => report.write(&state.proxy_handle),

@@ -2,14 +2,15 @@
 //! user.
 
 use config::Route;
+use http::header::REFRESH;
 use http::header::{CACHE_CONTROL, Entry, LOCATION, SET_COOKIE, VARY};
 use http::response::Parts;
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode, Version};
 use web::forward::{INSTANCE, set_websocket_upgrade, strip};
 use web::{Endpoints, cookies};
 
+use crate::inner_address::InnerAddress;
 use crate::path;
-use crate::permit::RequestPermit;
 
 const CLEAR_SITE_DATA: HeaderName = HeaderName::from_static("clear-site-data");
 
@@ -28,10 +29,10 @@ pub(crate) enum BrowserCache {
 
 pub(crate) fn rewrite(
     head: &mut Parts,
-    endpoints: &Endpoints,
-    permit: &RequestPermit,
+    inner: &InnerAddress<'_>,
     cache: BrowserCache,
 ) -> Result<(), http::Error> {
+    let InnerAddress { endpoints, permit, .. } = inner;
     head.version = Version::HTTP_11;
     let headers = &mut head.headers;
     let route = permit.route();
@@ -61,11 +62,20 @@ pub(crate) fn rewrite(
         )
         .filter(|kinds| !kinds.is_empty())
     })?;
-    if route.strip_path && !route.path.is_empty() {
-        edit_values(headers, LOCATION, |to| {
-            Some(relocate(to, endpoints, &route.path).unwrap_or_else(|| to.into()))
-        })?;
-    }
+    let public = |to: &[u8]| {
+        let to = str::from_utf8(to)
+            .ok()
+            .and_then(|to| inner.to_public(to))
+            .map_or(to.to_vec(), Vec::from);
+        let has_prefix = route.strip_path && !route.path.is_empty();
+        has_prefix.then(|| relocate(&to, endpoints, &route.path)).flatten().unwrap_or(to)
+    };
+    edit_values(headers, LOCATION, |to| Some(public(to)))?;
+    edit_values(headers, REFRESH, |value| {
+        let start = value.windows(4).position(|word| word.eq_ignore_ascii_case(b"url="));
+        let (delay, to) = value.split_at(start.map_or(value.len(), |start| start + 4));
+        Some([delay, &public(to)].concat())
+    })?;
     headers.insert(INSTANCE, HeaderValue::from_bytes(&permit.instance().to_hex())?);
     Ok(())
 }

@@ -38,6 +38,14 @@ impl RequestPermit {
         }
     }
 
+    /// The address of the backend, if the request goes to one.
+    pub fn backend(&self) -> Option<&str> {
+        match self {
+            RequestPermit::Local(permit) => permit.backend(),
+            RequestPermit::Remote(delegated) => delegated.info.backend.as_deref(),
+        }
+    }
+
     /// Sets the headers that identify the user to the app.
     pub fn set_identity(&self, headers: &mut HeaderMap) -> Result<(), http::Error> {
         match self {

@@ -22,7 +22,7 @@ use crate::monitor_client::MonitorClient;
 use crate::request_body::RequestBody;
 use crate::response_body::{BodySource, ResponseBody};
 use crate::state::is_portal;
-use crate::{path, redirect, sign_in, strict};
+use crate::{cors, path, redirect, sign_in, strict};
 
 /// HSTS for a year. It leaves out subdomains, which may not all be served by ppce.
 const HSTS: HeaderValue = HeaderValue::from_static("max-age=31536000");
@@ -65,7 +65,13 @@ async fn respond_in_scope(
             let (config, apps) = connection.monitor.find(&endpoints.host).await;
             let mut access = None;
             if config.access_log {
-                let begin = AccessEntry::begin(&connection.monitor, &config, &head, &endpoints);
+                let begin = AccessEntry::begin(
+                    &connection.monitor,
+                    &config,
+                    &head,
+                    &endpoints,
+                    apps.as_ref(),
+                );
                 access = Some(Box::pin(begin).await);
             }
             let mut response = match transport {
@@ -130,11 +136,17 @@ async fn route(
         Some((app, rest)) => {
             let path = if app.route.strip_path { rest } else { &path };
             let unanswered = Unanswered { monitor: &connection.monitor, app: &app.name, began };
+            let origins = &app.route.origins;
+            let caller = (!origins.is_empty()).then(|| cors::listed_origin(&head, origins));
             let forwarded =
                 to_app(connection, head, body, client, &endpoints, config, AppMatch { app, path })
                     .await;
             std::mem::forget(unanswered);
-            forwarded.unwrap_or_else(|response| response.map(BodySource::from))
+            let mut response = forwarded.unwrap_or_else(|response| response.map(BodySource::from));
+            if let Some(caller) = caller {
+                cors::apply(response.headers_mut(), origins, caller);
+            }
+            response
         }
     };
     let app = found.map_or("", |(app, _)| &app.name);
@@ -170,9 +182,15 @@ async fn to_app(
     if app.route.strict {
         strict::check(&head).map_err(reject)?;
     }
-    let presented = web::presented_credential(&connection.monitor, config, &head, endpoints)
-        .await
-        .map_err(reject)?;
+    let origins = &app.route.origins;
+    if !origins.is_empty() && cors::is_preflight(&head) {
+        let is_listed = cors::listed_origin(&head, origins).is_some();
+        return Err(if is_listed { cors::preflight(&head) } else { reject(Problem::foreign()) });
+    }
+    let presented =
+        web::presented_credential(&connection.monitor, config, &head, endpoints, origins)
+            .await
+            .map_err(reject)?;
     let exchange =
         Exchange { connection, client, config, app, endpoints, presented: presented.as_ref() };
     match exchange.open(path, RequestKind::of(&head, &body)).await {

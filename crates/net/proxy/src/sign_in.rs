@@ -5,9 +5,13 @@
 //! 1. The app's host gives the browser an id in a cookie, and redirects it to the portal.
 //! 2. The portal redirects it back with a single-use code for that host and that browser id.
 //! 3. The app's host exchanges the code for its own session cookie.
+//!
+//! A page cannot take those steps for the hosts that it calls. So the browser then takes them at each host
+//! that has this one in its `origins`, and returns.
 
-use dispatcher::{Denied, GatewayConfig, ProxyHandle};
+use dispatcher::{Denied, GatewayConfig, ProxyHandle, Routes};
 use http::StatusCode;
+use http::header::LOCATION;
 use http::request::Parts;
 use identity::Secret;
 use web::cookies::{CookieJar, LastUser};
@@ -17,6 +21,11 @@ use web::{
 };
 
 use crate::path;
+
+/// Redirects to a page of one of the host's `origins`.
+const RETURN_PATH: &str = "/.ppce/return";
+/// Signs the browser in at the next host that this one's pages may call.
+const CALLED_PATH: &str = "/.ppce/called";
 
 /// Handles a path under `/.ppce/`. No app ever sees these requests.
 pub(crate) async fn respond(
@@ -34,7 +43,30 @@ pub(crate) async fn respond(
         }
         LEAVE_PATH => leave(proxy_handle, head, endpoints, config, field("code").as_deref()).await,
         "/.ppce/login" => {
-            Ok(to_portal(head, endpoints, config, &field("next").unwrap_or("/".into())))
+            let next = field("next").unwrap_or("/".into());
+            let is_listed = web::is_at_listed(&next, &own_origins(proxy_handle, endpoints));
+            let next =
+                if is_listed { with_query(RETURN_PATH, &[("to", &next)]).into() } else { next };
+            Ok(to_portal(head, endpoints, config, &next))
+        }
+        RETURN_PATH => {
+            let to = field("to")
+                .filter(|to| web::is_at_listed(to, &own_origins(proxy_handle, endpoints)));
+            Ok(redirect(StatusCode::SEE_OTHER, to.as_deref().unwrap_or("/")))
+        }
+        CALLED_PATH => {
+            let next = field("next").filter(|next| next.starts_with('/')).unwrap_or("/".into());
+            Ok(
+                match next_called_host(
+                    proxy_handle,
+                    endpoints,
+                    &field("after").unwrap_or_default(),
+                    &next,
+                ) {
+                    Some(url) => web::refresh("Signing in", &url),
+                    None => redirect(StatusCode::SEE_OTHER, &endpoints.url(&endpoints.host, &next)),
+                },
+            )
         }
         HOME_PATH => Ok(redirect(StatusCode::SEE_OTHER, &endpoints.url(&config.domain, "/"))),
         "/.ppce/logout" => {
@@ -56,7 +88,8 @@ async fn leave(
 ) -> Result<TextResponse, Problem> {
     let mut response = web::refresh("Signing out", &endpoints.url(&config.domain, LEAVE_NEXT_PATH));
     let jar = CookieJar::of(&head.headers, endpoints);
-    let Some(presented) = web::presented_credential(proxy_handle, config, head, endpoints).await?
+    let Some(presented) =
+        web::presented_credential(proxy_handle, config, head, endpoints, &[]).await?
     else {
         // Any page can link here, so a visitor's storage is cleared only with a code from the
         // portal.
@@ -99,14 +132,69 @@ async fn enter(
         LastUser::Same => {}
         LastUser::Unknown => jar.clear_origin(&mut response),
         LastUser::Other => {
-            let next: String = form_urlencoded::byte_serialize(pass.next.as_bytes()).collect();
-            let mut restart = redirect(StatusCode::SEE_OTHER, &format!("/.ppce/login?next={next}"));
+            let mut restart = redirect(
+                StatusCode::SEE_OTHER,
+                &with_query("/.ppce/login", &[("next", &pass.next)]),
+            );
             jar.clear_site(&mut restart);
             return Ok(restart);
         }
     }
+    if !pass.next.starts_with(RETURN_PATH)
+        && let Some(url) = next_called_host(proxy_handle, endpoints, "", &pass.next)
+        && let Ok(url) = url.try_into()
+    {
+        response.headers_mut().insert(LOCATION, url);
+    }
+    // Browsers take the hosts under a top-level name, such as `localhost`, for different sites.
+    let domain = &proxy_handle.snapshot().config.domain;
+    let is_within = |host: &str| domain.contains('.') && config::Dns::is_within(host, domain);
+    let is_same_site = |origin: &String| {
+        let authority = origin.split_once("://").and_then(|(_, rest)| web::split_authority(rest));
+        is_within(&endpoints.host) && authority.is_some_and(|(host, _)| is_within(host))
+    };
+    let jar = if own_origins(proxy_handle, endpoints).iter().all(is_same_site) {
+        jar
+    } else {
+        jar.for_other_sites(endpoints)
+    };
     jar.sign_in(&mut response, &proxy_handle.enter(&pass).await?);
     Ok(response)
+}
+
+/// The `origins` of all apps on a host.
+pub(crate) fn origins_of(apps: Option<&Routes>) -> Vec<String> {
+    apps.iter().flat_map(|apps| apps.iter()).flat_map(|app| app.route.origins.clone()).collect()
+}
+
+fn own_origins(proxy_handle: &ProxyHandle, endpoints: &Endpoints) -> Vec<String> {
+    origins_of(proxy_handle.snapshot().routes(&endpoints.host))
+}
+
+/// The URL that signs the browser in at the first host after `after` that lists this one's origin. The
+/// browser then comes back for the next such host, and in the end goes to the path `next`.
+fn next_called_host(
+    proxy_handle: &ProxyHandle,
+    endpoints: &Endpoints,
+    after: &str,
+    next: &str,
+) -> Option<String> {
+    let own = endpoints.url(&endpoints.host, "");
+    let snapshot = proxy_handle.snapshot();
+    let routes = snapshot.config.apps.values().map(|app| &app.route);
+    let called =
+        routes.filter(|route| route.origins.contains(&own) && route.host != endpoints.host);
+    let host = called.map(|route| &*route.host).filter(|host| *host > after).min()?;
+    let back = own + &with_query(CALLED_PATH, &[("after", host), ("next", next)]);
+    let fits = with_query(RETURN_PATH, &[("to", &back)]).len() <= MAX_NEXT;
+    fits.then(|| endpoints.url(host, &with_query("/.ppce/login", &[("next", &back)])))
+}
+
+fn with_query(path: &str, fields: &[(&str, &str)]) -> String {
+    format!(
+        "{path}?{}",
+        form_urlencoded::Serializer::new(String::new()).extend_pairs(fields).finish()
+    )
 }
 
 /// Step 1: gives the browser an id, and redirects it to the portal to sign in.

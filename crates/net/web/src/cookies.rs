@@ -32,6 +32,8 @@ const MAX_COOKIES: usize = 200;
 pub struct CookieJar<'a> {
     request: &'a HeaderMap,
     secure: bool,
+    /// Whether the pages of another site need the session cookie for their requests to this host.
+    is_cross_site: bool,
 }
 
 /// Who last signed in on this host, in this browser.
@@ -64,7 +66,14 @@ pub fn is_ours(pair: &[u8]) -> bool {
 
 impl<'a> CookieJar<'a> {
     pub fn of(request: &'a HeaderMap, endpoints: &Endpoints) -> CookieJar<'a> {
-        CookieJar { request, secure: endpoints.secure }
+        CookieJar { request, secure: endpoints.secure, is_cross_site: false }
+    }
+
+    /// Has the browser send the session cookie from other sites too. That takes TLS, or a host under
+    /// `localhost`, which browsers treat as secure. The origin of each request is checked all the same.
+    #[must_use]
+    pub fn for_other_sites(self, endpoints: &Endpoints) -> CookieJar<'a> {
+        CookieJar { is_cross_site: self.secure || endpoints.host.ends_with(".localhost"), ..self }
     }
 
     pub fn values(self, name: &'a str) -> impl Iterator<Item = &'a [u8]> {
@@ -179,9 +188,12 @@ impl<'a> CookieJar<'a> {
         seconds: Option<u32>,
     ) {
         let max_age = seconds.map(|seconds| format!("; Max-Age={seconds}")).unwrap_or_default();
-        let secure = if self.secure { "; Secure" } else { "" };
-        let cookie =
-            format!("{prefix}{name}={value}; Path=/; HttpOnly; SameSite=Lax{secure}{max_age}");
+        let scope = match self.secure {
+            _ if self.is_cross_site && name == SESSION => "SameSite=None; Secure",
+            true => "SameSite=Lax; Secure",
+            false => "SameSite=Lax",
+        };
+        let cookie = format!("{prefix}{name}={value}; Path=/; HttpOnly; {scope}{max_age}");
         if let Ok(cookie) = HeaderValue::try_from(cookie) {
             response.headers_mut().append(SET_COOKIE, cookie);
         }

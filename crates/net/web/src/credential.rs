@@ -13,7 +13,7 @@ use policy::UserId;
 
 use crate::cookies::{CookieJar, SESSION};
 use crate::endpoints::Endpoints;
-use crate::origin::is_foreign;
+use crate::origin::{is_foreign, is_from_listed};
 use crate::problem::Problem;
 
 /// The most session cookies that are looked up for one request.
@@ -47,13 +47,14 @@ impl Authenticator for ProxyHandle {
     }
 }
 
-/// Returns the request's credential, which may still be invalid. Fails if another origin's page has
-/// made the browser send it.
+/// Returns the request's credential, which may still be invalid. Fails if another origin's page has made the
+/// browser send it, unless that is one of `origins`.
 pub async fn presented_credential(
     authenticator: &impl Authenticator,
     config: &GatewayConfig,
     request: &Parts,
     endpoints: &Endpoints,
+    origins: &[String],
 ) -> Result<Option<PresentedCredential>, Problem> {
     let mut headers = request.headers.get_all(AUTHORIZATION).iter();
     let presented = match headers.find_map(|header| credential_in(header, config)) {
@@ -64,6 +65,7 @@ pub async fn presented_credential(
     };
     if presented.as_ref().is_some_and(|presented| presented.ambient)
         && is_foreign(request, endpoints)
+        && !is_from_listed(request, origins)
     {
         return Err(Problem::foreign());
     }

@@ -105,7 +105,7 @@ impl Endpoints {
     }
 }
 
-fn split_authority(authority: &str) -> Option<(&str, Option<u16>)> {
+pub fn split_authority(authority: &str) -> Option<(&str, Option<u16>)> {
     let (host, port) = match authority.rsplit_once(':') {
         Some((host, port)) if !authority.ends_with(']') => (host, Some(port.parse().ok()?)),
         _ => (authority, None),

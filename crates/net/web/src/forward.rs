@@ -6,7 +6,7 @@ use http::header::{
     CONNECTION, CONTENT_LENGTH, EXPECT, HOST, TE, TRAILER, TRANSFER_ENCODING, UPGRADE,
 };
 use http::{HeaderMap, HeaderName, HeaderValue};
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use percent_encoding::{AsciiSet, CONTROLS, NON_ALPHANUMERIC, utf8_percent_encode};
 use telemetry::RequestId;
 
 /// Names the instance on each response from an app.
@@ -17,6 +17,9 @@ pub const REQUEST_ID: HeaderName = HeaderName::from_static("x-ppce-request-id");
 
 const ENCODED: &AsciiSet =
     &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~').remove(b'@');
+/// An app stores the name in its `user_header` as it is, so only what a header cannot carry is encoded.
+const ENCODED_IN_USER_HEADER: &AsciiSet = &CONTROLS.add(b'%');
+
 /// Prefixes of the headers that an app may trust because it expects only a proxy to set them.
 const RESERVED_PREFIXES: [&str; 10] = [
     "x-ppce-",
@@ -68,17 +71,26 @@ pub fn set_websocket_upgrade(headers: &mut HeaderMap) {
 /// Like [`strip`], and also removes each header that the app could mistake for one that ppce has
 /// set.
 pub fn strip_request(headers: &mut HeaderMap, route: &Route) {
+    strip_untrusted(headers, |name| {
+        route.user_header.as_ref().is_some_and(|header| is_same_header(name, header))
+    });
+}
+
+/// Like [`strip`], and also removes each header that a server expects only a proxy to set.
+pub fn strip_untrusted(headers: &mut HeaderMap, also_remove: impl Fn(&str) -> bool) {
     strip(headers, |name| {
         // ppce has handled `Expect` itself. `Proxy` would become a CGI app's HTTP_PROXY.
         name == EXPECT
             || name == TRAILER
             || name == "proxy"
             || RESERVED_PREFIXES.iter().any(|prefix| has_cgi_prefix(name, prefix))
-            || route
-                .user_header
-                .as_ref()
-                .is_some_and(|header| name.len() == header.len() && has_cgi_prefix(name, header))
+            || also_remove(name)
     });
+}
+
+/// Whether a server could take two header names, both in lower case, for the same.
+pub fn is_same_header(name: &str, other: &str) -> bool {
+    name.len() == other.len() && has_cgi_prefix(name, other)
 }
 
 /// Sets the headers that identify the user: the level and, except for an anonymous visitor, the
@@ -91,11 +103,15 @@ pub fn set_identity<'a>(
 ) -> Result<(), http::Error> {
     headers.insert(const { HeaderName::from_static("x-ppce-level") }, encode([level]).try_into()?);
     let Some((name, roles)) = user else { return Ok(()) };
-    let name = HeaderValue::try_from(encode([name]))?;
-    headers.insert(const { HeaderName::from_static("x-ppce-user") }, name.clone());
+    headers.insert(const { HeaderName::from_static("x-ppce-user") }, encode([name]).try_into()?);
     headers.insert(const { HeaderName::from_static("x-ppce-roles") }, encode(roles).try_into()?);
     if let Some(header) = &route.user_header {
-        headers.insert(HeaderName::try_from(header)?, name);
+        // A server strips the spaces around a value, and would so give two users one name.
+        let set = if name.trim() == name { ENCODED_IN_USER_HEADER } else { ENCODED };
+        headers.insert(
+            HeaderName::try_from(header)?,
+            utf8_percent_encode(name, set).to_string().try_into()?,
+        );
     }
     Ok(())
 }

@@ -17,8 +17,8 @@ pub use browser::{is_browser, is_browser_navigation, is_navigation, is_static_as
 pub use credential::{
     Authenticator, PresentedCredential, is_our_authorization, presented_credential,
 };
-pub use endpoints::Endpoints;
-pub use origin::is_foreign;
+pub use endpoints::{Endpoints, split_authority};
+pub use origin::{is_at_listed, is_foreign};
 pub use page::{
     Document, TextResponse, page, redirect, refresh, rendered, rendered_with, starting, text,
 };

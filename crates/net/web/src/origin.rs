@@ -10,6 +10,18 @@ use crate::endpoints::Endpoints;
 
 const FETCH_SITE: HeaderName = HeaderName::from_static("sec-fetch-site");
 
+/// Whether a page of one of `origins` made the request. A frame or an image is loaded without `Origin`.
+pub fn is_from_listed(request: &Parts, origins: &[String]) -> bool {
+    let page = header_text(request, ORIGIN).or_else(|| header_text(request, REFERER));
+    page.is_some_and(|page| is_at_listed(page, origins))
+}
+
+/// Whether a URL has one of `origins`.
+pub fn is_at_listed(url: &str, origins: &[String]) -> bool {
+    let mut rests = origins.iter().filter_map(|origin| url.strip_prefix(&**origin));
+    rests.any(|rest| rest.is_empty() || rest.starts_with('/'))
+}
+
 /// Whether a page of another origin made the request. A plain navigation does not count.
 pub fn is_foreign(request: &Parts, endpoints: &Endpoints) -> bool {
     let header = |name| header_text(request, name);

@@ -220,8 +220,15 @@ impl From<Denied> for Problem {
             ),
             Denied::Unavailable(wait) => problem(busy).with_retry_after(wait.value),
             Denied::Starting => problem(busy),
+            Denied::StartRefused(why) => {
+                problem(&format!("The app did not start, after {why}. Tell its operator."))
+                    .with_code("start_refused")
+            }
             Denied::Start(kind) => problem(match kind.value {
                 FailureKind::Exhausted => busy,
+                FailureKind::OutOfMemory => {
+                    "The app ran out of memory, and was stopped. Try again with less data, or ask its operator to raise its `memory`."
+                }
                 FailureKind::Failed => {
                     "The app did not start. Try again, and if it fails once more, tell its operator. \
                      The server's log says why."

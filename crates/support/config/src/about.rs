@@ -4,11 +4,36 @@ use policy::About;
 
 use crate::error::Invalid;
 use crate::route::Route;
+use crate::spec::AboutSpec;
 
 const PERSON: &str = "{person}";
+const ALIAS: &str = "{alias}";
+
+/// The paths that are about a person, and the category of what they show.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct AboutPattern {
+    /// The pattern as it is written.
+    pub path: String,
+    pub category: String,
+    pub matcher: About,
+    /// Whether the path names the person by an alias only, and never by a user's name.
+    pub needs_alias: bool,
+}
+
+impl AboutPattern {
+    pub(crate) fn new(spec: &AboutSpec, route: &Route) -> Result<AboutPattern, Invalid> {
+        let AboutSpec { path, category } = spec.clone();
+        Ok(AboutPattern {
+            matcher: parse(&path, route)?,
+            needs_alias: path.contains(ALIAS),
+            path,
+            category,
+        })
+    }
+}
 
 /// Parses a pattern such as `/players/{person}`, for an app that is served at `route`.
-pub(crate) fn parse(pattern: &str, route: &Route) -> Result<About, Invalid> {
+fn parse(pattern: &str, route: &Route) -> Result<About, Invalid> {
     let wrong = |why: &str, help: String| {
         Invalid::new("about", format!("the path {pattern:?} {why}")).help(help)
     };
@@ -19,12 +44,14 @@ pub(crate) fn parse(pattern: &str, route: &Route) -> Result<About, Invalid> {
                 c.is_control() || c.is_whitespace() || "%\\;?#{}*<>".contains(c)
             })
     };
-    let halves: Vec<&[&str]> = segments.split(|segment| *segment == PERSON).collect();
-    let is_plain = pattern.starts_with('/') && halves.concat().iter().all(literal);
+    let halves: Vec<&[&str]> =
+        segments.split(|segment| [PERSON, ALIAS].contains(segment)).collect();
+    let is_plain = pattern.starts_with('/')
+        && halves.concat().iter().all(|segment| *segment == "*" || literal(segment));
     let (before, after) = match halves[..] {
         [before, after] if is_plain => (before, after),
         _ => {
-            let help = "write plain segments and one {person}, as in \"/players/{person}\"";
+            let help = "write plain segments, * for any one segment, and one {person}, as in \"/teams/*/players/{person}\"";
             return Err(wrong("is not a pattern", help.to_owned()));
         }
     };

@@ -7,14 +7,15 @@ use policy::{Allow, Per, Policy};
 use crate::error::Invalid;
 use crate::names;
 use crate::policy_tables::{self, Guarded};
-use crate::spec::AppSpec;
+use crate::spec::{AboutList, AppSpec};
 
 pub(crate) fn access(spec: &AppSpec, policy: &Policy) -> Result<policy::App, Invalid> {
     let known = [Per::User, Per::Request, Per::Person, Per::Class];
     let text = spec.backends.as_ref().map(|_| "class").or(spec.per.as_deref());
     let per = names::one_of("per", text, known, Per::as_str)?;
-    let about = spec.about.as_ref().map(|about| &about.category);
-    if let Some(category) = about {
+    let patterns = spec.about.iter().flat_map(AboutList::all);
+    let about: BTreeSet<String> = patterns.map(|pattern| pattern.category.clone()).collect();
+    for category in &about {
         names::declared("about", "category", category, &policy.categories)?;
     }
     if let Some(purpose) = &spec.purpose {
@@ -22,10 +23,14 @@ pub(crate) fn access(spec: &AppSpec, policy: &Policy) -> Result<policy::App, Inv
     }
     let app = policy::App {
         per,
-        allow: policy_tables::allow(spec.allow.as_deref(), Guarded::personal_if(about.is_some()))?,
+        allow: policy_tables::allow(
+            spec.allow.as_deref(),
+            Guarded::personal_if(!about.is_empty()),
+        )?,
         label: policy_tables::label(policy, spec.label.as_deref().unwrap_or_default())?,
         purpose: spec.purpose.clone(),
-        about: about.cloned(),
+        about,
+        has_backends: spec.backends.is_some(),
         reads: all_declared("reads", "collection", &spec.reads, &policy.collections)?,
         writes: all_declared("writes", "collection", &spec.writes, &policy.collections)?,
         uses: all_declared("uses", "service", &spec.uses, &policy.services)?,
@@ -35,7 +40,7 @@ pub(crate) fn access(spec: &AppSpec, policy: &Policy) -> Result<policy::App, Inv
         return Err(Invalid::new("allow", "visitors are not cleared for the app's `label`")
             .help("remove \"anyone\" or the label"));
     }
-    if per == Per::Person && app.about.is_none() {
+    if per == Per::Person && app.about.is_empty() {
         return Err(Invalid::new(
             "per",
             "the person comes from the path, and the app has no `about`",

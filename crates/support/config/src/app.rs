@@ -2,8 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use policy::{About, Allow, Per};
+use policy::{Allow, Per};
 
+use crate::about::AboutPattern;
 use crate::balance::{self, Backend, Balancing};
 use crate::context::Context;
 use crate::error::Invalid;
@@ -11,9 +12,10 @@ use crate::image::Images;
 use crate::lifetimes::{Lifetimes, lifetimes};
 use crate::route::Route;
 use crate::service::Service;
-use crate::spec::AppSpec;
+use crate::spec::{AboutList, AppSpec};
+use crate::value::Value;
 use crate::workload::{Program, Workload, refuse, workload};
-use crate::{about, access, names, units};
+use crate::{access, names, units};
 
 /// An app whose settings are valid.
 #[derive(Clone, Debug, PartialEq)]
@@ -23,7 +25,7 @@ pub struct App {
     pub registered: bool,
     pub spec: AppSpec,
     pub policy: policy::App,
-    pub about: Option<About>,
+    pub about: Vec<AboutPattern>,
     pub route: Route,
     pub workload: Workload,
     pub lifetimes: Lifetimes,
@@ -45,8 +47,9 @@ impl App {
             spec.backends.as_ref().map(|_| balance::backends(&spec, context.policy)).transpose()?;
         let route = Route::new(name, &spec, context.domain)?;
         let policy = access::access(&spec, context.policy)?;
+        let patterns = spec.about.iter().flat_map(AboutList::all);
         let about =
-            spec.about.as_ref().map(|about| about::parse(&about.path, &route)).transpose()?;
+            patterns.map(|about| AboutPattern::new(about, &route)).collect::<Result<_, _>>()?;
         let workload = workload(&spec, backends, context, images, services)?;
         let lifetimes = lifetimes(&spec)?;
         let app = App {
@@ -92,6 +95,20 @@ impl App {
             Program::Unikernel(_) => "unikernel",
             Program::Backends(_) => "backends",
         }
+    }
+
+    /// Whether the path of a request can name a person.
+    pub fn has_about(&self) -> bool {
+        !self.about.is_empty()
+    }
+
+    /// The files that the app's environment variables are read from.
+    pub fn secret_files(&self) -> impl Iterator<Item = &std::path::Path> {
+        self.workload
+            .server()
+            .into_iter()
+            .flat_map(|server| server.env.values())
+            .filter_map(Value::file)
     }
 
     pub fn keeps_home(&self) -> bool {

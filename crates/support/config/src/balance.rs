@@ -14,8 +14,11 @@ pub const MAX_BACKENDS: usize = 1000;
 const MAX_REPLICAS: u32 = 1000;
 /// The keys that an app with `backends` may set. Any other would promise what ppce cannot enforce
 /// there.
-const FOR_BACKENDS: [&str; 14] = [
+const FOR_BACKENDS: [&str; 17] = [
     "backends",
+    "about",
+    "origins",
+    "local_host",
     "balance",
     "health",
     "health_interval",
@@ -84,11 +87,9 @@ impl Balancing {
             ("max_replicas", spec.max_replicas.is_some()),
             ("replica_load", spec.replica_load.is_some()),
             ("balance", spec.balance.is_some()),
-            ("health", spec.health.is_some()),
-            ("health_interval", spec.health_interval.is_some()),
         ];
         if let Some((key, _)) = for_classes.into_iter().find(|(_, set)| *set && per != Per::Class) {
-            return Err(Invalid::new(key, "only a class has replicas to balance and to check")
+            return Err(Invalid::new(key, "only a class has replicas to balance")
                 .help(format!("set `per = \"class\"`, or remove `{key}`")));
         }
         let most = max_instances.min(MAX_REPLICAS);

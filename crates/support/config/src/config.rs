@@ -17,6 +17,7 @@ use crate::decode::decode;
 use crate::dns::Dns;
 use crate::error::{Error, Invalid};
 use crate::image::Images;
+use crate::job::Job;
 use crate::oidc::Oidc;
 use crate::proxies::Proxies;
 use crate::release::Release;
@@ -59,6 +60,8 @@ pub struct Config {
     pub oidc: Option<Oidc>,
     /// Where metrics are served.
     pub metrics: Option<SocketAddr>,
+    /// Whether the metrics have series for single instances.
+    pub has_instance_metrics: bool,
     pub dns: Option<Dns>,
     pub cluster: Option<Cluster>,
     pub(crate) images: Images,
@@ -70,6 +73,7 @@ pub struct Config {
     /// Every host that an app has had. An app on a new host need not be compared with each other
     /// app.
     hosts: BTreeSet<String>,
+    pub jobs: BTreeMap<String, Job>,
     pub releases: BTreeMap<String, Release>,
 }
 
@@ -121,6 +125,12 @@ impl Config {
             self.apps.remove(name);
         }
         checked
+    }
+
+    /// Changes the settings of an app, for a server that runs a test of it.
+    pub fn replace(&mut self, name: &str, spec: AppSpec) -> Result<(), Invalid> {
+        self.apps.remove(name);
+        self.add(name, spec, Origin::File)
     }
 
     /// Adds the apps that were registered at run time. Returns those that are no longer valid, with
@@ -263,6 +273,8 @@ impl Config {
             .chain(self.cluster.iter().flat_map(Cluster::secrets))
             .chain(passwords.map(|(_, file)| file))
             .map(PathBuf::as_path)
+            .chain(self.services.values().flat_map(Service::secret_files))
+            .chain(self.apps.values().flat_map(App::secret_files))
             .collect()
     }
 
@@ -310,6 +322,7 @@ impl Config {
             tls: None,
             oidc: None,
             metrics: None,
+            has_instance_metrics: spec.metrics.as_ref().is_some_and(|metrics| metrics.instances),
             dns: None,
             cluster: None,
             images: Images::default(),
@@ -319,6 +332,7 @@ impl Config {
             services: BTreeMap::new(),
             apps: BTreeMap::new(),
             hosts: BTreeSet::new(),
+            jobs: BTreeMap::new(),
             releases: BTreeMap::new(),
         };
         config.state = config.context().path(spec.state.as_deref().unwrap_or("state"));
@@ -347,7 +361,7 @@ impl Config {
         }
         config.images = Images::new(spec.registries, spec.max_image.as_ref(), &config.context())?;
         for (name, spec) in spec.services {
-            let service = Service::new(&name, &spec, &config.policy)
+            let service = Service::new(&name, &spec, &config.context())
                 .map_err(|invalid| invalid.within("services", &name))?;
             config.policy.services.insert(name.clone(), service.policy.clone());
             config.services.insert(name, service);
@@ -356,6 +370,11 @@ impl Config {
             config.add(&name, spec, Origin::File)?;
         }
         config.apps.values().try_for_each(|app| check_calls(app, &config.apps))?;
+        for (name, spec) in spec.jobs {
+            let job = Job::new(&name, spec, &config.apps)
+                .map_err(|invalid| invalid.within("jobs", &name))?;
+            config.jobs.insert(name, job);
+        }
         for (name, spec) in spec.releases {
             let release = Release::new(&name, &spec, &config.context())
                 .map_err(|invalid| invalid.within("releases", &name))?;
@@ -366,6 +385,11 @@ impl Config {
 
     fn add(&mut self, name: &str, spec: AppSpec, origin: Origin) -> Result<(), Invalid> {
         let app = self.new_app(name, spec).and_then(|app| {
+            // An admin can register an app, and could so read any file of ppce's.
+            if origin == Origin::Registered && app.secret_files().next().is_some() {
+                return Err(Invalid::new("env", "a registered app cannot read a secret file")
+                    .help("put the app in the configuration file"));
+            }
             if self.apps.len() >= MAX_APPS {
                 return Err(Invalid::new("command", format!("there are {MAX_APPS} apps already")));
             }

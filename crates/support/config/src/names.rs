@@ -103,6 +103,15 @@ pub(crate) fn endpoint(key: &str, text: &str) -> Result<(String, u16), Invalid> 
         .ok_or_else(|| Invalid::new(key, format!("{text:?} is not an address")).help(ENDPOINT))
 }
 
+/// The host of an authority, without its port or the brackets of an IPv6 address.
+pub(crate) fn host_of(authority: &str) -> &str {
+    let host = match authority.rsplit_once(':') {
+        Some((host, _)) if !authority.ends_with(']') => host,
+        _ => authority,
+    };
+    host.trim_matches(['[', ']'])
+}
+
 /// Validates a URL that ppce sends secrets to, or takes keys from.
 pub(crate) fn url(key: &str, text: &str) -> Result<String, Invalid> {
     if is_safe_url(text) {
@@ -124,12 +133,14 @@ pub fn is_safe_url(url: &str) -> bool {
 
 /// Whether a host, with or without a port, is this machine.
 pub fn is_loopback(authority: &str) -> bool {
-    let host = match authority.rsplit_once(':') {
-        Some((host, _)) if !authority.ends_with(']') => host,
-        _ => authority,
-    };
-    let address = host.trim_matches(['[', ']']).parse::<std::net::IpAddr>();
-    host == "localhost" || address.is_ok_and(|address| address.is_loopback())
+    let host = host_of(authority);
+    host == "localhost"
+        || host.parse::<std::net::IpAddr>().is_ok_and(|address| address.is_loopback())
+}
+
+pub(crate) fn is_header(name: &str) -> bool {
+    let plain = |b: u8| b.is_ascii_alphanumeric() || b == b'-' || b == b'_';
+    (1..=128).contains(&name.len()) && name.bytes().all(plain)
 }
 
 /// Validates the name of a header in which ppce is to send the user's name.
@@ -147,9 +158,8 @@ pub(crate) fn header(key: &str, text: &str) -> Result<String, Invalid> {
         "content-type",
     ];
     let name = text.to_ascii_lowercase();
-    let plain = |b: u8| b.is_ascii_alphanumeric() || b == b'-' || b == b'_';
     let taken = TAKEN.contains(&&*name) || name.starts_with("x-ppce-");
-    if (1..=128).contains(&name.len()) && name.bytes().all(plain) && !taken {
+    if is_header(&name) && !taken {
         return Ok(name);
     }
     Err(Invalid::new(key, format!("{text:?} cannot carry the user's name"))

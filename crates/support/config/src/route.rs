@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use serde::{Deserialize, Serialize};
 
 use crate::error::Invalid;
+use crate::http_service::Url;
 use crate::spec::AppSpec;
 use crate::{names, tcp};
 
@@ -22,6 +23,10 @@ pub struct Route {
     pub user_header: Option<String>,
     /// Whether the app's pages may only load from, and send to, their own origin.
     pub strict: bool,
+    /// The origins whose pages may call the app and frame it, as browsers write them.
+    pub origins: Vec<String>,
+    /// With `local_host`, the loopback address and port that the app is given as its `Host`.
+    pub local_host: Option<String>,
 }
 
 impl Route {
@@ -47,6 +52,17 @@ impl Route {
             return Err(Invalid::new("path", format!("{text:?} cannot be an app's path"))
                 .help("write a path such as \"/reports\", of letters, digits and - . _ ~"));
         }
+        let strict = names::is_second("browser", spec.browser.as_deref(), ["standard", "strict"])?;
+        let origins = spec.origins.iter().flatten().map(|text| origin(text));
+        let origins: Vec<String> = origins.collect::<Result<_, _>>()?;
+        if strict && !origins.is_empty() {
+            return Err(Invalid::new(
+                "origins",
+                "`browser = \"strict\"` keeps the app's data within its own origin",
+            )
+            .help("remove one of the two"));
+        }
+        let local_host = format!("127.0.0.1:{}", spec.port.unwrap_or(8000));
         Ok(Route {
             host,
             path: path.to_owned(),
@@ -56,7 +72,31 @@ impl Route {
             user_header: (spec.user_header.as_deref())
                 .map(|header| names::header("user_header", header))
                 .transpose()?,
-            strict: names::is_second("browser", spec.browser.as_deref(), ["standard", "strict"])?,
+            strict,
+            origins,
+            local_host: (spec.local_host == Some(true)).then_some(local_host),
         })
     }
+
+    /// The `Host` of the requests that ppce itself sends to the app.
+    pub fn inner_host(&self) -> &str {
+        self.local_host.as_ref().unwrap_or(&self.host)
+    }
+}
+
+fn origin(text: &str) -> Result<String, Invalid> {
+    let url = Url::parse(text).ok().filter(|url| url.path.is_empty()).ok_or_else(|| {
+        Invalid::new("origins", format!("{text:?} is not an origin"))
+            .help("list each one with its scheme and no path, as in \"https://spa.example.org\"")
+    })?;
+    let is_local =
+        names::is_loopback(&url.endpoint) || names::host_of(&url.endpoint).ends_with(".localhost");
+    if !url.is_tls && !is_local {
+        return Err(Invalid::new(
+            "origins",
+            format!("anybody on the network could forge the pages of {text:?}"),
+        )
+        .help("start it with https://"));
+    }
+    Ok(format!("{}://{}", if url.is_tls { "https" } else { "http" }, url.authority()))
 }

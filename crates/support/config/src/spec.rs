@@ -2,12 +2,14 @@
 
 use std::collections::BTreeMap;
 
+use serde::de::value::{MapAccessDeserializer, SeqAccessDeserializer};
 use serde::de::{self, DeserializeOwned, Deserializer};
 use serde::{Deserialize, Serialize};
 use serde_path_to_error::Segment;
 use utoipa::ToSchema;
 
 use crate::error::Invalid;
+use crate::value::ValueSpec;
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
@@ -39,6 +41,7 @@ pub(crate) struct FileSpec {
     pub services: BTreeMap<String, ServiceSpec>,
     pub emergency: EmergencySpec,
     pub apps: BTreeMap<String, AppSpec>,
+    pub jobs: BTreeMap<String, JobSpec>,
     pub releases: BTreeMap<String, ReleaseSpec>,
 }
 
@@ -105,6 +108,7 @@ pub(crate) struct OidcSpec {
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub(crate) struct MetricsSpec {
     pub listen: Option<Text>,
+    pub instances: bool,
 }
 
 #[derive(Debug, Default, Deserialize)]
@@ -157,9 +161,28 @@ pub(crate) struct CollectionSpec {
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub(crate) struct ServiceSpec {
     pub address: Option<String>,
+    pub url: Option<String>,
+    pub host: Option<String>,
     pub port: Option<u16>,
     pub label: Option<Vec<String>>,
     pub holds: Vec<String>,
+    pub max_connections: Option<u32>,
+    pub headers: BTreeMap<String, ValueSpec>,
+    pub methods: Option<Vec<String>>,
+    pub ca: Option<String>,
+    pub timeout: Option<Text>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "a table")]
+pub(crate) struct JobSpec {
+    pub app: Option<String>,
+    pub user: Option<String>,
+    pub command: Option<Vec<String>>,
+    pub every: Option<Text>,
+    pub at: Option<String>,
+    pub timeout: Option<Text>,
+    pub home: bool,
 }
 
 #[derive(Debug, Default, Deserialize)]
@@ -199,6 +222,14 @@ pub struct AboutSpec {
     pub category: String,
 }
 
+/// One pattern, or a list of them.
+#[derive(Clone, Debug, PartialEq, Serialize, ToSchema)]
+#[serde(untagged)]
+pub enum AboutList {
+    One(AboutSpec),
+    Many(Vec<AboutSpec>),
+}
+
 /// A server that ppce did not start.
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize, ToSchema)]
 #[serde(deny_unknown_fields, expecting = "a table with an address and a level")]
@@ -221,7 +252,8 @@ pub struct AppSpec {
     pub blocks: Option<BTreeMap<String, String>>,
     pub dir: Option<String>,
     pub mounts: Option<Vec<String>>,
-    pub env: Option<BTreeMap<String, Text>>,
+    pub writable: Option<bool>,
+    pub env: Option<BTreeMap<String, ValueSpec>>,
     pub port: Option<u16>,
     pub per: Option<String>,
     pub allow: Option<Vec<String>>,
@@ -232,15 +264,17 @@ pub struct AppSpec {
     pub files: Option<bool>,
     pub uses: Option<Vec<String>>,
     pub calls: Option<Vec<String>>,
-    pub about: Option<AboutSpec>,
+    pub about: Option<AboutList>,
     pub home: Option<bool>,
     pub home_quota: Option<Text>,
+    pub keep: Option<Vec<String>>,
     pub spares: Option<u32>,
     pub max_spares: Option<u32>,
     pub replicas: Option<u32>,
     pub max_replicas: Option<u32>,
     pub replica_load: Option<u32>,
     pub balance: Option<String>,
+    pub ready: Option<String>,
     pub health: Option<String>,
     pub health_interval: Option<Text>,
     pub clone: Option<bool>,
@@ -264,6 +298,8 @@ pub struct AppSpec {
     pub share_origin: Option<bool>,
     pub user_header: Option<String>,
     pub browser: Option<String>,
+    pub origins: Option<Vec<String>>,
+    pub local_host: Option<bool>,
 }
 
 /// Text. A whole number is taken as its digits.
@@ -310,6 +346,38 @@ pub(crate) fn read<'de, T: DeserializeOwned, D: Deserializer<'de>>(
         });
         Invalid::from_serde(key.collect(), &message(error.inner()))
     })
+}
+
+impl AboutList {
+    pub fn all(&self) -> &[AboutSpec] {
+        match self {
+            AboutList::One(one) => std::slice::from_ref(one),
+            AboutList::Many(all) => all,
+        }
+    }
+}
+
+// An untagged enum would lose the message about a misspelt key.
+impl<'de> Deserialize<'de> for AboutList {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<AboutList, D::Error> {
+        struct Visitor;
+        impl<'de> de::Visitor<'de> for Visitor {
+            type Value = AboutList;
+
+            fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.write_str("a table, or a list of tables")
+            }
+
+            fn visit_map<A: de::MapAccess<'de>>(self, map: A) -> Result<AboutList, A::Error> {
+                AboutSpec::deserialize(MapAccessDeserializer::new(map)).map(AboutList::One)
+            }
+
+            fn visit_seq<A: de::SeqAccess<'de>>(self, list: A) -> Result<AboutList, A::Error> {
+                Vec::deserialize(SeqAccessDeserializer::new(list)).map(AboutList::Many)
+            }
+        }
+        from.deserialize_any(Visitor)
+    }
 }
 
 impl<'de> Deserialize<'de> for Text {

@@ -17,6 +17,9 @@ pub(crate) fn address(spec: &AppSpec) -> Result<Option<SocketAddr>, Invalid> {
         ("browser", spec.browser.is_some()),
         ("about", spec.about.is_some()),
         ("health", spec.health.is_some()),
+        ("ready", spec.ready.is_some()),
+        ("origins", spec.origins.is_some()),
+        ("local_host", spec.local_host.is_some()),
         ("warm", has_any(&spec.warm)),
         ("after_copy", has_any(&spec.after_copy)),
     ];

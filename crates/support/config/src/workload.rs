@@ -8,8 +8,10 @@ use crate::cloning::Cloning;
 use crate::context::Context;
 use crate::error::Invalid;
 use crate::image::{Image, Images};
-use crate::service::{API_PORT, Service};
-use crate::spec::{AppSpec, Text};
+use crate::service::Service;
+use crate::service_endpoints::{ServiceEndpoints, endpoints};
+use crate::spec::AppSpec;
+use crate::value::Value;
 use crate::values::{number, paths};
 use crate::{names, units};
 
@@ -24,8 +26,10 @@ pub struct Workload {
     pub cpu: Option<f64>,
     pub warm: Vec<String>,
     pub health: Health,
-    /// The services that the app uses, by the port that each has inside an instance.
-    pub services: BTreeMap<u16, String>,
+    /// The path that must succeed before an instance gets a request.
+    pub ready: Option<String>,
+    /// The services that the app uses, by their addresses inside an instance.
+    pub services: ServiceEndpoints,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -44,7 +48,11 @@ pub struct Server {
     pub image: Option<Box<Image>>,
     pub dir: Option<PathBuf>,
     pub mounts: Vec<PathBuf>,
-    pub env: BTreeMap<String, String>,
+    /// Whether each instance gets a layer of its own over `dir`.
+    pub writable: bool,
+    /// The directories that are kept in each user's home. A relative one is in the working directory.
+    pub keep: Vec<PathBuf>,
+    pub env: BTreeMap<String, Value>,
     pub port: u16,
     pub home: bool,
     pub files: bool,
@@ -73,18 +81,16 @@ pub struct Limit {
 }
 
 impl Workload {
+    pub fn server(&self) -> Option<&Server> {
+        if let Program::Server(server) = &self.program { Some(server) } else { None }
+    }
+
     pub fn image(&self) -> Option<&Image> {
-        match &self.program {
-            Program::Server(server) => server.image.as_deref(),
-            Program::Unikernel(_) | Program::Backends(_) => None,
-        }
+        self.server()?.image.as_deref()
     }
 
     pub fn cloning(&self) -> Option<&Cloning> {
-        match &self.program {
-            Program::Server(server) => server.cloning.as_ref(),
-            Program::Unikernel(_) | Program::Backends(_) => None,
-        }
+        self.server()?.cloning.as_ref()
     }
 }
 
@@ -126,8 +132,16 @@ pub(crate) fn workload(
     let usual = || is_warmed.then(|| "/".to_owned()).into_iter().collect();
     let warm = paths("warm", spec.warm.clone().unwrap_or_else(usual))?;
     let memory = Limit { value: memory.unwrap_or(512 * MIB), written: memory.is_some() };
-    let services = services_by_port(spec.uses.as_deref().unwrap_or_default(), &program, services)?;
-    Ok(Workload { program, memory, cpu: spec.cpu, warm, health: Health::new(spec)?, services })
+    let app_port = if let Program::Server(server) = &program { Some(server.port) } else { None };
+    Ok(Workload {
+        program,
+        memory,
+        cpu: spec.cpu,
+        warm,
+        health: Health::new(spec)?,
+        ready: paths("ready", spec.ready.iter().cloned().collect())?.pop(),
+        services: endpoints(spec.uses.as_deref().unwrap_or_default(), app_port, services)?,
+    })
 }
 
 fn server(spec: &AppSpec, context: &Context<'_>, images: &Images) -> Result<Server, Invalid> {
@@ -140,17 +154,23 @@ fn server(spec: &AppSpec, context: &Context<'_>, images: &Images) -> Result<Serv
         return Err(Invalid::new("isolation", "a `command` runs in a sandbox, which is weaker")
             .help("only a `unikernel` runs in a virtual machine; use one, or remove `isolation`"));
     }
-    let is_malformed = |words: &Vec<String>| {
-        words.first().is_none_or(String::is_empty) || words.concat().contains('\0')
-    };
-    if spec.command.as_ref().is_some_and(is_malformed) {
-        return Err(Invalid::new("command", "it is empty or holds a NUL character")
-            .help("write a list of words: command = [\"program\", \"argument\"]"));
+    spec.command.as_deref().map(check_command).transpose()?;
+    let writable = spec.writable.unwrap_or(false);
+    refuse(&[("writable", writable && spec.dir.is_none())], "a `dir`")?;
+    if writable && spec.clone == Some(true) {
+        return Err(Invalid::new(
+            "writable",
+            "a copy gets only what its template has in /tmp and $HOME",
+        )
+        .help("remove `writable` or `clone`, or have the app write to /tmp"));
     }
-    let env = spec.env.iter().flatten().map(|(name, Text(value))| (name.clone(), value.clone()));
-    let env: BTreeMap<String, String> = env.collect();
+    let keep: Vec<PathBuf> = spec.keep.iter().flatten().map(PathBuf::from).collect();
+    refuse(&[("keep", !keep.is_empty() && spec.home != Some(true))], "`home = true`")?;
+    let env =
+        spec.env.iter().flatten().map(|(name, value)| (name.clone(), Value::new(value, context)));
+    let env: BTreeMap<String, Value> = env.collect();
     for (name, value) in &env {
-        if name.is_empty() || name.contains(['=', '\0']) || value.contains('\0') {
+        if name.is_empty() || name.contains(['=', '\0']) || value.written().contains('\0') {
             return Err(Invalid::new("env", format!("{name:?} cannot be set"))
                 .help("a name has no = in it, and neither name nor value a NUL character"));
         }
@@ -166,6 +186,8 @@ fn server(spec: &AppSpec, context: &Context<'_>, images: &Images) -> Result<Serv
             .transpose()?,
         dir: spec.dir.as_deref().map(|dir| context.path(dir)),
         mounts: spec.mounts.iter().flatten().map(|path| context.path(path)).collect(),
+        writable,
+        keep,
         env,
         port: spec.port.unwrap_or(8000),
         home: spec.home.unwrap_or(false),
@@ -180,6 +202,8 @@ fn unikernel(image: &str, spec: &AppSpec, context: &Context<'_>) -> Result<Unike
     let for_servers = [
         ("dir", spec.dir.is_some()),
         ("mounts", spec.mounts.is_some()),
+        ("writable", spec.writable == Some(true)),
+        ("keep", spec.keep.is_some()),
         ("env", spec.env.is_some()),
         ("home", spec.home == Some(true)),
         ("files", spec.files == Some(true)),
@@ -213,36 +237,10 @@ pub(crate) fn refuse(keys: &[(&str, bool)], owner: &str) -> Result<(), Invalid> 
     }
 }
 
-/// Maps each port inside an instance to the service that has it, and refuses a port that is used
-/// twice.
-fn services_by_port(
-    uses: &[String],
-    program: &Program,
-    services: &BTreeMap<String, Service>,
-) -> Result<BTreeMap<u16, String>, Invalid> {
-    let (api, own) = match program {
-        Program::Server(server) => (API_PORT, Some(server.port)),
-        Program::Unikernel(_) | Program::Backends(_) => (80, None),
-    };
-    if own == Some(api) {
-        return Err(
-            Invalid::new("port", format!("{api} is the port of $PPCE_URL")).help("choose another")
-        );
+pub(crate) fn check_command(words: &[String]) -> Result<(), Invalid> {
+    if words.first().is_none_or(String::is_empty) || words.concat().contains('\0') {
+        return Err(Invalid::new("command", "it is empty or holds a NUL character")
+            .help("write a list of words: command = [\"program\", \"argument\"]"));
     }
-    let mut ports = BTreeMap::new();
-    for name in uses {
-        let port = names::declared("uses", "service", name, services)?.port;
-        let holder = match ports.insert(port, name.clone()).filter(|other| other != name) {
-            Some(other) => format!("service {other:?}"),
-            None if port == api => "$PPCE_URL".to_owned(),
-            None if Some(port) == own => "the app".to_owned(),
-            None => continue,
-        };
-        return Err(Invalid::new(
-            "uses",
-            format!("inside, service {name:?} and {holder} would both have port {port}"),
-        )
-        .help(format!("give the service another with `port` in [services.{name}]")));
-    }
-    Ok(ports)
+    Ok(())
 }

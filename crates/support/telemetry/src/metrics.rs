@@ -3,6 +3,7 @@
 //! A label's value is an app's name or a fixed word, and never a user's name or a client's text.
 
 use std::sync::LazyLock;
+use std::sync::atomic::AtomicU64;
 
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
@@ -23,6 +24,9 @@ pub struct Metrics {
     spare_misses: Family<ByApp, Counter>,
     refusals: Family<ByAppAndReason, Counter>,
     handshake_failures: Family<ByReason, Counter>,
+    cpu_seconds: Family<ByApp, Counter<f64, AtomicU64>>,
+    oom_kills: Family<ByApp, Counter>,
+    job_runs: Family<[(&'static str, String); 2], Counter>,
     pub audit_sync: Histogram,
     pub audit_failures: Counter,
     pub forwarded: Counter,
@@ -36,6 +40,9 @@ impl Metrics {
             spare_misses: Family::default(),
             refusals: Family::default(),
             handshake_failures: Family::default(),
+            cpu_seconds: Family::default(),
+            oom_kills: Family::default(),
+            job_runs: Family::default(),
             audit_sync: Histogram::new(BUCKETS),
             audit_failures: Counter::default(),
             forwarded: Counter::default(),
@@ -48,6 +55,20 @@ impl Metrics {
 
     pub fn count_start_failure(&self, app: &str, reason: &'static str) {
         self.start_failures.get_or_create(&by_app_and_reason(app, reason)).inc();
+    }
+
+    pub fn count_cpu_time(&self, app: &str, seconds: f64) {
+        self.cpu_seconds.get_or_create(&by_app(app)).inc_by(seconds);
+    }
+
+    pub fn count_oom_kills(&self, app: &str, count: u64) {
+        self.oom_kills.get_or_create(&by_app(app)).inc_by(count);
+    }
+
+    pub fn count_job_run(&self, job: &str, result: &'static str) {
+        self.job_runs
+            .get_or_create(&[("job", job.to_owned()), ("result", result.to_owned())])
+            .inc();
     }
 
     pub fn count_spare_miss(&self, app: &str) {
@@ -75,6 +96,17 @@ impl Metrics {
             "Instances that did not start, by reason",
             self.start_failures.clone(),
         );
+        registry.register(
+            "app_cpu_seconds",
+            "The CPU time that the app's instances have used",
+            self.cpu_seconds.clone(),
+        );
+        registry.register(
+            "oom_kills",
+            "Processes that were killed for exceeding the app's memory",
+            self.oom_kills.clone(),
+        );
+        registry.register("job_runs", "Runs of scheduled jobs, by result", self.job_runs.clone());
         registry.register(
             "spare_misses",
             "Requests that had to wait for a start, because no spare was ready",

@@ -33,6 +33,7 @@ pub(crate) fn why_unsupported(app: &App, kind: StartKind) -> Option<&'static str
         StartKind::Prepared if app.workload.image().is_some() => {
             Some("a sandbox for an image is made as it is needed")
         }
+        StartKind::Cloned if app.spec.writable == Some(true) => Some("the app has `writable`"),
         StartKind::Cloned if app.spec.unikernel.is_some() => Some("a unikernel is not cloned"),
         _ => None,
     }

@@ -67,6 +67,8 @@ impl AppUnderTest {
         AppSpec {
             per: Some(per.as_str().to_owned()),
             home: spec.home.filter(|_| per == Per::User),
+            home_quota: spec.home_quota.clone().filter(|_| per == Per::User),
+            keep: spec.keep.clone().filter(|_| per == Per::User),
             writes: spec.writes.clone().filter(|_| per != Per::Class),
             replicas: None,
             max_replicas: None,

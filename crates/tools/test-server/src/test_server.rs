@@ -24,7 +24,7 @@ pub struct TestServer {
 impl TestServer {
     /// Starts a server that runs the app with the settings `spec`, along with the apps that it calls.
     ///
-    /// The server has the real policy and services, but no TLS, DNS, single sign-on, metrics, releases or
+    /// The server has the real policy and services, but no TLS, DNS, single sign-on, metrics, jobs, releases or
     /// cluster. It uses the state directory of `demo`, whose configuration it replaces. `adjust` can make
     /// further changes to that configuration.
     pub async fn start(
@@ -37,8 +37,9 @@ impl TestServer {
         let name = &*tested.app.name;
         let needed = with_callees(real, name);
         let mut config = real.clone();
-        config.apps.retain(|other, _| other != name && needed.contains(&&**other));
-        config.register(name, spec)?;
+        config.apps.retain(|other, _| needed.contains(&&**other));
+        config.replace(name, spec)?;
+        config.jobs.clear();
         config.releases.clear();
         config.dns = None;
         config.tls = None;

@@ -260,6 +260,10 @@ impl BackendLease {
         self.0.id
     }
 
+    pub fn address(&self) -> &str {
+        &self.0.backend.address
+    }
+
     /// What the monitor is told of this choice. It counts as the user's request to this server.
     pub fn assignment(&self, user: Option<UserId>) -> Assignment {
         let is_new_user = user.is_some_and(|user| self.0.users.lock().insert(user));
@@ -295,7 +299,7 @@ async fn check_health(pool: Weak<BackendPool>, server: Weak<Server>) {
             connected.inspect_err(|error| why = format!("cannot connect to it: {error}"))
         };
         let is_healthy =
-            runtime::is_healthy(connect, &app.route.host, health.path.as_deref()).await;
+            runtime::is_healthy(connect, app.route.inner_host(), health.path.as_deref()).await;
         server.set_health(if is_healthy { Ok(()) } else { Err(&why) });
         drop(server);
         sleep(health.interval).await;

@@ -63,7 +63,7 @@ impl Dispatcher {
                     let request = OpenRequest {
                         credential: opening.credential.cloned(),
                         app: target.app.to_owned(),
-                        path: if app.about.is_some() { target.path } else { "/" }.to_owned(),
+                        path: if app.has_about() { target.path } else { "/" }.to_owned(),
                         from: target.from,
                         repeatable: target.repeatable,
                         is_page: target.is_page,

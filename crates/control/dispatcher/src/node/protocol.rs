@@ -13,6 +13,8 @@ use serde::{Deserialize, Serialize};
 use telemetry::{InstanceId, RequestId};
 
 use crate::denied::Denied;
+use crate::logs::LogQuery;
+use crate::restart::RestartOptions;
 
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Call {
@@ -34,10 +36,26 @@ pub(crate) enum Call {
         drain: bool,
         by: WireActor,
     },
-    Output {
-        id: String,
+    Logs {
+        query: LogQuery,
         by: WireActor,
     },
+    /// A request to this instance has got a server error.
+    ServerError {
+        app: String,
+        instance: InstanceId,
+    },
+    OutOfMemory {
+        app: String,
+        instance: InstanceId,
+    },
+    /// Asks a node to measure its instances, for at most this long.
+    Measure(Duration),
+    Restart {
+        app: String,
+        options: RestartOptions,
+    },
+    Job(String),
     Forget(i64),
     #[serde(rename = "Beats")]
     Samples,
@@ -164,7 +182,9 @@ impl From<WireError> for Error {
             WireError::NotFound(text) => Error::not_found(text),
             WireError::Conflict(text) => Error::conflict(text),
             WireError::Refused(text) => Error::forbidden(text),
-            WireError::Start(FailureKind::Failed, text) => Error::new(Kind::Upstream, text),
+            WireError::Start(FailureKind::Failed | FailureKind::OutOfMemory, text) => {
+                Error::new(Kind::Upstream, text)
+            }
             WireError::Start(FailureKind::TimedOut, text) => Error::new(Kind::Timeout, text),
             WireError::Start(FailureKind::Exhausted, text) | WireError::Unavailable(text) => {
                 Error::unavailable(text)

@@ -57,7 +57,19 @@ impl Dispatcher {
             Call::Stop { id, drain, by } => {
                 self.stop_local_instance(&id, drain, &by.into()).await.map(json)?
             }
-            Call::Output { id, by } => json(self.local_output(&id, &by.into()).await?),
+            Call::Logs { query, by } => json(self.local_logs(&query, &by.into()).await?),
+            Call::ServerError { app, instance } => {
+                json(self.note_local_server_error(&app, instance))
+            }
+            Call::OutOfMemory { app, instance } => {
+                json(Vec::from_iter(self.is_local_out_of_memory(&app, instance).await))
+            }
+            Call::Measure(budget) => {
+                self.measure_local_instances(budget).await;
+                Value::Null
+            }
+            Call::Restart { app, options } => json(self.restart_here(&app, options).await?),
+            Call::Job(name) => self.run_job_here(&name).await.map(json)?,
             Call::Forget(person) => {
                 self.forget_on_this_node(UserId(person)).await;
                 Value::Null

@@ -9,11 +9,11 @@ use dispatcher::ConfigSnapshot;
 use errors::Error;
 use http::StatusCode;
 use serde::{Deserialize, Serialize};
-use utoipa::ToSchema;
+use utoipa::{IntoParams, ToSchema};
 
 use super::uncancellable::uncancellable;
 use crate::error::{ApiError, ErrorBody};
-use crate::input::{JsonBody, PathParams, PortalState};
+use crate::input::{JsonBody, PathParams, PortalState, QueryParams};
 
 /// An app.
 #[derive(Deserialize, Serialize, ToSchema)]
@@ -48,6 +48,24 @@ pub struct Reloaded {
     pub warnings: Vec<String>,
     /// An error for each app that cannot be started or cloned. The other apps are served.
     pub errors: Vec<String>,
+}
+
+#[derive(Default, Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub(crate) struct RestartOptions {
+    /// How long to wait for the old instances to finish their work, such as `90s`. The default is 30 seconds.
+    pub wait: Option<String>,
+    /// With `true`, the instances that are busy even then are stopped.
+    pub force: Option<bool>,
+}
+
+/// The outcome of a restart.
+#[derive(Deserialize, Serialize, ToSchema)]
+pub struct Restarted {
+    /// The number of old instances that have ended.
+    pub replaced: usize,
+    /// The ids of the old instances that are still busy. Each ends when it no longer is.
+    pub remaining: Vec<String>,
 }
 
 impl AppRow {
@@ -136,6 +154,31 @@ pub(super) async fn remove(
     uncancellable(async move { portal.dispatcher().remove_app(&name, &actor).await })
         .await
         .map(|()| StatusCode::NO_CONTENT)
+}
+
+/// Replace an app's instances, spares and template with ones that run its current code
+#[utoipa::path(
+    post, path = "/api/v1/apps/{name}/restart", operation_id = "restart_app", params(("name" = String, Path), RestartOptions),
+    responses(
+        (status = OK, description = "New requests go to the new code", body = Restarted),
+        (status = BAD_REQUEST, description = "The app cannot be loaded, and nothing was replaced", body = ErrorBody),
+        (status = NOT_FOUND, description = "There is no such app", body = ErrorBody),
+        (status = BAD_GATEWAY, description = "The new code does not start, and nothing was replaced", body = ErrorBody),
+    ),
+)]
+pub(crate) async fn restart(
+    State(portal): PortalState,
+    Extension(actor): Extension<Actor>,
+    PathParams(name): PathParams<String>,
+    QueryParams(RestartOptions { wait, force }): QueryParams<RestartOptions>,
+) -> Result<Json<Restarted>, ApiError> {
+    let wait =
+        config::parse_duration("wait", wait.as_deref().unwrap_or("30s")).map_err(Error::from)?;
+    let options = dispatcher::RestartOptions { wait, force: force == Some(true) };
+    let dispatcher::Restarted { replaced, remaining } =
+        uncancellable(async move { portal.dispatcher().restart(&name, options, &actor).await })
+            .await?;
+    Ok(Json(Restarted { replaced, remaining: remaining.iter().map(ToString::to_string).collect() }))
 }
 
 /// Read the configuration file again

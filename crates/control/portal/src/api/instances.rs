@@ -1,5 +1,8 @@
 //! Lists, starts and stops instances.
 
+use std::time::Duration;
+
+use admin::PortalHandle;
 use audit::Actor;
 use axum::extract::State;
 use axum::{Extension, Json};
@@ -10,6 +13,9 @@ use utoipa::{IntoParams, ToSchema};
 
 use crate::error::{ApiError, ErrorBody};
 use crate::input::{JsonBody, PathParams, PortalState, QueryParams};
+
+/// Another node gets a second to respond, so this is less.
+const MEASURING_TIME: Duration = Duration::from_millis(800);
 
 /// An instance.
 #[derive(Deserialize, Serialize, ToSchema)]
@@ -32,6 +38,15 @@ pub struct InstanceRow {
     pub caller: Option<String>,
     /// The apps that this instance has called.
     pub calls: Vec<Calls>,
+    /// Its memory in bytes, with each shared page divided among those who share it. Like the next two
+    /// figures, it is null until the instance has been measured.
+    pub memory: Option<u64>,
+    /// The CPU time that it has used so far.
+    pub cpu_seconds: Option<f64>,
+    /// The bytes in its scratch directories and in its persistent home.
+    pub disk: Option<u64>,
+    /// How many of its processes have been killed for exceeding the app's `memory`.
+    pub oom_kills: u64,
 }
 
 /// The calls of an instance to one app.
@@ -43,6 +58,16 @@ pub struct Calls {
     pub bytes_sent: u64,
     /// The bytes in the bodies of responses.
     pub bytes_received: u64,
+}
+
+/// What the running instances of one app use together.
+#[derive(Default, Serialize)]
+pub struct AppUsage {
+    pub app: String,
+    pub instances: usize,
+    pub memory: u64,
+    pub cpu_seconds: f64,
+    pub disk: u64,
 }
 
 /// An instance to start.
@@ -61,9 +86,35 @@ pub(crate) struct StopOptions {
     pub drain: Option<bool>,
 }
 
+impl AppUsage {
+    pub fn of(app: &str, instances: &[InstanceRow]) -> AppUsage {
+        let mut usage = AppUsage { app: app.to_owned(), ..AppUsage::default() };
+        for row in instances.iter().filter(|row| row.app == app) {
+            usage.instances += 1;
+            usage.memory += row.memory.unwrap_or(0);
+            usage.cpu_seconds += row.cpu_seconds.unwrap_or(0.0);
+            usage.disk += row.disk.unwrap_or(0);
+        }
+        usage
+    }
+}
+
 impl From<InstanceInfo> for InstanceRow {
     fn from(
-        InstanceInfo { id, node, app, state, user, label, pid, caller, calls, .. }: InstanceInfo,
+        InstanceInfo {
+            id,
+            node,
+            app,
+            state,
+            user,
+            label,
+            pid,
+            caller,
+            calls,
+            resources,
+            oom_kills,
+            ..
+        }: InstanceInfo,
     ) -> InstanceRow {
         let row = |totals: dispatcher::CallTotals| Calls {
             app: totals.app,
@@ -83,6 +134,10 @@ impl From<InstanceInfo> for InstanceRow {
             node,
             caller,
             calls,
+            memory: resources.map(|used| used.memory),
+            cpu_seconds: resources.map(|used| used.cpu_time.as_secs_f64()),
+            disk: resources.map(|used| used.disk),
+            oom_kills,
         }
     }
 }
@@ -93,7 +148,13 @@ impl From<InstanceInfo> for InstanceRow {
     responses((status = OK, description = "The instances that are not being stopped", body = [InstanceRow])),
 )]
 pub(crate) async fn list(State(portal): PortalState) -> Json<Vec<InstanceRow>> {
-    Json(portal.dispatcher().instances(None).await.into_iter().map(InstanceRow::from).collect())
+    Json(rows(&portal, MEASURING_TIME).await)
+}
+
+/// Lists the instances, after measuring as many of them as `budget` allows.
+pub(crate) async fn rows(portal: &PortalHandle, budget: Duration) -> Vec<InstanceRow> {
+    portal.dispatcher().measure_instances(budget).await;
+    portal.dispatcher().instances(None).await.into_iter().map(InstanceRow::from).collect()
 }
 
 /// Show one instance

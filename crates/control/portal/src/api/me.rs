@@ -1,6 +1,7 @@
 //! The caller's own profile, apps and instances.
 
 use axum::Json;
+use dispatcher::RefusalInfo;
 use http::StatusCode;
 use policy::Per;
 use serde::Serialize;
@@ -49,6 +50,23 @@ pub(crate) struct MyInstance {
     /// Whether the instance's home has exceeded the app's `home_quota`, so that files there cannot
     /// grow.
     pub over_quota: bool,
+    /// How many of its processes have been killed for exceeding the app's `memory`.
+    pub oom_kills: u64,
+    /// What it has lately been refused, newest first.
+    pub refusals: Vec<RecentRefusal>,
+}
+
+/// Something that the policy has not let an instance do.
+#[derive(Serialize, ToSchema)]
+pub(crate) struct RecentRefusal {
+    /// In RFC 3339.
+    pub time: String,
+    /// The action as the audit log has it, such as `connect` or `put`.
+    pub action: String,
+    /// The service, the app or the address.
+    pub target: Option<String>,
+    /// The cause, with the tag at fault if there is one.
+    pub reason: String,
 }
 
 /// One of the caller's instances that has ended.
@@ -121,6 +139,17 @@ pub(crate) async fn instances(caller: Caller) -> Json<Vec<MyInstance>> {
             state: state_name(instance.state),
             label: instance.label,
             over_quota: instance.is_over_quota,
+            oom_kills: instance.oom_kills,
+            refusals: instance
+                .refusals
+                .into_iter()
+                .map(|RefusalInfo { time, action, target, reason }| RecentRefusal {
+                    time,
+                    action,
+                    target,
+                    reason,
+                })
+                .collect(),
         })
         .collect(),
     )

@@ -23,8 +23,8 @@ mod uncancellable;
 mod unknown_input;
 pub(crate) mod users;
 
-pub use apps::{AppRow, NewApp, Reloaded};
-pub use instances::{InstanceRow, NewInstance};
+pub use apps::{AppRow, NewApp, Reloaded, Restarted};
+pub use instances::{AppUsage, InstanceRow, NewInstance};
 pub use nodes::{Drained, NodeRow};
 pub use routes::OPERATOR;
 pub(crate) use routes::{for_operator, for_users};

@@ -23,7 +23,7 @@ use super::{
         credentials::tokens, credentials::post_token, credentials::revoke_token,
         trail::list, trail::export, rights::access, rights::data,
         rights::consents, rights::give, rights::withdraw, rights::emergencies, rights::emergency,
-        apps::list, apps::add, apps::show, apps::remove, apps::reload,
+        apps::list, apps::add, apps::show, apps::remove, apps::restart, apps::reload,
         backends::list, backends::register, backends::drain,
         instances::list, instances::start, instances::show, instances::stop, activity::list,
         nodes::list, nodes::drain, nodes::resume,

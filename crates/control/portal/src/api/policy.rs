@@ -48,8 +48,10 @@ pub(crate) struct AppPolicy {
     pub allow: Option<Vec<String>>,
     pub label: Vec<String>,
     pub purpose: Option<String>,
-    /// The category of data about the person that a request's path may name.
+    /// The first of `about_categories`.
     pub about: Option<String>,
+    /// The categories of data about the person that a request's path may name.
+    pub about_categories: BTreeSet<String>,
     pub reads: BTreeSet<String>,
     pub writes: BTreeSet<String>,
     pub uses: BTreeSet<String>,
@@ -112,8 +114,9 @@ pub(crate) async fn show(State(portal): PortalState) -> Json<Policy> {
             write: rules(&collection.write),
         }),
         apps: map_values(&config.apps, |app| {
-            let policy::App { per, allow, label, purpose, about, reads, writes, uses, calls } =
-                app.policy.clone();
+            let policy::App {
+                per, allow, label, purpose, about, reads, writes, uses, calls, ..
+            } = app.policy.clone();
             let allow = match allow {
                 Allow::Anyone => Some(vec!["anyone".to_owned()]),
                 Allow::SignedIn => None,
@@ -124,7 +127,8 @@ pub(crate) async fn show(State(portal): PortalState) -> Json<Policy> {
                 allow,
                 label: names(&label),
                 purpose,
-                about,
+                about: about.first().cloned(),
+                about_categories: about,
                 reads,
                 writes,
                 uses,
@@ -133,7 +137,7 @@ pub(crate) async fn show(State(portal): PortalState) -> Json<Policy> {
         }),
         services: map_values(&policy.services, |service| Service {
             label: names(&service.label),
-            holds: service.holds.clone(),
+            holds: service.holds.iter().cloned().chain(names(&service.receives)).collect(),
         }),
         releases: map_values(&config.releases, |release| ReleasePath {
             from: release.policy.from.clone(),

@@ -87,8 +87,8 @@ pub(crate) fn for_operator(operator: OperatorHandle) -> Router<PortalHandle> {
     };
     // An instance's output carries its label, and the role admin gives no clearance, so only the
     // operator has this route.
-    let output = move |Extension(actor): Extension<Actor>, Path(id): Path<String>| async move {
-        operator.output(&id, &actor).await.map_err(ApiError::from)
+    let logs = move |Extension(actor): Extension<Actor>, Json(query)| async move {
+        operator.logs(query, &actor).await.map(Json).map_err(ApiError::from)
     };
     let forget = async |State(portal): PortalState, Path(id): Path<i64>| {
         portal.dispatcher().forget_person(UserId(id)).await.map_err(ApiError::from)
@@ -111,7 +111,7 @@ pub(crate) fn for_operator(operator: OperatorHandle) -> Router<PortalHandle> {
     };
     management()
         .route("/control/sync", post(sync))
-        .route("/control/output/{id}", get(output))
+        .route("/control/logs", post(logs))
         .route("/control/forget/{person}", post(forget))
         .route("/control/held/{user}", get(held))
         .route("/control/settle", post(settle))
@@ -123,6 +123,7 @@ fn management() -> Router<PortalHandle> {
     Router::new()
         .route("/api/v1/apps", get(apps::list).post(apps::add))
         .route("/api/v1/apps/{name}", get(apps::show).delete(apps::remove))
+        .route("/api/v1/apps/{name}/restart", post(apps::restart))
         .route("/api/v1/reload", post(apps::reload))
         .route("/api/v1/instances", get(instances::list).post(instances::start))
         .route("/api/v1/instances/{id}", get(instances::show).delete(instances::stop))

@@ -6,7 +6,7 @@ use audit::Actor;
 use axum::extract::State;
 use axum::{Extension, Json};
 use http::StatusCode;
-use identity::{Fields, fold, unescape};
+use identity::{Fields, UserDirectory, fold, unescape};
 use policy::{Policy, User};
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
@@ -22,6 +22,8 @@ pub(crate) struct UserRow {
     pub name: String,
     pub level: String,
     pub roles: Vec<String>,
+    /// Further names by which the paths of apps name this person.
+    pub aliases: Vec<String>,
     /// Whether the user is locked out of the portal, the API and all apps.
     pub disabled: bool,
 }
@@ -66,12 +68,17 @@ pub(crate) struct Relation {
 }
 
 impl UserRow {
-    fn new(user: &User, policy: &Policy) -> UserRow {
+    fn new(user: &User, people: &UserDirectory, policy: &Policy) -> UserRow {
         let level = policy.effective_level(user.level.as_deref()).to_owned();
         UserRow {
             name: user.name.clone(),
             level,
             roles: user.roles.iter().cloned().collect(),
+            aliases: people
+                .person(user.id)
+                .iter()
+                .flat_map(|person| person.aliases.clone())
+                .collect(),
             disabled: user.disabled,
         }
     }
@@ -91,7 +98,7 @@ pub(crate) async fn list(
         let found = people.people(page.after.as_deref()).filter(|person| {
             person.folded.contains(&part) || person.user.roles.contains(like.trim())
         });
-        found.take(limit).map(|person| UserRow::new(&person.user, &config.policy)).collect()
+        found.take(limit).map(|person| UserRow::new(&person.user, people, &config.policy)).collect()
     })))
 }
 
@@ -105,7 +112,7 @@ pub(crate) async fn show(
     PathParams(name): PathParams<String>,
 ) -> Result<Json<UserRow>, ApiError> {
     portal.view(|config, people| {
-        Ok(Json(UserRow::new(people.find(&unescape(&name))?, &config.policy)))
+        Ok(Json(UserRow::new(people.find(&unescape(&name))?, people, &config.policy)))
     })
 }
 
@@ -222,5 +229,5 @@ fn fields(
     if password.is_some() {
         caller.endpoints.require_secure_transport()?;
     }
-    Ok(Fields { level, roles, password, disabled, subject: None })
+    Ok(Fields { level, roles, password, disabled, subject: None, aliases: None })
 }

@@ -19,7 +19,11 @@ use crate::tour::Tour;
 pub(super) const PAGE_ROWS: usize = 100;
 /// The notices that a page can show after an action. The `done` parameter selects one by name, so
 /// that a link cannot put text of its own on the page.
-const NOTICES: [(&str, &str); 18] = [
+const NOTICES: [(&str, &str); 19] = [
+    (
+        "restarted",
+        "New requests go to the app's current code. Each old instance ends when it is no longer busy.",
+    ),
     ("stopped", "The instance is stopped."),
     ("started", "A spare is ready."),
     ("resumed", "The node takes users again."),

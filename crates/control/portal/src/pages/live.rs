@@ -8,23 +8,28 @@ use serde::Deserialize;
 use web::TextResponse;
 
 use super::context::redirect_to;
+use super::format::{seconds, size};
 use crate::api::activity::{AppFilter, Interval};
-use crate::api::apps::{AppRow, Reloaded};
+use crate::api::apps::{AppRow, Reloaded, RestartOptions};
 use crate::api::backends::Backend;
-use crate::api::instances::{InstanceRow, NewInstance, StopOptions};
+use crate::api::instances::{AppUsage, InstanceRow, NewInstance, StopOptions};
 use crate::api::nodes::{DrainOptions, NodeRow};
 use crate::api::{activity, apps, backends, instances, nodes};
 use crate::error::ApiError;
 use crate::input::{FormBody, JsonBody, PathParams, QueryParams};
 use crate::pages::context::{PAGE_ROWS, PageContext};
 
+/// The page refreshes itself, and so reaches all instances in time.
+const MEASURING_TIME: std::time::Duration = std::time::Duration::from_millis(30);
+
 #[derive(Template)]
 #[template(path = "live.html")]
 struct LivePage {
     /// The one app to show, if the page is filtered.
     only: Option<String>,
-    /// Each app, with the numbers of its instances that are starting, spare, serving and idle.
-    apps: Vec<(AppRow, [usize; 4])>,
+    /// Each app, with the numbers of its instances that are starting, spare, serving and idle, and
+    /// what they use together.
+    apps: Vec<(AppRow, [usize; 4], AppUsage)>,
     instances: Vec<InstanceRow>,
     left_out: usize,
     /// Each node, with its number of instances. Empty without a cluster.
@@ -38,6 +43,7 @@ struct LivePage {
 #[serde(tag = "action", rename_all = "snake_case")]
 pub(super) enum Action {
     Start { target: String },
+    Restart { target: String },
     Stop { target: String },
     Drain { target: String },
     DrainBackend { app: String, target: String },
@@ -53,7 +59,7 @@ pub(super) async fn show(
     let intervals =
         activity::list(context.state(), QueryParams(AppFilter { app: only.clone() })).await?.0;
     let is_shown = |app: &str| only.as_ref().is_none_or(|only| only == app);
-    let mut instances = instances::list(context.state()).await.0;
+    let mut instances = instances::rows(&context.caller.portal, MEASURING_TIME).await;
     let mut apps = Vec::new();
     let mut all_backends = Vec::new();
     instances.retain(|instance| is_shown(&instance.app));
@@ -69,7 +75,8 @@ pub(super) async fn show(
                 .count()
         };
         let counts = ["starting", "spare", "serving", "idle"].map(count);
-        apps.push((app, counts));
+        let usage = AppUsage::of(&app.name, &instances);
+        apps.push((app, counts, usage));
     }
     let counted = |node: NodeRow| {
         let count = instances.iter().filter(|instance| instance.node == node.name).count();
@@ -125,6 +132,12 @@ pub(super) async fn submit(
         )
         .await
         .map(|_| "drained"),
+        Action::Restart { target } => {
+            let options = RestartOptions { wait: Some("1ms".to_owned()), force: None };
+            apps::restart(state, actor, PathParams(target), QueryParams(options))
+                .await
+                .map(|_| "restarted")
+        }
         Action::DrainBackend { app, target } => {
             backends::drain(state, actor, PathParams((app, target))).await.map(|_| "drained")
         }

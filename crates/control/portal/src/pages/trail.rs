@@ -129,6 +129,8 @@ fn describe(entry: TrailEntry, me: &str) -> Description {
         (_, "relation add") => ("added", "somebody's relation to you".to_owned()),
         (_, "relation remove") => ("removed", "somebody's relation to you".to_owned()),
         (_, "emergency end") => ("ended", "an emergency".to_owned()),
+        (_, "exec") => ("ran", "a command with your rights".to_owned()),
+        (_, "job") => ("ran", "a scheduled job with your rights".to_owned()),
         (_, "user add") => ("made", "your account".to_owned()),
         (_, "user set") => ("changed", "your account".to_owned()),
         (_, "token create") => ("made", "a token for you".to_owned()),
@@ -137,9 +139,11 @@ fn describe(entry: TrailEntry, me: &str) -> Description {
         (_, action) => ("did this:", action.to_owned()),
     };
     let subject = match entry.user {
+        // A command or a job acts with a user's rights, and that user has done nothing.
+        _ if entry.operator => Subject::Other("An operator"),
         Some(name) if name == me => Subject::Other("You"),
         Some(name) => Subject::User(name),
-        None if entry.operator => Subject::Other("An operator"),
+
         None if entry.app.is_some() => Subject::Other("A shared instance"),
         None => Subject::Other("ppce"),
     };

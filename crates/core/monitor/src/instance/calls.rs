@@ -92,22 +92,27 @@ impl InstanceMonitor {
                 let callee_app = context.rules.app(app).filter(|app| !app.keeps_home());
                 let callee_app = callee_app.ok_or(InstanceError::NoSuchApp)?;
                 let binding = self.check_chain(app)?;
-                let person = (context.rules.person_in(callee_app, path))
+                let subject = (context.rules.subject_of(callee_app, path))
                     .map_err(|_| InstanceError::Invalid("the path is ambiguous".into()))?;
                 // A path that names a person is a read of that person's data through the callee.
-                let (logged_in, operation) = match person {
+                let (logged_in, operation) = match subject {
                     Some(_) => (
                         Context { app: callee_app, ..*context },
                         Operation::new(Event::Read, "request", app),
                     ),
                     None => (*context, call),
                 };
-                let label = callee_app.policy.label_about(person);
+                let label = callee_app.policy.label_about(subject.as_ref());
                 let effect = (state.flow)
-                    .call(&context.ceiling, &context.app.policy, (app, &callee_app.policy), person)
+                    .call(
+                        &context.ceiling,
+                        &context.app.policy,
+                        (app, &callee_app.policy),
+                        subject.as_ref(),
+                    )
                     .map_err(|refusal| logged_in.refuse(operation, &label, refusal))?;
                 let mut pending = logged_in.apply_allowed(state, operation, label, effect);
-                if person.is_some() {
+                if subject.is_some() {
                     pending.entries.push(context.entry(call));
                 }
 
@@ -141,7 +146,7 @@ impl InstanceMonitor {
     /// Whether the decision on a call to `app` depends on the call's path.
     pub fn needs_path_to_call(&self, app: &str) -> bool {
         let needs_path = self.with(|context, _| {
-            let has_about = context.rules.app(app).is_some_and(|app| app.about.is_some());
+            let has_about = context.rules.app(app).is_some_and(|app| app.has_about());
             Ok(has_about && context.app.policy.calls.contains(app))
         });
         needs_path.unwrap_or(false)
@@ -163,6 +168,7 @@ impl InstanceMonitor {
 
     fn add_callee(&self, state: &mut State, callee: &Arc<InstanceMonitor>) {
         state.callee_count += 1;
+        state.adopt(&mut callee.spare_permits.lock());
         let mut callees = self.callees.lock();
         callees.retain(|callee| callee.strong_count() > 0);
         callees.push(Arc::downgrade(callee));

@@ -1,7 +1,7 @@
 //! The current policy and users, as they apply to one instance.
 
 use audit::{Entry, Event};
-use policy::{AllowReason, Ceiling, Label, Scope, User};
+use policy::{Ceiling, Label, Scope, User};
 use store::RecordSet;
 use telemetry::{InstanceId, RequestId};
 
@@ -20,6 +20,8 @@ pub(super) struct Context<'a> {
     pub ceiling: Ceiling<'a>,
     /// None for an instance that serves a class or a visitor.
     pub user: Option<&'a User>,
+    /// The operator or the job that runs a command in that user's name.
+    pub operator: Option<&'a str>,
     /// The request that the instance is serving, if it is serving exactly one.
     pub request: Option<RequestId>,
 }
@@ -78,6 +80,7 @@ impl Context<'_> {
         let mut entry = Entry::new(operation.event, operation.action).by(self.user);
         entry.target = operation.target.map(|target| clip(target).to_owned());
         entry.app = Some(self.app.name.clone());
+        entry.operator = self.operator.map(str::to_owned);
         entry.instance = Some(self.instance.to_string());
         entry.purpose = self.ceiling.purpose.map(str::to_owned);
         entry.request_id = entry.request_id.or_else(|| self.request.map(|id| id.to_string()));
@@ -86,9 +89,7 @@ impl Context<'_> {
 
     /// Gives an entry the tags of `label`, and flags it if only an emergency allows one of them.
     pub fn tagged(&self, mut entry: Entry, label: &Label) -> Vec<Entry> {
-        entry.emergency = label
-            .tags()
-            .any(|tag| matches!(self.ceiling.explain(tag), Ok(AllowReason::Emergency(_))));
+        entry.emergency = self.ceiling.needs_emergency(label);
         self.rules.tagged(entry, label)
     }
 }

@@ -8,6 +8,7 @@ use super::error::{InstanceError, NotDurable};
 use super::monitor::InstanceMonitor;
 use super::outcome::{PendingAudit, Stop};
 use super::state::State;
+use crate::rules::Rules;
 
 impl InstanceMonitor {
     /// Calls `decide` under the instance's lock, and audit-logs a refusal.
@@ -15,19 +16,18 @@ impl InstanceMonitor {
         &self,
         decide: impl FnOnce(&Context<'_>, &mut State) -> Result<T, Stop>,
     ) -> Result<T, InstanceError> {
-        let placement = &self.monitor.placement;
-        if !placement.is_serving() && !placement.until_serving().await {
-            return Err(InstanceError::Ended);
-        }
+        self.until_serving().await?;
         let decision = self.with(|context, state| {
             let author = || match context.user {
                 Some(user) => Author::User(user.id),
                 None => Author::App(context.app.name.clone()),
             };
-            if !self.monitor.has_log_share(context.rules, author) {
-                return Err(InstanceError::Unavailable(identity::Error::LogShareUsed.to_string()));
+            self.check_log_share(context.rules, author)?;
+            let decision = decide(context, state);
+            if let Err(Stop::Refused(refusal, entries)) = &decision {
+                state.note_refusal(refusal, entries);
             }
-            Ok(decide(context, state))
+            Ok(decision)
         })?;
         match decision {
             Ok(allowed) => Ok(allowed),
@@ -37,6 +37,21 @@ impl InstanceMonitor {
                 Err(refusal.into())
             }
         }
+    }
+
+    pub(super) async fn until_serving(&self) -> Result<(), InstanceError> {
+        let placement = &self.monitor.placement;
+        let is_serving = placement.is_serving() || placement.until_serving().await;
+        is_serving.then_some(()).ok_or(InstanceError::Ended)
+    }
+
+    pub(super) fn check_log_share(
+        &self,
+        rules: &Rules,
+        author: impl Fn() -> Author,
+    ) -> Result<(), InstanceError> {
+        let used = || InstanceError::Unavailable(identity::Error::LogShareUsed.to_string());
+        self.monitor.has_log_share(rules, author).then_some(()).ok_or_else(used)
     }
 
     /// Waits until an operation's audit entries, and the label of the instance's home, are durable.

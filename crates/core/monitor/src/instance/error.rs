@@ -9,7 +9,7 @@ pub enum InstanceError {
     #[error(transparent)]
     Refused(#[from] Refusal),
     #[error(
-        "this instance has no user yet, so it has no data, services or calls; an app that needs them to start needs `spares = 0`"
+        "this instance has no user yet, so it has no data or calls; an app that needs them to start needs `spares = 0`"
     )]
     Unclaimed,
     #[error("this instance has lost its right to run")]

@@ -20,6 +20,7 @@ mod reads;
 mod requests;
 mod service_permit;
 mod services;
+mod spare;
 mod state;
 mod writes;
 

@@ -5,14 +5,16 @@ use std::collections::HashMap;
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, OnceLock, Weak};
 
+use audit::Entry;
 use config::App;
 use parking_lot::Mutex;
-use policy::{Admission, Ceiling, InstanceKey, Label, User};
+use policy::{Admission, Ceiling, InstanceKey, Label, Refusal, User};
 use telemetry::InstanceId;
 use tokio::sync::SetOnce;
 
 use super::context::{Context, Principal};
 use super::error::InstanceError;
+use super::service_permit::ServicePermit;
 use super::state::State;
 use crate::rules::Rules;
 use crate::state::Monitor;
@@ -24,8 +26,10 @@ pub struct InstanceMonitor {
     control: Box<dyn InstanceControl>,
     pub(super) id: InstanceId,
     pub(super) app: Arc<str>,
-    /// A spare or a template has no binding, and is refused everything.
+    /// A spare or a template has no binding, and is refused all data and calls.
     pub(super) binding: OnceLock<Binding>,
+    /// The connections to services that it has made until then. Take this lock after the state's.
+    pub(super) spare_permits: Mutex<Vec<Arc<ServicePermit>>>,
     pub(super) has_had_request: AtomicBool,
     /// Once this is set the instance is refused everything, though it may run for a moment yet.
     ended: SetOnce<()>,
@@ -58,6 +62,8 @@ pub struct Admitted<'a> {
     admission: &'a Admission,
     user: Option<&'a User>,
     level: &'a str,
+    /// The operator or the job that runs a command in the user's name.
+    pub(crate) operator: Option<&'a str>,
 }
 
 /// The runtime's handle on the monitor. It creates the monitor of each new instance.
@@ -67,7 +73,7 @@ pub struct InstanceFactory {
     pub(crate) registry: Arc<Registry>,
 }
 
-/// The instances that are bound and not yet gone. Revocation goes through this list.
+/// The instances that are bound or have used a service, and are not yet gone. Revocation goes through this list.
 #[derive(Default)]
 pub(crate) struct Registry(Mutex<HashMap<InstanceId, Weak<InstanceMonitor>>>);
 
@@ -81,6 +87,7 @@ pub(super) struct Binding {
 /// What an instance shares with all instances that it calls.
 pub(super) struct Chain {
     pub key: InstanceKey,
+    pub operator: Option<String>,
     pub state: Mutex<State>,
 }
 
@@ -97,7 +104,7 @@ impl<'a> Admitted<'a> {
         user: Option<&'a User>,
         level: &'a str,
     ) -> Admitted<'a> {
-        Admitted { app, admission, user, level }
+        Admitted { app, admission, user, level, operator: None }
     }
 
     pub fn app(&self) -> &'a App {
@@ -132,6 +139,7 @@ impl InstanceFactory {
             id,
             app,
             binding: OnceLock::new(),
+            spare_permits: Mutex::default(),
             has_had_request: AtomicBool::new(false),
             ended: SetOnce::new(),
             gone: SetOnce::new(),
@@ -161,8 +169,14 @@ impl InstanceMonitor {
     /// Binds the instance to an admission's key, for the rest of its life. A second call does nothing.
     pub fn bind(self: &Arc<Self>, admitted: &Admitted<'_>) {
         let admission = admitted.admission;
-        let chain =
-            Chain { key: admission.key().clone(), state: Mutex::new(State::new(admission)) };
+        let mut state = State::new(admission);
+        let mut spare_permits = self.spare_permits.lock();
+        state.adopt(&mut spare_permits);
+        let chain = Chain {
+            key: admission.key().clone(),
+            operator: admitted.operator.map(str::to_owned),
+            state: Mutex::new(state),
+        };
         self.set_binding(Binding { chain: Arc::new(chain), callers: Vec::new() });
     }
 
@@ -177,6 +191,11 @@ impl InstanceMonitor {
     /// Whether anything but a request has reached the instance. Its output may then hold personal data.
     pub fn has_had_data(&self) -> bool {
         self.with_state(|state| state.has_had_data).unwrap_or(false)
+    }
+
+    /// What the instance has lately been refused, newest first. It carries the instance's label.
+    pub fn refusals(&self) -> Vec<(Refusal, Entry)> {
+        self.with_state(|state| state.refusals.clone().into()).unwrap_or_default()
     }
 
     pub fn has_ended(&self) -> bool {
@@ -203,6 +222,7 @@ impl InstanceMonitor {
         if self.ended.set(()).is_err() {
             return;
         }
+        self.spare_permits.lock().drain(..).for_each(|permit| permit.revoke());
         self.with_state(|state| match self.caller() {
             Some(_) => state.callee_count -= 1,
             None => {
@@ -238,6 +258,10 @@ impl InstanceMonitor {
     /// It also closes each connection to a service whose settings have changed, and ends each callee that
     /// is serving a call under other roles or another level than the user has now.
     pub(crate) fn recheck(&self, rules: &Rules, homes_set_aside: &[i64]) -> bool {
+        self.recheck_spare(rules);
+        if !self.is_bound() {
+            return true;
+        }
         let checked = self.with_rules(rules, |context, state| {
             state.close_services(|permit| !permit.is_current(&rules.config));
             state.flow.recheck(&context.ceiling, &context.app.policy)?;
@@ -258,9 +282,14 @@ impl InstanceMonitor {
     pub(super) fn set_binding(self: &Arc<Self>, binding: Binding) -> bool {
         let is_first = self.binding.set(binding).is_ok();
         if is_first {
-            self.registry.0.lock().insert(self.id, Arc::downgrade(self));
+            self.register();
         }
         is_first
+    }
+
+    /// Has each later change of rights or of the policy check this instance.
+    pub(super) fn register(self: &Arc<Self>) {
+        self.registry.0.lock().insert(self.id, Arc::downgrade(self));
     }
 
     /// Locks the state without a check. Returns None if the instance is not bound.
@@ -312,6 +341,7 @@ impl InstanceMonitor {
             app,
             ceiling,
             user,
+            operator: chain.operator.as_deref(),
             request: state.requests.only(),
         };
         work(&context, &mut state)

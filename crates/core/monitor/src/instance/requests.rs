@@ -11,7 +11,7 @@ use super::context::{Context, Operation};
 use super::error::InstanceError;
 use super::monitor::{Admitted, Chain, InstanceMonitor};
 use super::outcome::PendingAudit;
-use crate::rules::Rules;
+use crate::rules::{Rules, patterns_about};
 
 /// Counts a request as open at its instance until it is dropped.
 pub(crate) struct OpenRequest {
@@ -74,8 +74,8 @@ impl InstanceMonitor {
             }
             let mut pending = PendingAudit::default();
             if names_person {
-                let pattern = context.app.spec.about.as_ref().map_or("", |about| &about.path);
-                let entry = as_user.entry(Operation::new(Event::Read, "request", pattern));
+                let patterns = patterns_about(context.app, admission.label());
+                let entry = as_user.entry(Operation::new(Event::Read, "request", &patterns));
                 pending.entries = as_user.tagged(entry, admission.label());
                 pending.label = admission.label().clone();
             }

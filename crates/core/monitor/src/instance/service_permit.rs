@@ -9,12 +9,11 @@ use tokio::sync::SetOnce;
 
 /// The right to one connection to a service, which lasts only while the instance's label allows it.
 ///
-/// Whoever relays the connection must check [`ServicePermit::is_revoked`] after reading from the instance
-/// and before writing to the service. Data that may not go there reaches the instance only after the
-/// permit is revoked.
+/// Whoever connects must call [`ServicePermit::attach_socket`] before writing to the service. Data that
+/// may not go there reaches the instance only after the permit is revoked.
 pub struct ServicePermit {
     pub(super) service: String,
-    settings: Service,
+    pub(super) settings: Service,
     revoked: SetOnce<()>,
     socket: Mutex<Option<OwnedFd>>,
 }
@@ -29,8 +28,9 @@ impl ServicePermit {
         }
     }
 
-    pub fn address(&self) -> &str {
-        &self.settings.address
+    /// The service's settings as they were when the connection was allowed.
+    pub fn settings(&self) -> &Service {
+        &self.settings
     }
 
     pub fn is_revoked(&self) -> bool {
@@ -41,8 +41,7 @@ impl ServicePermit {
         self.revoked.wait().await;
     }
 
-    /// Has a revocation shut down this socket, which another process relays and is not trusted to close.
-    /// Returns false if the permit is revoked already.
+    /// Has a revocation shut down this socket, so that nothing more can be written to it. Returns false if the permit is revoked already.
     pub fn attach_socket(&self, socket: OwnedFd) -> bool {
         *self.socket.lock() = Some(socket);
         !self.is_revoked()
@@ -55,8 +54,11 @@ impl ServicePermit {
         }
     }
 
-    /// Whether `config` has the service with the settings that it had when the connection was made.
+    /// Whether `config` has the service at the same place and with the same label.
     pub(super) fn is_current(&self, config: &Config) -> bool {
-        config.services.get(&self.service) == Some(&self.settings)
+        config
+            .services
+            .get(&self.service)
+            .is_some_and(|new| new.keeps_connections_of(&self.settings))
     }
 }

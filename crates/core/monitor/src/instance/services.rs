@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use audit::Event;
-use policy::{Label, Scope, Tag};
+use policy::{Label, Refusal, RequestRefusal, Scope, Tag};
 
 use super::context::Operation;
 use super::error::InstanceError;
@@ -12,7 +12,15 @@ use super::service_permit::ServicePermit;
 
 impl InstanceMonitor {
     /// Decides a connection to a service, and returns the permit once the audit entry is durable.
-    pub async fn connect(&self, service: &str) -> Result<Arc<ServicePermit>, InstanceError> {
+    pub async fn connect(
+        self: &Arc<Self>,
+        service: &str,
+    ) -> Result<Arc<ServicePermit>, InstanceError> {
+        if !self.is_bound()
+            && let Some(permit) = self.connect_as_spare(service).await?
+        {
+            return Ok(permit);
+        }
         let operation = Operation::new(Event::Connect, "connect", service);
         let (permit, pending) = self
             .decide(|context, state| {
@@ -36,5 +44,16 @@ impl InstanceMonitor {
             .await?;
         self.wait_durable(pending).await?;
         Ok(permit)
+    }
+
+    /// Audit-logs that a request or a TLS handshake was not sent to a service.
+    pub async fn refuse_request(&self, service: &str, refusal: RequestRefusal) {
+        let operation = Operation::new(Event::Connect, "send", service);
+        let _refused: Result<(), _> = self
+            .decide(|context, _| {
+                context.rules.config.services.get(service).ok_or(InstanceError::Ended)?;
+                Err(context.refuse(operation, &Label::default(), Refusal::Request(refusal)))
+            })
+            .await;
     }
 }

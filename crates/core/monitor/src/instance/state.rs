@@ -1,15 +1,18 @@
 //! The mutable state of an instance, which it shares with all instances that it calls.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
-use policy::{Admission, Flow, Label};
+use audit::Entry;
+use policy::{Admission, Flow, Label, Refusal};
 use store::RecordSet;
 use telemetry::{InstanceId, RequestId};
 use tokio::time::Instant;
 
 use super::audience::Audience;
 use super::service_permit::ServicePermit;
+
+const MAX_REFUSALS: usize = 10;
 
 pub(super) struct State {
     /// Holds the label.
@@ -26,6 +29,8 @@ pub(super) struct State {
     /// The number of instances that the first one has called, directly or not, and that still run.
     pub callee_count: usize,
     pub requests: RequestSet,
+    /// The latest distinct refusals, newest first, each with its audit entry.
+    pub refusals: VecDeque<(Refusal, Entry)>,
 }
 
 /// The persistent home directory of an instance.
@@ -54,7 +59,26 @@ impl State {
             logged_look_ups: HashMap::new(),
             callee_count: 0,
             requests: RequestSet::default(),
+            refusals: VecDeque::new(),
         }
+    }
+
+    /// Takes over the connections that an instance made as a spare, and closes those that its label rules out.
+    pub fn adopt(&mut self, permits: &mut Vec<Arc<ServicePermit>>) {
+        for permit in permits.drain(..) {
+            if self.flow.keep_connection(&permit.service, &permit.settings.policy) {
+                self.services.push(permit);
+            } else {
+                permit.revoke();
+            }
+        }
+    }
+
+    pub fn note_refusal(&mut self, refusal: &Refusal, entries: &[Entry]) {
+        let Some(entry) = entries.first() else { return };
+        self.refusals.retain(|(old, its)| old != refusal || its.target != entry.target);
+        self.refusals.truncate(MAX_REFUSALS - 1);
+        self.refusals.push_front((refusal.clone(), entry.clone()));
     }
 
     /// Closes the connections to services that `must_close` picks, and forgets those that nobody holds.

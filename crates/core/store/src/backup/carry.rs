@@ -19,7 +19,8 @@ const BEFORE_SIZE: &str = "a backup with ";
 const AFTER_SIZE: &str = " entries";
 
 /// Tables whose rows grant something, each with an expression that identifies a row.
-const GRANTS: [(&str, &str); 7] = [
+const GRANTS: [(&str, &str); 8] = [
+    ("aliases", "CAST(user AS TEXT) || ' ' || folded"),
     ("tokens", "id"),
     ("sessions", "coalesce(handle, '')"),
     ("relations", "CAST(user AS TEXT) || ' ' || CAST(person AS TEXT) || ' ' || relation"),

@@ -3,7 +3,8 @@
 use std::collections::HashMap;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use rustix::net::SocketType;
@@ -46,6 +47,7 @@ struct Connection {
 struct ProcessStatus {
     pid: AtomicU32,
     exit: SetOnce<Exit>,
+    cpu_time: OnceLock<Duration>,
 }
 
 impl Launcher {
@@ -128,6 +130,11 @@ impl Process {
         }
     }
 
+    /// Once the child has exited, the CPU time of it and of all processes that it has reaped.
+    pub fn final_cpu_time(&self) -> Option<Duration> {
+        self.status.cpu_time.get().copied()
+    }
+
     pub fn has_exited(&self) -> bool {
         self.status.exit.initialized()
     }
@@ -170,8 +177,9 @@ async fn receive_events(channel: &Channel, children: &ChildTable) {
                     status.pid.store(pid, Ordering::Relaxed);
                 }
             }
-            Event::Exited { id, exit } => {
+            Event::Exited { id, exit, cpu_time } => {
                 if let Some(status) = children.remove(&id) {
+                    let _ = status.cpu_time.set(cpu_time);
                     let _ = status.exit.set(exit);
                 }
             }

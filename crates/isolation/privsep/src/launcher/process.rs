@@ -7,7 +7,8 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
-use rustix::process::{Pid, Signal, WaitOptions, getpid, kill_process, wait};
+use rustix::process::{Pid, Signal, getpid, kill_process};
+use std::time::Duration;
 
 use super::child::{Child, SetupEvents};
 use super::parent::{clear_child_signal, prepare_parent};
@@ -84,9 +85,7 @@ impl LauncherState<'_> {
             }
             if exited {
                 clear_child_signal(exits);
-                while let Ok(Some((pid, status))) = wait(WaitOptions::NOHANG) {
-                    self.on_child_exit(pid, Exit::from_wait_status(status));
-                }
+                while self.reap(libc::WNOHANG) {}
             }
             self.remove_stale_cgroups();
         }
@@ -104,7 +103,11 @@ impl LauncherState<'_> {
                     if options.cgroup {
                         self.stale_cgroups.push(id);
                     }
-                    self.send_event(&Event::Exited { id, exit: Exit::Failed(error) });
+                    self.send_event(&Event::Exited {
+                        id,
+                        exit: Exit::Failed(error),
+                        cpu_time: Duration::ZERO,
+                    });
                 }
             },
             Command::Kill { id } => {
@@ -205,14 +208,31 @@ impl LauncherState<'_> {
         }
     }
 
-    fn on_child_exit(&mut self, pid: Pid, exit: Exit) {
+    /// Reaps one child and reports its exit. Returns false if there is none to reap.
+    fn reap(&mut self, flags: i32) -> bool {
+        let mut status = 0;
+        // SAFETY: all-zero is a valid `rusage`, and the call writes only to the two variables.
+        let (pid, usage) = unsafe {
+            let mut usage: libc::rusage = std::mem::zeroed();
+            (libc::wait4(-1, &raw mut status, flags, &raw mut usage), usage)
+        };
+        let Some(pid) = Pid::from_raw(pid.max(0)) else { return false };
+        let exit = if libc::WIFSIGNALED(status) {
+            Exit::Signal(libc::WTERMSIG(status))
+        } else {
+            Exit::Status(libc::WEXITSTATUS(status))
+        };
+        let duration =
+            |time: libc::timeval| Duration::new(time.tv_sec as u64, time.tv_usec as u32 * 1000);
+        let cpu_time = duration(usage.ru_utime) + duration(usage.ru_stime);
         if let Some(ChildRecord { id, has_cgroup }) = self.children.remove(&pid) {
             self.pids.remove(&id);
             if has_cgroup {
                 self.stale_cgroups.push(id);
             }
-            self.send_event(&Event::Exited { id, exit });
+            self.send_event(&Event::Exited { id, exit, cpu_time });
         }
+        true
     }
 
     fn remove_stale_cgroups(&mut self) {
@@ -224,16 +244,14 @@ impl LauncherState<'_> {
         for pid in self.children.keys() {
             let _ = kill_process(*pid, Signal::KILL);
         }
-        while let Ok(Some((pid, status))) = wait(WaitOptions::empty()) {
-            self.on_child_exit(pid, Exit::from_wait_status(status));
-        }
+        while self.reap(0) {}
         // The kernel takes a moment to notice that a cgroup is empty.
         for _ in 0..100 {
             self.remove_stale_cgroups();
             if self.setup.cgroups.remove() {
                 break;
             }
-            std::thread::sleep(std::time::Duration::from_millis(10));
+            std::thread::sleep(Duration::from_millis(10));
         }
     }
 

@@ -1,5 +1,7 @@
 //! The messages between the server and a launcher.
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 
 use super::Exit;
@@ -39,6 +41,14 @@ pub(crate) enum Command {
 
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Event {
-    Spawned { id: u64, pid: u32 },
-    Exited { id: u64, exit: Exit },
+    Spawned {
+        id: u64,
+        pid: u32,
+    },
+    /// `cpu_time` is that of the child and of all processes that it has reaped.
+    Exited {
+        id: u64,
+        exit: Exit,
+        cpu_time: Duration,
+    },
 }

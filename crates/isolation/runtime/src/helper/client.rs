@@ -1,7 +1,7 @@
 //! Starts an instance helper, and sends it requests from the server.
 
-use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
+use std::net::SocketAddr;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
@@ -12,6 +12,7 @@ use rustix::net::SocketType;
 use tokio::sync::SetOnce;
 
 use super::protocol::{HelperRequest, HelperResponse};
+use crate::connection::ServiceListeners;
 use crate::{Host, Stream};
 
 /// The server's handle on an instance helper.
@@ -27,7 +28,7 @@ impl InstanceHelper {
     /// monitor.
     pub fn start(
         host: &Host,
-        services: &BTreeMap<u16, String>,
+        services: &ServiceListeners,
         link: Option<OwnedFd>,
     ) -> Result<(InstanceHelper, OwnedFd), Error> {
         let Helper { process, channel } = host.instance_helper()?;
@@ -58,8 +59,8 @@ impl InstanceHelper {
 
     /// Hands the helper a connection that a sandbox has made. This waits until the helper has taken
     /// it, so that an app cannot pile up connections in the server.
-    pub async fn pass(&self, port: u16, socket: OwnedFd) {
-        self.caller.call(&HelperRequest::InstanceConnection(port), &[socket.as_fd()]).await;
+    pub async fn pass(&self, address: SocketAddr, socket: OwnedFd) {
+        self.caller.call(&HelperRequest::InstanceConnection(address), &[socket.as_fd()]).await;
     }
 
     pub async fn has_seen_reset(&self) -> bool {

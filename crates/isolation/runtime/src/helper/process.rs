@@ -15,7 +15,7 @@ use tokio::time::Instant;
 
 use super::protocol::{HelperRequest, HelperResponse};
 use crate::Stream;
-use crate::connection::guest_ports;
+use crate::connection::{ServiceListener, loopback};
 use crate::relay::{self, CopyError};
 
 /// For this long after a reset, a response that is delimited by the end of its connection counts as
@@ -31,10 +31,10 @@ struct HelperState {
 /// Serves the server's requests until `channel` closes.
 ///
 /// `make_handler` gets the channel to the instance monitor. The handler that it returns serves each
-/// connection that the instance makes, and gets the service's name, or `None` for the instance API.
+/// connection that the instance makes, and gets the service's listener, or `None` for the instance API.
 pub async fn serve<D>(channel: Channel, make_handler: impl FnOnce(Channel) -> D) -> Option<()>
 where
-    D: Fn(Option<&String>, Stream) + Send + Sync + 'static,
+    D: Fn(Option<&Arc<ServiceListener>>, Stream) + Send + Sync + 'static,
 {
     let channel = Arc::new(channel);
     let (_, (HelperRequest::Begin { services }, fds)) = rpc::receive(&channel).await? else {
@@ -42,13 +42,13 @@ where
     };
     let mut fds = fds.into_iter();
     let handler = make_handler(Channel::new(fds.next()?).ok()?);
-    let link = fds.next().map(|end| Link::new(end, &guest_ports(&services))).transpose().ok()?;
-    let accept = Arc::new(move |port, stream| handler(services.get(&port), stream));
+    let link = fds.next().map(|end| Link::new(end, &services.guest_ports())).transpose().ok()?;
+    let accept = Arc::new(move |address, stream| handler(services.at(address), stream));
     if let Some(link) = link.clone() {
         let accept = accept.clone();
         let channel = channel.clone();
         tokio::spawn(async move {
-            link.drive(|port, stream| accept(port, Stream::Link(stream))).await;
+            link.drive(|port, stream| accept(loopback(port), Stream::Link(stream))).await;
             rpc::notify(&channel, &HelperResponse::Closed, &[])
         });
     }
@@ -62,8 +62,8 @@ where
                 (HelperRequest::Connect(port), Some(Stream::Passed(socket))) => {
                     state.connect(port, socket).await
                 }
-                (HelperRequest::InstanceConnection(port), Some(stream)) => {
-                    accept(port, stream);
+                (HelperRequest::InstanceConnection(address), Some(stream)) => {
+                    accept(address, stream);
                     HelperResponse::Done
                 }
                 (HelperRequest::CheckReset, _) => match *state.last_reset.lock() {

@@ -1,18 +1,20 @@
 //! The messages between the server and an instance helper.
 
-use std::collections::BTreeMap;
+use std::net::SocketAddr;
 
 use serde::{Deserialize, Serialize};
+
+use crate::connection::ServiceListeners;
 
 #[derive(Serialize, Deserialize)]
 pub(super) enum HelperRequest {
     /// Carries the helper's channel to the instance monitor, followed by the link if the instance
     /// is a unikernel.
-    Begin { services: BTreeMap<u16, String> },
+    Begin { services: ServiceListeners },
     /// Carries a socket, which the helper connects to this port of the guest.
     Connect(u16),
-    /// Carries a connection that a sandbox has made to this port.
-    InstanceConnection(u16),
+    /// Carries a connection that a sandbox has made to this address.
+    InstanceConnection(SocketAddr),
     /// Asks whether the guest has recently reset a connection. A Unix socket cannot pass a reset
     /// on.
     CheckReset,

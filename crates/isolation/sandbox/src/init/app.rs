@@ -10,6 +10,7 @@ use std::ffi::{CString, OsStr, c_char, c_int, c_void};
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
 use std::sync::OnceLock;
 
 use privsep::cgroup::CgroupJoiner;
@@ -24,6 +25,7 @@ use rustix::thread::{CapabilitySet, LinkNameSpaceType, move_into_link_name_space
 
 use super::network;
 use crate::AppSpec;
+use crate::paths::DATA;
 
 const STACK_SIZE: usize = 64 << 10;
 
@@ -61,6 +63,8 @@ struct ExecSpec {
     environment: CStringArray,
     landlock: OwnedFd,
     persistent_home: Option<PersistentHome>,
+    /// Whether standard input is to be the controlling terminal.
+    has_terminal: bool,
 }
 
 struct PersistentHome {
@@ -157,11 +161,19 @@ impl AppProcess {
 
     /// Tells the app's process to drop its privileges, apply the Landlock rules and execute the
     /// app.
-    pub fn launch(&self, spec: &AppSpec, landlock: OwnedFd) -> Result<(), Error> {
+    pub fn launch(
+        &self,
+        spec: &AppSpec,
+        landlock: OwnedFd,
+        has_terminal: bool,
+    ) -> Result<(), Error> {
+        let program = find_program(spec)?;
+        // Interpreters locate their libraries from `argv[0]`, so it must be the full path.
+        let program_name = program.clone().into_os_string();
         let launch = || {
             let dir = c_string(&spec.plan.dir)?;
-            let program = c_string(&spec.plan.program)?;
-            let arguments = CStringArray::new(&spec.arguments)?;
+            let program = c_string(&program)?;
+            let arguments = CStringArray::new(&[&[program_name], &spec.arguments[1..]].concat())?;
             let environment = CStringArray::new(&spec.environment)?;
             let path = c_string(
                 spec.plan
@@ -179,6 +191,7 @@ impl AppProcess {
                 environment,
                 landlock,
                 persistent_home,
+                has_terminal,
             });
             signal(&self.handoff.launch_event)
         };
@@ -261,6 +274,9 @@ impl Handoff {
             rustix::io::retry_on_intr(|| rustix::io::read(&self.launch_event, &mut [0; 8])),
         )?;
         let launch = step(AppStep::Execute, self.launch.get().ok_or(rustix::io::Errno::INVAL))?;
+        if launch.has_terminal {
+            step(AppStep::Execute, rustix::process::ioctl_tiocsctty(rustix::stdio::stdin()))?;
+        }
         step(AppStep::Privileges, self.ids.assume())?;
         step(AppStep::Privileges, confine::keep_capabilities(CapabilitySet::empty()))?;
         let entered = rustix::process::chdir(&*launch.dir);
@@ -287,6 +303,24 @@ impl Handoff {
         }
         Err((AppStep::Execute, io::Error::last_os_error()))
     }
+}
+
+/// An app's program has been found already. That of a command is looked up on the sandbox's `PATH`.
+fn find_program(spec: &AppSpec) -> Result<PathBuf, Error> {
+    let program = &spec.plan.program;
+    if program.as_os_str().as_bytes().contains(&b'/') {
+        return Ok(spec.plan.dir.join(program));
+    }
+    let search =
+        spec.environment.iter().find_map(|variable| variable.as_bytes().strip_prefix(b"PATH="));
+    let search = OsStr::from_bytes(search.unwrap_or_default());
+    // No file server runs yet, so a look at /data would block.
+    let mut candidates =
+        std::env::split_paths(search).map(|directory| spec.plan.dir.join(directory).join(program));
+    candidates.find(|path| !path.starts_with(DATA) && path.is_file()).ok_or_else(|| {
+        Error::new(format!("the sandbox has no program {program:?}"))
+            .help(format!("it is looked for in {}; `mounts` can add files", search.display()))
+    })
 }
 
 fn signal(event: &OwnedFd) -> io::Result<()> {

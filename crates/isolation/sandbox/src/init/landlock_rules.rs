@@ -10,8 +10,10 @@ use landlock::{
 use privsep::syscall::check;
 use privsep::{Context, Error};
 use rustix::fs::{Mode, OFlags};
+use std::path::Path;
 
 use super::root::staged_path;
+use crate::AppSpec;
 use crate::paths::{DATA, HOME};
 
 const LANDLOCK: ABI = ABI::V6;
@@ -38,13 +40,19 @@ impl LandlockRules {
             .allow("/dev", make_bitflags!(AccessFs::{WriteFile | Truncate | IoctlDev}))?
             .allow("/dev/shm", full_access())?
             .allow("/tmp", full_access())?
-            .with_home()
+            .allow(HOME, full_access())
     }
 
-    /// Allows writes to the home directory. A rule applies to the directory that is at the path
-    /// now, so call this again after mounting a persistent home.
-    pub fn with_home(self) -> Result<LandlockRules, Error> {
-        self.allow(HOME, full_access())
+    /// Allows writes to the directories that were mounted for one app. A rule applies to the directory that
+    /// was at its path when it was made, so a persistent home needs another.
+    pub fn with_own_directories(self, spec: &AppSpec) -> Result<LandlockRules, Error> {
+        let kept = spec.plan.kept.iter().map(|kept| &*kept.target).chain([Path::new(HOME)]);
+        let all = spec
+            .plan
+            .writable_directories()
+            .map(|path| &**path)
+            .chain(kept.filter(|_| spec.home.is_some()));
+        all.into_iter().try_fold(self, |rules, path| rules.allow(path, full_access()))
     }
 
     pub fn finish(self, with_data: bool) -> Result<OwnedFd, Error> {
@@ -56,7 +64,11 @@ impl LandlockRules {
         Ok(rules)
     }
 
-    fn allow(self, path: &str, access: BitFlags<AccessFs>) -> Result<LandlockRules, Error> {
+    fn allow(
+        self,
+        path: impl AsRef<Path>,
+        access: BitFlags<AccessFs>,
+    ) -> Result<LandlockRules, Error> {
         let rule =
             PathBeneath::new(PathFd::new(staged_path(path)).map_err(landlock_failed)?, access);
         self.0.add_rule(rule).map(LandlockRules).map_err(landlock_failed)

@@ -15,6 +15,8 @@ mod report;
 mod root;
 mod steps;
 mod supervise;
+mod sys;
+mod terminal;
 
 pub use files::{FileServer, check_fuse};
 pub use inotify::inotify_limits;

@@ -13,9 +13,9 @@ use privsep::{Context, Error, Ids};
 use rustix::fs::{CWD, FileType, Mode, OFlags, ResolveFlags, StatVfsMountFlags, mknodat, openat2};
 use rustix::mount::{MountFlags, UnmountFlags, mount, mount_bind, mount_remount, unmount};
 
-use crate::paths::{EMPTY, HOME};
+use crate::AppSpec;
+use crate::paths::{EMPTY, HOME, KEPT};
 use crate::view::{LayerEntry, MountAction, MountStep, RootSpec};
-use crate::{AppSpec, ImageRoot};
 
 const DEVICES: [&str; 6] = ["null", "zero", "full", "random", "urandom", "tty"];
 const NOSUID_NODEV: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
@@ -32,7 +32,9 @@ impl Root {
     /// Assembles the part of the root that is the same for every app. None of these mounts
     /// propagates to the host, because the mount namespace belongs to a new user namespace.
     pub fn assemble(root_spec: &RootSpec, ids: &Ids) -> Result<Root, Error> {
-        let stage = || {
+        let writable = root_spec.image.as_ref().is_some_and(|image| image.writable);
+        let mut root = Root { stage_entries: 0, writable };
+        let mut stage = || {
             mount(
                 "tmpfs",
                 &root_spec.stage,
@@ -42,36 +44,26 @@ impl Root {
             )?;
             std::env::set_current_dir(&root_spec.stage)?;
             fs::create_dir("root")?;
-            root_spec
-                .image
-                .as_ref()
-                .map_or_else(|| Ok(mount_bind("root", "root")?), |image| mount_image(image, ids))?;
+            match &root_spec.image {
+                Some(image) => root.writable_overlay(&image.path, Path::new("root"), ids)?,
+                None => mount_bind("root", "root")?,
+            }
             fs::create_dir_all(staged_path(EMPTY))
         };
         stage().context("mount its root").map_err(|error| error.help(NAMESPACE_HELP))?;
-        let writable = root_spec.image.as_ref().is_some_and(|image| image.writable);
         make_scratch_dirs(ids, writable).context("make /tmp")?;
         make_dev().context("make /dev")?;
         mount_proc().context("mount /proc").map_err(|error| {
             error.help("a container must leave /proc unmasked; see `ppce doctor`")
         })?;
-        let mut root = Root { stage_entries: 0, writable };
-        root_spec.steps.iter().try_for_each(|step| root.apply_step(step))?;
+        root_spec.steps.iter().try_for_each(|step| root.apply_step(step, ids))?;
         Ok(root)
     }
 
     /// Adds the files and the home of one app, and limits the size of its scratch space.
-    pub fn add_app_view(&mut self, spec: &AppSpec) -> Result<(), Error> {
-        spec.plan.steps.iter().try_for_each(|step| self.apply_step(step))?;
-        if let Some(home) = &spec.home {
-            let keep = |target: &Path| {
-                fs::create_dir_all(staged_path(target))?;
-                mount_bind(home, staged_path(target))?;
-                add_mount_flags(&staged_path(target), NOSUID_NODEV)
-            };
-            let mut targets = spec.plan.image_home.as_deref().into_iter().chain([Path::new(HOME)]);
-            targets.try_for_each(keep).context("mount its home")?;
-        }
+    pub fn add_app_view(&mut self, spec: &AppSpec, ids: &Ids) -> Result<(), Error> {
+        spec.plan.steps.iter().try_for_each(|step| self.apply_step(step, ids))?;
+        spec.home.iter().try_for_each(|home| mount_home(home, spec)).context("mount its home")?;
         let limit = || {
             let stage = rustix::fs::statvfs(".")?;
             let size = (stage.f_blocks - stage.f_bfree) * stage.f_bsize + spec.scratch;
@@ -97,10 +89,17 @@ impl Root {
     fn apply_step(
         &mut self,
         MountStep { target, action, optional }: &MountStep,
+        ids: &Ids,
     ) -> Result<(), Error> {
         let result = match action {
             MountAction::Overlay { source, mode, layer } => {
                 self.overlay(source, &staged_path(target), *mode, layer)
+            }
+            MountAction::Writable(source) => {
+                self.writable_overlay(source, &staged_path(target), ids)
+            }
+            MountAction::Relink(to) => {
+                fs::remove_file(staged_path(target)).and_then(|()| symlink(to, staged_path(target)))
             }
             MountAction::File => self.file(target),
             MountAction::Copy => self.copy(target),
@@ -152,6 +151,22 @@ impl Root {
         )?)
     }
 
+    /// Mounts a directory under a writable layer. Changes go to the stage, and never to the directory.
+    fn writable_overlay(&mut self, source: &Path, at: &Path, ids: &Ids) -> io::Result<()> {
+        let lower = open_no_symlinks(source, OFlags::PATH | OFlags::DIRECTORY)?;
+        let upper = self.next_stage_name();
+        let work = self.next_stage_name();
+        [&upper, &work].into_iter().try_for_each(fs::create_dir)?;
+        std::os::unix::fs::chown(&upper, Some(ids.uid), Some(ids.gid))?;
+        fs::create_dir_all(at)?;
+        let (upper, work) = (upper.display(), work.display());
+        let layers = format!(
+            "lowerdir=/proc/self/fd/{},upperdir={upper},workdir={work},userxattr",
+            lower.as_raw_fd()
+        );
+        Ok(mount("overlay", at, "overlay", NOSUID_NODEV, &*CString::new(layers)?)?)
+    }
+
     fn file(&mut self, path: &Path) -> io::Result<()> {
         let (directory, name) =
             path.parent().zip(path.file_name()).ok_or(io::ErrorKind::InvalidInput)?;
@@ -176,17 +191,32 @@ impl Root {
     }
 }
 
-/// Mounts a container image as the root, under a writable layer. Later changes to the root go to
-/// the stage, and never to the image.
-fn mount_image(image: &ImageRoot, ids: &Ids) -> io::Result<()> {
-    let lower = open_no_symlinks(&image.path, OFlags::PATH | OFlags::DIRECTORY)?;
-    ["upper", "work"].iter().try_for_each(fs::create_dir)?;
-    std::os::unix::fs::chown("upper", Some(ids.uid), Some(ids.gid))?;
-    let layers = format!(
-        "lowerdir=/proc/self/fd/{},upperdir=upper,workdir=work,userxattr",
-        lower.as_raw_fd()
-    );
-    Ok(mount("overlay", "root", "overlay", NOSUID_NODEV, &*CString::new(layers)?)?)
+/// Mounts a persistent home, and the directories that are kept in it.
+fn mount_home(home: &Path, spec: &AppSpec) -> io::Result<()> {
+    let bind = |source: &Path, target: &Path| {
+        fs::create_dir_all(staged_path(target))?;
+        mount_bind(source, staged_path(target))?;
+        add_mount_flags(&staged_path(target), NOSUID_NODEV)
+    };
+    for kept in &spec.plan.kept {
+        // The app has written to the home, and may have left a symlink to the host's files.
+        let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
+        let home = rustix::fs::open(home, flags, Mode::empty())?;
+        let source = openat2(
+            home,
+            Path::new(KEPT).join(&kept.name),
+            flags,
+            Mode::empty(),
+            ResolveFlags::NO_SYMLINKS,
+        )?;
+        bind(Path::new(&format!("/proc/self/fd/{}", source.as_raw_fd())), &kept.target)?;
+    }
+    spec.plan
+        .image_home
+        .as_deref()
+        .into_iter()
+        .chain([Path::new(HOME)])
+        .try_for_each(|target| bind(home, target))
 }
 
 /// Creates the scratch directories. A `writable` root keeps the /tmp of its image, with the files

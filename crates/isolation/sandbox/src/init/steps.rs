@@ -1,5 +1,6 @@
 //! The ordered steps that build a sandbox. Start reading at [`build_and_run`].
 
+use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
 use std::sync::{LazyLock, OnceLock};
 
@@ -17,7 +18,7 @@ use super::landlock_rules::LandlockRules;
 use super::report::send_report;
 use super::root::{self, Root};
 use super::supervise::{self, StartKind, WatchedFds};
-use super::{inotify, limits, network};
+use super::{inotify, limits, network, sys, terminal};
 use crate::protocol::{AppSpec, Report, StartRequest};
 use crate::view::RootSpec;
 
@@ -33,6 +34,7 @@ pub fn launcher_main(file_server: FileServer) -> Result<(), Error> {
     profiles::sandbox_allow_list().compile().install().context("install a seccomp filter")?;
     LazyLock::force(&APP_FILTER);
     LazyLock::force(&inotify::HOST_LIMITS);
+    LazyLock::force(&sys::IS_UNIFIED);
     run_launcher(&ChildKind { namespaces: true, main })
 }
 
@@ -53,11 +55,13 @@ fn build_and_run(child: &mut Child<'_>) -> Result<Exit, Error> {
     child.wait_for_id_maps()?;
     affinity::reset(app.pid);
     let mut root = Root::assemble(&root_spec, child.ids)?;
+    sys::make(root_spec.image.is_some()).context("make /sys")?;
     inotify::limit().context("limit inotify")?;
     let mut rules = LandlockRules::new(root.writable)?;
     let output = set_standard_streams(child.ids).context("set up its output")?;
     app.wait_for_cgroup(child)?;
     let limit_files = child.open_limit_files()?;
+    let oom_counter = child.cgroup.open_oom_counter();
     // If the start request has already arrived, the network is joined later, so that the app's
     // process can go on creating it in parallel with the next steps.
     let listen_notifier =
@@ -65,34 +69,39 @@ fn build_and_run(child: &mut Child<'_>) -> Result<Exit, Error> {
     send_report(child, &Report::Prepared, Some(output))?;
 
     // Stage 2: specialise the sandbox for one app. These steps still need the host's files.
-    let (StartRequest { spec, connect_early, copy }, mut fds) = child.receive::<StartRequest>()?;
-    redirect_streams(&fds)?;
+    let (StartRequest { spec, connect_early, copy, terminal }, mut fds) =
+        child.receive::<StartRequest>()?;
+    if copy.is_none() {
+        redirect_streams(std::mem::take(&mut fds), child.ids)?;
+    }
     let files = mount_data(&spec, child.ids)?;
     if files.is_some() {
         app.join_app_cgroup()?;
     }
-    root.add_app_view(&spec)?;
-    if spec.home.is_some() {
-        rules = rules.with_home()?;
-    }
+    root.add_app_view(&spec, child.ids)?;
+    rules = rules.with_own_directories(&spec)?;
     // The init process and the file server must not count against the app's process limit.
-    let ppce_processes = 1 + u32::from(spec.files);
+    let ppce_processes = 1 + u32::from(spec.plan.has_data);
     limits::apply(limit_files, app.pid, spec.limits, ppce_processes)?;
     let listen_notifier = match listen_notifier {
         Some(listen_notifier) => listen_notifier,
         None => app.join_network(&exits)?,
     };
     network::allow_port(spec.port).context("allow a low port")?;
-    let forwarded_ports = open_forwarded_ports(&spec.forwarded_ports)?;
-    let rules = rules.finish(spec.files)?;
+    let forwarded_ports = open_forwarded_ports(&spec.forwarded)?;
+    let rules = rules.finish(spec.plan.has_data)?;
     let restore_target = copy.map(|info| RestoreTarget::new(info, &child.cgroup)).transpose()?;
 
     // Stage 3: leave the host's files behind, and execute the app or restore a copy of it.
     root.enter()?;
+    if let Some(size) = terminal {
+        let controller = terminal::open(size, child.ids).context("make its terminal")?;
+        send_report(child, &Report::Terminal, Some(controller))?;
+    }
     let start = match restore_target {
         None => {
             // The app's process drops its privileges and applies Landlock before it executes the app.
-            app.launch(&spec, rules)?;
+            app.launch(&spec, rules, terminal.is_some())?;
             StartKind::Cold(listen_notifier)
         }
         Some(restore_target) => {
@@ -108,7 +117,7 @@ fn build_and_run(child: &mut Child<'_>) -> Result<Exit, Error> {
     drop_privileges(child)?;
 
     // Stage 4: supervise the app.
-    let watched = WatchedFds { start, exits: &exits, forwarded_ports, files };
+    let watched = WatchedFds { start, exits: &exits, forwarded_ports, files, oom_counter };
     supervise::run(child, &app, watched, spec.port, connect_early)
 }
 
@@ -121,25 +130,39 @@ fn unshare_namespaces() -> Result<(), Error> {
     unshared.context("make its namespaces").map_err(|error| error.help(NAMESPACE_HELP))
 }
 
-/// Replaces the app's standard input and output, if the start request came with both.
-fn redirect_streams(fds: &[OwnedFd]) -> Result<(), Error> {
-    let [input, output] = fds else { return Ok(()) };
-    rustix::stdio::dup2_stdin(input)
-        .and(rustix::stdio::dup2_stdout(output))
-        .context("set up its streams")
+/// Replaces the app's standard input, output and error with those that the start request came with.
+fn redirect_streams(fds: Vec<OwnedFd>, ids: &Ids) -> Result<(), Error> {
+    let redirects = [
+        rustix::stdio::dup2_stdin::<&OwnedFd>,
+        rustix::stdio::dup2_stdout,
+        rustix::stdio::dup2_stderr,
+    ];
+    for (fd, redirect) in fds.iter().zip(redirects) {
+        // The app must own a pipe, or it could not open /dev/stdout.
+        if rustix::fs::fstat(fd)
+            .is_ok_and(|stat| rustix::fs::FileType::from_raw_mode(stat.st_mode).is_fifo())
+        {
+            std::os::unix::fs::fchown(fd, Some(ids.uid), Some(ids.gid))
+                .context("set up its streams")?;
+        }
+        redirect(fd).context("set up its streams")?;
+    }
+    Ok(())
 }
 
 /// Mounts /data, if the app has it.
 fn mount_data(spec: &AppSpec, ids: &Ids) -> Result<Option<DataMount>, Error> {
     match FILE_SERVER.get() {
-        Some(file_server) if spec.files => DataMount::mount(file_server, ids).map(Some),
+        Some(file_server) if spec.plan.has_data => DataMount::mount(file_server, ids).map(Some),
         _ => Ok(None),
     }
 }
 
-fn open_forwarded_ports(ports: &[u16]) -> Result<Vec<(u16, OwnedFd)>, Error> {
-    let listen = |port: &u16| network::listen_for_server(*port).map(|socket| (*port, socket));
-    ports.iter().map(listen).collect::<Result<_, _>>().context("open its ports")
+fn open_forwarded_ports(addresses: &[SocketAddr]) -> Result<Vec<(SocketAddr, OwnedFd)>, Error> {
+    let listen = |(alias, address): (usize, &SocketAddr)| {
+        network::listen_for_server(*address, alias).map(|socket| (*address, socket))
+    };
+    addresses.iter().enumerate().map(listen).collect::<Result<_, _>>().context("open its ports")
 }
 
 /// Sets the streams that the app inherits, and returns the pipe that its output goes to.

@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
 
+use privsep::cgroup::OomCounter;
 use privsep::launcher::clear_child_signal;
 use privsep::{Child, Context, Error, Exit, procfs};
 use rustix::event::{PollFd, PollFlags, poll};
@@ -19,7 +20,7 @@ use super::network;
 use super::report::send_report;
 use crate::Endpoint;
 use crate::paths::{DATA, SCRATCH_DIRS};
-use crate::protocol::{Inspection, Report, Request};
+use crate::protocol::{Inspection, Report, Request, Usage};
 
 /// The init process connects early only if the app listens within this time. For a slower app, the
 /// gain is too small to matter.
@@ -29,9 +30,10 @@ const EARLY_CONNECT_WINDOW: Duration = Duration::from_millis(10);
 pub(super) struct WatchedFds<'a> {
     pub start: StartKind<'a>,
     pub exits: &'a OwnedFd,
-    /// Each forwarded port, with its listening socket.
-    pub forwarded_ports: Vec<(u16, OwnedFd)>,
+    /// Each forwarded address, with its listening socket.
+    pub forwarded_ports: Vec<(SocketAddr, OwnedFd)>,
     pub files: Option<DataMount>,
+    pub oom_counter: Option<OomCounter>,
 }
 
 /// How the app was started, which decides how the init process learns that it is ready.
@@ -54,6 +56,7 @@ struct Supervisor {
     killing: bool,
     has_drained: bool,
     exit: Option<Exit>,
+    oom_counter: Option<OomCounter>,
 }
 
 /// Supervises the app. Returns when its main process has exited or, after a `Stop` request, when
@@ -61,7 +64,7 @@ struct Supervisor {
 pub(super) fn run(
     child: &mut Child<'_>,
     app: &AppProcess,
-    WatchedFds { mut start, exits, forwarded_ports, mut files }: WatchedFds<'_>,
+    WatchedFds { mut start, exits, forwarded_ports, mut files, oom_counter }: WatchedFds<'_>,
     port: u16,
     connect_early: bool,
 ) -> Result<Exit, Error> {
@@ -75,6 +78,7 @@ pub(super) fn run(
         killing: false,
         has_drained: false,
         exit: None,
+        oom_counter,
     };
     if let StartKind::Copy(restored) = &start {
         restored.release()?;
@@ -99,14 +103,14 @@ pub(super) fn run(
         let has_request = events[0];
         let exited = events[1];
         let called = starting.and(events.last().copied());
-        for ((port, listener), _) in
+        for ((address, listener), _) in
             forwarded_ports.iter().zip(&events[2..]).filter(|(_, flags)| !flags.is_empty())
         {
             if let Ok(socket) = accept_with(listener, SocketFlags::NONBLOCK | SocketFlags::CLOEXEC)
             {
                 send_report(
                     child,
-                    &Report::InstanceConnection(Endpoint::Port(*port)),
+                    &Report::InstanceConnection(Endpoint::Address(*address)),
                     Some(socket),
                 )?;
             }
@@ -118,6 +122,9 @@ pub(super) fn run(
         if !exited.is_empty() {
             clear_child_signal(exits);
             if let Some(exit) = state.reap(app, files.as_ref().and_then(DataMount::server)) {
+                if exit.code() != 0 {
+                    send_report(child, &Report::Usage(state.usage()), None)?;
+                }
                 return app.failure().map_or(Ok(exit), Err);
             }
         }
@@ -178,6 +185,14 @@ impl Supervisor {
             .filter_map(Pid::from_raw);
         for pid in all.filter(|pid| !pid.is_init() && Some(*pid) != file_server) {
             let _ = kill_process(pid, Signal::KILL);
+        }
+    }
+
+    fn usage(&self) -> Usage {
+        let stage = rustix::fs::statvfs("/dev/shm");
+        Usage {
+            scratch: stage.map_or(0, |stage| (stage.f_blocks - stage.f_bfree) * stage.f_bsize),
+            oom_kills: self.oom_counter.as_ref().map_or(0, OomCounter::read),
         }
     }
 
@@ -271,6 +286,7 @@ impl Supervisor {
                 Ok(())
             }
             Request::CheckHealth => send_report(child, &Report::Healthy, None),
+            Request::Usage => send_report(child, &Report::Usage(self.usage()), None),
             Request::Kill if self.has_drained => Ok(()),
             Request::Kill => {
                 self.kill_all_but(files.and_then(DataMount::server));

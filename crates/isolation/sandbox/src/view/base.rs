@@ -9,10 +9,10 @@ use privsep::{Context, Error, Ids};
 
 use super::command::Dependencies;
 use super::mount_steps::Planner;
-use super::{ImageRoot, MountAction, MountStep, RootSpec, ViewPlan, etc, symlinks};
-use crate::paths::EMPTY;
+use super::{AppFiles, ImageRoot, MountAction, MountStep, RootSpec, ViewPlan, etc, symlinks};
+use crate::paths::{APP_FILES, EMPTY};
 
-const SYSTEM_DIRS: [&str; 6] = ["/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64"];
+pub(super) const SYSTEM_DIRS: [&str; 6] = ["/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64"];
 
 /// What every sandbox sees: the system's programs and libraries, and a small /etc.
 #[derive(Debug)]
@@ -30,6 +30,7 @@ pub struct ViewRequest<'a> {
     pub mounts: &'a [PathBuf],
     /// The `PATH` on which programs are looked up.
     pub search_path: OsString,
+    pub files: bool,
 }
 
 impl BaseView {
@@ -59,6 +60,22 @@ impl BaseView {
             etc::write(&self.etc, ids, &self.hidden)
         };
         write().context(format_args!("write {}", self.etc.display()))
+    }
+
+    /// Has the plan's sandboxes see `files`. Call [`BaseView::install_app_files`] before one starts.
+    pub fn add_app_files(&self, plan: &mut ViewPlan, files: &AppFiles) {
+        let mut add = |target: &str, action| {
+            plan.steps.push(MountStep { target: target.into(), action, optional: false })
+        };
+        add(APP_FILES, MountAction::Link(Path::new("/etc").join(files.directory())));
+        if plan.image.is_some() && files.has_hosts() {
+            add("/etc/hosts", MountAction::Relink(Path::new(APP_FILES).join("hosts")));
+        }
+    }
+
+    /// Call this after [`BaseView::install`], and for one app at a time.
+    pub fn install_app_files(&self, files: &AppFiles) -> Result<(), Error> {
+        files.write(&self.etc).context(format_args!("write to {}", self.etc.display()))
     }
 
     /// Fails if the file `secret` would be visible under one of the `visible` paths or, unless the
@@ -111,6 +128,8 @@ impl BaseView {
                 environment,
                 image: None,
                 image_home: None,
+                kept: Vec::new(),
+                has_data: request.files,
                 steps,
             })
         };
@@ -162,7 +181,7 @@ impl BaseView {
         self.check(&real).map(|()| real)
     }
 
-    fn check(&self, path: &Path) -> Result<(), Error> {
+    pub(super) fn check(&self, path: &Path) -> Result<(), Error> {
         let shown = path.display();
         if self.hidden.iter().any(|hidden| path.starts_with(hidden)) {
             return Err(Error::new(format!("{shown} is ppce's own, which no app may see"))

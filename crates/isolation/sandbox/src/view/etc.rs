@@ -9,7 +9,14 @@ use std::path::{Path, PathBuf};
 use privsep::Ids;
 use snapshot::hooks;
 
-use crate::paths::HOME;
+use crate::paths::{APP_FILES, CA_BUNDLE, HOME};
+
+/// Where programs look for certificate authorities, and where the host's list is moved to.
+const BUNDLE: &str = "ssl/certs/ca-certificates.crt";
+pub(super) const HOST_BUNDLE: &str = "ssl/certs/host-certificates.crt";
+
+/// Debian has PHP keep its sessions under /var, which a sandbox lacks.
+const PHP_SETTINGS: &[u8] = b"session.save_path = /tmp\nsession.gc_probability = 1\n";
 
 const COPIED: [&str; 21] = [
     "R",
@@ -54,19 +61,41 @@ pub(super) fn write(etc: &Path, ids: &Ids, hidden: &[PathBuf]) -> io::Result<()>
     for (name, text) in [
         ("passwd", format!("root:x:0:0::/:/bin/false\napp:x:{uid}:{gid}::{HOME}:/bin/sh\n")),
         ("group", format!("root:x:0:\napp:x:{gid}:\n")),
-        ("hosts", "127.0.0.1 localhost ppce\n::1 localhost\n".to_owned()),
         ("hostname", "ppce\n".to_owned()),
         ("nsswitch.conf", "passwd: files\ngroup: files\nhosts: files\n".to_owned()),
     ] {
         write_file(&etc.join(name), text.as_bytes())?;
     }
-    ["ppce", "ppce/python", "ppce/node"]
+    symlink(Path::new(APP_FILES).join("hosts"), etc.join("hosts"))?;
+    if etc.join("ssl/certs").symlink_metadata().is_ok_and(|metadata| metadata.is_dir()) {
+        let _ = fs::rename(etc.join(BUNDLE), etc.join(HOST_BUNDLE));
+        symlink(CA_BUNDLE, etc.join(BUNDLE))?;
+    }
+    for server in subdirectories(&etc.join("php")).flat_map(|version| subdirectories(&version)) {
+        for settings in subdirectories(&server).filter(|path| path.ends_with("conf.d")) {
+            write_file(&settings.join("00-ppce.ini"), PHP_SETTINGS)?;
+        }
+    }
+    ["ppce", "ppce/apps", "ppce/python", "ppce/node"]
         .iter()
         .try_for_each(|name| make_directory(&etc.join(name)))?;
     hooks::FILES.iter().try_for_each(|(name, bytes)| write_file(&etc.join(name), bytes))
 }
 
-fn write_file(path: &Path, bytes: &[u8]) -> io::Result<()> {
+/// Lists the directories in `path`, and follows no symlink out of the copy.
+fn subdirectories(path: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    let entries = (!path.is_symlink())
+        .then(|| fs::read_dir(path).ok())
+        .flatten()
+        .into_iter()
+        .flatten()
+        .flatten();
+    entries
+        .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()))
+        .map(|entry| entry.path())
+}
+
+pub(super) fn write_file(path: &Path, bytes: &[u8]) -> io::Result<()> {
     fs::write(path, bytes)?;
     fs::set_permissions(path, Permissions::from_mode(0o644))
 }
@@ -90,7 +119,7 @@ fn copy(from: &Path, to: &Path, hidden: &[PathBuf]) -> io::Result<()> {
     }
 }
 
-fn make_directory(path: &Path) -> io::Result<()> {
+pub(super) fn make_directory(path: &Path) -> io::Result<()> {
     fs::create_dir(path)?;
     fs::set_permissions(path, Permissions::from_mode(0o755))
 }

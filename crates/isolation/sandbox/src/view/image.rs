@@ -26,7 +26,6 @@ pub struct ImageViewRequest<'a> {
     pub dir: Option<&'a Path>,
     pub mounts: &'a [PathBuf],
     pub files: bool,
-    pub hooks: bool,
 }
 
 impl BaseView {
@@ -50,13 +49,11 @@ impl BaseView {
         let mut add = |target: &Path, action| {
             steps.push(MountStep { target: target.to_owned(), action, optional: false })
         };
-        if request.hooks {
-            let source = self.etc.join("ppce");
-            add(
-                Path::new("/etc/ppce"),
-                MountAction::Overlay { source, mode: WORLD_READABLE, layer: Vec::new() },
-            );
-        }
+        let source = self.etc.join("ppce");
+        add(
+            Path::new("/etc/ppce"),
+            MountAction::Overlay { source, mode: WORLD_READABLE, layer: Vec::new() },
+        );
         let is_shown = |path: &Path| visible.iter().any(|shown| path.starts_with(shown));
         if dir.is_none()
             && !is_shown(request.working_dir)
@@ -127,6 +124,8 @@ impl BaseView {
             environment: Vec::new(),
             image: Some(request.root),
             image_home,
+            kept: Vec::new(),
+            has_data: request.files,
             steps,
         })
     }

@@ -5,6 +5,7 @@
 //! instance sees a lock taken under it. The overlay's top layer also hides names, whatever replaces
 //! them later.
 
+mod app_files;
 mod base;
 mod command;
 mod etc;
@@ -13,10 +14,14 @@ mod image_root;
 mod mount_steps;
 mod plan;
 mod symlinks;
+mod tree;
+mod writable;
 
+pub use app_files::AppFiles;
 pub use base::{BaseView, ViewRequest};
 pub use image::ImageViewRequest;
 pub use image_root::ImageRoot;
 pub(crate) use mount_steps::{LayerEntry, MountAction, MountStep};
 pub(crate) use plan::RootSpec;
-pub use plan::ViewPlan;
+pub use plan::{KeptDirectory, ViewPlan};
+pub use writable::{DirectoryCopies, TemporaryDirectory};

@@ -32,6 +32,8 @@ pub(crate) enum MountAction {
         mode: u32,
         layer: Vec<(PathBuf, LayerEntry)>,
     },
+    /// Mounts this host directory under a writable layer, which counts as scratch space.
+    Writable(PathBuf),
     /// Bind-mounts one file from an overlay of its parent directory.
     File,
     /// Copies one file into the stage, and mounts the copy read-only.
@@ -39,6 +41,8 @@ pub(crate) enum MountAction {
     /// Creates an empty directory with this mode.
     Directory(u32),
     Link(PathBuf),
+    /// Like `Link`, but replaces a file that is there.
+    Relink(PathBuf),
 }
 
 /// An entry in the top layer of an overlay.
@@ -100,7 +104,8 @@ impl<'a> Planner<'a> {
                     LayerEntry::Directory(*mode)
                 }
                 MountAction::File | MountAction::Copy => LayerEntry::File,
-                MountAction::Link(to) => LayerEntry::Link(to.clone()),
+                MountAction::Writable(_) => LayerEntry::Directory(WORLD_READABLE),
+                MountAction::Link(to) | MountAction::Relink(to) => LayerEntry::Link(to.clone()),
             };
             layer.push((within.to_owned(), entry));
             !matches!(action, MountAction::Link(_))
@@ -178,6 +183,6 @@ impl<'a> Planner<'a> {
 
 /// Returns the mode for the directory that stands in for `path`. The owner gets all rights, because
 /// the init process must be able to fill the directory.
-fn directory_mode(path: &Path) -> u32 {
+pub(super) fn directory_mode(path: &Path) -> u32 {
     fs::metadata(path).map_or(0, |metadata| metadata.mode() & 0o077) | 0o700
 }

@@ -5,7 +5,8 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use super::{ImageRoot, MountStep};
+use super::tree::Tree;
+use super::{ImageRoot, MountAction, MountStep};
 
 /// The part of a sandbox's root that does not depend on the app's command or mounts.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -30,5 +31,28 @@ pub struct ViewPlan {
     pub image: Option<ImageRoot>,
     /// The home directory of the image's user. A persistent home is mounted there too.
     pub image_home: Option<PathBuf>,
+    pub kept: Vec<KeptDirectory>,
+    /// Whether the app has /data.
+    pub has_data: bool,
     pub(crate) steps: Vec<MountStep>,
+}
+
+/// A directory that is stored in each user's home.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct KeptDirectory {
+    /// Where the app sees it.
+    pub target: PathBuf,
+    /// Its name in the home's [`KEPT`](crate::KEPT) directory.
+    pub name: String,
+    /// What it starts with.
+    pub seed: Tree,
+}
+
+impl ViewPlan {
+    /// The directories that the app may write to, besides those that every app may.
+    pub(crate) fn writable_directories(&self) -> impl Iterator<Item = &PathBuf> {
+        let layers =
+            self.steps.iter().filter(|step| matches!(step.action, MountAction::Writable(_)));
+        layers.map(|step| &step.target)
+    }
 }

@@ -7,9 +7,11 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use dispatcher::CallCounts;
+use egress::{ClientTls, RequestSettings};
 use http_body_util::BodyExt;
 use hyper::body::{Body as _, Incoming};
 use monitor::{CollectionAccess, InstanceError, Location, Principal};
+use policy::RequestRefusal;
 use privsep::channel::Channel;
 use privsep::rpc::Client as RpcClient;
 use runtime::Stream;
@@ -17,7 +19,9 @@ use store::{Body, Expect, MAX_RECORD, Meta, Record, RecordKey};
 
 use crate::address::DataPath;
 use crate::callee::{Callee, CalleeInfo};
-use crate::helper::protocol::{HelperRequest, HelperResponse, HelperResult, MAX_INLINE};
+use crate::helper::protocol::{
+    HelperRequest, HelperResponse, HelperResult, MAX_INLINE, ServiceFailure,
+};
 use crate::response::ApiError;
 
 /// Disk space for a scratch file is reserved in steps of this size.
@@ -39,6 +43,22 @@ impl Drop for ResourceGuard {
         let sent = self.counts.sent.load(Relaxed);
         let received = self.counts.received.load(Relaxed);
         let _ = self.client.0.notify(&HelperRequest::Release { id: self.id, sent, received }, &[]);
+    }
+}
+
+impl ResourceGuard {
+    pub async fn tls(&self) -> Result<Option<Arc<ClientTls>>, ApiError> {
+        match self.client.send(&HelperRequest::Tls(self.id), None).await? {
+            (HelperResponse::Tls(tls), _) => Ok(tls),
+            _ => Err(out_of_descriptors()),
+        }
+    }
+
+    pub async fn settings(&self) -> Result<Arc<RequestSettings>, ApiError> {
+        match self.client.send(&HelperRequest::Settings(self.id), None).await? {
+            (HelperResponse::Settings(settings), _) => Ok(settings),
+            _ => Err(out_of_descriptors()),
+        }
     }
 }
 
@@ -183,18 +203,17 @@ impl HelperClient {
         ))
     }
 
-    pub async fn connect(
-        &self,
-        service: String,
-    ) -> Result<(ResourceGuard, tokio::net::UnixStream), ApiError> {
-        // This returns the raw socket, because a `Stream` would hide from the instance that the
-        // service has stopped reading.
-        let Some((guard, _, Stream::Passed(socket))) =
-            self.acquire_stream(&HelperRequest::Connect(service)).await?
-        else {
-            return Err(out_of_descriptors());
-        };
-        Ok((guard, socket))
+    pub async fn connect(&self, service: String) -> Result<(ResourceGuard, Stream), ApiError> {
+        let resource = self.acquire_stream(&HelperRequest::Connect(service)).await?;
+        resource.map(|(guard, _, stream)| (guard, stream)).ok_or_else(out_of_descriptors)
+    }
+
+    pub async fn refuse(&self, service: &str, refusal: RequestRefusal) {
+        let _ = self.send(&HelperRequest::Refuse(service.to_owned(), refusal), None).await;
+    }
+
+    pub fn report(&self, service: &str, failure: ServiceFailure) {
+        let _ = self.0.notify(&HelperRequest::Report(service.to_owned(), failure), &[]);
     }
 
     /// Returns `None` if the monitor needs the request's path to decide.

@@ -4,5 +4,5 @@
 
 pub(crate) mod client;
 pub(crate) mod process;
-mod protocol;
+pub(crate) mod protocol;
 pub(crate) mod server;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use dispatcher::ConnectionLimit;
 use privsep::channel::Channel;
-use runtime::Stream;
+use runtime::{ServiceListener, Stream};
 
 use crate::client::InstanceClient;
 use crate::helper::client::HelperClient;
@@ -15,14 +15,14 @@ pub async fn instance_helper_main(channel: Channel) {
     runtime::helper::serve(channel, |to_server| {
         let client = InstanceClient::Remote(HelperClient::new(to_server));
         let connections = Arc::new(ConnectionLimit::default());
-        move |service: Option<&String>, stream: Stream| {
+        move |service: Option<&Arc<ServiceListener>>, stream: Stream| {
             let client = client.clone();
             let service = service.cloned();
             let connections = connections.clone();
             tokio::spawn(async move {
                 let Some(_connection_permit) = connections.add().await else { return };
                 match service {
-                    Some(name) => _ = service::relay(client, name, stream, &connections).await,
+                    Some(listener) => service::serve(client, &listener, stream, &connections).await,
                     None => api::serve(client, stream).await,
                 }
             });

@@ -1,7 +1,10 @@
 //! The messages between an instance helper and the server.
 
+use egress::{ClientTls, RequestSettings};
 use monitor::{CollectionAccess, Location, Principal};
+use policy::RequestRefusal;
 use serde::{Deserialize, Serialize};
+use std::sync::Arc;
 use store::{Expect, Meta, RecordKey};
 
 use crate::address::DataPath;
@@ -12,6 +15,24 @@ use crate::response::ApiError;
 pub(super) const MAX_INLINE: usize = 8 << 10;
 
 pub(super) type HelperResult = Result<HelperResponse, ApiError>;
+
+/// How a service with a `url` has failed. The server's log gets no text from a helper.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(crate) enum ServiceFailure {
+    Certificate,
+    Closed,
+    TimedOut,
+}
+
+impl ServiceFailure {
+    pub fn text(self) -> &'static str {
+        match self {
+            ServiceFailure::Certificate => "has a certificate that ppce cannot accept",
+            ServiceFailure::Closed => "gave no valid response",
+            ServiceFailure::TimedOut => "did not respond within its `timeout`",
+        }
+    }
+}
 
 #[derive(Serialize, Deserialize)]
 pub(super) enum HelperRequest {
@@ -43,6 +64,12 @@ pub(super) enum HelperRequest {
         path: Option<String>,
     },
     Connect(String),
+    /// Asks how to verify the service at the other end of the connection with this id.
+    Tls(usize),
+    /// Asks for that service's rules and credential. Only a connection that is still allowed gets them.
+    Settings(usize),
+    Refuse(String, RequestRefusal),
+    Report(String, ServiceFailure),
     /// Releases a resource: a call, a connection to a service, or a scratch file. For a call, it
     /// also reports the bytes that were sent and received.
     Release {
@@ -62,6 +89,8 @@ pub(super) enum HelperResponse {
     Names(Vec<String>),
     Stored(Meta),
     NeedsPath,
+    Tls(Option<Arc<ClientTls>>),
+    Settings(Arc<RequestSettings>),
     /// The id of a resource. The message comes with a socket to a callee, a socket to a service, or
     /// a scratch file.
     Resource(usize, Option<CalleeInfo>),

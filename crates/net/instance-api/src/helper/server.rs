@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use dispatcher::{CallCounts, InstanceHandle};
+use dispatcher::{CallCounts, InstanceHandle, ServiceConnection};
 use monitor::{InstanceError, WriteIntent};
 use parking_lot::Mutex;
 use privsep::channel::Channel;
@@ -19,7 +19,7 @@ use crate::callee::Callee;
 use crate::helper::protocol::{HelperRequest, HelperResponse, MAX_INLINE};
 use crate::records::MAX_PAGE;
 use crate::response::ApiError;
-use crate::{bodies, local, service};
+use crate::{bodies, local};
 
 struct HelperServer {
     instance: InstanceHandle,
@@ -35,6 +35,7 @@ struct Resource {
     _guard: Box<dyn Send + Sync>,
     _connection_permit: OwnedSemaphorePermit,
     space: Option<Reservation>,
+    service: Option<ServiceConnection>,
 }
 
 /// Shuts a socket down when its resource is released, even if the helper still has a descriptor for
@@ -101,6 +102,7 @@ impl HelperServer {
                     _guard: Box::new(()),
                     _connection_permit,
                     space: Some(instance.reservation()?),
+                    service: None,
                 };
                 return Ok((
                     HelperResponse::Resource(self.resources.lock().insert(resource), None),
@@ -148,6 +150,16 @@ impl HelperServer {
             }
             HelperRequest::Call { app, path } => return self.call(&app, path.as_deref()).await,
             HelperRequest::Connect(name) => return self.connect(&name).await,
+            HelperRequest::Tls(id) => HelperResponse::Tls(self.upstream(id)?.tls),
+            HelperRequest::Settings(id) => HelperResponse::Settings(self.upstream(id)?.settings),
+            HelperRequest::Refuse(service, refusal) => {
+                instance.monitor().refuse_request(&service, refusal).await;
+                HelperResponse::Done
+            }
+            HelperRequest::Report(service, failure) => {
+                local::report(instance, &service, failure);
+                HelperResponse::Done
+            }
             HelperRequest::Release { id, sent, received } => {
                 let resource = self.resources.lock().try_remove(id);
                 if let Some(counts) =
@@ -178,23 +190,36 @@ impl HelperServer {
             _guard,
             _connection_permit,
             space: None,
+            service: None,
         });
         Ok((HelperResponse::Resource(id, Some(info)), Some(socket)))
     }
 
     async fn connect(&self, name: &str) -> Result<(HelperResponse, Option<OwnedFd>), ApiError> {
         let _connection_permit = self.connection_permit().await?;
-        let permit = self.instance.monitor().connect(name).await?;
-        let service = service::dial(name, &permit).await.map_err(ApiError::unavailable)?;
-        let copy = || service.as_fd().try_clone_to_owned().map_err(ApiError::unavailable);
-        if !permit.attach_socket(copy()?) {
-            return Err(InstanceError::Ended.into());
-        }
+        let (connection, socket) = self.instance.connect(name).await.map_err(ApiError::unlogged)?;
+        let copy = || socket.as_fd().try_clone_to_owned().map_err(ApiError::unavailable);
+        let _guard = Box::new(ShutdownOnDrop(copy()?));
         let socket = copy()?;
-        let _guard = Box::new((ShutdownOnDrop(copy()?), permit));
-        let resource = Resource { counts: None, _guard, _connection_permit, space: None };
+        let resource = Resource {
+            counts: None,
+            _guard,
+            _connection_permit,
+            space: None,
+            service: Some(connection),
+        };
         let id = self.resources.lock().insert(resource);
         Ok((HelperResponse::Resource(id, None), Some(socket)))
+    }
+
+    fn upstream(&self, id: usize) -> Result<egress::Upstream, InstanceError> {
+        let resources = self.resources.lock();
+        self.instance.upstream(
+            resources
+                .get(id)
+                .and_then(|resource| resource.service.as_ref())
+                .ok_or(InstanceError::Ended)?,
+        )
     }
 
     async fn connection_permit(&self) -> Result<OwnedSemaphorePermit, ApiError> {

@@ -272,6 +272,13 @@ impl DelegatedStream {
         )
     }
 
+    pub async fn is_out_of_memory(&self) -> bool {
+        matches!(
+            self.broker.call(BrokerRequest::IsOutOfMemory(self.id)).await,
+            Some(BrokerMessage::Flag(true))
+        )
+    }
+
     pub async fn was_reset(&self) -> bool {
         !matches!(
             self.broker.call(BrokerRequest::WasReset(self.id)).await,

@@ -54,6 +54,7 @@ pub(crate) enum BrokerRequest {
     /// Gives up a stream and its permit.
     Release(u64),
     HasCrashed(u64),
+    IsOutOfMemory(u64),
     WasReset(u64),
     UntilGone(u64),
     /// Asks for a socket on which the portal accepts one HTTP request.
@@ -101,4 +102,5 @@ pub(crate) struct PermitInfo {
     pub instance: InstanceId,
     pub principal: Principal,
     pub is_single_use: bool,
+    pub backend: Option<String>,
 }

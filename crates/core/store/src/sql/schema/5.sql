@@ -19,3 +19,11 @@ INSERT INTO usage SELECT owner, sum(size + 1024) FROM records WHERE owner IS NOT
 
 -- 1 once its files have been deleted. Such a home is also set aside.
 ALTER TABLE homes ADD COLUMN deleted INTEGER NOT NULL DEFAULT 0;
+
+-- Further names by which the paths of apps name a person, such as a patient number.
+CREATE TABLE aliases (
+    folded TEXT PRIMARY KEY, -- the alias as it is compared
+    alias TEXT NOT NULL,
+    user INTEGER NOT NULL REFERENCES users ON DELETE CASCADE
+) STRICT;
+CREATE INDEX aliases_by_user ON aliases (user);

@@ -11,3 +11,10 @@ CREATE TABLE usage (owner bigint PRIMARY KEY, bytes bigint NOT NULL);
 INSERT INTO usage SELECT owner, sum(size + 1024) FROM records WHERE owner IS NOT NULL GROUP BY owner;
 
 ALTER TABLE homes ADD COLUMN deleted bigint NOT NULL DEFAULT 0;
+
+CREATE TABLE aliases (
+    folded text COLLATE "C" PRIMARY KEY,
+    alias text NOT NULL,
+    "user" bigint NOT NULL REFERENCES users ON DELETE CASCADE
+);
+CREATE INDEX aliases_by_user ON aliases ("user");

@@ -102,9 +102,14 @@ async fn respond_to_owner(
         return Ok(web::redirect(StatusCode::TEMPORARY_REDIRECT, &url).map(BodySource::from));
     }
     // A request without a valid credential needs no binding, since the portal finds none in it either.
-    if let Ok(Some(presented)) =
-        web::presented_credential(proxy_handle, &proxy_handle.snapshot().gateway, &head, &endpoints)
-            .await
+    if let Ok(Some(presented)) = web::presented_credential(
+        proxy_handle,
+        &proxy_handle.snapshot().gateway,
+        &head,
+        &endpoints,
+        &[],
+    )
+    .await
     {
         match proxy_handle.user_of(&presented.credential).await {
             Ok(user) => session.bind(user, Some(&presented.credential))?,

@@ -93,7 +93,7 @@ impl StreamTable {
             proxy_handle.open(credential.as_ref(), target, abort.clone(), reusable).await?;
         if permit.app().route.tcp.is_some() != tcp_app.is_some() {
             return Err(Denied::NoSuchApp);
-        } else if path.is_none() && permit.app().about.is_some() {
+        } else if path.is_none() && permit.app().has_about() {
             // A reload has given the app `about` since the relay looked up its route.
             return Err(session.deny(&app, Denied::unavailable(Cause::Reloaded)));
         }
@@ -178,5 +178,6 @@ fn permit_info(permit: &UpstreamPermit) -> PermitInfo {
             level: permit.level().to_owned(),
         },
         is_single_use: permit.is_single_use(),
+        backend: permit.backend().map(str::to_owned),
     }
 }

@@ -1,0 +1,87 @@
+//! Builds an app's environment: its own variables and secrets, and those that tell runtimes their limits
+//! and whom to trust.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+
+use config::{API_PORT, Invalid, Server, Value};
+use privsep::Limits;
+use snapshot::hook_variables;
+
+use crate::command::expand_port;
+use sandbox::{AppFiles, CA_BUNDLE, HOME, JAVA_TRUST_STORE};
+
+/// OpenSSL, Go and uv read the first. The others are for programs that bring their own authorities.
+const CA_VARIABLES: [&str; 7] = [
+    "SSL_CERT_FILE",
+    "CURL_CA_BUNDLE",
+    "REQUESTS_CA_BUNDLE",
+    "GIT_SSL_CAINFO",
+    "NODE_EXTRA_CA_CERTS",
+    "AWS_CA_BUNDLE",
+    "CARGO_HTTP_CAINFO",
+];
+/// `nproc` and the numerical libraries read the first.
+const CORE_VARIABLES: [&str; 3] = ["OMP_NUM_THREADS", "GOMAXPROCS", "PYTHON_CPU_COUNT"];
+
+const JAVA_OPTIONS: &str = "JAVA_TOOL_OPTIONS";
+
+/// Returns each variable as `NAME=value`. `resolved` has those of the app's image or its program.
+///
+/// Nothing comes from the server's own environment, which may hold secrets.
+pub(crate) fn build(
+    server: &Server,
+    resolved: &[(String, OsString)],
+    port: u16,
+    limits: Limits,
+    has_trust_stores: bool,
+) -> Result<Vec<OsString>, Invalid> {
+    let defaults =
+        [("HOME", HOME), ("USER", "app"), ("LANG", "C.UTF-8"), ("PYTHONUNBUFFERED", "1")];
+    let mut variables: BTreeMap<&str, OsString> =
+        defaults.map(|(name, value)| (name, value.into())).into();
+    variables
+        .extend(limits.memory.map(|memory| ("GOMEMLIMIT", (memory / 10 * 9).to_string().into())));
+    if let Some(cores) = AppFiles::cores(limits) {
+        variables.extend(CORE_VARIABLES.map(|name| (name, cores.to_string().into())));
+    }
+    variables.extend(resolved.iter().map(|(name, value)| (&**name, value.clone())));
+    if has_trust_stores {
+        variables.extend(CA_VARIABLES.map(|name| (name, CA_BUNDLE.into())));
+    }
+    variables.insert("PORT", port.to_string().into());
+    variables.insert("PPCE_URL", format!("http://127.0.0.1:{API_PORT}").into());
+    for (name, value) in &server.env {
+        let value = match value {
+            Value::Text(text) => expand_port(text, port),
+            Value::Secret { .. } => egress::read_value(value).map_err(|error| {
+                Invalid::new("env", error.message())
+                    .help("name a file that ppce can read, with only the secret in it")
+            })?,
+        };
+        variables.insert(name, value.into());
+    }
+    // Of two options the later one counts, so the app's own come last.
+    let mut java = OsString::from(java_options(limits, has_trust_stores));
+    java.extend(variables.get(JAVA_OPTIONS).into_iter().flat_map(|own| [" ".as_ref(), &**own]));
+    variables.insert(JAVA_OPTIONS, java);
+    if server.cloning.is_some() {
+        variables.extend(hook_variables(|name| variables.get(name).cloned()));
+    }
+    let assignment =
+        |(name, value)| [OsString::from(name), "=".into(), value].into_iter().collect();
+    Ok(variables.into_iter().map(assignment).collect())
+}
+
+/// The options for a JVM, which reads its limits only from a real cgroup file system.
+///
+/// The heap may take half of the memory, unless the app says otherwise with `-Xmx`. `-XX:MaxRAM` would be
+/// the more direct option, but it is deprecated, and a JVM does not start with an option that it lacks.
+fn java_options(limits: Limits, has_trust_stores: bool) -> String {
+    let options = [
+        limits.memory.map(|memory| format!("-XX:ErgoHeapSizeLimit={}", memory / 2)),
+        AppFiles::cores(limits).map(|cores| format!("-XX:ActiveProcessorCount={cores}")),
+        has_trust_stores.then(|| format!("-Djavax.net.ssl.trustStore={JAVA_TRUST_STORE}")),
+    ];
+    options.into_iter().flatten().collect::<Vec<_>>().join(" ")
+}

@@ -1,0 +1,137 @@
+//! Gives each service that an app uses its addresses inside the app's instances.
+
+use std::collections::BTreeMap;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+
+use serde::{Deserialize, Serialize};
+
+use crate::error::Invalid;
+use crate::names;
+use crate::service::Service;
+
+/// The port of the instance API inside a sandbox.
+pub const API_PORT: u16 = 7723;
+/// The port of the instance API for a unikernel.
+pub const GUEST_API_PORT: u16 = 80;
+/// The loopback address of an app's first host name. Each further name has the next address.
+const FIRST_NAMED: Ipv4Addr = Ipv4Addr::new(127, 77, 0, 1);
+
+/// What is behind one address inside an instance.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ServiceEndpoint {
+    /// The name or the IP address by which the app knows it.
+    pub host: Option<String>,
+    pub target: ServiceTarget,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum ServiceTarget {
+    /// The name of a service whose bytes are relayed as they are.
+    Tcp(String),
+    /// The services with a `url` on this host and port. Each has its path and then its name, and the
+    /// longest path is first.
+    Http(Vec<(String, String)>),
+}
+
+pub type ServiceEndpoints = BTreeMap<SocketAddr, ServiceEndpoint>;
+
+impl ServiceEndpoint {
+    /// The name of the service, or of the one with the shortest path.
+    pub fn service(&self) -> &str {
+        match &self.target {
+            ServiceTarget::Tcp(name) => name,
+            ServiceTarget::Http(all) => all.last().map_or("", |(_, name)| name),
+        }
+    }
+
+    fn new(name: &str, service: &Service) -> ServiceEndpoint {
+        let target = match &service.http {
+            Some(http) => ServiceTarget::Http(vec![(http.rules.path.clone(), name.to_owned())]),
+            None => ServiceTarget::Tcp(name.to_owned()),
+        };
+        let host = service.host.clone().or_else(|| Some(service.http.as_ref()?.host().to_owned()));
+        ServiceEndpoint { host, target }
+    }
+
+    /// Adds another service, if the paths of requests tell the two apart.
+    fn merge(&mut self, other: &ServiceEndpoint) -> bool {
+        match (&mut self.target, &other.target) {
+            (ServiceTarget::Http(all), ServiceTarget::Http(new))
+                if self.host == other.host && all.iter().all(|(path, _)| *path != new[0].0) =>
+            {
+                all.extend(new.iter().cloned());
+                all.sort_by_key(|(path, _)| std::cmp::Reverse(path.len()));
+                true
+            }
+            _ => false,
+        }
+    }
+}
+
+/// `app_port` is the port of a Linux server. A unikernel has none here, and cannot look up names.
+pub(crate) fn endpoints(
+    uses: &[String],
+    app_port: Option<u16>,
+    services: &BTreeMap<String, Service>,
+) -> Result<ServiceEndpoints, Invalid> {
+    let api = if app_port.is_some() { API_PORT } else { GUEST_API_PORT };
+    if app_port == Some(api) {
+        return Err(
+            Invalid::new("port", format!("{api} is the port of $PPCE_URL")).help("choose another")
+        );
+    }
+    let declared =
+        |name: &String| Ok((name.clone(), names::declared("uses", "service", name, services)?));
+    let used: BTreeMap<String, &Service> =
+        uses.iter().map(declared).collect::<Result<_, Invalid>>()?;
+    let mut all = ServiceEndpoints::new();
+    let mut hosts: Vec<&str> = Vec::new();
+    let mut optional = Vec::new();
+    for (name, service) in used {
+        let endpoint = ServiceEndpoint::new(&name, service);
+        let port = service.port;
+        let clash = |holder: String| {
+            Invalid::new(
+                "uses",
+                format!("inside, service {name:?} and {holder} would both have port {port}"),
+            )
+            .help(format!("give the service another with `port` in [services.{name}]"))
+        };
+        if Some(port) == app_port {
+            return Err(clash("the app".to_owned()).help(format!(
+                "give the app another `port`, or the service another with `port` in [services.{name}]"
+            )));
+        }
+        let own = service.host.as_deref().filter(|_| app_port.is_some()).map(|host| {
+            host.parse::<IpAddr>().unwrap_or_else(|_| {
+                let index = hosts.iter().position(|known| *known == host).unwrap_or_else(|| {
+                    hosts.push(host);
+                    hosts.len() - 1
+                });
+                Ipv4Addr::from_bits(FIRST_NAMED.to_bits() + index as u32).into()
+            })
+        });
+        let loopback = IpAddr::from(Ipv4Addr::LOCALHOST);
+        let needs_loopback = own.is_none() || service.has_port;
+        if needs_loopback && port == api {
+            return Err(clash("$PPCE_URL".to_owned()));
+        }
+        for ip in own.into_iter().chain(needs_loopback.then_some(loopback)) {
+            let held = all.entry(SocketAddr::new(ip, port)).or_insert_with(|| endpoint.clone());
+            if *held != endpoint && !held.merge(&endpoint) {
+                return Err(clash(format!("service {:?}", held.service())));
+            }
+        }
+        optional.extend(
+            own.filter(|_| !needs_loopback && port != api).map(|ip| SocketAddr::new(ip, port)),
+        );
+    }
+    // A port on 127.0.0.1 leads to a service only if no other host has that port too.
+    for address in &optional {
+        if optional.iter().all(|other| other.port() != address.port() || other == address) {
+            let endpoint = all[address].clone();
+            all.entry((Ipv4Addr::LOCALHOST, address.port()).into()).or_insert(endpoint);
+        }
+    }
+    Ok(all)
+}
