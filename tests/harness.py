@@ -277,6 +277,14 @@ class Ppce:
         (self.folder / "ppce.new").write_text("\n".join(lines) + "\n")
         (self.folder / "ppce.new").rename(self.folder / "ppce.toml")
 
+    def write_secret(self, name, text):
+        """Writes a file that only the account of ppce can read."""
+        path = self.folder / name
+        path.write_bytes(text.encode() if isinstance(text, str) else text)
+        path.chmod(0o600)
+        os.chown(path, self.uid or -1, -1)
+        return {"file": name}
+
     def sql(self, statements, log=False):
         """Changes the main database or the audit log's, behind ppce's back."""
         if self.cluster:

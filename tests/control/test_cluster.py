@@ -13,6 +13,8 @@ import subprocess
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime
+from itertools import pairwise
 
 import pytest
 from certificates import shown
@@ -477,3 +479,17 @@ def test_there_is_one_log_and_one_budget(nodes, guest):
     assert len(b.entries(event="read", user="alice")) == 60 and "intact" in c.run("audit", "verify").stdout
     until(lambda: "did not run" in "".join(node.log() for node in nodes))
     assert len(a.entries(event="release")) == NOISY["budget"] / NOISY["epsilon"]
+
+
+def test_a_job_runs_once_in_a_cluster_and_restart_and_logs_reach_each_node(nodes):
+    job = {"app": "app", "user": "alice", "command": ["echo", "tick"], "every": "2s"}
+    a, b = nodes.open({"app": probe()}, {}, {}, jobs={"tick": job})
+    until(lambda: len(a.entries(action="job end")) >= 3, 30)
+    times = sorted(datetime.fromisoformat(row["time"]) for row in a.entries(action="job"))
+    assert min((later - earlier).total_seconds() for earlier, later in pairwise(times)) > 1
+    old = {node.ask("app", user=user).instance for node, user in zip(nodes, nodes.enrol(2), strict=True)}
+    assert {"a", "b"} == {row["node"] for row in a.ps() if row["id"] in old}
+    shown = b.run("logs", "app").stdout
+    assert all(instance in shown for instance in old) and "tick" in shown
+    a.run("restart", "app")
+    assert not old & {row["id"] for row in b.ps()}

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 from clinic import ABOUT, ALL
-from harness import probe
+from harness import free_port, probe, running
 
 
 def app(**settings):
@@ -103,3 +103,36 @@ def test_no_header_has_gunicorn_route_by_another_path(clinic):
     assert clinic.ask("app", "/players/alice").text == "about alice"
     for path, headers in [("/x/players/bob", {"SCRIPT_NAME": "/x"}), ("/x", {"PATH_INFO": "/players/bob"})]:
         assert clinic.ask("app", path, headers=headers).status == 404
+
+
+SEVERAL = [
+    {"path": "/teams/*/players/{person}", "category": "training"},
+    {"path": "/charts/{alias}", "category": "medical"},
+]
+
+
+@pytest.mark.both_databases
+def test_several_patterns_name_a_person_by_name_or_by_alias(clinic):
+    clinic.open({"app": probe(about=SEVERAL, purpose="care")})
+    clinic.run("user", "set", "alice", "--alias", "P-1001")
+    clinic.run("user", "import", "-", stdin="name,alias\nbob,P-1002\n")
+    assert "alice" in clinic.run("user", "set", "bob", "--alias", "p-1001", status=1).stderr
+    paths = ["/teams/a/players/alice", "/teams/b/players/P-1001", "/charts/p-1001", "/charts/P-1002", "/charts/alice"]
+    assert [clinic.ask("app", path).status for path in paths] == [200, 200, 200, 403, 403]
+    assert clinic.label() == ["medical:alice", "training:alice"]
+    assert clinic.ask("app", "/charts/P-1002", "mia").status == 200
+    assert [row["tags"] for row in clinic.trail("bob", event="read", user="mia")] == [["medical:bob"]]
+    clinic.run("user", "set", "alice", "--no-aliases")
+    assert clinic.ask("app", "/charts/P-1001").status == 403
+
+
+@pytest.mark.both_relays
+def test_a_path_of_a_backend_is_checked_and_on_record(clinic):
+    port = free_port()
+    with running([sys.executable, "probe.py"], port, cwd=clinic.folder / "apps", env={"PORT": str(port)}):
+        backends = [{"address": f"127.0.0.1:{port}", "level": "confidential"}]
+        clinic.open({"app": {"backends": backends, "about": ABOUT, "purpose": "care"}})
+        over, names = clinic.connect("app"), ["alice", "bob", "alice"]
+        assert [clinic.ask("app", f"/players/{name}", "tom", over=over).status for name in names] == [200, 403, 200]
+        assert [each["path"] for each in clinic.ask("app", "/seen", "tom").json] == ["/players/alice"] * 2
+    assert clinic.trail("alice", event="read", user="tom") and not clinic.trail("bob", event="read")

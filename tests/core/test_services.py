@@ -77,7 +77,7 @@ def test_a_unikernel_reaches_a_service_in_the_same_way(clinic, echo, guest):
 
 
 def test_two_things_on_one_port_are_refused_with_the_remedy(clinic):
-    services = {name: {"address": f"{name}.example.org:5432", "label": []} for name in ["a", "b"]}
+    services = {name: {"address": f"127.0.0.{last}:5432", "label": []} for name, last in [("a", 1), ("b", 2)]}
     clinic.write({"app": probe(uses=["a", "b"])}, services=services)
     assert "`port` in [services.b]" in clinic.run("check", status=2).stderr
 

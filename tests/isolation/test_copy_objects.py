@@ -32,6 +32,10 @@ CHANNELS = {
         *MAP,
     ],
     "pipe": ["it = os.pipe()", "os.write(it[1], word)", "os.read(it[0], 99)"],
+    **{
+        f"unread {kind}": [f"it = socket.socketpair(type=socket.SOCK_{kind})", "it[1].send(word)", "it[0].recv(99)"]
+        for kind in ["STREAM", "DGRAM"]
+    },
     "event": [
         "it = os.eventfd(0)",
         "os.eventfd_write(it, int.from_bytes(word))",
@@ -119,6 +123,44 @@ result = {
     assert ppce.inside(code, app="cold") == ppce.inside(code) == ppce.inside(code, "bob") == expected
 
 
+def test_timers_watches_and_unread_messages_are_as_the_template_left_them(either):
+    setup = """
+import struct
+libc, fired = ctypes.CDLL(None), threading.Event()
+timers = [ctypes.c_long() for _ in range(4)]
+callback = ctypes.CFUNCTYPE(None, ctypes.c_long)(lambda value: value == 77 and fired.set())
+in_thread = struct.pack("liiP40x", 77, 0, 2, ctypes.cast(callback, ctypes.c_void_p).value)
+for timer, event in zip(timers, [None, None, None, in_thread]):
+    assert libc.timer_create(1, event, ctypes.byref(timer)) == 0
+libc.timer_delete(timers[1]); libc.timer_settime(timers[2], 0, (ctypes.c_long * 4)(7, 0, 5000, 0), None)
+os.mkdir("/tmp/watched"); watcher = libc.inotify_init()
+watches = [libc.inotify_add_watch(watcher, path, 0x100) for path in [b".", b"/tmp/watched", b"/ppce/home", b"/usr"]]
+pair, closed = socket.socketpair(type=socket.SOCK_SEQPACKET), socket.socketpair()
+[pair[0].send(it) for it in [b"a", b"", b"bc"]]; pair[1].send(b"back"); closed[1].send(b"last"); closed[1].close()
+sparse = mmap.mmap(-1, 200 << 20); sparse[-1] = 9
+"""
+    code = """
+left = (ctypes.c_long * 4)()
+libc.timer_settime(timers[3], 0, (ctypes.c_long * 4)(0, 0, 0, 1), None)
+os.mkdir("/ppce/home/a"); os.mkdir("/tmp/watched/b"); events = os.read(watcher, 999)
+pair[0].send(b"new")
+result = {
+    "timers": [[libc.timer_gettime(it, left) for it in timers[:3]], left[0], 4000 < left[2] < 5000, fired.wait(10)],
+    "watches": [events[0], events[32], len(events), libc.inotify_add_watch(watcher, b"/tmp", 0x100)],
+    "unread": [it.recv(9).decode() for it in [pair[1]] * 4 + [pair[0], closed[0], closed[0]]],
+    "sparse": sparse[-1],
+}
+"""
+    ppce = either.serve({"app": copied(setup), "cold": copied(setup, clone=False)})
+    expected = {
+        "timers": [[0, -1, 0], 7, True, True],
+        "watches": [3, 2, 64, 5],
+        "unread": ["a", "", "bc", "new", "back", "last", ""],
+        "sparse": 9,
+    }
+    assert ppce.inside(code, app="cold") == ppce.inside(code) == ppce.inside(code, "bob") == expected
+
+
 def test_memory_is_shared_within_a_copy_as_it_was_and_is_ordinary_otherwise(unprivileged):
     setup = """
 shared, private, wiped = mmap.mmap(-1, 4096), mmap.mmap(-1, 4096, mmap.MAP_PRIVATE), mmap.mmap(-1, 4096, mmap.MAP_PRIVATE)
@@ -149,8 +191,12 @@ REFUSALS = {
         "connection",
         "connect when a request needs it",
     ],
-    "unread socket": ["it = socket.socketpair(); it[0].send(b'x')", "data on its way", "after the copy"],
-    "watcher": ["ctypes.CDLL(None).inotify_init()", '"anon_inode:inotify" watches files', "reloader"],
+    "descriptor in flight": ["it = socket.socketpair(); socket.send_fds(it[0], [b'x'], [0])", "has descriptors", "after the copy"],
+    "unread events": [
+        "libc = ctypes.CDLL(None); libc.inotify_add_watch(libc.inotify_init(), b'/tmp', 0x100); os.mkdir('/tmp/new')",
+        "inotify instance with events",
+        "after the copy",
+    ],
     "terminal": ["os.openpty()", '"/dev/pts/ptmx" cannot be copied', "after the copy"],
     "fifo": [
         "os.mkfifo('/tmp/f'); os.open('/tmp/f', os.O_RDWR)",
@@ -159,8 +205,8 @@ REFUSALS = {
     ],
     "system v": ["ctypes.CDLL(None).shmget(0, 4096, 0o600)", "System V shared memory", "POSIX"],
     "timer": [
-        "ctypes.CDLL(None).timer_create(1, None, (ctypes.c_long * 1)())",
-        "timer_create",
+        "ctypes.CDLL(None).timer_create(3, None, (ctypes.c_long * 1)())",
+        "a thread's CPU time",
         "after the copy",
     ],
     "own filter": [

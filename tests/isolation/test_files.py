@@ -287,3 +287,26 @@ def test_a_write_is_refused_at_the_open_and_only_then_is_on_record(files):
     assert not files.entries(event="refused")
     assert files.inside(f"held = os.open('{path}', os.O_CREAT | os.O_WRONLY)") == EACCES
     assert files.entries(event="refused", action="put")
+
+
+@pytest.mark.both_databases
+def test_the_executable_bit_and_the_time_are_kept_so_that_rsync_and_make_work(files):
+    program("rsync"), program("make")
+    script = f"""
+mkdir -p ~/src/sub && cd ~/src && printf '#!/bin/sh\\necho ran\\n' >run && chmod +x run && echo 1 >sub/in
+printf 'out: sub/in\\n\\t@cp sub/in out && echo built\\n' >Makefile && touch -d '2020-01-02 03:04:05.678901234' sub/in
+rsync -a ./ {HERS}/work/ && cp -p run sub/in {HERS} && rsync -ai ./ {HERS}/work/ | grep -c '^.f' || true
+cd {HERS}/work && make -s && make -q && touch sub/in && make -s && echo 2 >sub/in && make -s"""
+    assert shell(files, script) == "0\nbuilt\nbuilt\nbuilt\n"
+    assert shell(files, f"cd {HERS} && ./run && work/run && stat -c '%a %y' in", "mia") == (
+        "ran\nran\n644 2020-01-02 03:04:05.678901234 +0000\n"
+    )
+    assert shell(files, f"cd {HERS} && echo '' >>run && ./run && chmod -x run && stat -c %a run") == "ran\n644\n"
+    assert not [row for row in files.listing("data", "list") if "2020" in str(row)]
+
+
+def test_setting_a_time_or_a_mode_is_a_write(files):
+    assert files.inside("open('/data/injuries/bob/one').read()", "mia") is None
+    for change in ["os.utime(path, (5, 5))", "os.chmod(path, 0o755)"]:
+        assert files.inside(f"path = '{HERS}/one'; {change}", "mia") == EACCES
+    assert shell(files, f"cd {HERS} && stat -c %a one && find one -newermt 2020-01-01") == "644\none\n"

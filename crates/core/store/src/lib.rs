@@ -52,8 +52,8 @@ pub use operator::OperatorStore;
 pub use people::Person;
 pub use provider::{ProviderSession, Subject};
 pub use records::{
-    CONTENT_TYPE_RULE, Expect, KeyTarget, Meta, NewRecord, Record, RecordKey, RecordSet,
-    is_content_type,
+    Attributes, CONTENT_TYPE_RULE, Expect, KeyTarget, Meta, NewRecord, Record, RecordKey,
+    RecordSet, is_content_type,
 };
 pub use reservation::{Quota, Reservation};
 pub use sql::{Postgres, SERVER_LOCK, SERVER_PREFIX};

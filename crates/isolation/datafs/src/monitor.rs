@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use privsep::channel;
 use rustix::io::Errno;
 
-use crate::protocol::{Replaces, Reply, Request, Response, Stat};
+use crate::protocol::{Attributes, Replaces, Reply, Request, Response, Stat};
 
 pub(crate) struct MonitorClient {
     channel: OwnedFd,
@@ -30,9 +30,12 @@ impl MonitorClient {
         &mut self,
         path: &str,
         replaces: Replaces,
+        attributes: Attributes,
         file: &File,
     ) -> Result<Option<Stat>, Errno> {
-        match self.exchange(&Request::Save { path: path.to_owned(), replaces }, Some(file))? {
+        match self
+            .exchange(&Request::Save { path: path.to_owned(), replaces, attributes }, Some(file))?
+        {
             (Reply::Found(stat), _) => Ok(Some(stat)),
             _ => Err(Errno::IO),
         }

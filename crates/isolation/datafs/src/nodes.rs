@@ -194,12 +194,12 @@ impl Node {
     }
 
     fn encode(&self) -> Vec<u8> {
-        let Stat { is_directory, writable, size, modified, version } = self.stat;
+        let Stat { is_directory, writable, is_executable, size, modified, version } = self.stat;
         let fixed = Writer::default()
-            .u64s([self.parent, size, modified, version.lineage.cast_unsigned()])
+            .u64s([self.parent, size, modified.cast_unsigned(), version.lineage.cast_unsigned()])
             .bytes(&version.hash);
         fixed
-            .bytes(&[is_directory.into(), writable.into()])
+            .bytes(&[is_directory.into(), writable.into(), is_executable.into()])
             .bytes(self.name.as_bytes())
             .bytes(&[0])
             .0
@@ -208,19 +208,24 @@ impl Node {
     fn decode(mut slot: Reader<'_>) -> Result<Node, Errno> {
         let parent = Some(slot.u64()?).filter(|parent| *parent != 0).ok_or(Errno::NOENT)?;
         let size = slot.u64()?;
-        let modified = slot.u64()?;
+        let modified = slot.u64()?.cast_signed();
         let version = Version { lineage: slot.u64()?.cast_signed(), hash: slot.array()? };
-        let [is_directory, writable] = slot.array()?.map(|byte| byte != 0);
+        let [is_directory, writable, is_executable] = slot.array()?.map(|byte| byte != 0);
         Ok(Node::new(
             parent,
             slot.name()?,
-            Stat { is_directory, writable, size, modified, version },
+            Stat { is_directory, writable, is_executable, size, modified, version },
             PINNED,
         ))
     }
 
     /// The node's attributes as the instance sees them, including its unsaved writes.
     pub fn visible_stat(&self) -> Stat {
-        Stat { size: self.open.draft.as_ref().map_or(self.stat.size, Draft::size), ..self.stat }
+        Stat {
+            size: self.open.draft.as_ref().map_or(self.stat.size, Draft::size),
+            is_executable: self.open.attributes.is_executable.unwrap_or(self.stat.is_executable),
+            modified: self.open.attributes.modified.unwrap_or(self.stat.modified),
+            ..self.stat
+        }
     }
 }

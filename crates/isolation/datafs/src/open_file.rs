@@ -4,6 +4,7 @@ use std::os::unix::fs::FileExt;
 
 use crate::contents::StoredContents;
 use crate::draft::Draft;
+use crate::protocol::Attributes;
 
 /// The handles, contents and lock state of one file.
 #[derive(Default)]
@@ -12,6 +13,8 @@ pub(crate) struct OpenFile {
     pub writers: usize,
     pub saved: Option<StoredContents>,
     pub draft: Option<Draft>,
+    /// Attributes that have been set while the draft had unsaved changes, and that are saved with those.
+    pub attributes: Attributes,
     /// Whether this instance has removed or replaced the file. Writes to it are then not meant to
     /// be kept.
     pub is_removed: bool,

@@ -34,6 +34,12 @@ pub enum Request {
     Save {
         path: String,
         replaces: Replaces,
+        attributes: Attributes,
+    },
+    /// Changes the attributes of a record. The reply is `Found`.
+    SetAttributes {
+        path: String,
+        attributes: Attributes,
     },
     MakeDirectory(String),
     RemoveDirectory(String),
@@ -105,10 +111,18 @@ pub struct Stat {
     pub is_directory: bool,
     /// Whether the file's collection is in the app's `writes` setting.
     pub writable: bool,
+    pub is_executable: bool,
     pub size: u64,
-    /// Milliseconds since 1970.
-    pub modified: u64,
+    /// Nanoseconds since 1970.
+    pub modified: i64,
     pub version: Version,
+}
+
+/// New values for fields of a [`Stat`]. `None` leaves a field as it is.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Attributes {
+    pub is_executable: Option<bool>,
+    pub modified: Option<i64>,
 }
 
 /// A lock on the bytes from `start` to `end`, both included.

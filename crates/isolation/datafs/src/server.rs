@@ -12,7 +12,7 @@ use crate::lock_waiters::{self, LockWaiters};
 use crate::monitor::MonitorClient;
 use crate::nodes::{self, Nodes};
 use crate::state::{Access, FlushCause, ServerState};
-use crate::wire::{FATTR_FH, FATTR_SIZE, FuseRequest, IN_HEADER, MAX_TRANSFER, Writer, op};
+use crate::wire::{FuseRequest, IN_HEADER, MAX_TRANSFER, Writer, op};
 
 /// The shared memory that outlives a file server holds a page of settings, the current request, and
 /// the nodes.
@@ -114,10 +114,12 @@ impl ServerState<'_> {
                 return Ok(None);
             }
             op::GETATTR | op::SETATTR => {
-                // Modes, owners and times are accepted but not stored, so that `cp -p` works.
-                let valid = if opcode == op::SETATTR { fields.u32()? } else { 0 };
-                if valid & FATTR_SIZE != 0 {
-                    self.truncate(node, fields.skip(12)?.u64()?, valid & FATTR_FH == 0)?;
+                if opcode == op::SETATTR {
+                    let change = fields.attribute_change()?;
+                    if let Some(size) = change.size {
+                        self.truncate(node, size, !change.has_handle)?;
+                    }
+                    self.set_attributes(node, change.attributes)?;
                 }
                 let known = self.nodes.get(node)?;
                 let seconds = if known.open.is_used() { OPEN_FILE_SECONDS } else { 0 };
@@ -145,7 +147,8 @@ impl ServerState<'_> {
             }
             op::CREATE => {
                 let flags = fields.u32()?.cast_signed();
-                let (id, handle) = self.create(node, fields.skip(12)?.name()?, flags)?;
+                let mode = fields.u32()?;
+                let (id, handle) = self.create(node, fields.skip(8)?.name()?, flags, mode)?;
                 self.entry(node, id, owner)?.opened(handle, 0)
             }
             op::OPEN => self

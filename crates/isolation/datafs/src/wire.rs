@@ -3,7 +3,7 @@
 
 use rustix::io::Errno;
 
-use crate::protocol::{Lock, LockFamily, LockMode, Stat};
+use crate::protocol::{Attributes, Lock, LockFamily, LockMode, Stat};
 
 pub(crate) const ROOT: u64 = 1;
 pub(crate) const IN_HEADER: usize = 40;
@@ -13,9 +13,12 @@ pub(crate) const OUT_HEADER: usize = 16;
 pub(crate) const MAX_TRANSFER: usize = 512 << 10;
 pub(crate) const PAGE: usize = 4096;
 pub(crate) const FOPEN_DIRECT_IO: u32 = 1;
-pub(crate) const FATTR_SIZE: u32 = 1 << 3;
-
-pub(crate) const FATTR_FH: u32 = 1 << 6;
+const FATTR_MODE: u32 = 1;
+const FATTR_SIZE: u32 = 1 << 3;
+const FATTR_MTIME: u32 = 1 << 5;
+const FATTR_FH: u32 = 1 << 6;
+const FATTR_MTIME_NOW: u32 = 1 << 8;
+const NANOS_PER_SECOND: i64 = 1_000_000_000;
 const LK_FLOCK: u32 = 1;
 const NOTIFY_INVAL_INODE: u32 = 2;
 const ASYNC_READ: u64 = 1;
@@ -70,6 +73,22 @@ pub(crate) struct FuseRequest<'a> {
     pub fields: Reader<'a>,
 }
 
+/// What a `SETATTR` request changes. Owners, access times and the rest of the mode are not stored.
+pub(crate) struct AttributeChange {
+    pub size: Option<u64>,
+    pub has_handle: bool,
+    pub attributes: Attributes,
+}
+
+pub(crate) fn is_executable(mode: u32) -> bool {
+    mode & libc::S_IXUSR != 0
+}
+
+/// The time in nanoseconds since 1970.
+pub(crate) fn now() -> i64 {
+    std::time::SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_nanos() as i64)
+}
+
 /// Takes fields off the front of a message.
 pub(crate) struct Reader<'a>(pub &'a [u8]);
 
@@ -107,6 +126,28 @@ impl<'a> Reader<'a> {
     pub fn skip(&mut self, length: usize) -> Result<&mut Self, Errno> {
         self.0 = self.0.get(length..).ok_or(Errno::INVAL)?;
         Ok(self)
+    }
+
+    /// `fuse_setattr_in`.
+    pub fn attribute_change(&mut self) -> Result<AttributeChange, Errno> {
+        let valid = self.u32()?;
+        let has = |flag| valid & flag != 0;
+        let size = self.skip(12)?.u64()?;
+        let seconds = self.skip(16)?.u64()?.cast_signed();
+        let nanos = self.skip(12)?.u32()?;
+        let mode = self.skip(4)?.u32()?;
+        let given = seconds.saturating_mul(NANOS_PER_SECOND).saturating_add(nanos.into());
+        // A truncation comes with a time too, but gets one when it is saved.
+        let sets_time = has(FATTR_MTIME) && !has(FATTR_SIZE);
+        let attributes = Attributes {
+            is_executable: has(FATTR_MODE).then_some(is_executable(mode)),
+            modified: sets_time.then(|| if has(FATTR_MTIME_NOW) { now() } else { given }),
+        };
+        Ok(AttributeChange {
+            size: has(FATTR_SIZE).then_some(size),
+            has_handle: has(FATTR_FH),
+            attributes,
+        })
     }
 
     /// `fuse_lk_in`.
@@ -240,13 +281,11 @@ impl Writer {
     /// `fuse_attr`.
     fn attr(self, node: u64, stat: &Stat, [uid, gid]: [u32; 2]) -> Writer {
         let kind = if stat.is_directory { libc::S_IFDIR | 0o555 } else { libc::S_IFREG | 0o444 };
-        let mode = if stat.writable { kind | 0o200 } else { kind };
-        // The kernel drops its cached pages when the modification time changes, so two writes
-        // within one millisecond must get different times.
-        let below_millis =
-            (stat.version.lineage.cast_unsigned().wrapping_add(stat.size) % 1_000_000) as u32;
-        let seconds = stat.modified / 1000;
-        let nanos = (stat.modified % 1000) as u32 * 1_000_000 + below_millis;
+        let mode = kind
+            | if stat.writable { 0o200 } else { 0 }
+            | if stat.is_executable { 0o111 } else { 0 };
+        let seconds = stat.modified.div_euclid(NANOS_PER_SECOND).cast_unsigned();
+        let nanos = stat.modified.rem_euclid(NANOS_PER_SECOND) as u32;
         let sized =
             self.u64s([node, stat.size, stat.size.div_ceil(512), seconds, seconds, seconds]);
         // Programs take the block size as the amount to read at a time.

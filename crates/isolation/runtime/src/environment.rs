@@ -2,11 +2,11 @@
 //! and whom to trust.
 
 use std::collections::BTreeMap;
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 
 use config::{API_PORT, Invalid, Server, Value};
 use privsep::Limits;
-use snapshot::hook_variables;
+use snapshot::hooks;
 
 use crate::command::expand_port;
 use sandbox::{AppFiles, CA_BUNDLE, HOME, JAVA_TRUST_STORE};
@@ -23,8 +23,6 @@ const CA_VARIABLES: [&str; 7] = [
 ];
 /// `nproc` and the numerical libraries read the first.
 const CORE_VARIABLES: [&str; 3] = ["OMP_NUM_THREADS", "GOMAXPROCS", "PYTHON_CPU_COUNT"];
-
-const JAVA_OPTIONS: &str = "JAVA_TOOL_OPTIONS";
 
 /// Returns each variable as `NAME=value`. `resolved` has those of the app's image or its program.
 ///
@@ -61,12 +59,16 @@ pub(crate) fn build(
         };
         variables.insert(name, value.into());
     }
-    // Of two options the later one counts, so the app's own come last.
-    let mut java = OsString::from(java_options(limits, has_trust_stores));
-    java.extend(variables.get(JAVA_OPTIONS).into_iter().flat_map(|own| [" ".as_ref(), &**own]));
-    variables.insert(JAVA_OPTIONS, java);
-    if server.cloning.is_some() {
-        variables.extend(hook_variables(|name| variables.get(name).cloned()));
+    // Each of these variables holds a list, in which the app's own entries follow ppce's.
+    let java = java_options(limits, has_trust_stores);
+    let jupyter = server.files.then_some(("JUPYTER_CONFIG_PATH", "/etc/ppce/jupyter", ":"));
+    let hooks = hooks::VARIABLES.into_iter().filter(|_| server.cloning.is_some());
+    for (name, ours, separator) in hooks.chain(jupyter).chain([("JAVA_TOOL_OPTIONS", &*java, " ")])
+    {
+        let own = variables.remove(name).unwrap_or_default();
+        let entries = [ours.into(), own].into_iter().filter(|entry: &OsString| !entry.is_empty());
+        let list = entries.collect::<Vec<_>>().join(OsStr::new(separator));
+        variables.extend((!list.is_empty()).then_some((name, list)));
     }
     let assignment =
         |(name, value)| [OsString::from(name), "=".into(), value].into_iter().collect();

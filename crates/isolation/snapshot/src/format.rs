@@ -63,12 +63,27 @@ pub(crate) struct SelfReportedState {
     pub handlers: Vec<(i32, [u64; 4])>,
     /// Each running interval timer, with its `struct itimerval`.
     pub timers: Vec<(i32, [u64; 4])>,
+    /// The timers from `timer_create`, in the order of their ids.
+    pub posix_timers: Vec<PosixTimer>,
     pub heap_end: u64,
     pub subreaper: bool,
     pub death_signal: i32,
     /// The memory protection keys that the process has allocated.
     pub keys: Vec<i32>,
     pub may_use_amx: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct PosixTimer {
+    pub id: i32,
+    pub clock: i32,
+    /// The fields `sigev_value`, `sigev_signo`, `sigev_notify` and `sigev_notify_thread_id`.
+    pub value: u64,
+    pub signal: i32,
+    pub notify: i32,
+    pub thread: i32,
+    /// `struct itimerspec`.
+    pub setting: [u64; 4],
 }
 
 #[derive(Serialize, Deserialize)]
@@ -193,8 +208,15 @@ pub(crate) enum BlobLocation {
 /// A pipe or a socket pair.
 #[derive(Serialize, Deserialize)]
 pub(crate) enum EndpointPair {
-    Pipe { capacity: usize, content: Vec<u8> },
-    Sockets { kind: i32 },
+    Pipe {
+        capacity: usize,
+        content: Vec<u8>,
+    },
+    /// `unread` has the messages that wait at each end.
+    Sockets {
+        kind: i32,
+        unread: [Vec<Vec<u8>>; 2],
+    },
 }
 
 /// An open file description.
@@ -227,10 +249,20 @@ pub(crate) enum OpenFileKind {
     },
     /// A signalfd, with its signal mask.
     Signals(u64),
+    /// An inotify instance, with its watches in the order of their numbers.
+    Inotify(Vec<Watch>),
     /// The pipe that the sandbox's output goes to.
     Output,
     /// The gate, at which a hook waits. `freeze::gate` describes it.
     Gate,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Watch {
+    pub number: i32,
+    pub mask: u32,
+    /// `None` for a file that cannot change in the sandbox.
+    pub path: Option<OsString>,
 }
 
 /// A socket that is not connected.

@@ -30,7 +30,7 @@ mod working_set;
 pub use format::SnapshotInfo;
 pub use freeze::freeze;
 pub use freeze::target::FreezeTarget;
-pub use hooks::hook_variables;
+
 pub use kernel_support::check_cloning;
 pub use restore_target::{RestoreTarget, RestoredCopy};
 pub use template::{SnapshotHandle, Template, template_main};

@@ -155,7 +155,12 @@ impl InstanceClient {
                 let content = bodies::receive(body, instance.draft()?).await?;
                 Ok(instance
                     .monitor()
-                    .edit(&location, key, Edit::Put { content, content_type, expect }, None)
+                    .edit(
+                        &location,
+                        key,
+                        Edit::Put { content, content_type, expect, attributes: Default::default() },
+                        None,
+                    )
                     .await?)
             }
             InstanceClient::Remote(remote) => {

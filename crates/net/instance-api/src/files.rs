@@ -4,7 +4,7 @@ use std::fs::File;
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
 
-use datafs::protocol::{Replaces, Reply, Request, Response, Stat};
+use datafs::protocol::{Attributes, Replaces, Reply, Request, Response, Stat};
 use dispatcher::{InstanceHandle, Locks};
 use monitor::{CollectionAccess, InstanceError, Location, WriteIntent};
 use policy::Refusal;
@@ -110,8 +110,12 @@ async fn handle(
         Request::IsOpen { path, for_writing } => {
             Reply::IsOpen(is_open(session.sandbox, path, for_writing).await)
         }
-        Request::Save { path, replaces } => {
-            save(instance, &path, replaces, file.ok_or(FileError(Errno::MFILE))?).await?
+        Request::SetAttributes { path, attributes } => {
+            store(instance, &path, Edit::SetAttributes(stored(attributes))).await?
+        }
+        Request::Save { path, replaces, attributes } => {
+            save(instance, &path, replaces, attributes, file.ok_or(FileError(Errno::MFILE))?)
+                .await?
         }
         Request::MakeDirectory(path) => edit(&path, Edit::MakeDirectory).await?,
         Request::RemoveDirectory(path) => edit(&path, Edit::RemoveDirectory).await?,
@@ -199,9 +203,10 @@ async fn save(
     instance: &InstanceHandle,
     path: &str,
     replaces: Replaces,
+    attributes: Attributes,
     file: File,
 ) -> Result<Reply, FileError> {
-    let (location, key, access) = record_at(instance, path)?;
+    let (location, key, _) = record_at(instance, path)?;
     instance.monitor().check_write(&location, Some(&key), WriteIntent::Write).await?;
     // The kernel truncates writes at this limit without telling the file server, so a file of that
     // size may be incomplete.
@@ -217,8 +222,22 @@ async fn save(
         Replaces::Only(old) => Expect::Unchanged(Version(old.hash), old.lineage),
         Replaces::Prefix(old) => Expect::PrefixOfNew(Version(old.hash), old.lineage),
     };
-    let edit =
-        Edit::Put { content: copy_of(file, instance.draft()?).await?, content_type: None, expect };
+    let content = copy_of(file, instance.draft()?).await?;
+    store(
+        instance,
+        path,
+        Edit::Put { content, content_type: None, expect, attributes: stored(attributes) },
+    )
+    .await
+}
+
+fn stored(Attributes { is_executable, modified }: Attributes) -> store::Attributes {
+    store::Attributes { is_executable, file_time: modified }
+}
+
+/// Makes an edit that leaves a record at `path`, and replies with that record's attributes.
+async fn store(instance: &InstanceHandle, path: &str, edit: Edit) -> Result<Reply, FileError> {
+    let (location, key, access) = record_at(instance, path)?;
     let meta =
         instance.monitor().edit(&location, key, edit, None).await?.ok_or(FileError(Errno::IO))?;
     Ok(Reply::Found(stat(&meta, access)))
@@ -250,12 +269,15 @@ fn record_at(
 }
 
 fn stat(meta: &Meta, access: CollectionAccess) -> Stat {
-    let modified = meta.modified.max(0).cast_unsigned();
+    // The kernel drops its cached pages when the modification time changes, so two writes within one millisecond must get different times.
+    let below_millis = meta.lineage.wrapping_add_unsigned(meta.size).rem_euclid(1_000_000);
+    let written = meta.modified.saturating_mul(1_000_000).saturating_add(below_millis);
     Stat {
         is_directory: false,
         writable: access.writes,
+        is_executable: meta.is_executable,
         size: meta.size,
-        modified,
+        modified: meta.file_time.unwrap_or(written),
         version: datafs::protocol::Version { hash: meta.version.0, lineage: meta.lineage },
     }
 }

@@ -35,6 +35,7 @@ impl InstanceMonitor {
         let mut target = location.address(Some(&key));
         let (action, destination) = match &edit {
             Edit::Put { .. } => ("put", None),
+            Edit::SetAttributes(_) => ("set attributes", None),
             Edit::Delete(_) => ("delete", None),
             Edit::MakeDirectory => ("make folder", None),
             Edit::RemoveDirectory => ("remove folder", None),

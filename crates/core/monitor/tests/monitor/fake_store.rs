@@ -102,6 +102,8 @@ pub fn meta() -> Meta {
         author: None,
         modified: 0,
         lineage: 0,
+        is_executable: false,
+        file_time: None,
     }
 }
 

@@ -50,7 +50,12 @@ async fn a_user_is_admitted_writes_reads_and_is_revoked_on_sqlite() {
         .edit(
             &at("charts/ann"),
             key(),
-            Edit::Put { content, content_type: None, expect: Expect::Nothing },
+            Edit::Put {
+                content,
+                content_type: None,
+                expect: Expect::Nothing,
+                attributes: Default::default(),
+            },
             None,
         )
         .await

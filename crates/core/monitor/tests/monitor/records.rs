@@ -213,7 +213,7 @@ async fn a_write_is_stored_in_its_users_name_and_never_under_a_lower_label() {
     for address in ["charts/bob", "news"] {
         assert!(matches!(
             delete(&instance, address).await,
-            Err(InstanceError::Refused(Refusal::WouldLeak))
+            Err(InstanceError::Refused(Refusal::WouldLeak(_)))
         ));
     }
     let expected = [
@@ -253,7 +253,7 @@ async fn a_write_that_waits_is_decided_again_when_it_commits() {
         read(&instance, "charts/ann").await.unwrap();
     };
     let (written, ()) = tokio::join!(delete(&instance, "news"), read_meanwhile);
-    assert!(matches!(written, Err(InstanceError::Refused(Refusal::WouldLeak))));
+    assert!(matches!(written, Err(InstanceError::Refused(Refusal::WouldLeak(_)))));
     assert!(rig.take_log().contains(&"refused delete meg chart []".to_owned()));
 
     let end_meanwhile = async {

@@ -79,6 +79,7 @@ pub fn person(id: UserId, name: &str, roles: &[&str]) -> Person {
         user,
         folded: name.to_owned(),
         relations: [].into(),
+        aliases: [].into(),
         consents: BTreeSet::new(),
         emergencies: [].into(),
     }

@@ -4,6 +4,8 @@ use std::io::Write;
 use std::os::unix::net::UnixStream;
 
 use futures_util::FutureExt;
+use policy::{Refusal, RequestRefusal};
+use ppce_monitor::InstanceError;
 
 use crate::rig::{CONFIG, Rig, config_with, read};
 
@@ -15,7 +17,7 @@ async fn a_connection_is_closed_before_the_instance_gets_what_the_service_may_no
     let (mut relayed, _far) = UnixStream::pair().unwrap();
     assert!(permit.attach_socket(relayed.try_clone().unwrap().into()));
     assert_eq!(
-        (permit.address(), rig.take_log()),
+        (&*permit.settings().address, rig.take_log()),
         ("weather.example.org:80", vec!["connect connect ann chart []".into()])
     );
     read(&instance, "news").await.unwrap();
@@ -70,4 +72,56 @@ async fn no_connection_is_made_without_its_entry() {
     let instance = rig.instance("ann", "chart").await;
     rig.data().is_log_down = true;
     assert!(instance.connect("weather").await.is_err());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_spare_uses_only_a_declared_service_that_holds_nothing() {
+    let rig = Rig::new().await;
+    let spare = rig.runtime.spare("viewer");
+    assert!(!spare.connect("weather").await.unwrap().is_revoked());
+    assert_eq!(rig.take_log(), ["connect connect - viewer []"]);
+    assert!(matches!(spare.connect("lab").await, Err(InstanceError::Refused(Refusal::NeedsUser))));
+    assert!(rig.runtime.spare("ward").connect("weather").await.is_err());
+    spare.end();
+    assert!(spare.connect("weather").await.is_err());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_spares_connection_ends_as_any_other_does() {
+    let rig = Rig::new().await;
+    let [claimed, ended, dropped] = ["chart", "chart", "viewer"].map(|app| rig.runtime.spare(app));
+    let mut permits = Vec::new();
+    for spare in [&claimed, &ended, &dropped] {
+        permits.push(spare.connect("weather").await.unwrap());
+    }
+    let revoked = || Vec::from_iter(permits.iter().map(|permit| permit.is_revoked()));
+    rig.admin.admit_user("chart", "ann", |admitted| claimed.bind(admitted)).unwrap();
+    rig.reload(CONFIG).await;
+    assert_eq!(revoked(), [false, false, false]);
+    read(&claimed, "charts/ann").await.unwrap();
+    assert_eq!(revoked(), [true, false, false]);
+    ended.end();
+    assert_eq!(revoked(), [true, true, false]);
+    rig.reload(&config_with("uses = [\"weather\", \"lab\"]", "uses = [\"lab\"]")).await;
+    assert_eq!(revoked(), [true, true, true]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_instance_keeps_its_latest_distinct_refusals() {
+    let rig = Rig::new().await;
+    let instance = rig.instance("ann", "chart").await;
+    read(&instance, "charts/ann").await.unwrap();
+    for _ in 0..3 {
+        assert!(instance.connect("weather").await.is_err());
+        instance.refuse_request("weather", RequestRefusal::Method).await;
+    }
+    let refusals = Vec::from_iter(instance.refusals().into_iter().map(|(refusal, _)| refusal));
+    assert_eq!(
+        refusals,
+        [Refusal::Request(RequestRefusal::Method), Refusal::WouldLeak("medical:ann".into())]
+    );
+    for number in 0..20 {
+        assert!(read(&instance, &format!("other{number}")).await.is_err());
+    }
+    assert_eq!(instance.refusals().len(), 10);
 }

@@ -55,3 +55,21 @@ fn a_segment_after_the_name_must_be_plain_too() {
     assert_eq!(person("/of/{person}/chart", "/of/bob/chart"), Ok(Some("bob".into())));
     assert_eq!(person("/of/{person}/chart", "/of/bob/chart;x"), Err(AmbiguousPath));
 }
+
+#[test]
+fn a_star_stands_for_any_one_plain_segment() {
+    let pattern = "/teams/*/players/{person}/*/chart";
+    assert_eq!(person(pattern, "/teams/a/players/bob/2027/chart"), Ok(Some("bob".into())));
+    for path in
+        ["/teams/a/coaches/bob/2027/chart", "/teams/players/bob", "/teams/a/players/bob/2027/photo"]
+    {
+        assert_eq!(person(pattern, path), Ok(None), "{path}");
+    }
+    for path in [
+        "/teams/a%2Fb/players/bob/1/chart",
+        "/teams//players/bob/1/chart",
+        "/teams/a;b/players/bob/1/chart",
+    ] {
+        assert_eq!(person(pattern, path), Err(AmbiguousPath), "{path}");
+    }
+}

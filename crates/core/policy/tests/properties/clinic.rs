@@ -29,7 +29,10 @@ pub fn clinic() -> Model {
     };
     policy.collections.insert("sessions".into(), sessions);
     let holds = set(&["training"]);
-    policy.services.insert("db".into(), Service { label: Label::default(), holds });
+    policy.services.insert(
+        "db".into(),
+        Service { label: Label::default(), holds, receives: Label::default() },
+    );
     let users = (0..).zip(["player", "player", "trainer", "medic"]).map(|(id, role)| User {
         disabled: false,
         id: UserId(id),

@@ -3,10 +3,14 @@
 use ppce_policy::*;
 
 use crate::clinic::*;
-use crate::model::{Model, set};
+use crate::model::{Model, set, subject};
 
 fn read(model: &Model, app: &App, user: usize, person: i64) -> Result<Effect, Refusal> {
-    let admission = model.evaluator().admit(app, Some(&model.users[user]), Some(UserId(0)))?;
+    let admission = model.evaluator().admit(
+        app,
+        Some(&model.users[user]),
+        subject(Some(UserId(0))).as_ref(),
+    )?;
     Flow::new(&admission)
         .read(&model.ceiling(admission.key(), app), app, sessions(person))
         .map(|(effect, _)| effect)
@@ -74,8 +78,8 @@ fn an_instance_that_touched_two_people_writes_for_neither() {
     assert!(flow.connect(&now, &app, "db").is_ok());
     assert_eq!(flow.write(&now, &app, sessions(0)).unwrap().disconnect, ["db"]);
     assert!(flow.read(&now, &app, sessions(1)).is_ok());
-    assert_eq!(flow.write(&now, &app, sessions(0)), Err(Refusal::WouldLeak));
-    assert_eq!(flow.write(&now, &app, sessions(1)), Err(Refusal::WouldLeak));
+    assert_eq!(flow.write(&now, &app, sessions(0)), Err(Refusal::WouldLeak("training:#1".into())));
+    assert_eq!(flow.write(&now, &app, sessions(1)), Err(Refusal::WouldLeak("training:#0".into())));
 }
 
 #[test]
@@ -147,7 +151,12 @@ fn as_user<'a>(model: &'a Model, user: usize) -> Ceiling<'a> {
 }
 
 fn flow(model: &Model, app: &App, user: usize, person: Option<i64>) -> Flow {
-    Flow::new(&model.evaluator().admit(app, Some(&model.users[user]), person.map(UserId)).unwrap())
+    Flow::new(
+        &model
+            .evaluator()
+            .admit(app, Some(&model.users[user]), subject(person.map(UserId)).as_ref())
+            .unwrap(),
+    )
 }
 
 fn training(person: i64) -> Label {
@@ -172,7 +181,10 @@ fn a_record_moves_only_within_its_label_and_that_is_a_read() {
     let app = journal(Per::User, "care");
     let now = as_user(&model, MEDIC);
     let mut flow = flow(&model, &app, MEDIC, None);
-    assert_eq!(flow.rename(&now, &app, sessions(0), sessions(1)), Err(Refusal::WouldLeak));
+    assert_eq!(
+        flow.rename(&now, &app, sessions(0), sessions(1)),
+        Err(Refusal::WouldLeak("training:#0".into()))
+    );
     assert!(flow.rename(&now, &app, sessions(0), sessions(0)).is_ok());
     assert_eq!(flow.label(), &model.evaluator().label_at(sessions(0)).unwrap());
     assert!(training(0).flows_to(flow.label()));
@@ -181,12 +193,15 @@ fn a_record_moves_only_within_its_label_and_that_is_a_read() {
 #[test]
 fn a_home_and_a_further_request_raise_the_label_or_are_refused() {
     let model = clinic();
-    let app = App { about: Some("training".into()), ..journal(Per::User, "care") };
+    let app = App { about: set(&["training"]), ..journal(Per::User, "care") };
     let now = as_user(&model, TRAINER);
     let mut flow = flow(&model, &app, TRAINER, None);
     assert!(flow.open_home(&now, &training(1)).is_err());
     assert!(flow.open_home(&now, &training(2)).is_ok());
-    let next = model.evaluator().admit(&app, Some(&model.users[TRAINER]), Some(UserId(0))).unwrap();
+    let next = model
+        .evaluator()
+        .admit(&app, Some(&model.users[TRAINER]), subject(Some(UserId(0))).as_ref())
+        .unwrap();
     assert!(flow.request(&now, &next).is_ok());
     assert_eq!(flow.label().people(), [UserId(0), UserId(2)].into());
     assert_eq!(flow.label().beyond(&training(0)), training(2));
@@ -196,11 +211,14 @@ fn a_home_and_a_further_request_raise_the_label_or_are_refused() {
 fn an_instance_is_held_against_the_rule_that_let_it_in() {
     let recheck = |per, allow: &[&str], change: fn(&mut Model)| {
         let mut model = clinic();
-        let about = Some("training".into());
+        let about = set(&["training"]);
         model.users[TRAINER].roles.insert("medic".into());
         let app = App { about, allow: Allow::Rules(rules(allow)), ..journal(per, "care") };
         let person = (per != Per::Class).then_some(UserId(0));
-        let admission = model.evaluator().admit(&app, Some(&model.users[TRAINER]), person).unwrap();
+        let admission = model
+            .evaluator()
+            .admit(&app, Some(&model.users[TRAINER]), subject(person).as_ref())
+            .unwrap();
         change(&mut model);
         Flow::new(&admission).recheck(&model.ceiling(admission.key(), &app), &app).is_ok()
     };
@@ -301,7 +319,7 @@ fn a_service_takes_only_the_categories_that_it_holds() {
         flow.open_home(&now, &training(0)).and_then(|_| flow.connect(&now, &app, "db"))
     };
     assert!(connect(&["training"]).is_ok());
-    assert_eq!(connect(&["medical"]), Err(Refusal::WouldLeak));
+    assert_eq!(connect(&["medical"]), Err(Refusal::WouldLeak("training:#0".into())));
 }
 
 #[test]

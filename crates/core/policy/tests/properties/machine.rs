@@ -112,7 +112,11 @@ impl<'a> Machine<'a> {
 
     pub fn run(&mut self, request: &Request) {
         let user = request.user.map(|user| &self.model.users[user]);
-        let admission = match self.model.evaluator().admit(self.app, user, request.person) {
+        let admission = match self.model.evaluator().admit(
+            self.app,
+            user,
+            model::subject(request.person).as_ref(),
+        ) {
             Ok(admission) => admission,
             Err(refusal) => return self.respond(request, format!("{refusal:?}")),
         };
@@ -215,7 +219,12 @@ impl<'a> Machine<'a> {
                 Ok(effect)
             }
             Op::Call(person) => {
-                let effect = flow.call(now, self.app, ("callee", self.callee), person)?;
+                let effect = flow.call(
+                    now,
+                    self.app,
+                    ("callee", self.callee),
+                    model::subject(person).as_ref(),
+                )?;
                 memory.absorb(&Datum { value: 9, origins: self.callee.label.clone() });
                 memory.absorb(&about(person));
                 Ok(effect)
@@ -235,7 +244,10 @@ impl<'a> Machine<'a> {
             let service = &self.model.policy.services[*name];
             for tag in instance.memory.origins.tags() {
                 let held = matches!(tag, Tag::Personal { category, .. } if service.holds.contains(category));
-                assert!(held || service.label.contains(tag), "{tag:?} can reach {name}");
+                assert!(
+                    held || service.label.contains(tag) || service.receives.contains(tag),
+                    "{tag:?} can reach {name}"
+                );
             }
         }
     }

@@ -7,11 +7,12 @@ mod examples;
 mod machine;
 mod model;
 mod reach;
+mod services;
 
 use std::collections::BTreeMap;
 
 use machine::{Machine, requests};
-use model::{Model, all_tags, app, label, model, person};
+use model::{Model, all_tags, app, label, model, person, subject};
 use ppce_policy::*;
 use proptest::prelude::*;
 use proptest::strategy::ValueTree;
@@ -93,8 +94,8 @@ proptest! {
         let mut less = model.clone();
         weaken(&mut less, kind, pick);
         for (before, after) in model.users.iter().zip(&less.users) {
-            let Ok(narrow) = less.evaluator().admit(&app, Some(after), person) else { continue };
-            let wide = model.evaluator().admit(&app, Some(before), person);
+            let Ok(narrow) = less.evaluator().admit(&app, Some(after), subject(person).as_ref()) else { continue };
+            let wide = model.evaluator().admit(&app, Some(before), subject(person).as_ref());
             prop_assert!(wide.is_ok());
             let wide = wide.unwrap();
             let now = less.ceiling(narrow.key(), &app);
@@ -115,7 +116,7 @@ proptest! {
         model in model(), app in app(), person in person(),
     ) {
         for user in &model.users {
-            let Ok(admission) = model.evaluator().admit(&app, Some(user), person) else { continue };
+            let Ok(admission) = model.evaluator().admit(&app, Some(user), subject(person).as_ref()) else { continue };
             let ceiling = model.ceiling(admission.key(), &app);
             let clearance = Ceiling { scope: Scope::User(user), ..ceiling };
             for tag in all_tags() {

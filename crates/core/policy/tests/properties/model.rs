@@ -112,7 +112,18 @@ fn policy() -> impl Strategy<Value = Policy> {
             }
             for (i, name) in SERVICES.into_iter().enumerate() {
                 let label = policy.label(levels[4 + i]).unwrap();
-                policy.services.insert(name.into(), Service { label, holds: set(personal[1 + i]) });
+                policy.services.insert(
+                    name.into(),
+                    Service {
+                        label,
+                        holds: set(personal[1 + i]),
+                        receives: if i == 0 {
+                            policy.label("tactics").unwrap()
+                        } else {
+                            Label::default()
+                        },
+                    },
+                );
             }
             policy
         },
@@ -147,13 +158,18 @@ pub fn app() -> impl Strategy<Value = App> {
             allow,
             label: inner.then(|| Tag::Level("internal".into())).into_iter().collect(),
             purpose: purpose.map(String::from),
-            about: Some("training".into()),
+            about: set(&["training"]),
+            has_backends: false,
             reads: set(&COLLECTIONS),
             writes: set(&COLLECTIONS),
             uses: set(&SERVICES),
             calls: set(&["callee"]),
         }
     })
+}
+
+pub fn subject(person: Option<UserId>) -> Option<Subject> {
+    person.map(|person| Subject { person, categories: set(&["training"]) })
 }
 
 /// Nobody, one of the people, or (the last id) a person who does not exist.

@@ -14,7 +14,7 @@ fn opened(start: fn(&mut Model), change: fn(&mut Model)) -> (usize, bool) {
     start(&mut before);
     let mut after = before.clone();
     change(&mut after);
-    let about = Some("training".into());
+    let about = set(&["training"]);
     let allow = Allow::Rules(rules(&["role:staff"]));
     let page =
         App { about, allow, label: before.policy.label("internal").unwrap(), ..App::default() };
@@ -78,7 +78,7 @@ fn an_app_shows_a_persons_data_by_a_record_a_path_or_a_service() {
     assert!(!shows(&plain, MEDIC));
     for app in [
         App { reads: set(&["sessions"]), ..plain.clone() },
-        App { about: Some("training".into()), ..plain.clone() },
+        App { about: set(&["training"]), ..plain.clone() },
         App { uses: set(&["db"]), ..plain.clone() },
     ] {
         assert!(shows(&app, MEDIC) && !shows(&app, TRAINER));

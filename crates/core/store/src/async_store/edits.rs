@@ -12,7 +12,7 @@ use tokio::sync::oneshot;
 use crate::bodies::Content;
 use crate::change::Change;
 use crate::error::Error;
-use crate::records::{Expect, Meta, NewRecord, RecordKey, RecordSet};
+use crate::records::{Attributes, Expect, Meta, NewRecord, RecordKey, RecordSet};
 use crate::store::Store;
 
 /// The edits in one transaction. With more savepoints than this, PostgreSQL's readers slow down.
@@ -22,8 +22,10 @@ const MAX_EDITS: usize = 64;
 ///
 /// A body is complete before the edit is checked, so nothing that the instance reads later can get
 /// into it.
+#[expect(clippy::large_enum_variant, reason = "most edits are puts")]
 pub enum Edit {
-    Put { content: Content, content_type: Option<String>, expect: Expect },
+    Put { content: Content, content_type: Option<String>, expect: Expect, attributes: Attributes },
+    SetAttributes(Attributes),
     Delete(Expect),
     MakeDirectory,
     RemoveDirectory,
@@ -156,9 +158,16 @@ fn try_edit(
     }
     let apply = |change: &mut Change<'_>| {
         match edit {
-            Edit::Put { content, content_type, expect } => {
+            Edit::Put { content, content_type, expect, attributes } => {
                 let record = NewRecord { content, content_type, author };
-                return change.put(&record_set, &key, record, &expect).map(Some);
+                let meta = change.put(&record_set, &key, record, &expect)?;
+                if attributes == Attributes::default() {
+                    return Ok(Some(meta));
+                }
+                return change.set_attributes(&record_set, &key, attributes).map(Some);
+            }
+            Edit::SetAttributes(attributes) => {
+                return change.set_attributes(&record_set, &key, attributes).map(Some);
             }
             Edit::Delete(expect) => change.delete(&record_set, &key, &expect)?,
             Edit::MakeDirectory => change.make_directory(&record_set, &key)?,

@@ -17,7 +17,7 @@ use crate::store::Store;
 use crate::version::Version;
 
 /// The columns that [`meta`] reads.
-const META: &str = "content_type, size, version, author, modified, lineage";
+const META: &str = "content_type, size, version, author, modified, lineage, executable, file_time";
 pub(super) const AT: &str = "collection = ?1 AND person = ?2 AND key = ?3";
 /// Matches the rows whose keys lie strictly between two bounds.
 pub(super) const BETWEEN: &str = "collection = ?1 AND person = ?2 AND key > ?3 AND key < ?4";
@@ -35,7 +35,7 @@ impl Store {
         static SQL: LazyLock<String> =
             LazyLock::new(|| format!("SELECT {META}, file, bytes FROM records WHERE {AT}"));
         let row = |row: &Row<'_>| {
-            Ok((meta(row)?, row.get::<Option<String>>(6)?, row.get::<Option<Vec<u8>>>(7)?))
+            Ok((meta(row)?, row.get::<Option<String>>(8)?, row.get::<Option<Vec<u8>>>(9)?))
         };
         let mut missed = None;
         let values = values![record_set.collection, record_set.id(), key.0];
@@ -88,7 +88,7 @@ impl Store {
             prefix.clone() + LAST,
             limit as i64
         ];
-        let row = |row: &Row<'_>| Ok((row.get::<String>(6)?.split_off(prefix.len()), meta(row)?));
+        let row = |row: &Row<'_>| Ok((row.get::<String>(8)?.split_off(prefix.len()), meta(row)?));
         self.db.read(|db| db.all(&sql, values, row))
     }
 
@@ -185,5 +185,7 @@ fn meta(row: &Row<'_>) -> Result<Meta, Error> {
         author: row.get(3)?,
         modified: row.get(4)?,
         lineage: row.get(5)?,
+        is_executable: row.get(6)?,
+        file_time: row.get(7)?,
     })
 }

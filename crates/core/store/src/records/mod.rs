@@ -8,5 +8,5 @@ mod types;
 mod write;
 
 pub use key::RecordKey;
-pub use types::{KeyTarget, Meta, Record, RecordSet};
+pub use types::{Attributes, KeyTarget, Meta, Record, RecordSet};
 pub use write::{CONTENT_TYPE_RULE, Expect, NewRecord, is_content_type};

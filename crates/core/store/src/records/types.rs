@@ -23,6 +23,16 @@ pub struct Meta {
     pub modified: i64,
     /// A random number that an append keeps, and that every other write replaces.
     pub lineage: i64,
+    pub is_executable: bool,
+    /// The modification time that an app has set since the last write, in nanoseconds since 1970.
+    pub file_time: Option<i64>,
+}
+
+/// New values for the fields of [`Meta`] that an app may set. `None` leaves a field as it is.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Attributes {
+    pub is_executable: Option<bool>,
+    pub file_time: Option<i64>,
 }
 
 pub struct Record {

@@ -6,7 +6,7 @@ use policy::UserId;
 
 use super::key::{MAX_KEY, RecordKey};
 use super::lookup::{AT, BETWEEN, LAST, NOT_DIRECTORY, look};
-use super::types::{KeyTarget, Meta, RecordSet};
+use super::types::{Attributes, KeyTarget, Meta, RecordSet};
 use crate::bodies::Content;
 use crate::change::Change;
 use crate::error::{Conflict, Error};
@@ -85,6 +85,7 @@ impl Change<'_> {
             Some(_) => self.delete_at(record_set, &key.0)?,
             None => self.make_parents(record_set, key)?,
         }
+        let is_executable = old.as_ref().is_some_and(|old| old.is_executable);
         let content_type = new.content_type.or(old.map(|old| old.content_type));
         let meta = Meta {
             content_type: content_type.unwrap_or_else(|| suggested_type(key).to_owned()),
@@ -96,11 +97,36 @@ impl Change<'_> {
                 Expect::PrefixOfNew(_, lineage) => *lineage,
                 _ => RandomState::new().hash_one(()).cast_signed(),
             },
+            is_executable,
+            file_time: None,
         };
         let file = new.content.transfer(self.db)?;
         self.added.extend(file.clone());
         self.insert(record_set, &key.0, &meta, file.as_deref(), &new.content.bytes)?;
         Ok(meta)
+    }
+
+    pub fn set_attributes(
+        &mut self,
+        record_set: &RecordSet,
+        key: &RecordKey,
+        new: Attributes,
+    ) -> Result<Meta, Error> {
+        let old = self.meta(record_set, key)?.ok_or(Conflict::Missing)?;
+        let is_executable = new.is_executable.unwrap_or(old.is_executable);
+        let file_time = new.file_time.or(old.file_time);
+        let sql = format!("UPDATE records SET executable = ?4, file_time = ?5 WHERE {AT}");
+        self.run(
+            &sql,
+            values![
+                record_set.collection,
+                record_set.id(),
+                key.0,
+                i64::from(is_executable),
+                file_time
+            ],
+        )?;
+        Ok(Meta { is_executable, file_time, ..old })
     }
 
     pub fn delete(
@@ -284,6 +310,8 @@ impl Change<'_> {
             author: None,
             modified: clock::now_ms(),
             lineage: 0,
+            is_executable: false,
+            file_time: None,
         };
         self.insert(record_set, &key.as_directory(), &meta, None, &[])
     }
@@ -296,7 +324,16 @@ impl Change<'_> {
         file: Option<&str>,
         bytes: &[u8],
     ) -> Result<(), Error> {
-        let Meta { content_type, size, version, author, modified, lineage } = meta;
+        let Meta {
+            content_type,
+            size,
+            version,
+            author,
+            modified,
+            lineage,
+            is_executable,
+            file_time,
+        } = meta;
         let size = size.cast_signed();
         let bytes = file.is_none().then_some(bytes);
         self.count_row(self.owner, size, 1);
@@ -312,9 +349,11 @@ impl Change<'_> {
             file,
             bytes,
             self.owner,
-            *lineage
+            *lineage,
+            i64::from(*is_executable),
+            *file_time
         ];
-        self.run("INSERT INTO records VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", values)
+        self.run("INSERT INTO records VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", values)
             .map(drop)
     }
 

@@ -1,5 +1,6 @@
 //! The file system operations, as methods of the file server's state.
 
+mod attributes;
 mod locks;
 mod names;
 mod reading;

@@ -43,7 +43,8 @@ impl ServerState<'_> {
     }
 
     pub fn access(&mut self, id: u64, mode: u32) -> Result<(), Errno> {
-        if mode.cast_signed() & libc::X_OK != 0 && !self.nodes.get(id)?.stat.is_directory {
+        let stat = self.nodes.get(id)?.visible_stat();
+        if mode.cast_signed() & libc::X_OK != 0 && !stat.is_directory && !stat.is_executable {
             return Err(Errno::ACCESS);
         }
         if mode.cast_signed() & libc::W_OK != 0 {

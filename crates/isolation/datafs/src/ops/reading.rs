@@ -1,15 +1,13 @@
 //! Opening, reading and closing files.
 
-use std::time::SystemTime;
-
 use rustix::io::Errno;
 
 use crate::contents::StoredContents;
 use crate::draft::Draft;
 use crate::open_file::OpenFile;
-use crate::protocol::{LockSelector, Replaces, Reply, Request, Stat};
+use crate::protocol::{Attributes, LockSelector, Replaces, Reply, Request, Stat};
 use crate::state::{Access, ServerState, WRITES};
-use crate::wire::FOPEN_DIRECT_IO;
+use crate::wire::{FOPEN_DIRECT_IO, is_executable, now};
 
 /// A file of at least this size bypasses the page cache, which saves a copy and the instance's
 /// memory.
@@ -24,7 +22,15 @@ impl ServerState<'_> {
     }
 
     /// Creates and opens a file. Returns its node id and the new handle.
-    pub fn create(&mut self, parent: u64, name: &str, flags: i32) -> Result<(u64, u64), Errno> {
+    pub fn create(
+        &mut self,
+        parent: u64,
+        name: &str,
+        flags: i32,
+        mode: u32,
+    ) -> Result<(u64, u64), Errno> {
+        let attributes =
+            Attributes { is_executable: is_executable(mode).then_some(true), modified: None };
         let path = self.nodes.path_in(parent, name)?;
         let allowed =
             self.monitor.request(&Request::MayWrite { path: path.clone(), audit_refusal: true })?;
@@ -34,17 +40,23 @@ impl ServerState<'_> {
         // An exclusive create is saved at once, because only the store can decide which instance
         // was first.
         if flags & libc::O_EXCL != 0 {
-            draft.base = self.monitor.save(&path, Replaces::Nothing, &draft.file)?;
+            draft.base = self.monitor.save(&path, Replaces::Nothing, attributes, &draft.file)?;
         }
         draft.is_dirty = draft.base.is_none();
-        let modified = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_millis() as u64);
-        let stat = draft.base.unwrap_or(Stat { writable: true, modified, ..Stat::default() });
+        let attributes = if draft.is_dirty { attributes } else { Attributes::default() };
+        let stat =
+            draft.base.unwrap_or(Stat { writable: true, modified: now(), ..Stat::default() });
         if let Some(stale) = self.nodes.child(parent, name) {
             self.nodes.detach(stale);
         }
         let id = self.nodes.record_lookup(parent, name, stat)?;
-        self.nodes.get(id)?.open =
-            OpenFile { handles: 1, writers: 1, draft: Some(draft), ..OpenFile::default() };
+        self.nodes.get(id)?.open = OpenFile {
+            handles: 1,
+            writers: 1,
+            draft: Some(draft),
+            attributes,
+            ..OpenFile::default()
+        };
         Ok((id, self.new_handle(Access::Write)))
     }
 
@@ -139,10 +151,13 @@ impl ServerState<'_> {
     /// Like [`ServerState::refresh`], after a lookup that has found `stat`. Returns false if
     /// nothing has changed.
     pub fn apply_remote_change(&mut self, id: u64, stat: Stat) -> Result<bool, Errno> {
-        if self.nodes.get(id)?.stat.version == stat.version {
+        let old = self.nodes.get(id)?.stat;
+        if old.version == stat.version {
             return Ok(false);
         }
-        let (stat, saved) = self.fetch(id)?;
+        let (mut stat, saved) = self.fetch(id)?;
+        // The writer may have put the old time back, and the kernel would then keep its cached pages.
+        stat.modified = stat.modified.wrapping_add(i64::from(stat.modified == old.modified));
         let open = &mut self.nodes.get(id)?.open;
         open.saved = Some(saved);
         open.draft = None;
@@ -191,6 +206,9 @@ impl ServerState<'_> {
     pub fn release_unused(&mut self, id: u64) -> Result<(), Errno> {
         let open = &mut self.nodes.get(id)?.open;
         let ended = open.draft.take_if(|_| open.writers == 0);
+        if ended.is_some() {
+            open.attributes = Attributes::default();
+        }
         let never_saved = ended.as_ref().is_some_and(|draft| draft.base.is_none());
         match ended {
             Some(draft) if draft.is_dirty => self.device.forget_attributes(id),

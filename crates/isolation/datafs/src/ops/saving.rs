@@ -3,7 +3,7 @@
 use rustix::io::Errno;
 
 use crate::draft::Draft;
-use crate::protocol::{Replaces, Reply, Request, Stat};
+use crate::protocol::{Attributes, Replaces, Reply, Request, Stat};
 use crate::state::{FlushCause, OpenBy, ServerState, WRITES};
 
 /// How many times a save is retried on top of what others have saved meanwhile.
@@ -63,7 +63,7 @@ impl ServerState<'_> {
             Some(base) => Replaces::Only(base.version),
         };
         let may_merge = (appends || draft.is_rewrite) && !draft.is_write_only;
-        let mut stored = self.monitor.save(&path, replaces, &draft.file);
+        let mut stored = self.monitor.save(&path, replaces, open.attributes, &draft.file);
         for _ in 0..MAX_MERGES {
             match stored {
                 Err(Errno::STALE | Errno::EXIST) if may_merge => stored = self.merge(id, &path),
@@ -72,6 +72,7 @@ impl ServerState<'_> {
         }
         let stat = stored?;
         let node = self.nodes.get(id)?;
+        node.open.attributes = Attributes::default();
         if let Some(draft) = &mut node.open.draft {
             draft.base = stat;
             draft.appended_from = Some(draft.size());
@@ -125,15 +126,15 @@ impl ServerState<'_> {
             add_others(&mut merged)?;
         }
         let keeps_all = appends && others_from == Some(0);
-        let stored = match stat {
-            _ if keeps_all && changed.is_empty() => stat,
-            None => self.monitor.save(path, Replaces::Nothing, &merged.file)?,
-            Some(current) if keeps_all => {
-                self.monitor.save(path, Replaces::Prefix(current.version), &merged.file)?
-            }
-            Some(current) => {
-                self.monitor.save(path, Replaces::Only(current.version), &merged.file)?
-            }
+        let replaces = match stat {
+            None => Replaces::Nothing,
+            Some(current) if keeps_all => Replaces::Prefix(current.version),
+            Some(current) => Replaces::Only(current.version),
+        };
+        let stored = if keeps_all && changed.is_empty() {
+            stat
+        } else {
+            self.monitor.save(path, replaces, open.attributes, &merged.file)?
         };
         merged.is_rewrite = own.is_rewrite;
         open.draft = Some(merged);

@@ -45,6 +45,7 @@ impl ServerState<'_> {
             return Err(Errno::STALE);
         }
         self.check_write_rule(id)?;
+        self.nodes.get(id)?.open.attributes.modified = None;
         let draft = self.draft(id)?;
         draft.check()?;
         // An append ignores the kernel's offset, which does not reflect what others have appended.
@@ -77,6 +78,7 @@ impl ServerState<'_> {
 
     /// Changes the size of a file's draft. If the size is refused, nothing changes.
     pub fn resize(&mut self, id: u64, size: u64) -> Result<(), Errno> {
+        self.nodes.get(id)?.open.attributes.modified = None;
         if size > MAX_SIZE {
             return Err(Errno::FBIG);
         } else if size == 0 {

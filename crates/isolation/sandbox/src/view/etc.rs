@@ -18,6 +18,10 @@ pub(super) const HOST_BUNDLE: &str = "ssl/certs/host-certificates.crt";
 /// Debian has PHP keep its sessions under /var, which a sandbox lacks.
 const PHP_SETTINGS: &[u8] = b"session.save_path = /tmp\nsession.gc_probability = 1\n";
 
+/// Jupyter would move a deleted file to a trash directory at the top of /data, where an app cannot make one.
+const JUPYTER_SETTINGS: &[u8] =
+    br#"{"FileContentsManager": {"delete_to_trash": false, "always_delete_dir": true}}"#;
+
 const COPIED: [&str; 21] = [
     "R",
     "alternatives",
@@ -76,9 +80,10 @@ pub(super) fn write(etc: &Path, ids: &Ids, hidden: &[PathBuf]) -> io::Result<()>
             write_file(&settings.join("00-ppce.ini"), PHP_SETTINGS)?;
         }
     }
-    ["ppce", "ppce/apps", "ppce/python", "ppce/node"]
+    ["ppce", "ppce/apps", "ppce/python", "ppce/node", "ppce/jupyter"]
         .iter()
         .try_for_each(|name| make_directory(&etc.join(name)))?;
+    write_file(&etc.join("ppce/jupyter/jupyter_config.json"), JUPYTER_SETTINGS)?;
     hooks::FILES.iter().try_for_each(|(name, bytes)| write_file(&etc.join(name), bytes))
 }
 

@@ -20,8 +20,8 @@ use rustix::time::timerfd_gettime;
 
 use super::gate::Gate;
 use super::scratch::{WritableFiles, is_host_file, is_read_only};
-use super::sockets;
 use super::target::FreezeTarget;
+use super::{inotify, sockets};
 use crate::format::{Descriptor, EndpointPair, FileIdentity, Lock, OpenFile, OpenFileKind};
 
 const MAX_DESCRIPTORS: usize = 1000;
@@ -140,11 +140,13 @@ impl<'a> OpenFileTable<'a> {
             Ok(OpenFileKind::Gate)
         } else if id == self.output {
             Ok(OpenFileKind::Output)
+        } else if text == "anon_inode:inotify" {
+            inotify::watches(file, &inspected.info, scratch).map(OpenFileKind::Inotify)
         } else if let Some(anon_kind) = text.strip_prefix("anon_inode:") {
-            inspected.anonymous(anon_kind).context("look at it")?.ok_or_else(|| match anon_kind {
-                "inotify" => inspected.refusal("watches files").help("turn the app's reloader off"),
-                _ => inspected.refusal("cannot be copied"),
-            })
+            inspected
+                .anonymous(anon_kind)
+                .context("look at it")?
+                .ok_or_else(|| inspected.refusal("cannot be copied"))
         } else if kind.is_socket() && !flags.contains(OFlags::PATH) {
             self.socket(inspected)
         } else if text.starts_with("pipe:") && !flags.contains(OFlags::RDWR) {
@@ -192,11 +194,11 @@ impl<'a> OpenFileTable<'a> {
                 }
             }
         }
-        let (kind, peer) = sockets::pair(inspected.file.as_fd(), &all)?;
+        let (pair, peer) = sockets::pair(inspected.file.as_fd(), &all)?;
         if let Some(peer) = peer {
             self.pair_by_inode.insert(peer, self.pairs.len());
         }
-        self.pairs.push(EndpointPair::Sockets { kind });
+        self.pairs.push(pair);
         Ok(OpenFileKind::End(self.pairs.len() - 1, 0))
     }
 }

@@ -24,6 +24,9 @@ const HOOK_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long any other process has. Some runtimes, such as Go's, catch SIGURG but have no hook.
 const OPTIONAL_HOOK_TIMEOUT: Duration = Duration::from_millis(500);
 
+/// How the names of programs with a hook begin.
+const RUNTIMES: [&str; 5] = ["python", "node", "ruby", "php", "java"];
+
 pub(super) struct Gate {
     fifo: File,
     /// The FIFO's device and inode.
@@ -75,8 +78,8 @@ impl Gate {
                 procfs::describe_process(*pid)
             ))
             .help(
-                "ppce has hooks for Python, without -S, -E or -I, and for Node, which need SIGURG \
-                 and a main thread that is not stuck; for others, set `accept_repeated_random = true`",
+                "ppce has hooks for Python (without -S, -E or -I), Node, R, Ruby, PHP and Java, which need \
+                 SIGURG and a main thread that is not stuck; for others, set `accept_repeated_random = true`",
             )),
         }
     }
@@ -108,7 +111,7 @@ fn needs_hook(pid: i32, all_needed: bool) -> bool {
             let children = procfs::text(pid, format_args!("task/{pid}/children"));
             all_needed && children.unwrap_or_default().is_empty()
         }
-        name if name.starts_with("python") || name.starts_with("node") => {
+        name if name == "R" || RUNTIMES.iter().any(|runtime| name.starts_with(runtime)) => {
             all_needed || catches_sigurg(pid)
         }
         _ => all_needed,

@@ -6,11 +6,13 @@
 mod content_store;
 mod descriptors;
 mod gate;
+mod inotify;
 mod memory;
 mod process;
 mod scratch;
-mod sockets;
+pub(crate) mod sockets;
 pub(crate) mod target;
+mod timers;
 mod trace;
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};

@@ -9,8 +9,11 @@ use privsep::syscall::check;
 use privsep::{Context, Error};
 
 use super::target::FreezeTarget;
+use super::timers;
 use super::trace::{StoppedThreads, Tracee};
-use crate::format::{Descriptor, Leadership, Memory, Process, SelfReportedState, Thread};
+use crate::format::{
+    Descriptor, Leadership, Memory, PosixTimer, Process, SelfReportedState, Thread,
+};
 use crate::task::{ARCH_GET_XCOMP_PERM, XFEATURE_AMX_TILE_DATA};
 
 const RESOURCES: u64 = 16;
@@ -44,6 +47,7 @@ pub(super) fn describe(
     let directory = procfs::link(pid, "cwd").context("find its working directory")?;
     target.refuse_data(&directory)?;
 
+    let posix_timers = timers::list(pid)?;
     let describe = || {
         let tracee = |id: &i32| stopped.0.get(id).ok_or(io::ErrorKind::NotFound);
         let injector = SyscallInjector::new(pid, tracee(&pid)?, &memory)?;
@@ -52,7 +56,7 @@ pub(super) fn describe(
         let limit = |resource| {
             injector.query(injector.leader, libc::SYS_getrlimit, &[resource, injector.page])
         };
-        let self_reported = injector.self_reported()?;
+        let self_reported = injector.self_reported(posix_timers)?;
         let [code, data, rest] = [&stat[26..28], &stat[45..48], &stat[48..52]];
         let mm_addresses = [code, data, &[self_reported.heap_end, stat[28]], rest].concat();
         io::Result::Ok(Process {
@@ -82,20 +86,14 @@ fn refuse_lost_state(id: i32) -> Result<(), Error> {
         let pending = status.number("SigPnd", 16)? | status.number("ShdPnd", 16)?;
         let filters = status.number("Seccomp_filters", 10)?;
         let has_own_filter = filters != own.number("Seccomp_filters", 10)? + 1;
-        io::Result::Ok((
-            pending & !(1 << (libc::SIGURG - 1)),
-            has_own_filter,
-            procfs::text(id, "timers")?,
-        ))
+        io::Result::Ok((pending & !(1 << (libc::SIGURG - 1)), has_own_filter))
     };
-    let (pending, has_own_filter, timers) = read().context("read its state")?;
+    let (pending, has_own_filter) = read().context("read its state")?;
     if pending != 0 {
         let signal = pending.trailing_zeros() + 1;
         Err(Error::new(format!("signal {signal} is pending")).help("have the app take the signal"))
     } else if has_own_filter {
         Err(Error::new("the app has a seccomp filter of its own").help("install it after the copy"))
-    } else if !timers.is_empty() {
-        Err(Error::new("there is a timer from timer_create").help("make it after the copy"))
     } else {
         Ok(())
     }
@@ -171,10 +169,14 @@ impl<'a> SyscallInjector<'a> {
         })
     }
 
-    fn self_reported(&self) -> io::Result<SelfReportedState> {
+    fn self_reported(&self, posix_timers: Vec<PosixTimer>) -> io::Result<SelfReportedState> {
         let leader = self.leader;
         let page = self.page;
-        let mut self_reported = SelfReportedState::default();
+        let mut self_reported = SelfReportedState { posix_timers, ..SelfReportedState::default() };
+        for timer in &mut self_reported.posix_timers {
+            timer.setting =
+                self.query(leader, libc::SYS_timer_gettime, &[timer.id as u64, page])?;
+        }
         for signal in (1..=64).filter(|signal| ![libc::SIGKILL, libc::SIGSTOP].contains(signal)) {
             let action =
                 self.query(leader, libc::SYS_rt_sigaction, &[signal as u64, 0, page, 8])?;

@@ -20,6 +20,8 @@ use crate::format::{Attributes, Blob, BlobLocation, ScratchEntry, ScratchEntryKi
 /// These limits exist because all of the files are written again for each copy.
 const MAX_ENTRIES: usize = 10_000;
 const MAX_BYTES: u64 = 64 << 20;
+/// The limit for one shared mapping. Only its pages that are not all zeros count against `MAX_BYTES`.
+const MAX_MAPPING: u64 = 1 << 30;
 
 #[derive(Clone, Copy)]
 struct KnownBlob {
@@ -32,6 +34,8 @@ pub(super) struct WritableFiles {
     pub entries: Vec<ScratchEntry>,
     pub blobs: Vec<Blob>,
     pub store: ContentStore,
+    /// The scratch directories and their entries, by device and inode.
+    pub paths: HashMap<(u64, u64), PathBuf>,
     /// The blobs so far, by device and inode.
     known: HashMap<(u64, u64), KnownBlob>,
     /// The ranges of blobs that have been stored from mappings, as (blob, start, end).
@@ -57,11 +61,16 @@ impl WritableFiles {
             entries: Vec::new(),
             blobs: Vec::new(),
             store,
+            paths: HashMap::new(),
             known: HashMap::new(),
             stored_ranges: HashSet::new(),
             bytes: 0,
         };
         let mut directories: Vec<PathBuf> = scratch_dirs.iter().map(PathBuf::from).collect();
+        for directory in &directories {
+            let metadata = directory.metadata().map_err(unreadable(directory))?;
+            scratch.paths.insert((metadata.dev(), metadata.ino()), directory.clone());
+        }
         while let Some(directory) = directories.pop() {
             let list = || io::Result::Ok((mount_of(&directory)?, fs::read_dir(&directory)?));
             let (mount, entries) = list().map_err(unreadable(&directory))?;
@@ -111,9 +120,12 @@ impl WritableFiles {
         let end = offset + (range.end - range.start);
         let mut stored = StoredContent::default();
         if !is_whole && self.stored_ranges.insert((index, *offset, end)) {
-            self.charge(range.end - range.start, Path::new(name))?;
+            if range.end - range.start > MAX_MAPPING {
+                return Err(over_limit("1 GiB", Path::new(name)));
+            }
             let read = self.store.copy_range(memory, range.clone(), *offset, &mut stored);
             read.map_err(unreadable(Path::new(name)))?;
+            self.charge(stored.extents.iter().map(|extent| extent.len).sum(), Path::new(name))?;
             let blob = &mut self.blobs[index];
             blob.size = blob.size.max(end);
             blob.extents.extend(stored.extents);
@@ -142,6 +154,7 @@ impl WritableFiles {
         if self.entries.len() == MAX_ENTRIES {
             return Err(over_limit("10,000 files", path));
         }
+        self.paths.insert((metadata.dev(), metadata.ino()), path.into());
         self.entries.push(ScratchEntry {
             path: path.into(),
             kind,

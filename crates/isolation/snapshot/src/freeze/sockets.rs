@@ -1,17 +1,23 @@
 //! Describes the app's sockets. A socket can be copied if it is not connected, or if it is one end
-//! of an idle pair within the app.
+//! of a pair within the app.
 
 use std::io;
 use std::net::SocketAddr;
-use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 use libc::{IPPROTO_IPV6, IPPROTO_TCP, SOL_SOCKET};
+use privsep::procfs::Fields;
 use privsep::syscall::check;
 use privsep::{Context, Error};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::net::{RecvFlags, SendFlags, SocketAddrUnix, getpeername, getsockname, recv, send};
+use rustix::net::{
+    AddressFamily, RecvFlags, SendFlags, SocketAddrUnix, getpeername, getsockname, recv, send,
+};
 
-use crate::format::{Address, Socket};
+use crate::format::{Address, EndpointPair, Socket};
+
+/// The most bytes that may wait to be read at one end of a socket pair.
+const MAX_UNREAD: usize = 64 << 10;
 
 /// The socket options that a copy inherits, if they are set.
 const OPTIONS: [(i32, i32); 11] = [
@@ -71,45 +77,99 @@ pub(super) fn unconnected(socket: BorrowedFd<'_>) -> Result<Option<Socket>, Erro
     Ok(Some(Socket { family, kind, options, address, listens }))
 }
 
-/// Returns the type of a connected Unix socket, and the device and inode of its peer unless the
-/// peer is closed. It finds the peer by sending a byte, and seeing which of `others` receives it.
+/// Describes the pair that a connected Unix socket is end 0 of. Also returns the device and inode of its peer, unless the peer is closed.
+///
+/// It finds the peer by sending a byte, and seeing which of `others` receives it.
 pub(super) fn pair(
     socket: BorrowedFd<'_>,
     others: &[OwnedFd],
-) -> Result<(i32, Option<(u64, u64)>), Error> {
+) -> Result<(EndpointPair, Option<(u64, u64)>), Error> {
     let kind = option(socket, SOL_SOCKET, libc::SO_TYPE).context("look at its socket")?;
-    let busy =
-        || Error::new("it is a Unix socket with data on its way, or with no peer in the app");
-    let now = events(socket)?;
-    let unread = rustix::io::ioctl_fionread(socket).context("look at it")?;
-    if now.contains(PollFlags::HUP) && unread == 0 {
-        return Ok((kind, None));
+    let no_peer =
+        || Error::new("it is a Unix socket that is half closed, or has no peer in the app");
+    let own = unread(socket)?;
+    match events(socket)? {
+        now if now.contains(PollFlags::HUP) => {
+            return Ok((EndpointPair::Sockets { kind, unread: [own, Vec::new()] }, None));
+        }
+        now if now.contains(PollFlags::RDHUP) => return Err(no_peer()),
+        _ => {}
     }
-    let is_quiet =
-        |other: &&OwnedFd| events(other).is_ok_and(|ready| !ready.contains(PollFlags::IN));
-    let quiet: Vec<&OwnedFd> = others.iter().filter(is_quiet).collect();
-    if now.contains(PollFlags::IN) || unsent(socket).context("look at its socket")? > 0 {
-        return Err(busy());
-    }
-    send(socket, &[0], SendFlags::DONTWAIT | SendFlags::NOSIGNAL).map_err(|_| busy())?;
-    let peer = quiet.into_iter().find(|other| !is_quiet(other)).ok_or_else(busy)?;
-    recv(peer, &mut [0], RecvFlags::DONTWAIT).context("look at its peer")?;
     // A datagram socket can be connected to a peer that is not connected back.
-    getpeername(peer).map_err(|_| busy())?;
+    let is_connected = |other: &&OwnedFd| {
+        getpeername(other)
+            .is_ok_and(|name| name.is_none_or(|name| name.address_family() == AddressFamily::UNIX))
+    };
+    let others =
+        others.iter().filter(is_connected).map(|other| Ok((other, unread(other.as_fd())?)));
+    let others = others.collect::<Result<Vec<_>, Error>>()?;
+    let send = |message: &[u8]| send(socket, message, SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
+    send(&[0]).map_err(|_| no_peer())?;
+    let has_grown =
+        |(other, before): &(&OwnedFd, _)| unread(other.as_fd()).ok().as_ref() != Some(before);
+    let (peer, theirs) = others.into_iter().find(has_grown).ok_or_else(no_peer)?;
+    // The byte is at the end of the peer's queue, so the whole queue is taken out and the rest is sent again.
+    let mut buffer = vec![0; MAX_UNREAD + 1];
+    while recv(peer, &mut buffer[..], RecvFlags::DONTWAIT).is_ok() {}
+    theirs.iter().try_for_each(|message| send(message).map(drop)).context("look at its peer")?;
     let found = rustix::fs::fstat(peer).context("look at its peer")?;
-    Ok((kind, Some((found.st_dev, found.st_ino))))
+    Ok((EndpointPair::Sockets { kind, unread: [own, theirs] }, Some((found.st_dev, found.st_ino))))
+}
+
+/// Returns the messages that wait at a connected Unix socket, and leaves them there. A stream has at most one.
+fn unread(socket: BorrowedFd<'_>) -> Result<Vec<Vec<u8>>, Error> {
+    let now = events(socket)?;
+    if !now.contains(PollFlags::IN) {
+        return Ok(Vec::new());
+    }
+    let peek = || {
+        let has_files = Fields::read("self", format_args!("fdinfo/{}", socket.as_raw_fd()))?
+            .number("scm_fds", 10)?
+            > 0;
+        let is_stream = option(socket, SOL_SOCKET, libc::SO_TYPE)? == libc::SOCK_STREAM;
+        let old_offset = option(socket, SOL_SOCKET, libc::SO_PEEK_OFF)?;
+        set_option(socket, SOL_SOCKET, libc::SO_PEEK_OFF, 0)?;
+        let mut buffer = vec![0; MAX_UNREAD + 1];
+        let mut messages = Vec::new();
+        let mut bytes = 0;
+        while !has_files
+            && bytes <= MAX_UNREAD
+            && let Ok((len, _)) =
+                recv(socket, &mut buffer[..], RecvFlags::DONTWAIT | RecvFlags::PEEK)
+        {
+            if len == 0 && now.contains(PollFlags::RDHUP) {
+                break;
+            }
+            messages.push(buffer[..len].to_vec());
+            bytes += len.max(1);
+        }
+        set_option(socket, SOL_SOCKET, libc::SO_PEEK_OFF, old_offset)?;
+        let messages =
+            if is_stream && !messages.is_empty() { vec![messages.concat()] } else { messages };
+        io::Result::Ok((!has_files && bytes <= MAX_UNREAD).then_some(messages))
+    };
+    peek().context("look at its socket")?.ok_or_else(|| {
+        Error::new("a Unix socket has descriptors, or more than 64 KiB, waiting to be read")
+    })
 }
 
 fn events(socket: impl std::os::fd::AsFd) -> Result<PollFlags, Error> {
-    let mut fds = [PollFd::new(&socket, PollFlags::IN)];
+    let mut fds = [PollFd::new(&socket, PollFlags::IN | PollFlags::RDHUP)];
     poll(&mut fds, Some(&Timespec::default())).context("look at its socket")?;
     Ok(fds[0].revents())
 }
 
-fn unsent(socket: BorrowedFd<'_>) -> io::Result<i32> {
-    let mut bytes = 0;
-    // SAFETY: this request writes one int.
-    check(unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &raw mut bytes) }).map(|_| bytes)
+pub(crate) fn set_option(
+    socket: BorrowedFd<'_>,
+    level: i32,
+    name: i32,
+    value: i32,
+) -> io::Result<()> {
+    // SAFETY: the kernel reads one int.
+    check(unsafe {
+        libc::setsockopt(socket.as_raw_fd(), level, name, (&raw const value).cast(), 4)
+    })
+    .map(drop)
 }
 
 fn option(socket: BorrowedFd<'_>, level: i32, name: i32) -> io::Result<i32> {

@@ -10,17 +10,18 @@ use privsep::{Context, Error, channel};
 use rustix::event::{EventfdFlags, epoll, eventfd};
 use rustix::fs::{
     AtFlags, CWD, FileType, MemfdFlags, Mode, OFlags, SealFlags, SeekFrom, Timespec, Timestamps,
-    chmod, fchmod, fcntl_add_seals, fcntl_setfl, ftruncate, futimens, memfd_create, mknodat, open,
-    seek, sendfile, utimensat,
+    chmod, fchmod, fcntl_add_seals, fcntl_setfl, ftruncate, futimens, inotify, memfd_create,
+    mknodat, open, seek, sendfile, utimensat,
 };
 use rustix::io::fcntl_dupfd_cloexec;
-use rustix::net::{AddressFamily, SocketAddrUnix, SocketType, bind, listen};
+use rustix::net::{AddressFamily, SendFlags, SocketAddrUnix, SocketType, bind, listen, send};
 use rustix::pipe::{fcntl_setpipe_size, pipe};
 
 use crate::format::{
     Address, Attributes, Blob, BlobLocation, EndpointPair, FileIdentity, OpenFile, OpenFileKind,
-    ScratchEntry, ScratchEntryKind, SharedFiles, Socket,
+    ScratchEntry, ScratchEntryKind, SharedFiles, Socket, Watch,
 };
+use crate::freeze::sockets::set_option;
 use crate::loaded::LoadedSnapshot;
 use crate::sandbox_fds::SandboxFds;
 
@@ -76,7 +77,7 @@ impl RestoredFds {
         let open_files = open_files
             .iter()
             .map(|open_file| reopener.make(open_file))
-            .collect::<Result<_, _>>()?;
+            .collect::<Result<Vec<_>, _>>()?;
         // Modes and times are set last, because a mode may make a file inaccessible, and a new
         // entry changes its directory's time.
         for ScratchEntry { path, attributes, .. } in made.into_iter().rev() {
@@ -89,6 +90,12 @@ impl RestoredFds {
                 let set = fchmod(file, Mode::from_raw_mode(attributes.mode));
                 set.and_then(|()| futimens(file, &times(attributes)))
                     .context("set a deleted file's mode")?;
+            }
+        }
+        // Watches come after everything else, so that making the copy's files causes no event.
+        for (open_file, file) in snapshot.files.open_files.iter().zip(&open_files) {
+            if let OpenFileKind::Inotify(watches) = &open_file.kind {
+                add_watches(file, watches).context("watch its files")?;
             }
         }
         let status = fcntl_dupfd_cloexec(&sandbox_fds.status, min_fd).context("keep its line")?;
@@ -150,6 +157,7 @@ impl FileReopener<'_> {
             }
             OpenFileKind::Timer { clock, setting } => duplicate(&make_timer(*clock, setting)?)?,
             OpenFileKind::Signals(set) => duplicate(&make_signals(*set)?)?,
+            OpenFileKind::Inotify(_) => duplicate(&inotify::init(inotify::CreateFlags::empty())?)?,
             OpenFileKind::Output => duplicate(&self.sandbox_fds.output)?,
             OpenFileKind::Gate => return Ok(duplicate(&self.sandbox_fds.gate)?),
         };
@@ -221,8 +229,16 @@ fn make_blob(Blob { location, size, extents }: &Blob, contents: &File) -> io::Re
 
 fn make_pair(pair: &EndpointPair) -> io::Result<[OwnedFd; 2]> {
     match pair {
-        EndpointPair::Sockets { kind } => {
-            channel::pair(SocketType::from_raw(*kind as u32)).map(Into::into)
+        EndpointPair::Sockets { kind, unread } => {
+            let ends: [OwnedFd; 2] = channel::pair(SocketType::from_raw(*kind as u32))?.into();
+            for (sender, messages) in ends.iter().rev().zip(unread) {
+                for message in messages {
+                    if send(sender, message, SendFlags::DONTWAIT)? < message.len() {
+                        return Err(rustix::io::Errno::AGAIN.into());
+                    }
+                }
+            }
+            Ok(ends)
         }
         EndpointPair::Pipe { capacity, content } => {
             let (out, into) = pipe()?;
@@ -248,9 +264,7 @@ fn make_socket(Socket { family, kind, options, address, listens }: &Socket) -> i
     let kind = SocketType::from_raw(*kind as u32);
     let socket = rustix::net::socket(family, kind, None)?;
     for (level, name, value) in options {
-        let value = std::ptr::from_ref(value).cast();
-        // SAFETY: the kernel reads one int.
-        check(unsafe { libc::setsockopt(socket.as_raw_fd(), *level, *name, value, 4) })?;
+        set_option(socket.as_fd(), *level, *name, *value)?;
     }
     match address {
         Some(Address::Internet(address)) => bind(&socket, address)?,
@@ -262,6 +276,26 @@ fn make_socket(Socket { family, kind, options, address, listens }: &Socket) -> i
         listen(&socket, LISTEN_BACKLOG)?;
     }
     Ok(socket)
+}
+
+/// Gives each watch its old number. A watch that can have no event is left out, and its number stays unused.
+fn add_watches(instance: &OwnedFd, watches: &[Watch]) -> io::Result<()> {
+    const INOTIFY_IOC_SETNEXTWD: libc::Ioctl = 0x4004_4900;
+    let set_next = |number: i32| {
+        // SAFETY: this request takes only a number.
+        check(unsafe {
+            libc::ioctl(instance.as_raw_fd(), INOTIFY_IOC_SETNEXTWD, libc::c_long::from(number))
+        })
+    };
+    for Watch { number, mask, path } in watches {
+        if let Some(path) = path {
+            set_next(*number)?;
+            let flags =
+                inotify::WatchFlags::from_bits_retain(*mask) | inotify::WatchFlags::DONT_FOLLOW;
+            inotify::add_watch(instance, path, flags)?;
+        }
+    }
+    watches.last().map_or(Ok(()), |last| set_next(last.number.saturating_add(1)).map(drop))
 }
 
 fn make_timer(clock: i32, setting: &[i64; 4]) -> io::Result<OwnedFd> {

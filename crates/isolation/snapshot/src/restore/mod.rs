@@ -85,6 +85,7 @@ fn become_process(
 
     let thread_group =
         ThreadGroup::start(frozen, &loaded.xsave[index]).context("start its threads")?;
+    process::restore_posix_timers(frozen).context("make its timers")?;
     loaded.filter.install_in_all_threads().context("install a seccomp filter")?;
     let thread_group = thread_group.confine().context("give up its last capability")?;
     channel::send(&restored_fds.status, &Ok::<(), Error>(()), &[]).context("report")?;

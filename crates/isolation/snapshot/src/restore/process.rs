@@ -149,6 +149,42 @@ pub(super) fn restore_settings(process: &Process) -> io::Result<()> {
     Ok(())
 }
 
+/// Restores the timers from `timer_create`. Call this once the threads exist, because a timer may signal one of them.
+pub(super) fn restore_posix_timers(process: &Process) -> io::Result<()> {
+    for timer in &process.self_reported.posix_timers {
+        let mut id = -1i32;
+        // SAFETY: all-zero is a valid `sigevent`. The kernel reads it and the setting, and writes one int.
+        unsafe {
+            let mut event: libc::sigevent = std::mem::zeroed();
+            event.sigev_value.sival_ptr = std::ptr::without_provenance_mut(timer.value as usize);
+            event.sigev_signo = timer.signal;
+            event.sigev_notify = timer.notify;
+            event.sigev_notify_thread_id = timer.thread;
+            // The kernel counts the ids up from 0 in each process, and does not reuse that of a deleted timer.
+            loop {
+                check(libc::syscall(
+                    libc::SYS_timer_create,
+                    i64::from(timer.clock),
+                    &raw const event,
+                    &raw mut id,
+                ))?;
+                if id >= timer.id {
+                    break;
+                }
+                check(libc::syscall(libc::SYS_timer_delete, i64::from(id)))?;
+            }
+            check(libc::syscall(
+                libc::SYS_timer_settime,
+                i64::from(timer.id),
+                0u64,
+                timer.setting.as_ptr(),
+                0u64,
+            ))?;
+        }
+    }
+    Ok(())
+}
+
 /// Restores the parent-death signal. Call this only once the process has its final parent.
 pub(super) fn restore_death_signal(process: &Process) {
     if process.self_reported.death_signal != 0 {

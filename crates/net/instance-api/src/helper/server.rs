@@ -134,7 +134,12 @@ impl HelperServer {
                 };
                 instance
                     .monitor()
-                    .edit(&location, key, Edit::Put { content, content_type, expect }, None)
+                    .edit(
+                        &location,
+                        key,
+                        Edit::Put { content, content_type, expect, attributes: Default::default() },
+                        None,
+                    )
                     .await?
                     .map_or(HelperResponse::Done, HelperResponse::Stored)
             }

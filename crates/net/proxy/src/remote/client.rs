@@ -216,7 +216,7 @@ impl BrokerClient {
                 return Err(broker.denial(Some(response)));
             };
             if let Some(stream) = pooled.filter(|stream| stream.id == id) {
-                return Ok((stream, info, UpstreamConn::Reused));
+                return Ok((stream, *info, UpstreamConn::Reused));
             }
             let stream = Arc::new(DelegatedStream {
                 id,
@@ -230,7 +230,7 @@ impl BrokerClient {
                 .pop()
                 .and_then(|socket| Stream::passed(socket).ok())
                 .ok_or_else(|| broker.unavailable(""))?;
-            Ok((stream, info, UpstreamConn::New(socket)))
+            Ok((stream, *info, UpstreamConn::New(socket)))
         };
         let (stream, info, conn) = self
             .rpc

@@ -82,7 +82,7 @@ pub(crate) enum BrokerMessage {
     User(i64),
     /// A stream's id and permit. It comes with a socket, unless it is the stream that the relay
     /// offered for reuse.
-    Opened(u64, PermitInfo),
+    Opened(u64, Box<PermitInfo>),
     Denied(Denied),
     Flag(bool),
     AcmeProof(Option<String>),

@@ -10,6 +10,9 @@ ALTER TABLE tokens ADD COLUMN last_used INTEGER;
 ALTER TABLE records ADD COLUMN owner INTEGER;
 -- A random number that an append keeps, and that every other write replaces.
 ALTER TABLE records ADD COLUMN lineage INTEGER NOT NULL DEFAULT 0;
+-- What an app has set through /data: 1 if the file is executable, and a modification time in nanoseconds since 1970.
+ALTER TABLE records ADD COLUMN executable INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE records ADD COLUMN file_time INTEGER;
 UPDATE records SET owner = users.id FROM users WHERE users.name = records.author;
 UPDATE records SET lineage = random();
 

@@ -3,7 +3,8 @@ ALTER TABLE users ADD COLUMN disabled bigint NOT NULL DEFAULT 0;
 
 ALTER TABLE tokens ADD COLUMN name text, ADD COLUMN expires bigint, ADD COLUMN last_used bigint;
 
-ALTER TABLE records ADD COLUMN owner bigint, ADD COLUMN lineage bigint NOT NULL DEFAULT 0;
+ALTER TABLE records ADD COLUMN owner bigint, ADD COLUMN lineage bigint NOT NULL DEFAULT 0,
+    ADD COLUMN executable bigint NOT NULL DEFAULT 0, ADD COLUMN file_time bigint;
 UPDATE records SET owner = users.id FROM users WHERE users.name = records.author;
 
 UPDATE records SET lineage = (random() * 9e18)::bigint;

@@ -130,9 +130,9 @@ impl RelayBroker {
             BrokerRequest::HasCrashed(id) => {
                 BrokerMessage::Flag(self.streams.permit(id)?.has_crashed().await)
             }
-            BrokerRequest::IsOutOfMemory(id) => {
-                BrokerMessage::Flag(state.proxy_handle.is_out_of_memory(&*self.streams.permit(id)?).await)
-            }
+            BrokerRequest::IsOutOfMemory(id) => BrokerMessage::Flag(
+                state.proxy_handle.is_out_of_memory(&*self.streams.permit(id)?).await,
+            ),
             BrokerRequest::WasReset(id) => {
                 let permit = self.streams.permit(id)?;
                 let is_unikernel =

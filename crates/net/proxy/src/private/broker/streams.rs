@@ -116,7 +116,7 @@ impl StreamTable {
             return Err(busy());
         }
         entries.insert(id, StreamEntry { permit: Arc::new(permit), socket, abort });
-        Ok((BrokerMessage::Opened(id, info), for_relay))
+        Ok((BrokerMessage::Opened(id, Box::new(info)), for_relay))
     }
 
     pub fn permit(&self, id: u64) -> Result<Arc<UpstreamPermit>, Denied> {
