@@ -114,7 +114,7 @@ def test_users_and_tokens_are_managed_with_no_server(ppce):
     ppce.add_user("alice", "--level", "secret", "--role", "a", "--role", "b")
     ppce.run("user", "set", "Alice", "--role", "c")
     assert ppce.listing("user", "list") == [
-        {"name": "alice", "level": "secret", "roles": ["c"], "subject": None, "disabled": False, "stored": 0}
+        {"name": "alice", "level": "secret", "roles": ["c"], "aliases": [], "subject": None, "disabled": False, "stored": 0}
     ]
     assert "choose from" in ppce.run("user", "set", "alice", "--level", "top", status=2).stderr
     [token] = ppce.listing("token", "list")
@@ -186,7 +186,9 @@ def test_the_api_manages_apps_and_instances(ppce):
         api(ppce, "GET", "/apps").json == [api(ppce, "GET", "/apps/app").json] == ppce.listing("app", "list")
     )
     started = api(ppce, "POST", "/instances", {"app": "app"}).json
-    assert api(ppce, "GET", "/instances").json == [started] == ppce.ps()
+    unmeasured = dict.fromkeys(["memory", "cpu_seconds", "disk"])
+    for listed in [api(ppce, "GET", "/instances").json, ppce.ps()]:
+        assert [row | unmeasured for row in listed] == [started | unmeasured]
     assert [
         api(ppce, method, f"/instances/{started['id']}").status for method in ["GET", "DELETE", "GET"]
     ] == [200, 204, 404]

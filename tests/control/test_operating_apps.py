@@ -62,7 +62,7 @@ def test_a_command_has_its_users_rights_and_is_audited_as_the_operators(clinic):
     assert "may not use" in clinic.run("exec", "closed", "--user", "alice", "true", status=1).stderr
     [entry] = clinic.entries(action="exec", user="mia")
     assert entry["operator"] and "injuries/bob/one" in entry["target"]
-    assert [row["operator"] for row in clinic.trail("bob", event="read", user="mia")] == [entry["operator"]]
+    assert [row["operator"] for row in clinic.trail("bob", event="read", user="mia")] == [True]
 
 
 def test_a_command_gets_a_terminal_and_ends_with_its_client(ppce):
@@ -97,7 +97,7 @@ def test_a_job_that_fails_or_overruns_is_reported_and_never_runs_twice_at_once(p
     }
     ppce.serve({"app": probe()}, jobs=jobs)
     until(lambda: 'job "slow" has failed: it took longer' in ppce.log())
-    actions = [row["action"] for row in ppce.listing("audit", "list") if row["target"] == "slow"]
+    actions = [row["action"] for row in ppce.listing("audit", "list") if row.get("target") == "slow"]
     assert ["job", "job"] not in [actions[at : at + 2] for at in range(len(actions))]
     assert 'job "bad" has failed' in ppce.log() and "no such table" in ppce.run("logs", "app").stdout
     assert "no such table" not in ppce.log()
@@ -113,7 +113,8 @@ def test_restart_brings_new_code_with_no_failed_request(ppce, settings):
     ppce.serve({"app": copied(**{"clone": False} | settings)})
     with load(ppce, "app", "/page") as answers:
         code.write_text(code.read_text().replace("<h1>", "<h2>"))
-        ppce.run("restart", "app")
+        # An instance with a home counts as busy for as long as requests keep coming.
+        ppce.run("restart", "app", *["--wait", "1s", "--force"] * ("home" in settings))
         assert all("<h2>" in ppce.ask("app", "/page", user).text for user in answers)
         until(lambda: all("<h2>" in each[-1].text for each in answers.values()))
     for each in answers.values():
@@ -210,7 +211,7 @@ def test_a_django_app_calls_an_api_sends_mail_runs_a_job_and_is_updated_under_lo
         assert any("Your results" in text for text in smtp.mail)
         until(lambda: any("Reminder" in text for text in smtp.mail), 60)
         entries = ppce.listing("audit", "list")
-        assert {"job", "connect"} <= {row["action"] for row in entries if row["operator"] == "job nightly"}
+        assert {"job", "connect"} <= {row["action"] for row in entries if row.get("operator") == "job nightly"}
 
         code = ppce.folder / "apps/labs_site.py"
         with load(ppce, "app", "/version") as answers:

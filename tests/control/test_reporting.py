@@ -59,13 +59,14 @@ DIALS = "import socket; assert socket.create_connection(('127.0.0.1', 7000)).rec
     "app, cause",
     [
         (probe(env={"SETUP": "import missing"}), "No module named 'missing'"),
-        (copied(DIALS, uses=["db"]), 'it asked for service "db" as it started, and was refused'),
-        (copied("watch = ctypes.CDLL(None).inotify_init()"), "inotify"),
+        (copied(DIALS, uses=["db"]), 'it asked for service "db" as it started, when it had no user'),
+        (copied("terminal = os.openpty()"), "ptmx"),
     ],
     ids=["start", "service", "clone"],
 )
 def test_an_app_that_cannot_start_fails_the_reload_and_shows_why(clinic, echo, app, cause):
-    clinic.staffed({"good": hello()}, services={"db": {"address": echo.address, "port": 7000, "label": []}})
+    service = {"address": echo.address, "port": 7000, "label": [], "holds": ["medical"]}
+    clinic.staffed({"good": hello()}, services={"db": service})
     said = clinic.write({"bad": app}).run("reload", status=1).stderr
     assert cause in said and "listen" not in said
     for rows in [clinic.listing("app", "list"), clinic.portal("/apps", "ada").json]:

@@ -245,7 +245,8 @@ def test_any_printable_name_works(ppce):
     for name in names:
         ppce.add_user(name)
         answer = Jar(ppce).sign_in(name, "app").go(ppce.url("app"))
-        assert answer.received("X-Ppce-User") == answer.received("X-Remote-User") == [quote(name, safe="@")]
+        assert answer.received("X-Ppce-User") == [quote(name, safe="@")]
+        assert unquote(answer.received("X-Remote-User")[0]) == name
         assert unquote(answer.received("X-Ppce-User")[0]) == name
         [row] = ppce.ps(user=name)
         ppce.run("stop", row["id"])

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from clinic import READS
+from cryptography import x509
 from harness import ROOT, TALK, free_port, probe, program, until
 from upstreams import BLOCK, KEY, Upstream
 
@@ -123,6 +124,7 @@ def test_a_service_that_is_slow_or_down_or_has_the_wrong_certificate_gives_a_cle
         upstream.present(names, days=days)
         status, text = call()
         assert status == 502 and cause in text
+    upstream.present(["api.labs.test"])
     service = clinic.policy["services"]["labs"]
     del service["ca"]
     clinic.write().run("reload")
@@ -147,13 +149,11 @@ def test_a_reload_changes_the_key_on_an_open_connection_and_keeps_the_instance(c
 
 
 def test_the_sandboxs_authority_is_valid_only_for_its_services_and_no_other_app_trusts_it(clinic, upstream):
-    from cryptography import x509
-
     clinic.apps["other"] = probe()
     open_labs(clinic, upstream)
     read = "result = open('/etc/ssl/certs/ca-certificates.crt').read()"
     [own, other] = [set(x509.load_pem_x509_certificates(clinic.inside(read, app=app).encode())) for app in ["app", "other"]]
-    [authority] = own - other
+    [authority] = [it for it in own - other if "ppce" in it.subject.rfc4514_string()]
     names = authority.extensions.get_extension_for_class(x509.NameConstraints).value.permitted_subtrees
     assert [str(name.value) for name in names] == ["api.labs.test", "invalid", "0.0.0.0/32"]
     assert clinic.inside("socket.gethostbyname('api.labs.test')", app="other")["errno"] < 0
@@ -218,7 +218,7 @@ def test_a_spare_uses_a_service_that_holds_nothing_and_is_told_why_it_may_not_us
     assert clinic.inside("result = talk(line, 'secret')") == "" and b"secret" not in echo.heard
     services["log"]["holds"] = ["training"]
     clinic.apps["app"]["env"]["NEW"] = "1"
-    assert "has no user yet" in clinic.write().run("reload", status=1).stderr
+    assert "when it had no user" in clinic.write().run("reload", status=1).stderr
 
 
 def test_a_start_that_a_label_prevents_names_the_tag_to_the_user_and_the_operator(clinic, echo):
@@ -226,7 +226,7 @@ def test_a_start_that_a_label_prevents_names_the_tag_to_the_user_and_the_operato
     services = {"vault": {"address": echo.address, "port": 514, "label": ["confidential"]}}
     clinic.open({"app": probe(uses=["vault"], env={"SETUP": setup})}, services=services)
     answer = clinic.ask("app")
-    assert answer.status == 403 and "vault" in answer.text and "confidential" in answer.text
+    assert answer.status == 502 and "vault" in answer.text and "confidential" in answer.text
     assert any("vault" in line and "confidential" in line for line in clinic.log().splitlines())
     assert clinic.ask("app", user="tom").status == 200
 

@@ -1,6 +1,5 @@
 """What existing apps need from their sandbox: secrets, readiness, writable directories and visible limits."""
 
-import os
 import re
 import subprocess
 import time
@@ -8,7 +7,6 @@ import time
 import pytest
 from harness import IS_ROOT, asking, copied, need, probe, program, until
 
-needs_cgroups = pytest.mark.skipif(not IS_ROOT and not os.environ.get("CI"), reason="NOT TESTED: it needs root")
 # The probe responds to /status with what the variable `status` holds.
 STATUS = """
 import sys, threading, time
@@ -156,16 +154,18 @@ def test_local_host_is_presented_only_after_the_origin_has_been_checked(ppce):
 
 
 def test_runtimes_see_the_limits(either, node):
-    limits = {"memory": "512MiB"} | ({"cpu": 1} if either.uid is None and IS_ROOT else {})
+    # Without a cgroup an app has the default `memory` of 512 MiB, and cannot set another.
+    limits = {"memory": "384MiB", "cpu": 1} if either.uid is None and IS_ROOT else {}
+    memory = (384 if limits else 512) << 20
     ppce = either.serve({"app": probe(**limits)})
 
     def output(*command):
         return ppce.run("exec", "app", "--user", "alice", "--", *command).stdout
 
     flags = output(program("java"), "-XX:+PrintFlagsFinal", "-version")
-    assert int(re.search(r" MaxHeapSize += (\d+)", flags)[1]) == 256 << 20
-    assert int(output(node, "-p", "process.constrainedMemory()")) == 512 << 20
-    if "cpu" in limits:
+    assert int(re.search(r" MaxHeapSize += (\d+)", flags)[1]) == memory / 2
+    assert int(output(node, "-p", "process.constrainedMemory()")) == memory
+    if limits:
         assert output("nproc") == "1\n" and re.search(r" ActiveProcessorCount += 1 ", flags)
 
 

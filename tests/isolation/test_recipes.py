@@ -36,9 +36,17 @@ def test_two_users_are_greeted_by_their_own_copies(unprivileged, new_page, name)
 @pytest.mark.parametrize("name", ["rshiny", "sinatra", "java", "php"])
 def test_no_two_copies_draw_the_same_numbers(unprivileged, name):
     app = recipe(unprivileged, name) | {"per": "request", "warm": ["/", "/?random"]}
-    ppce = unprivileged.serve({"app": app})
-    draws = [ppce.ask("app", "/?random").json for _ in range(5)]
-    assert len(draws[0]) >= 3 and not [source for source in draws[0] if len({str(it[source]) for it in draws}) < 5]
+    unset = ["env", "-uLD_PRELOAD", "-uRUBYOPT", "-uJAVA_TOOL_OPTIONS"]
+    bare = app | {"command": unset + app["command"], "accept_repeated_random": True}
+    ppce = unprivileged.serve({"app": app, "bare": bare})
+
+    def repeats(app):
+        draws = [ppce.ask(app, "/?random").json for _ in range(5)]
+        return {source: len({str(it[source]) for it in draws}) < 5 for source in draws[0]}
+
+    assert not any(repeats("app").values())
+    # PHP seeds its own generators in each request.
+    assert {source for source, does in repeats("bare").items() if not does} == {"mt_rand", "lcg"} & set(repeats("app"))
 
 
 @pytest.mark.parametrize("change", [{}, {"home": False, "clone": True}], ids=["home", "cloned"])

@@ -72,6 +72,7 @@ def test_its_root_is_minimal_and_read_only(either):
         "ppce",
         "proc",
         "sbin",
+        "sys",
         "tmp",
         "usr",
     }

@@ -90,6 +90,7 @@ def test_claims_give_levels_roles_and_relations_and_take_them_back(ppce, provide
         "subject": "1",
         "disabled": False,
         "stored": 0,
+        "aliases": [],
     }
     assert ppce.listing("relation", "list") == [{"user": "carol", "relation": "trainer", "person": "alice"}]
     ppce.run("user", "set", "carol", "--role", "medic", "--role", "local")

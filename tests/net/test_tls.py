@@ -146,6 +146,7 @@ def test_check_reads_files_with_a_byte_order_mark_and_warns_of_a_useless_certifi
     files = Authority(ppce.folder).issue(["*.localhost"], days=-1)
     for file in files.values():
         file.write_text(file.read_text(), "utf-8-sig")
+        file.chmod(0o600)
     ppce.configure({"app": hello()}, tls=files)
     assert ppce.run("check").stderr.splitlines()[-3:-1] == [
         "warning: the certificate is not for localhost",

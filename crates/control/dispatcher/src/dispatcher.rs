@@ -16,10 +16,10 @@ use crate::app_version::{AppVersion, InstanceServices};
 use crate::applied::Applied;
 use crate::fair_rate::FairRate;
 use crate::locks::LockTable;
-use crate::logs::LoggedReads;
 use crate::node::Hosting;
+use crate::outputs::LoggedReads;
 use crate::pending_starts::PendingStarts;
-use crate::services::ServiceSlots;
+use crate::service_slots::ServiceSlots;
 use crate::snapshot::ConfigSnapshot;
 
 /// Runs the apps of one server. None of its public methods leads to a record or to the store.

@@ -10,7 +10,6 @@ use base64::engine::general_purpose::STANDARD;
 use errors::{Error, Kind};
 use futures_util::future::try_join_all;
 use monitor::{Administration, InstanceMonitor};
-use parking_lot::Mutex;
 use policy::{InstanceKey, Label};
 use runtime::Output;
 use serde::{Deserialize, Serialize};
@@ -19,7 +18,7 @@ use tokio::sync::Semaphore;
 use tokio::time::Instant;
 
 use crate::dispatcher::Dispatcher;
-use crate::node::Call;
+use crate::node::{Call, LogQuery};
 use crate::outputs::InstanceOutput;
 
 /// About the most output that one node returns at a time.
@@ -28,14 +27,6 @@ const MAX_PAGE: usize = 16 << 20;
 const AUDIT_INTERVAL: Duration = Duration::from_secs(60);
 /// Limits the notices of server errors that are on their way to other nodes.
 static NOTICES: Semaphore = Semaphore::const_new(16);
-
-#[derive(Clone, Serialize, Deserialize)]
-pub struct LogQuery {
-    /// The name of an app, or else the id of an instance.
-    pub source: String,
-    /// For each node, the number of the last chunk that the reader has.
-    pub after: BTreeMap<String, u64>,
-}
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct LogPage {
@@ -61,10 +52,6 @@ pub struct LogChunk {
     /// The bytes, in Base64.
     pub data: String,
 }
-
-/// The reads of output that have lately been audit-logged, by instance and reader.
-#[derive(Default)]
-pub(crate) struct LoggedReads(Mutex<HashMap<(InstanceId, String), (Label, Instant)>>);
 
 impl Dispatcher {
     /// The monitor allows this to the operator only, and audit-logs it as a read of each instance. Asking

@@ -5,8 +5,10 @@ use std::sync::Arc;
 
 use monitor::InstanceMonitor;
 use parking_lot::Mutex;
-use policy::UserId;
+use policy::{Label, UserId};
 use runtime::{Machine, Output};
+use telemetry::InstanceId;
+use tokio::time::Instant;
 
 /// The number of instances whose output is kept. An instance that wrote nothing does not count.
 const MAX_RECENT: usize = 1024;
@@ -79,3 +81,7 @@ impl Outputs {
         }
     }
 }
+
+/// The reads of output that have lately been audit-logged, by instance and reader.
+#[derive(Default)]
+pub(crate) struct LoggedReads(pub Mutex<HashMap<(InstanceId, String), (Label, Instant)>>);

@@ -1,7 +1,6 @@
 //! Rolls an app over to the code that is on the disk now.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use audit::Actor;
 use errors::Error;
@@ -13,16 +12,8 @@ use tokio::time::timeout;
 
 use crate::app_version::AppVersion;
 use crate::dispatcher::Dispatcher;
-use crate::node::Call;
+use crate::node::{Call, RestartOptions};
 use crate::snapshot::ServedApp;
-
-#[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct RestartOptions {
-    /// How long to wait for the old instances to finish their work.
-    pub wait: Duration,
-    /// Whether those that are busy even then are stopped.
-    pub force: bool,
-}
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Restarted {

@@ -363,6 +363,7 @@ impl Machine {
         let detail = self.output.tail().map(|tail| format!("its last output: {tail}"));
         let help = match (self.first_request.get(), &*self.not_ready.lock()) {
             _ if self.is_out_of_memory() => "raise `memory`".to_owned(),
+            (_, Some(response)) => response.clone(),
             (Some(wanted), _) if !has_user => format!(
                 "it asked for {wanted} as it started, when it had no user; a spare or a template gets no data, and \
                  only a service that `holds` nothing and has the app's own `label`; \
@@ -371,7 +372,7 @@ impl Machine {
             (Some(wanted), _) => format!(
                 "it asked for {wanted} as it started; `ppce audit list` shows whether that was refused"
             ),
-            (None, Some(response)) => response.clone(),
+
             (None, None) => self.help(),
         };
         Diagnosis { detail, help: Some(help) }

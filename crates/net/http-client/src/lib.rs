@@ -104,12 +104,12 @@ pub fn quote(text: &str) -> String {
     text.chars().map(|c| if c.is_control() { ' ' } else { c }).take(300).collect()
 }
 
-/// Reads at most `limit` bytes of a text file, without any byte order mark.
+/// Reads at most `limit` bytes of a text file, in the encoding of its byte order mark or else in UTF-8.
 fn read(file: &Path, limit: u64) -> Result<String, Error> {
     let mut bytes = Vec::new();
     let read = std::fs::File::open(file).and_then(|file| file.take(limit).read_to_end(&mut bytes));
     read.map_err(|error| Error::invalid(format!("cannot read {}: {error}", file.display())))?;
-    Ok(String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').to_owned())
+    Ok(encoding_rs::UTF_8.decode(&bytes).0.into_owned())
 }
 
 fn destination<B>(request: &Request<B>) -> Result<(String, Option<Proxy>), Error> {

@@ -129,7 +129,15 @@ impl Error {
     pub(crate) fn at(self, text: &str, span: Option<Range<usize>>) -> Error {
         let line = span.and_then(|span| {
             let index = text.as_bytes().get(..span.start)?.iter().filter(|b| **b == b'\n').count();
-            Some((index + 1, text.lines().nth(index).unwrap_or_default().to_owned()))
+            let line = text.lines().nth(index).unwrap_or_default();
+            let table =
+                text.lines().take(index).filter(|line| line.trim_start().starts_with('[')).last();
+            // An error may end up in a log, so a line that could hold a credential is not quoted.
+            let has_user = line.split_once("://").is_some_and(|(_, rest)| rest.contains('@'));
+            let is_secret = has_user
+                || line.contains("headers")
+                || table.is_some_and(|name| name.contains("headers"));
+            Some((index + 1, if is_secret { "...".to_owned() } else { line.to_owned() }))
         });
         Error { line, ..self }
     }

@@ -16,3 +16,4 @@ pub(crate) use hosting::Hosting;
 pub(crate) use locate::{Choice, Locality, Located};
 pub use membership::placement;
 pub(crate) use protocol::{Call, Registration};
+pub use protocol::{LogQuery, RestartOptions};

@@ -1,6 +1,6 @@
 //! The messages between nodes. Nodes of two versions talk during an upgrade, so no name here may change.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::time::Duration;
 
@@ -13,8 +13,6 @@ use serde::{Deserialize, Serialize};
 use telemetry::{InstanceId, RequestId};
 
 use crate::denied::Denied;
-use crate::logs::LogQuery;
-use crate::restart::RestartOptions;
 
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Call {
@@ -191,4 +189,20 @@ impl From<WireError> for Error {
             }
         }
     }
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct LogQuery {
+    /// The name of an app, or else the id of an instance.
+    pub source: String,
+    /// For each node, the number of the last chunk that the reader has.
+    pub after: BTreeMap<String, u64>,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct RestartOptions {
+    /// How long to wait for the old instances to finish their work.
+    pub wait: Duration,
+    /// Whether those that are busy even then are stopped.
+    pub force: bool,
 }

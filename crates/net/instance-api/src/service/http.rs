@@ -18,9 +18,10 @@ use runtime::{Duplex, ServiceListener};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, join, split};
 use tokio_rustls::TlsAcceptor;
 
+use super::failure::Failure;
 use super::request::{self, OutgoingBody};
 use super::server_name::{ALERT, Start, read_start};
-use super::upstream::{BUFFER, Failure, UpstreamConnection};
+use super::upstream::{BUFFER, UpstreamConnection};
 use crate::client::InstanceClient;
 use crate::response::{ApiError, ApiResponse, BoxError};
 use crate::{bodies, response};

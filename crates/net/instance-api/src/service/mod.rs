@@ -1,5 +1,6 @@
 //! Serves a connection from an instance to an outside service.
 
+mod failure;
 mod form_override;
 mod http;
 mod request;

@@ -15,8 +15,8 @@ use policy::RequestRefusal;
 use tokio::time::Instant;
 use web::forward::{is_same_header, strip_untrusted};
 
+use super::failure::Failure;
 use super::form_override::FormScanner;
-use super::upstream::Failure;
 use crate::response::{ApiError, BoxError};
 
 /// Many frameworks take a request's method from one of these headers.

@@ -5,21 +5,19 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use egress::{ClientTls, RequestSettings};
-use http::{Request, Response, StatusCode};
+use http::{Request, Response};
 use hyper::body::Incoming;
 use hyper::client::conn::http1::{Builder, SendRequest};
 use hyper_util::rt::TokioIo;
-use monitor::InstanceError;
-use policy::{Refusal, RequestRefusal};
+use policy::RequestRefusal;
 use runtime::Duplex;
 use tokio::io::BufReader;
 use tokio::time::{Instant, sleep_until, timeout};
 use tokio_rustls::TlsConnector;
 
+use super::failure::Failure;
 use super::request::OutgoingBody;
 use crate::client::{InstanceClient, ServiceGuard};
-use crate::helper::protocol::ServiceFailure;
-use crate::response::ApiError;
 
 /// The size of the buffers on a connection. Smaller ones would cost a download more system calls.
 pub(super) const BUFFER: usize = 256 << 10;
@@ -31,54 +29,6 @@ pub(super) struct UpstreamConnection {
     /// The task that drives the connection holds this for as long as the connection is open.
     guard: Weak<ServiceGuard>,
     was_idle: bool,
-}
-
-/// Why a request got no response from the service.
-pub(super) enum Failure {
-    Refused(RequestRefusal),
-    Ppce(ApiError),
-    Certificate(String),
-    /// The connection has failed, for this reason.
-    Closed(String),
-    TimedOut(Duration),
-}
-
-impl From<ApiError> for Failure {
-    fn from(error: ApiError) -> Failure {
-        Failure::Ppce(error)
-    }
-}
-
-impl From<RequestRefusal> for Failure {
-    fn from(refusal: RequestRefusal) -> Failure {
-        Failure::Refused(refusal)
-    }
-}
-
-impl Failure {
-    /// Also tells the operator, unless the failure has been reported where it arose.
-    pub fn into_error(self, client: &InstanceClient, name: &str) -> ApiError {
-        let (failure, status, code, detail) = match self {
-            Failure::Refused(refusal) => {
-                return InstanceError::from(Refusal::Request(refusal)).into();
-            }
-            Failure::Ppce(error) => return error,
-            Failure::Certificate(why) => {
-                (ServiceFailure::Certificate, StatusCode::BAD_GATEWAY, "bad_certificate", why)
-            }
-            Failure::Closed(why) => {
-                (ServiceFailure::Closed, StatusCode::BAD_GATEWAY, "upstream_failed", why)
-            }
-            Failure::TimedOut(limit) => (
-                ServiceFailure::TimedOut,
-                StatusCode::GATEWAY_TIMEOUT,
-                "timeout",
-                format!("ppce waited for {limit:?}"),
-            ),
-        };
-        client.report(name, failure);
-        ApiError::new(status, code, format!("service {name:?} {}: {detail}", failure.text()))
-    }
 }
 
 impl UpstreamConnection {
