@@ -3,6 +3,7 @@
 import os
 import re
 import sqlite3
+import subprocess
 import sys
 import time
 from collections.abc import Iterator
@@ -89,6 +90,28 @@ def copies(bench: Bench) -> Iterator[Row]:
             made.median / started.median,
             app.on_demand,
         )
+
+
+def runtimes(bench: Bench) -> Iterator[Row]:
+    sources = ROOT / "tests/apps/recipes"
+    subprocess.run(["javac", "-d", bench.folder / "java", sources / "java/Server.java"], check=True)
+    every: dict[str, dict[str, object]] = {
+        "R Shiny": {"command": ["Rscript", "-e", "shiny::runApp(port = {port})"], "dir": sources / "rshiny"},
+        "A Java server": {"command": ["java", "Server"], "dir": bench.folder / "java"},
+        "Sinatra (Puma)": {"command": ["puma", "-b", "tcp://127.0.0.1:{port}", "-e", "production"], "dir": sources / "sinatra"},
+        "PHP": {"command": ["php", "-S", "127.0.0.1:{port}"], "dir": sources / "php"},
+    }
+    for (name, settings), target in zip(every.items(), [0.1, 0.1, None, None], strict=True):
+        app = App(name, settings, "/")
+        with ExitStack() as stack:
+            kinds = [app.cold(clone=True, max_spares=0), app.cold()]
+            servers = [stack.enter_context(bench.ppce().serving(PREPARED, **kind)) for kind in kinds]
+            takers = [server.first_byte for server in servers]
+            in_turn(2, *takers)
+            # The pause is long enough for a cold instance to end.
+            made, started = in_turn(max(bench.samples // 40, 5), *takers, pause=0.5)
+        path = f"{name}: first byte from a copy on demand"
+        yield Row(path, str(made), f"cold {started}", made.median / started.median, target)
 
 
 def settle(ppce: Ppce) -> float:

@@ -9,10 +9,11 @@ from pathlib import Path
 
 from balancing import balance
 from cluster import cluster
-from copies import copies, copy_crowd, copy_load, copy_memory, copy_rate, copy_soak
+from copies import copies, copy_crowd, copy_load, copy_memory, copy_rate, copy_soak, runtimes
 from cost import cost
 from data import files, read, reads, scale, trail
 from deployment import image, tls
+from egress import baseline, egress
 from endurance import endurance
 from instances import datasette, many, rate, starts, warm
 from measuring import agreement, prediction
@@ -27,7 +28,7 @@ PARTS: dict[str, Callable[[Bench], Iterator[Row]]] = {
     for part in [starts, rate, datasette, warm, many, read, reads, files, scale]
     + [copies, copy_rate, copy_memory, copy_crowd, copy_load, copy_soak]
     + [dns, from_zero, connections]
-    + [tls, image]
+    + [tls, image, egress, runtimes, baseline]
     + [trail, balance, agreement, prediction]
     + [cluster]
     + [cost, notebooks, neighbours, endurance]
@@ -41,13 +42,14 @@ def main() -> None:
     parser.add_argument("--app", default="", help="clone only the apps whose names match this")
     parser.add_argument("--chart", type=Path, default=ROOT / "target/bench.svg")
     parser.add_argument("--binary", type=Path, default=ROOT / "target/dist/ppce")
+    parser.add_argument("--baseline", type=Path, help="another build of ppce, for the part `baseline`")
     options = parser.parse_args()
     rows: list[Row] = []
     failed: list[str] = []
     # /tmp may be in memory, where an fsync costs nothing.
     with tempfile.TemporaryDirectory(prefix="ppce-bench-", dir="/var/tmp") as folder:
         Path(folder).chmod(0o755)
-        bench = Bench(options.binary, Path(folder), options.quick, options.app, options.chart)
+        bench = Bench(options.binary, Path(folder), options.quick, options.app, options.chart, options.baseline)
         for name in options.only or PARTS:
             print(f"measuring: {name}", file=sys.stderr)
             try:

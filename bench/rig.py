@@ -175,8 +175,8 @@ class Ppce:
 
 
 class Bench:
-    def __init__(self, binary: Path, folder: Path, quick: bool, apps: str, chart: Path) -> None:
-        self.apps, self.chart = apps, chart
+    def __init__(self, binary: Path, folder: Path, quick: bool, apps: str, chart: Path, baseline: Path | None) -> None:
+        self.apps, self.chart, self.baseline = apps, chart, baseline
         self.binary, self.folder, self.made = binary, folder, 0
         self.samples, self.seconds, self.crowd = (150, 3, 500) if quick else (1000, 30, 5000)
         self.tiny = self.compile("tiny")
