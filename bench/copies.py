@@ -98,7 +98,10 @@ def runtimes(bench: Bench) -> Iterator[Row]:
     every: dict[str, dict[str, object]] = {
         "R Shiny": {"command": ["Rscript", "-e", "shiny::runApp(port = {port})"], "dir": sources / "rshiny"},
         "A Java server": {"command": ["java", "Server"], "dir": bench.folder / "java"},
-        "Sinatra (Puma)": {"command": ["puma", "-b", "tcp://127.0.0.1:{port}", "-e", "production"], "dir": sources / "sinatra"},
+        "Sinatra (Puma)": {
+            "command": ["puma", "-b", "tcp://127.0.0.1:{port}", "-e", "production"],
+            "dir": sources / "sinatra",
+        },
         "PHP": {"command": ["php", "-S", "127.0.0.1:{port}"], "dir": sources / "php"},
     }
     for (name, settings), target in zip(every.items(), [0.1, 0.1, None, None], strict=True):

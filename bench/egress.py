@@ -34,13 +34,17 @@ def api_server(folder: Path) -> AbstractContextManager[int]:
             ssl_protocols TLSv1.3; ssl_certificate site.pem; ssl_certificate_key site.key;
             server {{ listen 127.0.0.1:{port} ssl; }}
         }}""")
-    return running([shutil.which("nginx") or "/usr/sbin/nginx", "-e", "stderr", "-c", f"{folder}/nginx.conf"], port)
+    return running(
+        [shutil.which("nginx") or "/usr/sbin/nginx", "-e", "stderr", "-c", f"{folder}/nginx.conf"], port
+    )
 
 
 def fetch(curl: list[str], path: str, size: int) -> list[float]:
     """The seconds that each URL of a pattern took. curl keeps its connection from one to the next."""
     flags = ["--silent", "--fail", "--output", "/dev/null", "--write-out", "%{size_download} %{time_total}\n"]
-    output = subprocess.check_output([*curl, *flags, f"https://{HOST}{path}"], stdin=subprocess.DEVNULL, text=True)
+    output = subprocess.check_output(
+        [*curl, *flags, f"https://{HOST}{path}"], stdin=subprocess.DEVNULL, text=True
+    )
     lines = [line.split() for line in output.splitlines()]
     if {int(got) for got, _ in lines} != {size}:
         raise RuntimeError(f"a request for {path} failed")
@@ -75,7 +79,14 @@ def egress(bench: Bench) -> Iterator[Row]:
         path = f"A request to a `url` service, {relay} relay"
         yield Row(path, ours.fine(), f"direct {peer.fine()}", ours.median - peer.median, 0.3, "ms more")
         path = f"Downloading 1 GiB from it, {relay} relay"
-        yield Row(path, f"{rate:.2f} GB/s", f"direct {peer_rate:.2f} GB/s", rate / peer_rate, 0.5, higher_is_better=True)
+        yield Row(
+            path,
+            f"{rate:.2f} GB/s",
+            f"direct {peer_rate:.2f} GB/s",
+            rate / peer_rate,
+            0.5,
+            higher_is_better=True,
+        )
 
 
 def baseline(bench: Bench) -> Iterator[Row]:
@@ -83,12 +94,18 @@ def baseline(bench: Bench) -> Iterator[Row]:
     if bench.baseline is None:
         return
     by_url = "".join(f'[services.{it}]\nurl = "https://{it}.bench.test"\nlabel = []\n' for it in "ab")
-    by_address = "".join(f'[services.{it}]\naddress = "{it}.bench.test:{port}"\nlabel = []\n' for it, port in [("a", 81), ("b", 82)])
+    by_address = "".join(
+        f'[services.{it}]\naddress = "{it}.bench.test:{port}"\nlabel = []\n'
+        for it, port in [("a", 81), ("b", 82)]
+    )
     for prepared in [0, 8]:
         for uses in [[], ["a", "b"]]:
             old = Ppce(bench.baseline, bench.folder / f"baseline-{prepared}-{len(uses)}", 1, by_address)
             with ExitStack() as stack:
-                servers = [it.serving(prepared, command=[bench.tiny], per="request", uses=uses) for it in [old, bench.ppce(policy=by_url)]]
+                servers = [
+                    it.serving(prepared, command=[bench.tiny], per="request", uses=uses)
+                    for it in [old, bench.ppce(policy=by_url)]
+                ]
                 takers = [stack.enter_context(server).first_byte for server in servers]
                 in_turn(10, *takers)
                 peer, ours = in_turn(bench.samples, *takers)

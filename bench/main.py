@@ -49,7 +49,9 @@ def main() -> None:
     # /tmp may be in memory, where an fsync costs nothing.
     with tempfile.TemporaryDirectory(prefix="ppce-bench-", dir="/var/tmp") as folder:
         Path(folder).chmod(0o755)
-        bench = Bench(options.binary, Path(folder), options.quick, options.app, options.chart, options.baseline)
+        bench = Bench(
+            options.binary, Path(folder), options.quick, options.app, options.chart, options.baseline
+        )
         for name in options.only or PARTS:
             print(f"measuring: {name}", file=sys.stderr)
             try:

@@ -175,7 +175,9 @@ class Ppce:
 
 
 class Bench:
-    def __init__(self, binary: Path, folder: Path, quick: bool, apps: str, chart: Path, baseline: Path | None) -> None:
+    def __init__(
+        self, binary: Path, folder: Path, quick: bool, apps: str, chart: Path, baseline: Path | None
+    ) -> None:
         self.apps, self.chart, self.baseline = apps, chart, baseline
         self.binary, self.folder, self.made = binary, folder, 0
         self.samples, self.seconds, self.crowd = (150, 3, 500) if quick else (1000, 30, 5000)

@@ -47,7 +47,10 @@ NPM_VERSION = {"name": "tiny", "version": "1.0.0", "dist": {"tarball": "https://
 PACKAGES = {
     "/simple/tiny/": ("text/html", b'<a href="/files/tiny-1.0-py3-none-any.whl">tiny</a>'),
     "/files/tiny-1.0-py3-none-any.whl": ("application/zip", wheel()),
-    "/npm/tiny": ("application/json", json.dumps({"name": "tiny", "versions": {"1.0.0": NPM_VERSION}}).encode()),
+    "/npm/tiny": (
+        "application/json",
+        json.dumps({"name": "tiny", "versions": {"1.0.0": NPM_VERSION}}).encode(),
+    ),
     "/npm/tiny.tgz": ("application/gzip", npm_package()),
 }
 
@@ -144,7 +147,13 @@ class Upstream(ThreadingHTTPServer):
 
     def service(self, url="https://api.labs.test/v2", **settings):
         headers = {"Authorization": {"file": "labs.secret", "prefix": "Bearer "}}
-        return {"url": url, "address": self.address, "ca": "authority.pem", "headers": headers, "label": []} | settings
+        return {
+            "url": url,
+            "address": self.address,
+            "ca": "authority.pem",
+            "headers": headers,
+            "label": [],
+        } | settings
 
     def mirror(self, **settings):
         return self.service("https://mirror.test", headers={}, methods=["GET", "HEAD"], **settings)

@@ -15,6 +15,7 @@ Path("/tmp/kept").touch()
 PLACES = {
     "global": (kept.append, lambda: b"".join(kept)),
     "tmp": (Path("/tmp/kept").open("ab", 0).write, Path("/tmp/kept").read_bytes),
+    "dir": (lambda text: Path("kept").write_bytes(text), None),
     "shared": (shared.write, lambda: shared[: shared.find(b"\0", 0)]),
     "random": (None, lambda: b" %d " % random.getrandbits(64)),
     "clock": (None, lambda: b" %d %d " % (time.time(), time.time_ns())),

@@ -12,7 +12,9 @@ from django.urls import path
 
 VERSION = 1
 
-settings.configure(ROOT_URLCONF=__name__, ALLOWED_HOSTS=["*"], SECRET_KEY="for tests only", EMAIL_HOST="mail.clinic.test")
+settings.configure(
+    ROOT_URLCONF=__name__, ALLOWED_HOSTS=["*"], SECRET_KEY="for tests only", EMAIL_HOST="mail.clinic.test"
+)
 
 
 def results(_):

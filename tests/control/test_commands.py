@@ -114,7 +114,15 @@ def test_users_and_tokens_are_managed_with_no_server(ppce):
     ppce.add_user("alice", "--level", "secret", "--role", "a", "--role", "b")
     ppce.run("user", "set", "Alice", "--role", "c")
     assert ppce.listing("user", "list") == [
-        {"name": "alice", "level": "secret", "roles": ["c"], "aliases": [], "subject": None, "disabled": False, "stored": 0}
+        {
+            "name": "alice",
+            "level": "secret",
+            "roles": ["c"],
+            "aliases": [],
+            "subject": None,
+            "disabled": False,
+            "stored": 0,
+        }
     ]
     assert "choose from" in ppce.run("user", "set", "alice", "--level", "top", status=2).stderr
     [token] = ppce.listing("token", "list")

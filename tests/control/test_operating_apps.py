@@ -46,7 +46,9 @@ def load(ppce, app, path="/", users=("alice", "bob")):
 
 def test_a_command_has_its_streams_its_status_and_only_the_sandbox(either):
     ppce = either.serve({"app": probe(env={"GREETING": "hello"}), "guest": hello()})
-    done = execute(ppce, "sh", "-c", 'tr a-z A-Z; echo "$GREETING" >&2; ls ../state; exit 7', stdin="in\n", status=7)
+    done = execute(
+        ppce, "sh", "-c", 'tr a-z A-Z; echo "$GREETING" >&2; ls ../state; exit 7', stdin="in\n", status=7
+    )
     assert done.stdout == "IN\n" and done.stderr.startswith("hello\nls: ")
     assert execute(ppce, "cat", stdin=bytes(range(256)) * 9000).stdout == bytes(range(256)) * 9000
     assert "absent" in execute(ppce, "absent", status=1).stderr
@@ -57,7 +59,10 @@ def test_a_command_has_its_streams_its_status_and_only_the_sandbox(either):
 @pytest.mark.both_databases
 def test_a_command_has_its_users_rights_and_is_audited_as_the_operators(clinic):
     clinic.open({"app": probe(**READS), "closed": probe(allow=["role:medic"])})
-    assert execute(clinic, "python3", "-c", READ, "injuries/bob/one", user="mia").stdout == "secret of injuries/bob\n"
+    assert (
+        execute(clinic, "python3", "-c", READ, "injuries/bob/one", user="mia").stdout
+        == "secret of injuries/bob\n"
+    )
     assert "403" in execute(clinic, "python3", "-c", READ, "injuries/bob/one", status=1).stderr
     assert "may not use" in clinic.run("exec", "closed", "--user", "alice", "true", status=1).stderr
     [entry] = clinic.entries(action="exec", user="mia")
@@ -71,7 +76,13 @@ def test_a_command_gets_a_terminal_and_ends_with_its_client(ppce):
     command = [ppce.binary, "exec", "app", "--user", "alice", "sh"]
     with subprocess.Popen(command, stdin=theirs, stdout=theirs, **ppce.options()) as client:
         shown = b""
-        for awaited, typed in [(b"$ ", b"tty; sleep 999\n"), (b"/dev/pts/0", b""), (b"", b"\x03"), (b"^C", b"echo $((6 * 7))\n"), (b"42", b"")]:
+        for awaited, typed in [
+            (b"$ ", b"tty; sleep 999\n"),
+            (b"/dev/pts/0", b""),
+            (b"", b"\x03"),
+            (b"^C", b"echo $((6 * 7))\n"),
+            (b"42", b""),
+        ]:
             while awaited not in shown:
                 shown += os.read(ours, 999)
             time.sleep(0.3)
@@ -107,7 +118,9 @@ def test_a_job_that_fails_or_overruns_is_reported_and_never_runs_twice_at_once(p
 
 
 @pytest.mark.both_relays
-@pytest.mark.parametrize("settings", [{}, {"spares": 2}, {"clone": True}, {"per": "class", "replicas": 2}, {"home": True}], ids=str)
+@pytest.mark.parametrize(
+    "settings", [{}, {"spares": 2}, {"clone": True}, {"per": "class", "replicas": 2}, {"home": True}], ids=str
+)
 def test_restart_brings_new_code_with_no_failed_request(ppce, settings):
     code = ppce.folder / "apps/probe.py"
     ppce.serve({"app": copied(**{"clone": False} | settings)})
@@ -150,7 +163,9 @@ def test_logs_shows_all_instances_of_an_app_and_keeps_what_came_before_an_error(
     users = {row["line"]: row["user"] for row in rows}
     assert users["Traceback of alice"] == "alice" and len(rows) < 25_000 and "\x1b" not in "".join(users)
     assert clinic.trail("alice", action="logs")
-    with subprocess.Popen([clinic.binary, "logs", "app", "-f"], stdout=subprocess.PIPE, **clinic.options()) as follower:
+    with subprocess.Popen(
+        [clinic.binary, "logs", "app", "-f"], stdout=subprocess.PIPE, **clinic.options()
+    ) as follower:
         clinic.inside("print('a new instance')", "mia")
         assert any("a new instance" in line for line in follower.stdout)
         follower.terminate()
@@ -163,15 +178,23 @@ def test_memory_cpu_and_disk_show_for_each_instance_and_app(either):
     ppce.inside(f"big = b'x' * (100 << 20); open('/tmp/f', 'wb').write(b'x' * (20 << 20))\n{burn}")
     [hers] = until(lambda: [row for row in ppce.ps(user="alice") if (row["disk"] or 0) >= 20 << 20])
     [his], [app] = ppce.ps(user="bob"), ppce.listing("ps", "--apps")
-    assert hers["memory"] > 100 << 20 > his["memory"] > 0 and hers["cpu_seconds"] > 0.4 and his["disk"] < 1 << 20
+    assert (
+        hers["memory"] > 100 << 20 > his["memory"] > 0 and hers["cpu_seconds"] > 0.4 and his["disk"] < 1 << 20
+    )
     assert app["instances"] == 2 and app["memory"] > hers["memory"] and "MEMORY" in ppce.run("ps").stdout
     lines = fetch(ppce.logged_port("metrics"), "/metrics").text.splitlines()
     figures = {line.split()[0]: float(line.split()[1]) for line in lines if line[0] != "#"}
-    assert figures['ppce_app_memory_bytes{app="app"}'] > 100 << 20 and any(hers["id"] in name for name in figures)
+    assert figures['ppce_app_memory_bytes{app="app"}'] > 100 << 20 and any(
+        hers["id"] in name for name in figures
+    )
 
 
 def test_check_tries_a_start_and_says_whether_an_app_clones(ppce):
-    apps = {"good": copied(clone=False), "terminal": copied("it = os.openpty()", clone=False), "guest": hello()}
+    apps = {
+        "good": copied(clone=False),
+        "terminal": copied("it = os.openpty()", clone=False),
+        "guest": hello(),
+    }
     ppce.configure(apps | {"broken": copied("raise SystemExit('no database')", clone=False)})
     assert "it starts" not in ppce.run("check").stdout
     shown = ppce.run("check", "--start", *apps).stdout
@@ -197,21 +220,43 @@ def test_a_django_app_calls_an_api_sends_mail_runs_a_job_and_is_updated_under_lo
     with Upstream(ppce) as upstream, socketserver.ThreadingTCPServer(("127.0.0.1", 0), Mailbox) as smtp:
         smtp.mail, smtp.daemon_threads = [], True
         threading.Thread(target=smtp.serve_forever, args=[0.02], daemon=True).start()
-        mail = {"address": "{}:{}".format(*smtp.server_address), "host": "mail.clinic.test", "port": 25, "label": []}
+        mail = {
+            "address": "{}:{}".format(*smtp.server_address),
+            "host": "mail.clinic.test",
+            "port": 25,
+            "label": [],
+        }
         app = {
-            "command": [sys.executable, "-m", "gunicorn", "--bind", "127.0.0.1:{port}", "labs_site:application"],
+            "command": [
+                sys.executable,
+                "-m",
+                "gunicorn",
+                "--bind",
+                "127.0.0.1:{port}",
+                "labs_site:application",
+            ],
             "dir": "apps",
             "env": {"DATABASE_PASSWORD": ppce.write_secret("db.secret", "old\n")},
             "uses": ["labs", "mail"],
             "ready": "/version",
         }
-        job = {"app": "app", "user": "alice", "command": [sys.executable, "labs_site.py", "remind"], "every": "2s"}
+        job = {
+            "app": "app",
+            "user": "alice",
+            "command": [sys.executable, "labs_site.py", "remind"],
+            "every": "2s",
+        }
         ppce.serve({"app": app}, services={"labs": upstream.service(), "mail": mail}, jobs={"nightly": job})
-        assert ppce.ask("app", "/results").text == "results" and upstream.seen[0]["Authorization"] == f"Bearer {KEY}"
+        assert (
+            ppce.ask("app", "/results").text == "results"
+            and upstream.seen[0]["Authorization"] == f"Bearer {KEY}"
+        )
         assert any("Your results" in text for text in smtp.mail)
         until(lambda: any("Reminder" in text for text in smtp.mail), 60)
         entries = ppce.listing("audit", "list")
-        assert {"job", "connect"} <= {row["action"] for row in entries if row.get("operator") == "job nightly"}
+        assert {"job", "connect"} <= {
+            row["action"] for row in entries if row.get("operator") == "job nightly"
+        }
 
         code = ppce.folder / "apps/labs_site.py"
         with load(ppce, "app", "/version") as answers:

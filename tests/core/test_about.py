@@ -117,7 +117,13 @@ def test_several_patterns_name_a_person_by_name_or_by_alias(clinic):
     clinic.run("user", "set", "alice", "--alias", "P-1001")
     clinic.run("user", "import", "-", stdin="name,alias\nbob,P-1002\n")
     assert "alice" in clinic.run("user", "set", "bob", "--alias", "p-1001", status=1).stderr
-    paths = ["/teams/a/players/alice", "/teams/b/players/P-1001", "/charts/p-1001", "/charts/P-1002", "/charts/alice"]
+    paths = [
+        "/teams/a/players/alice",
+        "/teams/b/players/P-1001",
+        "/charts/p-1001",
+        "/charts/P-1002",
+        "/charts/alice",
+    ]
     assert [clinic.ask("app", path).status for path in paths] == [200, 200, 200, 403, 403]
     assert clinic.label() == ["medical:alice", "training:alice"]
     assert clinic.ask("app", "/charts/P-1002", "mia").status == 200
@@ -133,6 +139,10 @@ def test_a_path_of_a_backend_is_checked_and_on_record(clinic):
         backends = [{"address": f"127.0.0.1:{port}", "level": "confidential"}]
         clinic.open({"app": {"backends": backends, "about": ABOUT, "purpose": "care"}})
         over, names = clinic.connect("app"), ["alice", "bob", "alice"]
-        assert [clinic.ask("app", f"/players/{name}", "tom", over=over).status for name in names] == [200, 403, 200]
+        assert [clinic.ask("app", f"/players/{name}", "tom", over=over).status for name in names] == [
+            200,
+            403,
+            200,
+        ]
         assert [each["path"] for each in clinic.ask("app", "/seen", "tom").json] == ["/players/alice"] * 2
     assert clinic.trail("alice", event="read", user="tom") and not clinic.trail("bob", event="read")

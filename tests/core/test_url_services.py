@@ -32,7 +32,9 @@ def upstream(clinic):
 
 
 def open_labs(clinic, upstream, app=None, **settings):
-    clinic.open({"app": probe(uses=["labs"], **READS, **app or {})}, services={"labs": upstream.service(**settings)})
+    clinic.open(
+        {"app": probe(uses=["labs"], **READS, **app or {})}, services={"labs": upstream.service(**settings)}
+    )
     return lambda arguments="", user="alice": clinic.inside(f"{CALL}result = call({arguments})", user)
 
 
@@ -83,7 +85,9 @@ def test_a_label_closes_the_service_and_the_user_learns_which_tag_did(clinic, up
     status, text = call()
     assert status == 403 and '"training:alice"' in text and len(upstream.requests) == 1
     [instance] = clinic.portal("/me/instances").json
-    assert [(row["target"], "training:alice" in row["reason"]) for row in instance["refusals"]] == [("labs", True)]
+    assert [(row["target"], "training:alice" in row["reason"]) for row in instance["refusals"]] == [
+        ("labs", True)
+    ]
     assert "training:PERSON" in clinic.log() and "training:alice" not in clinic.log()
     assert call(user="bob") == OK and clinic.portal("/me/instances", "bob").json[0]["refusals"] == []
 
@@ -120,7 +124,10 @@ def test_a_service_that_is_slow_or_down_or_has_the_wrong_certificate_gives_a_cle
     call = open_labs(clinic, upstream, timeout="500ms")
     status, text = call("'/v2/x?sleep=3'")
     assert status == 504 and "500ms" in text
-    for names, days, cause in [(["other.test"], 30, "not valid for name"), (["api.labs.test"], -1, "expired")]:
+    for names, days, cause in [
+        (["other.test"], 30, "not valid for name"),
+        (["api.labs.test"], -1, "expired"),
+    ]:
         upstream.present(names, days=days)
         status, text = call()
         assert status == 502 and cause in text
@@ -152,7 +159,10 @@ def test_the_sandboxs_authority_is_valid_only_for_its_services_and_no_other_app_
     clinic.apps["other"] = probe()
     open_labs(clinic, upstream)
     read = "result = open('/etc/ssl/certs/ca-certificates.crt').read()"
-    [own, other] = [set(x509.load_pem_x509_certificates(clinic.inside(read, app=app).encode())) for app in ["app", "other"]]
+    [own, other] = [
+        set(x509.load_pem_x509_certificates(clinic.inside(read, app=app).encode()))
+        for app in ["app", "other"]
+    ]
     [authority] = [it for it in own - other if "ppce" in it.subject.rfc4514_string()]
     names = authority.extensions.get_extension_for_class(x509.NameConstraints).value.permitted_subtrees
     assert [str(name.value) for name in names] == ["api.labs.test", "invalid", "0.0.0.0/32"]
@@ -185,7 +195,9 @@ result = [
 def test_unmodified_clients_trust_a_service_with_no_setting(clinic, upstream, node, packages):
     services = {"labs": upstream.service(), "mirror": upstream.mirror(), "git": upstream.git_server()}
     go = {"GOCACHE": str(ROOT / "target/go"), "CGO_ENABLED": "0", "HOME": str(clinic.folder)}
-    subprocess.run([program("go"), "build", "get.go"], cwd=clinic.folder / "apps", env=os.environ | go, check=True)
+    subprocess.run(
+        [program("go"), "build", "get.go"], cwd=clinic.folder / "apps", env=os.environ | go, check=True
+    )
     app = probe(uses=list(services), mounts=packages[:1], env={"PYTHONPATH": packages[0]})
     clinic.open({"app": app}, services=services)
     url = "https://api.labs.test/v2/x"
@@ -199,8 +211,14 @@ def test_unmodified_clients_trust_a_service_with_no_setting(clinic, upstream, no
         (f"{program('ruby')} -rnet/http -e \"puts Net::HTTP.get(URI('{url}'))\"", "results"),
         (f"{program('php')} -r \"readfile('{url}');\"", "results"),
         (f"{program('Rscript')} -e \"cat(readLines('{url}', warn = FALSE))\"", "results"),
-        ("cd; python3 -m pip install -q -t lib -i https://mirror.test/simple tiny && cat lib/tiny.py", "VALUE = 42"),
-        ("cd; npm install --silent --no-audit --registry https://mirror.test/npm tiny && ls node_modules", "tiny"),
+        (
+            "cd; python3 -m pip install -q -t lib -i https://mirror.test/simple tiny && cat lib/tiny.py",
+            "VALUE = 42",
+        ),
+        (
+            "cd; npm install --silent --no-audit --registry https://mirror.test/npm tiny && ls node_modules",
+            "tiny",
+        ),
         ("cd; git clone -q https://git.test/study.git && cat study/README", "protocol"),
     ]:
         done = clinic.run("exec", "app", "--user", "alice", "--", "sh", "-c", command)
@@ -213,7 +231,9 @@ def test_a_spare_uses_a_service_that_holds_nothing_and_is_told_why_it_may_not_us
     services = {"log": {"address": echo.address, "port": 514, "label": []}}
     clinic.open({"app": probe(uses=["log"], spares=1, env={"SETUP": setup}, **READS)}, services=services)
     [spare] = until(lambda: clinic.ps(state="spare"))
-    assert clinic.ask("app").instance == spare["id"] and clinic.inside("result = talk(line, 'mine')") == "MINE"
+    assert (
+        clinic.ask("app").instance == spare["id"] and clinic.inside("result = talk(line, 'mine')") == "MINE"
+    )
     clinic.read("reports/one")
     assert clinic.inside("result = talk(line, 'secret')") == "" and b"secret" not in echo.heard
     services["log"]["holds"] = ["training"]
@@ -235,7 +255,9 @@ def test_at_max_connections_an_idle_instance_gives_way(clinic, echo):
     services = {"db": {"address": echo.address, "port": 5432, "label": [], "max_connections": 1}}
     clinic.open({"app": probe(uses=["db"])}, services=services)
     connect = TALK + "line = dial(5432); result = talk(line, 'hi')"
-    busy = TALK + "import time; line = dial(5432); talk(line, 'hi'); time.sleep(2); result = talk(line, 'still')"
+    busy = (
+        TALK + "import time; line = dial(5432); talk(line, 'hi'); time.sleep(2); result = talk(line, 'still')"
+    )
     with ThreadPoolExecutor() as pool:
         first = pool.submit(clinic.inside, busy, "alice")
         until(lambda: echo.heard)
@@ -266,6 +288,8 @@ def test_a_copy_has_the_names_and_the_trust_of_its_template(clinic, upstream):
 )
 def test_a_wrong_setting_gets_its_line_and_a_suggestion(clinic, upstream, settings, message):
     service = {key: value for key, value in upstream.service(**settings).items() if value is not None}
-    error = clinic.write({"app": probe(uses=["labs"])}, services={"labs": service}).run("check", status=2).stderr
+    error = (
+        clinic.write({"app": probe(uses=["labs"])}, services={"labs": service}).run("check", status=2).stderr
+    )
     assert message in error and "ppce.toml:" in error and "help:" in error
     assert "hunter2" not in error and KEY not in error

@@ -32,7 +32,9 @@ def test_a_secret_comes_from_a_file_and_a_reload_rolls_it_over(either, make):
     assert "-secret" not in ppce.log() + ppce.run("check").stdout + ppce.run("app", "list", "--json").stdout
 
 
-@pytest.mark.parametrize("saved", ["pæss\n".encode(), "pæss".encode(), "pæss\r\n".encode("utf-8-sig"), "pæss\r\n".encode("utf-16")])
+@pytest.mark.parametrize(
+    "saved", ["pæss\n".encode(), "pæss".encode(), "pæss\r\n".encode("utf-8-sig"), "pæss\r\n".encode("utf-16")]
+)
 def test_a_secret_file_reads_the_same_however_it_was_saved(ppce, saved):
     ppce.serve({"app": probe(env={"PASSWORD": ppce.write_secret("db.secret", saved)})})
     assert ppce.inside("result = os.environ['PASSWORD']") == "pæss"
@@ -97,7 +99,16 @@ def test_a_symlink_in_the_home_cannot_put_another_directory_in_place_of_a_kept_o
     ppce.ask("app")
     [home] = ppce.listing("home", "list")
     ppce.run("stop", ppce.ask("app").instance)
-    subprocess.run(["sh", "-ec", 'cd "$0"/.ppce-keep; for it in *; do rm -r "$it"; ln -s "$1" "$it"; done', home["path"], ppce.folder / "state"], check=True)
+    subprocess.run(
+        [
+            "sh",
+            "-ec",
+            'cd "$0"/.ppce-keep; for it in *; do rm -r "$it"; ln -s "$1" "$it"; done',
+            home["path"],
+            ppce.folder / "state",
+        ],
+        check=True,
+    )
     answer = ppce.ask("app", "/run", method="POST", body="import os; result = os.listdir('/var/lib/app')")
     assert "ppce.db" not in answer.text and (answer.status == 502 or answer.json == [])
 
@@ -131,14 +142,25 @@ def test_a_redirect_to_the_inner_address_leads_to_the_public_one(ppce):
 
     for inner in ["http://127.0.0.1:8000", "http://localhost:8000"]:
         assert location(f"{inner}/next?a=1") == ppce.url("app", "/next?a=1")
-    assert location("http://127.0.0.1:8000/next", "site.localhost", "/deep/") == ppce.url("site.localhost", "/deep/next")
-    for other in ["http://127.0.0.1:8001/", "http://127.0.0.1:80000/", "http://127.0.0.1:8000@evil.test/", "/next"]:
+    assert location("http://127.0.0.1:8000/next", "site.localhost", "/deep/") == ppce.url(
+        "site.localhost", "/deep/next"
+    )
+    for other in [
+        "http://127.0.0.1:8001/",
+        "http://127.0.0.1:80000/",
+        "http://127.0.0.1:8000@evil.test/",
+        "/next",
+    ]:
         assert location(other) == other
 
 
 def test_user_header_encodes_only_what_a_header_cannot_carry(ppce):
     ppce.serve({"app": probe(user_header="X-Remote-User")})
-    for name, sent in {"ann+x@mail.test": "ann+x@mail.test", "o'neil=1": "o'neil=1", "zoë 5%": "zo%C3%AB 5%25"}.items():
+    for name, sent in {
+        "ann+x@mail.test": "ann+x@mail.test",
+        "o'neil=1": "o'neil=1",
+        "zoë 5%": "zo%C3%AB 5%25",
+    }.items():
         ppce.add_user(name)
         assert ppce.ask("app", user=name).received("X-Remote-User") == [sent]
 
@@ -147,7 +169,10 @@ def test_user_header_encodes_only_what_a_header_cannot_carry(ppce):
 def test_local_host_is_presented_only_after_the_origin_has_been_checked(ppce):
     ppce.serve({"app": probe(local_host=True)})
     answer = ppce.ask("app", method="POST", headers={"Origin": ppce.url("app", "")})
-    assert (answer.received("Host"), answer.received("Origin")) == (["127.0.0.1:8000"], ["http://127.0.0.1:8000"])
+    assert (answer.received("Host"), answer.received("Origin")) == (
+        ["127.0.0.1:8000"],
+        ["http://127.0.0.1:8000"],
+    )
     assert answer.received("X-Forwarded-Host") in ([], [ppce.host("app")])
     foreign = ppce.ask("app", method="POST", headers={"Origin": "https://evil.test"})
     assert foreign.status == 403 or foreign.received("Origin") == ["https://evil.test"]

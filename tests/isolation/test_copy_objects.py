@@ -33,7 +33,11 @@ CHANNELS = {
     ],
     "pipe": ["it = os.pipe()", "os.write(it[1], word)", "os.read(it[0], 99)"],
     **{
-        f"unread {kind}": [f"it = socket.socketpair(type=socket.SOCK_{kind})", "it[1].send(word)", "it[0].recv(99)"]
+        f"unread {kind}": [
+            f"it = socket.socketpair(type=socket.SOCK_{kind})",
+            "it[1].send(word)",
+            "it[0].recv(99)",
+        ]
         for kind in ["STREAM", "DGRAM"]
     },
     "event": [
@@ -191,7 +195,11 @@ REFUSALS = {
         "connection",
         "connect when a request needs it",
     ],
-    "descriptor in flight": ["it = socket.socketpair(); socket.send_fds(it[0], [b'x'], [0])", "has descriptors", "after the copy"],
+    "descriptor in flight": [
+        "it = socket.socketpair(); socket.send_fds(it[0], [b'x'], [0])",
+        "has descriptors",
+        "after the copy",
+    ],
     "unread events": [
         "libc = ctypes.CDLL(None); libc.inotify_add_watch(libc.inotify_init(), b'/tmp', 0x100); os.mkdir('/tmp/new')",
         "inotify instance with events",

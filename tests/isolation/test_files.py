@@ -301,7 +301,9 @@ cd {HERS}/work && make -s && make -q && touch sub/in && make -s && echo 2 >sub/i
     assert shell(files, f"cd {HERS} && ./run && work/run && stat -c '%a %y' in", "mia") == (
         "ran\nran\n644 2020-01-02 03:04:05.678901234 +0000\n"
     )
-    assert shell(files, f"cd {HERS} && echo '' >>run && ./run && chmod -x run && stat -c %a run") == "ran\n644\n"
+    assert (
+        shell(files, f"cd {HERS} && echo '' >>run && ./run && chmod -x run && stat -c %a run") == "ran\n644\n"
+    )
     assert not [row for row in files.listing("data", "list") if "2020" in str(row)]
 
 

@@ -21,7 +21,9 @@ def visit(ppce, new_page, user):
     return page
 
 
-@pytest.mark.parametrize("name", ["streamlit", "gradio", "pyshiny", "rshiny", "marimo", "sinatra", "java", "php"])
+@pytest.mark.parametrize(
+    "name", ["streamlit", "gradio", "pyshiny", "rshiny", "marimo", "sinatra", "java", "php"]
+)
 def test_two_users_are_greeted_by_their_own_copies(unprivileged, new_page, name):
     ppce = unprivileged.serve({"app": recipe(unprivileged, name)}, domain=DOMAIN)
     for user in ["alice", "bob"]:
@@ -46,7 +48,9 @@ def test_no_two_copies_draw_the_same_numbers(unprivileged, name):
 
     assert not any(repeats("app").values())
     # PHP seeds its own generators in each request.
-    assert {source for source, does in repeats("bare").items() if not does} == {"mt_rand", "lcg"} & set(repeats("app"))
+    assert {source for source, does in repeats("bare").items() if not does} == {"mt_rand", "lcg"} & set(
+        repeats("app")
+    )
 
 
 @pytest.mark.parametrize("change", [{}, {"home": False, "clone": True}], ids=["home", "cloned"])
@@ -69,7 +73,11 @@ def test_code_server_opens_each_users_own_files(unprivileged, new_page, change):
 def test_tiddlywiki_keeps_each_users_tiddlers(unprivileged, new_page, packages, node):
     ppce, programs = unprivileged, packages[1] / ".bin"
     (ppce.folder / "apps/tiddlywiki").mkdir()
-    subprocess.run([node, programs / "tiddlywiki", "wiki", "--init", "server"], cwd=ppce.folder / "apps/tiddlywiki", check=True)
+    subprocess.run(
+        [node, programs / "tiddlywiki", "wiki", "--init", "server"],
+        cwd=ppce.folder / "apps/tiddlywiki",
+        check=True,
+    )
     ppce.serve({"app": recipe(ppce, "tiddlywiki", programs, Path(node).parent)}, domain=DOMAIN)
     page = visit(ppce, new_page, "alice")
     page.get_by_title("Create a new tiddler").click()
@@ -89,7 +97,9 @@ def test_pip_and_git_work_in_jupyterlab_from_two_servers_on_port_443(unprivilege
         upstream.git_server()
         (ppce.folder / "labs.secret").rename(ppce.folder / "git.secret")
         here = {"address": upstream.address, "ca": "authority.pem"}
-        services = {name: it | here | {"url": f"https://{name}.test"} for name, it in RECIPES["services"].items()}
+        services = {
+            name: it | here | {"url": f"https://{name}.test"} for name, it in RECIPES["services"].items()
+        }
         ppce.serve({"app": app}, services=services, domain=DOMAIN)
         code = (
             "import os, importlib; os.system('pip install -q tiny && git clone -q https://git.test/study.git');"
@@ -106,5 +116,8 @@ def test_jupyterlab_deletes_a_file_and_a_folder_under_data(clinic):
     clinic.load({"sessions/alice/folder/two": "more"})
     headers = {"Cookie": "_xsrf=any", "X-XSRFToken": "any"}
     for name in ["one", "folder"]:
-        assert clinic.ask("app", f"/api/contents/sessions/alice/{name}", method="DELETE", headers=headers).status == 204
+        assert (
+            clinic.ask("app", f"/api/contents/sessions/alice/{name}", method="DELETE", headers=headers).status
+            == 204
+        )
     until(lambda: clinic.addresses("sessions/alice") == [])

@@ -23,17 +23,28 @@ FRAME = "src => void document.body.appendChild(Object.assign(document.createElem
 def test_ppce_responds_to_a_preflight_and_only_the_setting_decides(ppce):
     ppce.serve({"api": probe(origins=[SPA + "/"])})
     asked = {"Access-Control-Request-Method": "PUT", "Access-Control-Request-Headers": "authorization"}
-    listed, other = (ppce.ask("api", "/", None, "OPTIONS", headers={"Origin": it, **asked}) for it in [SPA, SPA + ".evil.test"])
+    listed, other = (
+        ppce.ask("api", "/", None, "OPTIONS", headers={"Origin": it, **asked})
+        for it in [SPA, SPA + ".evil.test"]
+    )
     assert (listed.status, listed.headers["Access-Control-Allow-Origin"]) == (204, SPA)
     assert listed.headers["Access-Control-Allow-Headers"] == "authorization"
-    assert other.status == 403 and "Access-Control-Allow-Origin" not in other.headers and not ppce.ps(app="api")
+    assert (
+        other.status == 403 and "Access-Control-Allow-Origin" not in other.headers and not ppce.ps(app="api")
+    )
     unsigned = ppce.ask("api", user=None, headers={"Origin": SPA})
     assert (unsigned.status, unsigned.headers["Access-Control-Allow-Origin"]) == (401, SPA)
     generous = asking("/", ["Access-Control-Allow-Origin: *"])
-    assert "Access-Control-Allow-Origin" not in ppce.ask("api", generous, headers={"Origin": "https://evil.test"}).headers
+    assert (
+        "Access-Control-Allow-Origin"
+        not in ppce.ask("api", generous, headers={"Origin": "https://evil.test"}).headers
+    )
     cookie = Jar(ppce).sign_in("alice", "api").cookie("api")
     post = {"Sec-Fetch-Site": "cross-site", **cookie}
-    assert [ppce.ask("api", "/", None, "POST", headers={"Origin": it, **post}).status for it in [SPA, "https://evil.test"]] == [200, 403]
+    assert [
+        ppce.ask("api", "/", None, "POST", headers={"Origin": it, **post}).status
+        for it in [SPA, "https://evil.test"]
+    ] == [200, 403]
 
 
 @pytest.mark.both_relays
@@ -54,5 +65,8 @@ def test_a_single_page_app_calls_its_api_and_an_unlisted_page_cannot(unprivilege
         page.goto(ppce.url("evil", "/page"))
         expect(page.get_by_role("heading")).to_have_text(user)
         assert page.evaluate(CALL, ppce.url("api", "/unlisted")) == "TypeError"
-        page.evaluate("url => fetch(url, {method: 'POST', mode: 'no-cors', credentials: 'include'})", ppce.url("api", "/unlisted"))
+        page.evaluate(
+            "url => fetch(url, {method: 'POST', mode: 'no-cors', credentials: 'include'})",
+            ppce.url("api", "/unlisted"),
+        )
         assert [each["path"] for each in ppce.ask("api", "/seen", user).json] == ["/listed", "/page"]

@@ -18,8 +18,18 @@ def test_each_user_keeps_her_own_bookmarks(unprivileged):
     shutil.copytree(checkout, ppce.folder / "apps/linkding", ignore=shutil.ignore_patterns(".venv", ".git"))
     ppce.serve({"app": recipe(ppce, "linkding", Path(checkout, ".venv/bin"))})
     hers, his = (Jar(ppce).sign_in(user, "app") for user in ["alice", "bob"])
-    token = re.search(r'name="csrfmiddlewaretoken" value="(\w+)"', hers.go(ppce.url("app", "/bookmarks/new")).text)[1]
-    form = {"csrfmiddlewaretoken": token, "url": "https://example.org/", "title": "Her diagnosis", "tag_string": ""}
+    token = re.search(
+        r'name="csrfmiddlewaretoken" value="(\w+)"', hers.go(ppce.url("app", "/bookmarks/new")).text
+    )[1]
+    form = {
+        "csrfmiddlewaretoken": token,
+        "url": "https://example.org/",
+        "title": "Her diagnosis",
+        "tag_string": "",
+    }
     assert hers.go(hers.url, form).status == 200
     ppce.run("stop", ppce.ask("app").instance)
-    assert ["Her diagnosis" in jar.go(ppce.url("app", "/bookmarks")).text for jar in [hers, his]] == [True, False]
+    assert ["Her diagnosis" in jar.go(ppce.url("app", "/bookmarks")).text for jar in [hers, his]] == [
+        True,
+        False,
+    ]

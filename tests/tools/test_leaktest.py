@@ -36,6 +36,11 @@ def test_it_catches_the_leaky_example_when_shared_and_passes_it_as_configured(ei
     assert not (either.folder / "state").exists()
 
 
+def test_it_searches_a_writable_directory(unprivileged):
+    result = report(unprivileged, keeper("dir", writable=True))
+    assert [path.rsplit("/", 2)[1:] for path in result["shared"]["in_files"]] == [["apps", "kept"]]
+
+
 def test_it_fails_an_app_that_is_configured_to_be_shared(unprivileged):
     result = report(unprivileged, {"unikernel": "builtin:leaky", "per": "class"}, status=1)
     assert result["result"] == "leak" and result["configured"]["in_answers"] == ["GET /"]

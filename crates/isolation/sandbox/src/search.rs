@@ -9,8 +9,7 @@ use std::path::{Path, PathBuf};
 
 use memchr::memmem::Finder;
 use privsep::procfs::{self, Page};
-
-use crate::paths::SCRATCH_DIRS;
+use rustix::fs::{AtFlags, CWD, StatxFlags, statx};
 
 const CHUNK: u64 = 1 << 20;
 /// The size limit for one file or shared mapping, which may be sparse.
@@ -42,7 +41,8 @@ struct Search {
 
 /// Searches everything that the process `root_pid` and its descendants have written, for ASCII
 /// words. A process that exits meanwhile is skipped. Anything else that cannot be read is an error.
-pub fn search(root_pid: u32, is_sandbox: bool, words: &[&str]) -> io::Result<Findings> {
+/// `directories` are those that it can write to, as it sees them.
+pub fn search(root_pid: u32, directories: &[&Path], words: &[&str]) -> io::Result<Findings> {
     let encode = |word: &str, width: usize| -> Vec<u8> {
         word.bytes().flat_map(|byte| [byte, 0, 0, 0].into_iter().take(width)).collect()
     };
@@ -58,7 +58,7 @@ pub fn search(root_pid: u32, is_sandbox: bool, words: &[&str]) -> io::Result<Fin
             _ => {}
         }
     }
-    for directory in SCRATCH_DIRS.into_iter().filter(|_| is_sandbox) {
+    for directory in directories {
         search.search_directory(Path::new(&format!("/proc/{root_pid}/root")), directory)?;
     }
     Ok(search.findings)
@@ -99,16 +99,19 @@ impl Search {
         Ok(())
     }
 
-    fn search_directory(&mut self, root: &Path, top: &str) -> io::Result<()> {
+    fn search_directory(&mut self, root: &Path, top: &Path) -> io::Result<()> {
         let outside = |path: &Path| root.join(path.strip_prefix("/").unwrap_or(path));
-        let device = fs::metadata(outside(top.as_ref()))?.dev();
+        let mount_of = |path: &Path| {
+            statx(CWD, path, AtFlags::SYMLINK_NOFOLLOW, StatxFlags::MNT_ID)
+                .map(|stat| stat.stx_mnt_id)
+        };
+        let mount = mount_of(&outside(top))?;
         let mut paths = vec![PathBuf::from(top)];
         while let Some(path) = paths.pop() {
             let name = path.to_string_lossy();
             let at = outside(&path);
-            // Host files that are mounted in the sandbox are on other devices, and are skipped.
-            let Some(found) =
-                at.symlink_metadata().ok().filter(|metadata| metadata.dev() == device)
+            // Host files that are mounted in the sandbox are skipped.
+            let Some(found) = at.symlink_metadata().ok().filter(|_| mount_of(&at) == Ok(mount))
             else {
                 continue;
             };

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 use std::io;
+use std::path::Path;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -101,8 +102,14 @@ impl<'a> Target<'a> {
             let callees = unsearched.iter().filter(|other| other.caller == Some(instance.id));
             wanted.extend(callees.map(|callee| callee.id.to_string()));
             let app = self.demo.config.apps.get(&instance.app);
-            let is_sandbox = app.is_some_and(|app| app.spec.unikernel.is_none());
-            findings.push(sandbox::search(pid, is_sandbox, &self.users.search_words())?);
+            let server = app.and_then(|app| app.workload.server());
+            let own =
+                server.filter(|server| server.writable).and_then(|server| server.dir.as_ref());
+            let own = own.map(|dir| dir.canonicalize()).transpose()?;
+            let scratch =
+                sandbox::SCRATCH_DIRS.map(Path::new).into_iter().filter(|_| server.is_some());
+            let directories: Vec<&Path> = scratch.chain(own.as_deref()).collect();
+            findings.push(sandbox::search(pid, &directories, &self.users.search_words())?);
         }
         Ok(findings)
     }
