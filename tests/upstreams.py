@@ -76,6 +76,8 @@ class Handler(BaseHTTPRequestHandler):
 
     def dispatch(self):
         url, body = urlsplit(self.path), b"".join(self.pieces())
+        if len(body) < int(self.headers.get("Content-Length", 0)):
+            return
         query = dict(parse_qsl(url.query))
         self.server.seen.append(self.headers)
         self.server.requests.append(f"{self.command} {self.path}")

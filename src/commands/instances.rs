@@ -79,9 +79,17 @@ pub async fn restart(config: &Config, app: &str, wait: &str, force: bool) -> Res
         path_segment(app),
         path_segment(wait)
     );
-    let Restarted { replaced, remaining } =
+    let Restarted { replaced, remaining, was_tried } =
         ControlClient::connect(config).await?.call(Method::POST, &path, &()).await?;
     errln!("restarted {app}; old instances that have ended: {replaced}");
+    if !was_tried {
+        print::warn_with_help(
+            format_args!(
+                "the new code has not been tried, because it needs a user in order to start"
+            ),
+            "try it with `ppce start APP --user NAME`",
+        );
+    }
     if !remaining.is_empty() {
         print::warn_with_help(
             format_args!(

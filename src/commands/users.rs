@@ -101,9 +101,16 @@ fn list(config: &Config, accounts: &Accounts, json: bool) -> Result<(), Error> {
         roles: user.roles.into_iter().collect(),
     });
     let rows: Vec<UserRow> = rows.collect();
-    print::list(&rows, json, ["NAME", "LEVEL", "ROLES", "STORED", "STATE"], |row| {
+    print::list(&rows, json, ["NAME", "LEVEL", "ROLES", "STORED", "STATE", "ALIASES"], |row| {
         let state = if row.disabled { "disabled" } else { "enabled" }.to_owned();
-        [row.name.clone(), row.level.clone(), row.roles.join(", "), print::size(row.stored), state]
+        [
+            row.name.clone(),
+            row.level.clone(),
+            row.roles.join(", "),
+            print::size(row.stored),
+            state,
+            row.aliases.join(", "),
+        ]
     })
 }
 

@@ -487,7 +487,7 @@ def test_a_job_runs_once_in_a_cluster_and_restart_and_logs_reach_each_node(nodes
     until(lambda: len(a.entries(action="job end")) >= 3, 30)
     times = sorted(datetime.fromisoformat(row["time"]) for row in a.entries(action="job"))
     assert min((later - earlier).total_seconds() for earlier, later in pairwise(times)) > 1
-    old = {node.ask("app", user=user).instance for node, user in zip(nodes, nodes.enrol(2), strict=True)}
+    old = {a.ask("app", user=user).instance for user in nodes.enrol(20)}
     assert {"a", "b"} == {row["node"] for row in a.ps() if row["id"] in old}
     shown = b.run("logs", "app").stdout
     assert all(instance in shown for instance in old) and "tick" in shown

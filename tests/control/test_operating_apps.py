@@ -13,7 +13,7 @@ from contextlib import contextmanager
 
 import pytest
 from clinic import READS
-from harness import UPGRADE, copied, fetch, hello, probe, until
+from harness import TALK, UPGRADE, copied, fetch, hello, probe, until
 from upstreams import KEY, Upstream
 
 READ = "import os, sys, urllib.request as r; print(r.urlopen(os.environ['PPCE_URL'] + '/data/' + sys.argv[1]).read().decode())"
@@ -112,7 +112,12 @@ def test_a_job_that_fails_or_overruns_is_reported_and_never_runs_twice_at_once(p
     assert ["job", "job"] not in [actions[at : at + 2] for at in range(len(actions))]
     assert 'job "bad" has failed' in ppce.log() and "no such table" in ppce.run("logs", "app").stdout
     assert "no such table" not in ppce.log()
-    for wrong, message in [({"app": "ap"}, '"app"'), ({"at": "25:00"}, "02:30"), ({"evry": "1d"}, "every")]:
+    for wrong, message in [
+        ({"app": "ap"}, '"app"'),
+        ({"at": "25:00"}, "02:30"),
+        ({"evry": "1d"}, "every"),
+        ({"timeout": "2d"}, "max_age"),
+    ]:
         ppce.configure({"app": probe()}, jobs={"bad": jobs["bad"] | wrong})
         assert message in ppce.run("check", status=2).stderr
 
@@ -148,6 +153,23 @@ def test_restart_keeps_the_old_instances_if_the_new_code_fails_or_they_are_busy(
         assert stream.recv(9) == b"alive"
         ppce.run("restart", "app", "--wait", "200ms", "--force")
         assert not ppce.ps(id=old)
+
+
+def test_restart_tries_an_app_that_connects_as_it_starts_or_says_that_it_could_not(clinic, echo):
+    services = {"db": {"address": echo.address, "port": 5432, "label": []}}
+    setup = f"import socket\n{TALK}assert talk(dial(5432), 'hi'); open('present')"
+    (present := clinic.folder / "apps/present").touch()
+    clinic.open({"app": probe(uses=["db"], env={"SETUP": setup})}, services=services)
+    old = clinic.ask("app").instance
+    present.unlink()
+    assert (
+        "FileNotFoundError" in clinic.run("restart", "app", status=1).stderr
+        and clinic.ask("app").instance == old
+    )
+    present.touch()
+    services["db"]["holds"] = ["medical"]
+    clinic.write().run("reload")
+    assert "has not been tried" in clinic.run("restart", "app").stderr and clinic.ask("app").status == 200
 
 
 def test_logs_shows_all_instances_of_an_app_and_keeps_what_came_before_an_error(clinic):
@@ -201,6 +223,8 @@ def test_check_tries_a_start_and_says_whether_an_app_clones(ppce):
     assert shown.count("it starts") == 3 and shown.count("if you set `clone = true`") == 1
     assert "it does not clone" in shown and "ptmx" in shown
     assert "no database" in ppce.run("check", "--start", status=2).stderr
+    ppce.configure({"app": probe(health="/?status=404", start_timeout="1s")})
+    assert "404" in ppce.run("check", "--start", status=2).stderr
     assert not (ppce.folder / "state/ppce.db").exists()
 
 

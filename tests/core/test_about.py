@@ -115,8 +115,10 @@ SEVERAL = [
 def test_several_patterns_name_a_person_by_name_or_by_alias(clinic):
     clinic.open({"app": probe(about=SEVERAL, purpose="care")})
     clinic.run("user", "set", "alice", "--alias", "P-1001")
-    clinic.run("user", "import", "-", stdin="name,alias\nbob,P-1002\n")
-    assert "alice" in clinic.run("user", "set", "bob", "--alias", "p-1001", status=1).stderr
+    clinic.run("user", "import", "-", "--replace", stdin="name,alias\nbob,P-1002\n")
+    assert "another user" in clinic.run("user", "set", "bob", "--alias", "p-1001", status=2).stderr
+    for alias, cause in [("2024/123", "segment"), ("1.23457E+11", "spreadsheet")]:
+        assert cause in clinic.run("user", "set", "bob", "--alias", alias, status=2).stderr
     paths = [
         "/teams/a/players/alice",
         "/teams/b/players/P-1001",

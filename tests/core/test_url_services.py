@@ -58,7 +58,8 @@ result = [found.stdout.decode(), os.path.exists("../labs.secret")]"""
 
 @pytest.mark.both_relays
 def test_only_the_listed_methods_and_the_paths_under_the_url_are_sent(clinic, upstream):
-    call = open_labs(clinic, upstream, methods=["GET", "POST"])
+    call = open_labs(clinic, upstream, methods=["GET", "POST", "MOVE"])
+    parts = "{'Content-Type': 'multipart/form-data; boundary=urlencoded'}"
     form = "{'Content-Type': 'application/x-www-form-urlencoded'}"
     for arguments, reason in {
         "method='DELETE'": "`methods`",
@@ -70,11 +71,31 @@ def test_only_the_listed_methods_and_the_paths_under_the_url_are_sent(clinic, up
         "headers={'X_Http_Method': 'DELETE'}": "overrides",
         "'/v2/x?a=1&_method=DELETE', 'POST'": "overrides",
         f"'/v2/x', 'POST', 'a=1&%5Fmethod=DELETE', {form}": "overrides",
+        f"'/v2/x', 'POST', '%20' * 30 + '_method=DELETE', {form}": "overrides",
+        f"'/v2/x', 'POST', 'Content-Disposition: form-data;' + ' ' * 99 + \"name='_method'\", {parts}": "overrides",
+        "method='MOVE', headers={'Destination': 'https://api.labs.test/admin'}": "not under",
+        "method='MOVE', headers={'Destination': 'https://git.test/v2/y'}": "not under",
     }.items():
         status, text = call(arguments)
         assert status == 403 and reason in text, arguments
     assert upstream.requests == [] and len(clinic.entries(event="refused", action="send")) >= 4
     assert call("'/v2/x?to=https://git.test/'") == [302, ""] and len(upstream.requests) == 1
+    assert call("method='MOVE', headers={'Destination': 'https://api.labs.test/v2/y'}") == OK
+
+
+def test_services_on_one_host_need_paths_that_do_not_overlap(clinic, upstream):
+    services = {
+        "labs": upstream.service(),
+        "top": upstream.service("https://api.labs.test/v3", label=["secret"]),
+    }
+    clinic.open({"app": probe(uses=list(services))}, services=services)
+    assert clinic.inside(f"{CALL}result = [call(path)[0] for path in ['/v2/x', '/v3/x', '/v4']]") == [
+        200,
+        403,
+        403,
+    ]
+    services["top"]["url"] = "https://api.labs.test/V2/top"
+    assert "may be under that of another" in clinic.write().run("check", status=2).stderr
 
 
 @pytest.mark.both_relays
@@ -239,6 +260,7 @@ def test_a_spare_uses_a_service_that_holds_nothing_and_is_told_why_it_may_not_us
     services["log"]["holds"] = ["training"]
     clinic.apps["app"]["env"]["NEW"] = "1"
     assert "when it had no user" in clinic.write().run("reload", status=1).stderr
+    assert clinic.entries(event="refused", action="connect", user=None)
 
 
 def test_a_start_that_a_label_prevents_names_the_tag_to_the_user_and_the_operator(clinic, echo):
@@ -284,6 +306,7 @@ def test_a_copy_has_the_names_and_the_trust_of_its_template(clinic, upstream):
         ({"headers": {"Host": "x"}}, "cannot add this header"),
         ({"headers": {"Authorization": {"file": "absent"}}}, "absent"),
         ({"ca": "labs.secret"}, "PEM"),
+        ({"headers": {"Authorization": "key\u200b"}}, "invisible"),
     ],
 )
 def test_a_wrong_setting_gets_its_line_and_a_suggestion(clinic, upstream, settings, message):

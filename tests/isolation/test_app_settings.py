@@ -5,7 +5,7 @@ import subprocess
 import time
 
 import pytest
-from harness import IS_ROOT, asking, copied, need, probe, program, until
+from harness import IS_ROOT, asking, copied, hello, need, probe, program, until
 
 # The probe responds to /status with what the variable `status` holds.
 STATUS = """
@@ -81,6 +81,12 @@ def test_each_instance_of_a_writable_app_has_its_own_layer(either):
     assert "errno" in ppce.inside(change, app="plain") and not (ppce.folder / "apps/new").exists()
     ppce.run("stop", ppce.ask("app").instance)
     assert ppce.inside(look) == ["shipped", False, True]
+    (ppce.folder / "apps/notes/old").write_text("deployed")
+    before = ppce.ask("app").instance
+    ppce.run("reload")
+    assert ppce.ask("app").instance == before
+    ppce.run("restart", "app")
+    assert ppce.inside(look)[0] == "deployed"
 
 
 def test_kept_directories_start_with_what_is_there_and_outlast_the_instance(either):
@@ -92,6 +98,29 @@ def test_kept_directories_start_with_what_is_there_and_outlast_the_instance(eith
     ppce.run("stop", ppce.ask("app").instance)
     assert ppce.inside(look) == ["shipped hers", ["db"]] and ppce.inside(look, "bob") == ["shipped", []]
     assert (ppce.folder / "apps/notes/old").read_text() == "shipped"
+
+
+def test_a_secret_is_never_copied_into_a_kept_or_a_writable_directory(unprivileged):
+    ppce = unprivileged
+    (ppce.folder / "conf").mkdir()
+    env = {name: ppce.write_secret(f"{name}/old.secret", "x") for name in ["conf", "apps"]}
+    apps = {"app": probe(home=True, keep=[ppce.folder / "conf"], writable=True), "other": hello()}
+    ppce.serve(apps | {"owner": {"command": ["true"], "env": env}})
+    assert ppce.inside(f"result = [os.listdir('{ppce.folder}/conf'), os.path.exists('old.secret')]") == [
+        [],
+        False,
+    ]
+    for name in ["conf", "apps"]:
+        env[f"new_{name}"] = ppce.write_secret(f"{name}/new.secret", "x")
+    ppce.run("restart", "app")
+    ppce.configure(apps | {"owner": probe(env=env)})
+    ppce.run("reload")
+    look = f"result = [os.listdir('{ppce.folder}/conf'), os.path.exists('new.secret')]"
+    assert ppce.inside(look, "bob") == [[], False]
+    assert ppce.inside("result = [os.environ['new_apps'], os.path.exists('new.secret')]", app="owner") == [
+        "x",
+        False,
+    ]
 
 
 def test_a_symlink_in_the_home_cannot_put_another_directory_in_place_of_a_kept_one(ppce):

@@ -91,6 +91,19 @@ pub fn warn_of_gaps(config: &Config, people: &UserDirectory) {
             "add the user, or name another",
         );
     }
+    for app in config
+        .apps
+        .values()
+        .filter(|app| !app.route.origins.is_empty() && config.domain == "localhost")
+    {
+        print::warn_with_help(
+            format_args!(
+                "app {:?} has `origins`, and a browser that blocks third-party cookies sends none from one host under localhost to another",
+                app.name
+            ),
+            "set a `domain` with a dot in it, such as \"ppce.localhost\"",
+        );
+    }
     let is_readable = |file: &&Path| {
         file.metadata().is_ok_and(|found| found.is_file() && found.mode() & 0o004 != 0)
     };

@@ -14,6 +14,8 @@ const TRIAL_USER: &str = "trial";
 /// Prints what the trial found, and returns whether the app starts as it is configured.
 pub async fn try_app(config: &Config, app: &App) -> Result<bool, Error> {
     let mut config = config.clone();
+    // Each failure is printed below, so the throwaway server's own log would only repeat it.
+    telemetry::log::silence();
     // The app's own port may be in use, and the trial makes no request.
     config.replace(&app.name, AppSpec { tcp: None, ..app.spec.clone() })?;
     let tested = AppUnderTest::new(config, &app.name, Vec::new())?;
@@ -39,7 +41,9 @@ pub async fn try_app(config: &Config, app: &App) -> Result<bool, Error> {
 /// Returns how long a made-up user waits for an instance. A template is made before that time begins.
 async fn time_start(tested: &AppUnderTest, clone: bool) -> Result<Duration, Error> {
     let spec = tested.spec_with_per(Per::User);
-    let spec = AppSpec { clone: Some(clone), spares: Some(0), max_spares: Some(0), ..spec };
+    // An app that would fail its health check is then not ready.
+    let ready = tested.app.spec.health.clone().or(spec.ready.clone());
+    let spec = AppSpec { clone: Some(clone), ready, spares: Some(0), max_spares: Some(0), ..spec };
     let mut demo = DemoServer::new("", operator::launch())?;
     let trial = TestServer::start(tested, &mut demo, spec, |_| ()).await?;
     let dispatcher = &trial.server.dispatcher;

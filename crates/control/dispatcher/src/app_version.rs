@@ -18,7 +18,7 @@ use parking_lot::Mutex;
 use policy::InstanceKey;
 use runtime::{Host, InstanceConnection, Launch, Machine, TrialStart, Version};
 use sandbox::Streams;
-use scheduler::{Diagnosis, Ending, FailureKind, Instance, Pool, Reason, Runtime, StartFailure};
+use scheduler::{Ending, FailureKind, Instance, Pool, Reason, Runtime, StartFailure};
 use store::Recorder;
 use telemetry::InstanceId;
 use telemetry::metrics::METRICS;
@@ -27,10 +27,9 @@ use crate::callees::Callees;
 use crate::command::CommandLaunch;
 use crate::connections::ConnectionLimit;
 use crate::denied::Cause;
-use crate::home_quota::{FileLimit, FullHomes, QuotaWatch};
+use crate::home_quota::{FileLimit, FullHomes};
 use crate::meter::Meter;
 use crate::outputs::{InstanceOutput, Outputs};
-use crate::refusals;
 use crate::sampler::Sampler;
 use crate::start_queue::StartQueue;
 
@@ -47,14 +46,14 @@ type OnConnection = Box<dyn Fn(Arc<InstanceContext>, InstanceConnection) + Send 
 /// What the instances of all apps share.
 pub(crate) struct InstanceServices {
     pub host: Arc<Host>,
-    monitor: Administration,
+    pub monitor: Administration,
     factory: InstanceFactory,
     recorder: Recorder,
     /// Serves a connection that an instance has made.
-    on_connection: OnConnection,
+    pub on_connection: OnConnection,
     pub outputs: Outputs,
     pub sampler: Sampler,
-    full_homes: FullHomes,
+    pub full_homes: FullHomes,
     /// Each instance takes this for reading before it is asked to end.
     pub stops: Arc<tokio::sync::RwLock<()>>,
 }
@@ -89,11 +88,11 @@ pub(crate) struct InstanceContext {
 /// An instance that has been launched.
 pub(crate) struct Running {
     pub machine: Machine,
-    services: Arc<InstanceServices>,
-    context: Arc<InstanceContext>,
-    launched: Instant,
-    home: Option<PathBuf>,
-    failure: Arc<Mutex<Option<Error>>>,
+    pub services: Arc<InstanceServices>,
+    pub context: Arc<InstanceContext>,
+    pub launched: Instant,
+    pub home: Option<PathBuf>,
+    pub failure: Arc<Mutex<Option<Error>>>,
 }
 
 /// Lets the monitor stop an instance. A template or a trial start has no instance in the scheduler.
@@ -150,24 +149,27 @@ impl AppVersion {
     }
 
     /// Waits for the app's template. An app without one is started once, if it is new or has been failing.
-    pub async fn try_start(&self) {
+    /// Returns false if the app could not be tried, because it needs a user in order to start.
+    pub async fn try_start(&self) -> bool {
         if self.version.is_cloned() {
-            return self.version.template_made().await;
+            self.version.template_made().await;
+            return true;
         }
         if !self.needs_trial.swap(false, Relaxed) && self.failure.lock().is_none() {
-            return;
+            return true;
         }
         let settings = self.services.monitor.view(|config, _| {
             config.apps.get(&*self.app).map(|app| (app.lifetimes, config.private_relay))
         });
         let Some((Lifetimes { start_timeout, spares, .. }, private_relay)) = settings else {
-            return;
+            return true;
         };
         let context = self.new_context(InstanceId::random(), Weak::new());
         let serve = |connection| (self.services.on_connection)(context.clone(), connection);
         let trial = TrialStart { timeout: start_timeout, as_spare: spares > 0, private_relay };
         let tried = self.version.try_start(trial, serve).await;
         self.ended(&context, None);
+        let was_tried = !matches!(tried, Ok(false));
         let failure = tried
             .err()
             .map(|error| error.prefixed(format_args!("app {:?} did not start", self.app)));
@@ -175,6 +177,7 @@ impl AppVersion {
             tracing::error!("{error}");
         }
         *self.failure.lock() = failure;
+        was_tried
     }
 
     /// See [`Version::keep_template`]. A template is never bound, so its monitor refuses it all data.
@@ -346,144 +349,5 @@ impl InstanceControl for Stopper {
         if let Some(instance) = self.0.upgrade() {
             instance.stop(reason, Duration::ZERO, Some(REVOKED_GRACE));
         }
-    }
-}
-
-impl Running {
-    async fn enforce_quota(&self) -> std::convert::Infallible {
-        if let Some(home) = &self.home {
-            // The launcher reports the pid a moment after the launch.
-            let pid = loop {
-                match self.machine.pid() {
-                    Some(pid) => break pid,
-                    None => tokio::time::sleep(Duration::from_millis(1)).await,
-                }
-            };
-            let watch = QuotaWatch {
-                monitor: &self.services.monitor,
-                instance: &self.context.monitor,
-                file_limit: &self.context.file_limit,
-                full_homes: &self.services.full_homes,
-                home,
-                pid,
-            };
-            Box::pin(watch.run()).await;
-            if let Some(instance) = self.context.instance.upgrade() {
-                instance.stop(Reason::OverQuota, Duration::ZERO, Some(Duration::ZERO));
-            }
-        }
-        std::future::pending().await
-    }
-}
-
-impl Running {
-    fn is_command(&self) -> bool {
-        self.context.command.get().is_some()
-    }
-
-    async fn watch_memory(&self) -> std::convert::Infallible {
-        let mut kills = self.machine.watch_out_of_memory();
-        while kills.changed().await.is_ok() {
-            self.report_oom_kills();
-        }
-        std::future::pending().await
-    }
-
-    fn report_oom_kills(&self) {
-        let monitor = &self.context.monitor;
-        if self.context.meter.count_oom_kills(monitor.app(), self.machine.oom_kills())
-            && tasks::may_log("out_of_memory")
-        {
-            let text = self.machine.out_of_memory_text();
-            tracing::warn!(
-                "a process was killed, as instance {} of app {:?} {text}",
-                monitor.id(),
-                monitor.app()
-            );
-        }
-    }
-}
-
-impl scheduler::Machine for Running {
-    async fn run(&self) -> Ending {
-        let serve = |connection| (self.services.on_connection)(self.context.clone(), connection);
-        let ending = tokio::select! {
-            biased;
-            ending = self.machine.run(serve) => ending,
-            never = self.enforce_quota() => match never {},
-            never = self.watch_memory() => match never {},
-        };
-        self.report_oom_kills();
-        if ending.failure == Some(FailureKind::OutOfMemory) {
-            return ending;
-        }
-        // A command's failure says nothing about whether the app starts.
-        let ending = Ending { failure: ending.failure.filter(|_| !self.is_command()), ..ending };
-        // An exit status can carry data too.
-        if self.context.monitor.has_had_data() {
-            Ending { cause: Error::new(Kind::Upstream, "it ended"), ..ending }
-        } else {
-            ending
-        }
-    }
-
-    async fn ready(&self, is_spare: bool) -> Result<(), Error> {
-        if self.is_command() {
-            return Ok(());
-        }
-        let monitor = &self.context.monitor;
-        let hide = |why| {
-            if monitor.has_had_data() {
-                Error::new(Kind::Upstream, "a request of ppce's own failed")
-            } else {
-                why
-            }
-        };
-        self.machine.ready(is_spare).await.map_err(hide)?;
-        self.failure.lock().take();
-        let took = self.launched.elapsed();
-        self.services.sampler.count_start(monitor.app(), took);
-        METRICS.count_start(monitor.app(), took.as_secs_f64());
-        Ok(())
-    }
-
-    fn health_interval(&self) -> Option<Duration> {
-        let health = self.machine.health();
-        health.path.as_ref().filter(|_| !self.is_command()).map(|_| health.interval)
-    }
-
-    async fn is_healthy(&self) -> bool {
-        self.machine.is_healthy().await
-    }
-
-    async fn cpu_time(&self) -> Duration {
-        let Some(pid) = self.machine.pid() else { return Duration::ZERO };
-        tasks::blocking(move || sandbox::cpu_time(pid)).await
-    }
-
-    async fn terminate(&self) {
-        drop(self.services.stops.read().await);
-        self.machine.terminate().await;
-    }
-
-    fn kill(&self) {
-        self.machine.kill();
-    }
-
-    fn diagnosis(&self) -> Diagnosis {
-        let monitor = &self.context.monitor;
-        // The output is taken before the check, because data may reach the instance at any moment.
-        let diagnosis = self.machine.diagnosis(monitor.is_bound());
-        let cause = refusals::by_label(monitor).map(|(what, refusal)| {
-            format!(
-                "{what} was refused as it started: {}; `ppce audit list` has the whole entry",
-                refusals::describe_for_log(&refusal)
-            )
-        });
-        if !monitor.has_had_data() {
-            return Diagnosis { help: cause.or(diagnosis.help), ..diagnosis };
-        }
-        let detail = format!("its output may hold a user's data: see `ppce logs {}`", monitor.id());
-        Diagnosis { detail: Some(detail), help: cause }
     }
 }

@@ -39,6 +39,7 @@ mod proxy_handle;
 mod refusals;
 mod reload;
 mod restart;
+mod running;
 mod sampler;
 mod sampling;
 mod service_slots;

@@ -21,6 +21,8 @@ pub struct Restarted {
     pub replaced: usize,
     /// The old instances that are still busy. Each ends when it no longer is.
     pub remaining: Vec<InstanceId>,
+    /// False if the new code could not be tried, because it needs a user in order to start.
+    pub was_tried: bool,
 }
 
 impl Dispatcher {
@@ -40,7 +42,7 @@ impl Dispatcher {
             let restarted = self
                 .call_peer::<Restarted>(&peer, &Call::Restart { app: app.to_owned(), options })
                 .await;
-            let Restarted { replaced, remaining } =
+            let Restarted { replaced, remaining, .. } =
                 restarted.map_err(|error| error.prefixed(format_args!("node {:?}", peer.name)))?;
             all.replaced += replaced;
             all.remaining.extend(remaining);
@@ -71,7 +73,7 @@ impl Dispatcher {
         let needs_trial = true;
         let version = Arc::new(AppVersion::new(self.services.clone(), &app, loaded, needs_trial));
         version.keep_template(false, app.lifetimes);
-        version.try_start().await;
+        let was_tried = version.try_start().await;
         version.failure().map_or(Ok(()), |failure| Err(unchanged(failure)))?;
 
         let mut old = self.replace_version(&app, version).await?;
@@ -92,6 +94,6 @@ impl Dispatcher {
         };
         let remaining: Vec<InstanceId> =
             old.iter().map(|instance| instance.id()).filter(is_left).collect();
-        Ok(Restarted { replaced: old.len() - remaining.len(), remaining })
+        Ok(Restarted { replaced: old.len() - remaining.len(), remaining, was_tried })
     }
 }

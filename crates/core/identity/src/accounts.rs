@@ -257,8 +257,26 @@ impl Fields {
         if self.aliases.as_ref().is_some_and(|aliases| aliases.len() > MAX_ALIASES) {
             return Err(Error::invalid(format!("a user has at most {MAX_ALIASES} aliases")));
         }
-        self.aliases.iter().flatten().try_for_each(|alias| check_text("person's alias", alias))?;
+        self.aliases.iter().flatten().try_for_each(|alias| check_alias(alias))?;
         let password = self.password.as_deref().map(password::hash).transpose()?;
         Ok(UserChange { level: self.level, roles: self.roles, password, disabled: self.disabled })
+    }
+}
+
+fn check_alias(alias: &str) -> Result<(), Error> {
+    check_text("person's alias", alias)?;
+    let is_rounded = alias.contains("E+") && alias.replace(',', ".").parse::<f64>().is_ok();
+    if alias.contains(['/', '\\', ';']) {
+        Err(Error::invalid_with_help(
+            format!("the alias {alias:?} cannot be one segment of a path"),
+            "write it as it is in the app's paths, without /, \\ or ;",
+        ))
+    } else if is_rounded || alias.starts_with("=\"") {
+        Err(Error::invalid_with_help(
+            format!("the alias {alias:?} is a spreadsheet's form of a number"),
+            "format the column as text, and enter the whole number",
+        ))
+    } else {
+        Ok(())
     }
 }

@@ -66,12 +66,8 @@ impl fmt::Display for RequestRefusal {
             RequestRefusal::Method => "the method is not among the service's `methods`",
             RequestRefusal::MethodOverride => "the request overrides its method",
             RequestRefusal::Path => "the path is not under the service's `url`",
-            RequestRefusal::AmbiguousPath => {
-                "the path could be read as leaving the service's `url`"
-            }
-            RequestRefusal::ServerName => {
-                "the TLS handshake is for another host than the service's"
-            }
+            RequestRefusal::AmbiguousPath => "the path could be read as leaving the `url`",
+            RequestRefusal::ServerName => "the TLS handshake is for another host",
         })
     }
 }

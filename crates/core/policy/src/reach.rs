@@ -127,23 +127,18 @@ impl<'a> Evaluator<'a> {
     pub fn shows(&self, app: &App, user: &User, category: &str, person: UserId) -> bool {
         let tag = Tag::Personal { category: category.to_owned(), person };
         let named = [None].into_iter().chain(app.subjects(person).map(Some));
-        named.filter_map(|named| self.admit(app, Some(user), named.as_ref()).ok()).any(
-            |admission| {
-                let Some(scope) = admission.key().scope(Some(user)) else { return false };
-                let now = Ceiling { evaluator: *self, scope, purpose: app.purpose.as_deref() };
-                let mut flow = Flow::new(&admission);
-                for collection in &app.reads {
-                    let _ = flow.read(&now, app, Address { collection, person: Some(person) });
-                }
-                let is_trusted = |name: &String| {
-                    self.policy
-                        .services
-                        .get(name)
-                        .is_some_and(|service| service.holds.contains(category))
-                };
-                flow.label().contains(&tag) || now.holds(&tag) && app.uses.iter().any(is_trusted)
-            },
-        )
+        let mut admissions = named.filter_map(|it| self.admit(app, Some(user), it.as_ref()).ok());
+        admissions.any(|admission| {
+            let Some(scope) = admission.key().scope(Some(user)) else { return false };
+            let now = Ceiling { evaluator: *self, scope, purpose: app.purpose.as_deref() };
+            let mut flow = Flow::new(&admission);
+            for collection in &app.reads {
+                let _ = flow.read(&now, app, Address { collection, person: Some(person) });
+            }
+            let mut services = app.uses.iter().filter_map(|name| self.policy.services.get(name));
+            let is_held = services.any(|service| service.holds.contains(category));
+            flow.label().contains(&tag) || now.holds(&tag) && is_held
+        })
     }
 }
 

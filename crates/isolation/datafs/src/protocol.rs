@@ -36,7 +36,7 @@ pub enum Request {
         replaces: Replaces,
         attributes: Attributes,
     },
-    /// Changes the attributes of a record. The reply is `Found`.
+    /// Changes the attributes of a record.
     SetAttributes {
         path: String,
         attributes: Attributes,

@@ -145,9 +145,11 @@ impl Host {
         prepared.take(|helper| !helper.process.has_exited()).map_or_else(|| self.helper(role), Ok)
     }
 
-    /// Refuses from now on to load any app that could see a secret file that `config` names.
+    /// Hides the secret files that `config` names from each app that is loaded from now on, or else refuses the app.
     pub fn protect_secrets(&self, config: &Config) {
-        *self.secrets.lock() = secrets(config);
+        let secrets = secrets(config);
+        self.base.hide(&secrets);
+        *self.secrets.lock() = secrets;
     }
 
     pub fn images(&self) -> &oci::Cache {

@@ -49,8 +49,9 @@ impl Host {
         let version = Version::new(self, app).map_err(|error| error.within("apps", &app.name))?;
         let secrets = self.secrets.lock().clone();
         let Some(visible) = version.visible() else { return Ok(version) };
+        let visible = [visible, &version.copied_directories()].concat();
         for secret in &secrets {
-            let checked = self.base.check_secret(secret, visible, version.has_image());
+            let checked = self.base.check_secret(secret, &visible, version.has_image());
             checked.map_err(|error| invalid("dir", error).within("apps", &app.name))?;
         }
         Ok(version)

@@ -299,17 +299,22 @@ impl Machine {
     }
 
     fn record_request(&self, door: Endpoint) {
-        self.first_request.get_or_init(|| match door {
+        if self.needs_user() {
+            return;
+        }
+        let wanted = match door {
             Endpoint::Address(address) => match self.spec.listeners.at(address) {
+                Some(listener) if listener.endpoint.admits_spares => return,
                 Some(listener) => format!("service {:?}", listener.endpoint.service()),
                 None => "the instance API".to_owned(),
             },
             Endpoint::FileServer => sandbox::DATA.to_owned(),
-        });
+        };
+        let _ = self.first_request.set(wanted);
     }
 
-    /// Whether the instance has requested data, a service or a call from ppce.
-    pub(crate) fn has_made_request(&self) -> bool {
+    /// Whether the instance has requested data, a call, or a service that a spare may not use.
+    pub(crate) fn needs_user(&self) -> bool {
         self.first_request.get().is_some()
     }
 

@@ -226,6 +226,11 @@ impl ServerSpec {
         &self.run.plan.visible
     }
 
+    /// The host directories from which `keep` fills each user's home.
+    pub fn copied_directories(&self) -> Vec<PathBuf> {
+        self.run.plan.kept.iter().map(|kept| kept.seed.path.clone()).collect()
+    }
+
     /// Suggests what to change after a failed start.
     pub fn help(&self, running: &RunningServer, host: &Host, has_exited: bool) -> String {
         let port = self.run.port;
@@ -257,6 +262,9 @@ impl ServerSpec {
             self.visible().iter().map(|path| format!(", {}", path.display())).collect();
         let user = if host.ids.switch { ", as a user who reads only what all may" } else { "" };
         let port = if has_exited { "" } else { "it must listen on {port} or $PORT; " };
+        if self._copy.is_some() {
+            return format!("{port}it sees /usr{seen}{user}; add other directories to `mounts`");
+        }
         format!(
             "{port}it sees /usr{seen}{user}, and writes only to /tmp \
              and $HOME; add other directories to `mounts`, or set `writable = true`"

@@ -130,13 +130,13 @@ impl Version {
 
     /// Starts an instance without a user, and ends it once it is ready.
     ///
-    /// Unless it is tried as a spare, a failure is ignored if the app has requested something that
-    /// needs a user.
+    /// Returns false if the trial shows nothing, because the app has failed after requesting something that
+    /// needs a user. For a spare, that is an error.
     pub async fn try_start(
         &self,
         TrialStart { timeout, as_spare, private_relay }: TrialStart,
         handler: impl Fn(InstanceConnection),
-    ) -> Result<(), Error> {
+    ) -> Result<bool, Error> {
         let launch = Launch { private_relay, ..Launch::default() };
         let machine = self.launch(launch).await.map_err(|ending| ending.cause)?;
         let result = tokio::select! {
@@ -146,10 +146,10 @@ impl Version {
         };
         let has_user = false;
         match result {
-            Err(cause) if as_spare || !machine.has_made_request() => {
+            Err(cause) if as_spare || !machine.needs_user() => {
                 Err(machine.diagnosis(has_user).add_to(cause))
             }
-            _ => Ok(()),
+            result => Ok(result.is_ok()),
         }
     }
 
@@ -158,6 +158,11 @@ impl Version {
         self.spec.workload == other.spec.workload
             && self.spec.program == other.spec.program
             && self.spec.identity == other.spec.identity
+    }
+
+    pub(crate) fn copied_directories(&self) -> Vec<PathBuf> {
+        let ProgramSpec::Server(server) = &self.spec.program else { return Vec::new() };
+        server.copied_directories()
     }
 
     /// Returns the host paths that a sandbox sees besides the system's, or `None` for a unikernel.

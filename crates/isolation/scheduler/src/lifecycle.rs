@@ -140,7 +140,8 @@ impl<R: Runtime> Instance<R> {
         let id = self.id;
         let app = self.app();
         runtime.report(&format!(
-            "instance {id} of app {app:?} has failed {MAX_FAILED_CHECKS} health checks, and is replaced"
+            "instance {id} of app {app:?} has failed {MAX_FAILED_CHECKS} health checks, and is replaced; \
+             its `health` path must give a status below 400 without a user"
         ));
         let drain = self.pool.state.lock().settings.stop_timeout;
         self.stop(Reason::Unhealthy, drain, None);

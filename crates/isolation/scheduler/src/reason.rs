@@ -30,7 +30,7 @@ impl Reason {
             Reason::Finished => "its work was finished",
             Reason::Idle => "it was idle for the app's `idle` time",
             Reason::MaxAge => "it reached the app's `max_age`",
-            Reason::Replaced => "the app was changed or removed",
+            Reason::Replaced => "the app was changed, restarted or removed",
             Reason::Surplus => "it was no longer needed, or gave way to another at a limit",
             Reason::Stopped => "somebody stopped it",
             Reason::Shutdown => "the server stopped",

@@ -58,12 +58,13 @@ impl Upstream {
                 Invalid::new("headers", error.message())
                     .help("name a file that ppce can read, with only the secret in it")
             })?;
-            if value.contains(char::is_control) {
-                return Err(Invalid::new(
-                    "headers",
-                    format!("the secret for {name:?} has more than one line"),
-                )
-                .help("the file must hold only the header's value"));
+            if let Some(odd) = value.chars().find(|c| *c != ' ' && !c.is_ascii_graphic()) {
+                let what = if odd == '\n' || odd == '\r' {
+                    "more than one line"
+                } else {
+                    "a character that is not printable ASCII"
+                };
+                return Err(Invalid::new("headers", format!("the value of {name:?} has {what}")).help("it must be only the header's value; pasted text may have invisible characters"));
             }
             headers.push((name.clone(), value));
         }

@@ -111,7 +111,7 @@ async fn handle(
             Reply::IsOpen(is_open(session.sandbox, path, for_writing).await)
         }
         Request::SetAttributes { path, attributes } => {
-            store(instance, &path, Edit::SetAttributes(stored(attributes))).await?
+            edit(&path, Edit::SetAttributes(stored(attributes))).await?
         }
         Request::Save { path, replaces, attributes } => {
             save(instance, &path, replaces, attributes, file.ok_or(FileError(Errno::MFILE))?)
@@ -206,7 +206,7 @@ async fn save(
     attributes: Attributes,
     file: File,
 ) -> Result<Reply, FileError> {
-    let (location, key, _) = record_at(instance, path)?;
+    let (location, key, access) = record_at(instance, path)?;
     instance.monitor().check_write(&location, Some(&key), WriteIntent::Write).await?;
     // The kernel truncates writes at this limit without telling the file server, so a file of that
     // size may be incomplete.
@@ -223,24 +223,14 @@ async fn save(
         Replaces::Prefix(old) => Expect::PrefixOfNew(Version(old.hash), old.lineage),
     };
     let content = copy_of(file, instance.draft()?).await?;
-    store(
-        instance,
-        path,
-        Edit::Put { content, content_type: None, expect, attributes: stored(attributes) },
-    )
-    .await
+    let edit = Edit::Put { content, content_type: None, expect, attributes: stored(attributes) };
+    let meta =
+        instance.monitor().edit(&location, key, edit, None).await?.ok_or(FileError(Errno::IO))?;
+    Ok(Reply::Found(stat(&meta, access)))
 }
 
 fn stored(Attributes { is_executable, modified }: Attributes) -> store::Attributes {
     store::Attributes { is_executable, file_time: modified }
-}
-
-/// Makes an edit that leaves a record at `path`, and replies with that record's attributes.
-async fn store(instance: &InstanceHandle, path: &str, edit: Edit) -> Result<Reply, FileError> {
-    let (location, key, access) = record_at(instance, path)?;
-    let meta =
-        instance.monitor().edit(&location, key, edit, None).await?.ok_or(FileError(Errno::IO))?;
-    Ok(Reply::Found(stat(&meta, access)))
 }
 
 fn resolve(

@@ -51,7 +51,7 @@ fn parse(pattern: &str, route: &Route) -> Result<About, Invalid> {
     let (before, after) = match halves[..] {
         [before, after] if is_plain => (before, after),
         _ => {
-            let help = "write plain segments, * for any one segment, and one {person}, as in \"/teams/*/players/{person}\"";
+            let help = "write plain segments, * for any one segment, and one {person} or {alias}, as in \"/teams/*/players/{person}\"";
             return Err(wrong("is not a pattern", help.to_owned()));
         }
     };

@@ -50,7 +50,7 @@ impl App {
         let patterns = spec.about.iter().flat_map(AboutList::all);
         let about =
             patterns.map(|about| AboutPattern::new(about, &route)).collect::<Result<_, _>>()?;
-        let workload = workload(&spec, backends, context, images, services)?;
+        let workload = workload(&spec, &policy, backends, context, images, services)?;
         let lifetimes = lifetimes(&spec)?;
         let app = App {
             name: name.to_owned(),

@@ -98,6 +98,9 @@ impl Invalid {
             }
             Some("a sequence") => Some(format!("write a list: {name} = [\"…\"]")),
             Some("a string") => Some("put the value in double quotes".to_owned()),
+            Some("a boolean") if name == "writable" => {
+                Some("write true or false; `keep` takes a list of directories".to_owned())
+            }
             Some("a boolean") => Some("write true or false, without quotes".to_owned()),
             Some("u16" | "u32") => Some("write a whole number, without quotes".to_owned()),
             Some("f64") => Some("write a number, without quotes".to_owned()),

@@ -44,9 +44,8 @@ impl Job {
             .help("name an app with a `command` or an `image`"));
         }
         if spec.home && !found.keeps_home() {
-            return Err(
-                Invalid::new("home", format!("app {app:?} keeps no homes")).help("remove it")
-            );
+            return Err(Invalid::new("home", format!("app {app:?} keeps no homes"))
+                .help("remove it, or give the app `home = true`"));
         }
         let user = spec
             .user
@@ -76,6 +75,13 @@ impl Job {
         }
         let timeout =
             spec.timeout.map(|text| units::duration("timeout", Some(&text), 0)).transpose()?;
+        if timeout.is_some_and(|timeout| timeout > found.lifetimes.max_age) {
+            return Err(Invalid::new(
+                "timeout",
+                format!("the `max_age` of app {app:?} would end the job before then"),
+            )
+            .help("raise that, or lower this"));
+        }
         Ok(Job { app, user, command, every, at, timeout, home: spec.home })
     }
 

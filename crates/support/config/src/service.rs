@@ -36,6 +36,14 @@ impl Service {
     ) -> Result<Service, Invalid> {
         names::plain(name)?;
         let url = spec.url.as_deref().map(Url::parse).transpose()?;
+        if spec
+            .address
+            .as_ref()
+            .is_some_and(|text| text.starts_with("http://") || text.starts_with("https://"))
+        {
+            return Err(Invalid::new("address", "it is a URL, and not a host and a port")
+                .help("name the key `url`"));
+        }
         let written = spec.address.as_deref().map(|text| names::endpoint("address", text));
         let written = written.transpose()?;
         let (named, port) = match (&url, &written) {

@@ -22,21 +22,22 @@ pub struct ServiceEndpoint {
     /// The name or the IP address by which the app knows it.
     pub host: Option<String>,
     pub target: ServiceTarget,
+    /// Whether an instance that has no user yet may use it.
+    pub admits_spares: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum ServiceTarget {
     /// The name of a service whose bytes are relayed as they are.
     Tcp(String),
-    /// The services with a `url` on this host and port. Each has its path and then its name, and the
-    /// longest path is first.
+    /// The services with a `url` on this host and port. Each has its path and then its name.
     Http(Vec<(String, String)>),
 }
 
 pub type ServiceEndpoints = BTreeMap<SocketAddr, ServiceEndpoint>;
 
 impl ServiceEndpoint {
-    /// The name of the service, or of the one with the shortest path.
+    /// The name of the service, or of one of those that share the address.
     pub fn service(&self) -> &str {
         match &self.target {
             ServiceTarget::Tcp(name) => name,
@@ -44,23 +45,29 @@ impl ServiceEndpoint {
         }
     }
 
-    fn new(name: &str, service: &Service) -> ServiceEndpoint {
+    fn new(name: &str, service: &Service, app: &policy::App) -> ServiceEndpoint {
         let target = match &service.http {
             Some(http) => ServiceTarget::Http(vec![(http.rules.path.clone(), name.to_owned())]),
             None => ServiceTarget::Tcp(name.to_owned()),
         };
         let host = service.host.clone().or_else(|| Some(service.http.as_ref()?.host().to_owned()));
-        ServiceEndpoint { host, target }
+        ServiceEndpoint { host, target, admits_spares: service.policy.admits_spares_of(app) }
     }
 
-    /// Adds another service, if the paths of requests tell the two apart.
+    /// Adds another service, if the paths of requests tell the two apart. Neither path may be under the other, because
+    /// a request for the outer service could then be spelled so that the server takes it for the inner one.
     fn merge(&mut self, other: &ServiceEndpoint) -> bool {
+        let is_under = |path: &str, prefix: &str| {
+            policy::HttpRules::is_under(&path.to_lowercase(), &prefix.to_lowercase())
+        };
+        let overlap = |a, b| is_under(a, b) || is_under(b, a);
         match (&mut self.target, &other.target) {
             (ServiceTarget::Http(all), ServiceTarget::Http(new))
-                if self.host == other.host && all.iter().all(|(path, _)| *path != new[0].0) =>
+                if self.host == other.host
+                    && all.iter().all(|(path, _)| !overlap(path, &new[0].0)) =>
             {
                 all.extend(new.iter().cloned());
-                all.sort_by_key(|(path, _)| std::cmp::Reverse(path.len()));
+                self.admits_spares &= other.admits_spares;
                 true
             }
             _ => false,
@@ -70,7 +77,7 @@ impl ServiceEndpoint {
 
 /// `app_port` is the port of a Linux server. A unikernel has none here, and cannot look up names.
 pub(crate) fn endpoints(
-    uses: &[String],
+    app: &policy::App,
     app_port: Option<u16>,
     services: &BTreeMap<String, Service>,
 ) -> Result<ServiceEndpoints, Invalid> {
@@ -83,12 +90,12 @@ pub(crate) fn endpoints(
     let declared =
         |name: &String| Ok((name.clone(), names::declared("uses", "service", name, services)?));
     let used: BTreeMap<String, &Service> =
-        uses.iter().map(declared).collect::<Result<_, Invalid>>()?;
+        app.uses.iter().map(declared).collect::<Result<_, Invalid>>()?;
     let mut all = ServiceEndpoints::new();
     let mut hosts: Vec<&str> = Vec::new();
     let mut optional = Vec::new();
     for (name, service) in used {
-        let endpoint = ServiceEndpoint::new(&name, service);
+        let endpoint = ServiceEndpoint::new(&name, service, app);
         let port = service.port;
         let clash = |holder: String| {
             Invalid::new(
@@ -119,7 +126,15 @@ pub(crate) fn endpoints(
         for ip in own.into_iter().chain(needs_loopback.then_some(loopback)) {
             let held = all.entry(SocketAddr::new(ip, port)).or_insert_with(|| endpoint.clone());
             if *held != endpoint && !held.merge(&endpoint) {
-                return Err(clash(format!("service {:?}", held.service())));
+                let error = clash(format!("service {:?}", held.service()));
+                let is_http =
+                    matches!((&held.target, &service.http), (ServiceTarget::Http(_), Some(_)));
+                let help = "on one host, the path of no `url` may be under that of another";
+                return Err(if is_http && held.host == endpoint.host {
+                    error.help(help)
+                } else {
+                    error
+                });
             }
         }
         optional.extend(

@@ -96,6 +96,7 @@ impl Workload {
 
 pub(crate) fn workload(
     spec: &AppSpec,
+    policy: &policy::App,
     backends: Option<Vec<Backend>>,
     context: &Context<'_>,
     images: &Images,
@@ -140,7 +141,7 @@ pub(crate) fn workload(
         warm,
         health: Health::new(spec)?,
         ready: paths("ready", spec.ready.iter().cloned().collect())?.pop(),
-        services: endpoints(spec.uses.as_deref().unwrap_or_default(), app_port, services)?,
+        services: endpoints(policy, app_port, services)?,
     })
 }
 
@@ -165,7 +166,10 @@ fn server(spec: &AppSpec, context: &Context<'_>, images: &Images) -> Result<Serv
         .help("remove `writable` or `clone`, or have the app write to /tmp"));
     }
     let keep: Vec<PathBuf> = spec.keep.iter().flatten().map(PathBuf::from).collect();
-    refuse(&[("keep", !keep.is_empty() && spec.home != Some(true))], "`home = true`")?;
+    if !keep.is_empty() && spec.home != Some(true) {
+        return Err(Invalid::new("keep", "its directories are kept in each user's home")
+            .help("add `home = true`"));
+    }
     let env =
         spec.env.iter().flatten().map(|(name, value)| (name.clone(), Value::new(value, context)));
     let env: BTreeMap<String, Value> = env.collect();

@@ -20,6 +20,7 @@ use crate::RequestId;
 /// The target of the access log's events. They are written at any level of the filter.
 pub const ACCESS: &str = "ppce_access";
 
+static IS_SILENT: AtomicBool = AtomicBool::new(false);
 static AS_JSON: AtomicBool = AtomicBool::new(false);
 static FILTER: OnceLock<reload::Handle<Targets, Registry>> = OnceLock::new();
 
@@ -85,6 +86,11 @@ pub fn use_json() {
     AS_JSON.store(true, Ordering::Relaxed);
 }
 
+/// Writes no further event, whatever the filter is.
+pub fn silence() {
+    IS_SILENT.store(true, Ordering::Relaxed);
+}
+
 pub fn is_json() -> bool {
     AS_JSON.load(Ordering::Relaxed)
 }
@@ -123,6 +129,9 @@ impl FromStr for Filter {
 
 impl<S: Subscriber> Layer<S> for Stderr {
     fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {
+        if IS_SILENT.load(Ordering::Relaxed) {
+            return;
+        }
         let mut fields = Fields::default();
         event.record(&mut fields);
         if let Some(id) = RequestId::current() {

@@ -66,6 +66,8 @@ pub struct Restarted {
     pub replaced: usize,
     /// The ids of the old instances that are still busy. Each ends when it no longer is.
     pub remaining: Vec<String>,
+    /// False if the new code could not be tried first, because it needs a user in order to start.
+    pub was_tried: bool,
 }
 
 impl AppRow {
@@ -175,10 +177,14 @@ pub(crate) async fn restart(
     let wait =
         config::parse_duration("wait", wait.as_deref().unwrap_or("30s")).map_err(Error::from)?;
     let options = dispatcher::RestartOptions { wait, force: force == Some(true) };
-    let dispatcher::Restarted { replaced, remaining } =
+    let dispatcher::Restarted { replaced, remaining, was_tried } =
         uncancellable(async move { portal.dispatcher().restart(&name, options, &actor).await })
             .await?;
-    Ok(Json(Restarted { replaced, remaining: remaining.iter().map(ToString::to_string).collect() }))
+    Ok(Json(Restarted {
+        replaced,
+        was_tried,
+        remaining: remaining.iter().map(ToString::to_string).collect(),
+    }))
 }
 
 /// Read the configuration file again

@@ -103,13 +103,8 @@ impl InstanceMonitor {
                     None => (*context, call),
                 };
                 let label = callee_app.policy.label_about(subject.as_ref());
-                let effect = (state.flow)
-                    .call(
-                        &context.ceiling,
-                        &context.app.policy,
-                        (app, &callee_app.policy),
-                        subject.as_ref(),
-                    )
+                let (caller, callee) = (&context.app.policy, (app, &callee_app.policy));
+                let effect = (state.flow.call(&context.ceiling, caller, callee, subject.as_ref()))
                     .map_err(|refusal| logged_in.refuse(operation, &label, refusal))?;
                 let mut pending = logged_in.apply_allowed(state, operation, label, effect);
                 if subject.is_some() {

@@ -172,11 +172,8 @@ impl InstanceMonitor {
         let mut state = State::new(admission);
         let mut spare_permits = self.spare_permits.lock();
         state.adopt(&mut spare_permits);
-        let chain = Chain {
-            key: admission.key().clone(),
-            operator: admitted.operator.map(str::to_owned),
-            state: Mutex::new(state),
-        };
+        let operator = admitted.operator.map(str::to_owned);
+        let chain = Chain { key: admission.key().clone(), operator, state: Mutex::new(state) };
         self.set_binding(Binding { chain: Arc::new(chain), callers: Vec::new() });
     }
 

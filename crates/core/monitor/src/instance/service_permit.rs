@@ -56,9 +56,7 @@ impl ServicePermit {
 
     /// Whether `config` has the service at the same place and with the same label.
     pub(super) fn is_current(&self, config: &Config) -> bool {
-        config
-            .services
-            .get(&self.service)
-            .is_some_and(|new| new.keeps_connections_of(&self.settings))
+        let current = config.services.get(&self.service);
+        current.is_some_and(|new| new.keeps_connections_of(&self.settings))
     }
 }

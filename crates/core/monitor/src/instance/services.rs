@@ -48,6 +48,9 @@ impl InstanceMonitor {
 
     /// Audit-logs that a request or a TLS handshake was not sent to a service.
     pub async fn refuse_request(&self, service: &str, refusal: RequestRefusal) {
+        if !self.is_bound() {
+            return self.refuse_spare("send", service, Refusal::Request(refusal)).await;
+        }
         let operation = Operation::new(Event::Connect, "send", service);
         let _refused: Result<(), _> = self
             .decide(|context, _| {

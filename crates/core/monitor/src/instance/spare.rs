@@ -18,36 +18,48 @@ impl InstanceMonitor {
         service: &str,
     ) -> Result<Option<Arc<ServicePermit>>, InstanceError> {
         self.until_serving().await?;
-        let (permit, entry) = {
+        let mut entry = self.spare_entry(Event::Connect, "connect", service);
+        let decision = {
             let rules = &self.monitor.current.read().rules;
             let mut permits = self.spare_permits.lock();
             if self.is_bound() {
                 return Ok(None);
             }
-            let settings = self.decide_for_spare(rules, service)?;
             self.check_log_share(rules, || Author::App(self.app.to_string()))?;
-            let permit = Arc::new(ServicePermit::new(service, settings));
-            permits.retain(|permit| Arc::strong_count(permit) > 1);
-            permits.push(permit.clone());
-            self.register();
-            let entry = Entry {
-                app: Some(self.app.to_string()),
-                instance: Some(self.id.to_string()),
-                tags: rules.tag_names(&settings.policy.label),
-                ..Entry::new(Event::Connect, "connect").on(service)
-            };
-            (permit, entry)
+            self.decide_for_spare(rules, service)?.map(|settings| {
+                let permit = Arc::new(ServicePermit::new(service, settings));
+                permits.retain(|permit| Arc::strong_count(permit) > 1);
+                permits.push(permit.clone());
+                self.register();
+                entry.tags = rules.tag_names(&settings.policy.label);
+                permit
+            })
+        };
+        let Some(permit) = decision else {
+            self.refuse_spare("connect", service, Refusal::NeedsUser).await;
+            return Err(Refusal::NeedsUser.into());
         };
         self.monitor.storage.record(vec![entry]).await?;
         Ok(Some(permit))
     }
 
+    pub(super) async fn refuse_spare(&self, action: &str, service: &str, refusal: Refusal) {
+        let entry = self.spare_entry(Event::Refused, action, service).because(refusal);
+        if self.monitor.current.read().rules.config.services.contains_key(service) {
+            self.monitor.storage.record_refusal(vec![entry]).await;
+        }
+    }
+
+    fn spare_entry(&self, event: Event, action: &str, service: &str) -> Entry {
+        let (app, instance) = (Some(self.app.to_string()), Some(self.id.to_string()));
+        Entry { app, instance, ..Entry::new(event, action).on(service) }
+    }
+
     /// Closes each connection of a spare that `rules` no longer allow.
     pub(super) fn recheck_spare(&self, rules: &Rules) {
         for permit in self.spare_permits.lock().iter() {
-            if !permit.is_current(&rules.config)
-                || self.decide_for_spare(rules, &permit.service).is_err()
-            {
+            let is_allowed = matches!(self.decide_for_spare(rules, &permit.service), Ok(Some(_)));
+            if !is_allowed || !permit.is_current(&rules.config) {
                 permit.revoke();
             }
         }
@@ -57,11 +69,10 @@ impl InstanceMonitor {
         &self,
         rules: &'a Rules,
         service: &str,
-    ) -> Result<&'a config::Service, InstanceError> {
+    ) -> Result<Option<&'a config::Service>, InstanceError> {
         let app = rules.app(&self.app).filter(|_| !self.has_ended()).ok_or(InstanceError::Ended)?;
-        let settings = rules.config.services.get(service).filter(|settings| {
-            app.policy.uses.contains(service) && settings.policy.admits_spares_of(&app.policy)
-        });
-        Ok(settings.ok_or(Refusal::NeedsUser)?)
+        let settings =
+            rules.config.services.get(service).filter(|_| app.policy.uses.contains(service));
+        Ok(settings.filter(|settings| settings.policy.admits_spares_of(&app.policy)))
     }
 }

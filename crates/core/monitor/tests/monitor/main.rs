@@ -2,8 +2,10 @@
 //!
 //! They run on tokio's paused clock, so each wait is exact and each run is the same.
 
+mod about;
 mod admission;
 mod calls;
+mod commands;
 mod fake_runtime;
 mod fake_store;
 mod homes;

@@ -81,6 +81,10 @@ async fn a_spare_uses_only_a_declared_service_that_holds_nothing() {
     assert!(!spare.connect("weather").await.unwrap().is_revoked());
     assert_eq!(rig.take_log(), ["connect connect - viewer []"]);
     assert!(matches!(spare.connect("lab").await, Err(InstanceError::Refused(Refusal::NeedsUser))));
+    for service in ["weather", "unknown"] {
+        spare.refuse_request(service, RequestRefusal::Method).await;
+    }
+    assert_eq!(rig.take_log(), ["refused connect - viewer []", "refused send - viewer []"]);
     assert!(rig.runtime.spare("ward").connect("weather").await.is_err());
     spare.end();
     assert!(spare.connect("weather").await.is_err());

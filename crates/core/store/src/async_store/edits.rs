@@ -167,7 +167,7 @@ fn try_edit(
                 return change.set_attributes(&record_set, &key, attributes).map(Some);
             }
             Edit::SetAttributes(attributes) => {
-                return change.set_attributes(&record_set, &key, attributes).map(Some);
+                change.set_attributes(&record_set, &key, attributes)?;
             }
             Edit::Delete(expect) => change.delete(&record_set, &key, &expect)?,
             Edit::MakeDirectory => change.make_directory(&record_set, &key)?,

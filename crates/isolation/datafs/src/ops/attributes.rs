@@ -2,7 +2,7 @@
 
 use rustix::io::Errno;
 
-use crate::protocol::{Attributes, Reply, Request, Stat};
+use crate::protocol::{Attributes, Request, Stat};
 use crate::state::ServerState;
 
 impl ServerState<'_> {
@@ -21,12 +21,11 @@ impl ServerState<'_> {
             waiting.modified = new.modified.or(waiting.modified);
             return Ok(());
         }
-        let request = Request::SetAttributes { path: self.nodes.path(id)?, attributes };
-        let Reply::Found(Stat { is_executable, modified, .. }) = self.monitor.request(&request)?
-        else {
-            return Err(Errno::IO);
-        };
-        // The version stays, because the open handles have not seen what others may have written since.
-        self.nodes.set_stat(id, Stat { is_executable, modified, ..old })
+        self.monitor.request(&Request::SetAttributes { path: self.nodes.path(id)?, attributes })?;
+        let is_executable = is_executable.unwrap_or(old.is_executable);
+        self.nodes.set_stat(
+            id,
+            Stat { is_executable, modified: new.modified.unwrap_or(old.modified), ..old },
+        )
     }
 }

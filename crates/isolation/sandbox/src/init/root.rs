@@ -95,7 +95,8 @@ impl Root {
             MountAction::Overlay { source, mode, layer } => {
                 self.overlay(source, &staged_path(target), *mode, layer)
             }
-            MountAction::Writable(source) => {
+            MountAction::Writable(copy) => {
+                let source = &copy.path;
                 self.writable_overlay(source, &staged_path(target), ids)
             }
             MountAction::Relink(to) => {

@@ -5,6 +5,7 @@ use std::ffi::OsString;
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use parking_lot::Mutex;
 use privsep::{Context, Error, Ids};
 
 use super::command::Dependencies;
@@ -18,7 +19,9 @@ pub(super) const SYSTEM_DIRS: [&str; 6] = ["/usr", "/bin", "/sbin", "/lib", "/li
 #[derive(Debug)]
 pub struct BaseView {
     /// The paths that no sandbox may see, with symlinks resolved.
-    pub(super) hidden: Vec<PathBuf>,
+    hidden: Vec<PathBuf>,
+    /// Further such paths, which a reload has named. They are not hidden under the system directories.
+    hidden_later: Mutex<Vec<PathBuf>>,
     pub(super) etc: PathBuf,
     root_spec: RootSpec,
 }
@@ -48,9 +51,20 @@ impl BaseView {
         steps.push(MountStep::etc(&etc, Vec::new()));
         Ok(BaseView {
             hidden,
+            hidden_later: Mutex::default(),
             etc,
             root_spec: RootSpec { stage: scratch.join("stage"), steps, image: None },
         })
+    }
+
+    /// Leaves `paths` out of each view that is planned from now on, in place of those of the last call.
+    pub fn hide(&self, paths: &[PathBuf]) {
+        let aliases = paths.iter().flat_map(|path| symlinks::aliases(path));
+        *self.hidden_later.lock() = aliases.filter(|path| !self.hidden.contains(path)).collect();
+    }
+
+    pub(super) fn hidden(&self) -> Vec<PathBuf> {
+        [&self.hidden[..], &self.hidden_later.lock()].concat()
     }
 
     /// Writes the working files. Sandboxes can be created from then on.
@@ -81,8 +95,7 @@ impl BaseView {
     /// Fails if the file `secret` would be visible under one of the `visible` paths or, unless the
     /// app `has_image`, under a system directory.
     ///
-    /// Only paths that were known at startup are hidden, and a symlink may later point to a path
-    /// that is not hidden.
+    /// The system directories were planned at startup, and a symlink may later point to a path that is not hidden.
     pub fn check_secret(
         &self,
         secret: &Path,
@@ -93,15 +106,22 @@ impl BaseView {
         let is_hidden =
             |hidden: &PathBuf| real.starts_with(hidden) && (real != *hidden || links.is_empty());
         let system = SYSTEM_DIRS.iter().map(Path::new).filter(|_| !has_image);
-        let around =
-            visible.iter().map(PathBuf::as_path).chain(system).find(|dir| real.starts_with(dir));
-        let Some(around) = around.filter(|_| !self.hidden.iter().any(is_hidden)) else {
+        let system = system.filter(|_| !self.hidden.iter().any(is_hidden));
+        let is_hidden_now = self.hidden().iter().any(is_hidden);
+        let own = visible.iter().map(PathBuf::as_path).filter(|_| !is_hidden_now);
+        let Some(around) = own.chain(system).find(|dir| real.starts_with(dir)) else {
             return Ok(());
         };
         let (why, help) = if links.is_empty() {
-            ("is hidden only from the start on", "move it elsewhere, or restart ppce")
+            (
+                "can be hidden there only when ppce starts",
+                "move it to the state directory, or restart ppce",
+            )
         } else {
-            ("leads there through a link, so its successor would show", "move it elsewhere")
+            (
+                "leads there through a link, so its successor would show",
+                "move it to a directory that no app sees",
+            )
         };
         let around = around.display();
         let secret = secret.display();
@@ -183,7 +203,7 @@ impl BaseView {
 
     pub(super) fn check(&self, path: &Path) -> Result<(), Error> {
         let shown = path.display();
-        if self.hidden.iter().any(|hidden| path.starts_with(hidden)) {
+        if self.hidden().iter().any(|hidden| path.starts_with(hidden)) {
             return Err(Error::new(format!("{shown} is ppce's own, which no app may see"))
                 .help("keep the app's files outside the state directory"));
         }
@@ -202,7 +222,8 @@ impl BaseView {
         visible: &[PathBuf],
         dependencies: &Dependencies,
     ) -> Result<Vec<MountStep>, Error> {
-        let mut planner = Planner::new(&self.hidden)?;
+        let hidden = self.hidden();
+        let mut planner = Planner::new(&hidden)?;
         visible.iter().try_for_each(|path| planner.show(path))?;
         let covered = |link: &Path| {
             visible.iter().any(|path| link.starts_with(path))

@@ -39,7 +39,8 @@ impl BaseView {
         let root = &request.root;
         let dir = self.add_all(request.dir, request.mounts, &mut dependencies)?;
         let visible = dependencies.outermost(&[]);
-        let mut planner = Planner::new(&self.hidden).map_err(|error| ("image", error))?;
+        let hidden = self.hidden();
+        let mut planner = Planner::new(&hidden).map_err(|error| ("image", error))?;
         let show = |path: &PathBuf| root.check_no_symlink(path).and_then(|()| planner.show(path));
         visible.iter().try_for_each(show).map_err(|error| ("mounts", error))?;
         if request.files {

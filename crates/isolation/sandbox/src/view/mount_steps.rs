@@ -32,8 +32,8 @@ pub(crate) enum MountAction {
         mode: u32,
         layer: Vec<(PathBuf, LayerEntry)>,
     },
-    /// Mounts this host directory under a writable layer, which counts as scratch space.
-    Writable(PathBuf),
+    /// Mounts a copy of a host directory under a writable layer, which counts as scratch space.
+    Writable(DirectoryCopy),
     /// Bind-mounts one file from an overlay of its parent directory.
     File,
     /// Copies one file into the stage, and mounts the copy read-only.
@@ -69,6 +69,20 @@ pub(super) struct Planner<'a> {
     hidden: &'a [PathBuf],
     mount_points: Vec<PathBuf>,
     pub steps: Vec<MountStep>,
+}
+
+#[derive(Clone, Debug, Eq, Serialize, Deserialize)]
+pub struct DirectoryCopy {
+    pub path: PathBuf,
+    /// The secrets that it was made without.
+    pub omitted: Vec<PathBuf>,
+}
+
+/// A newer copy counts as the same, so that a reload does not deploy the code that happens to be in the directory.
+impl PartialEq for DirectoryCopy {
+    fn eq(&self, other: &DirectoryCopy) -> bool {
+        self.omitted == other.omitted
+    }
 }
 
 impl MountStep {

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use privsep::{Context, Error, Ids};
 
 use super::base::SYSTEM_DIRS;
-use super::mount_steps::{WORLD_READABLE, directory_mode};
+use super::mount_steps::{DirectoryCopy, WORLD_READABLE, directory_mode};
 use super::plan::KeptDirectory;
 use super::tree::Tree;
 use super::{BaseView, LayerEntry, MountAction, MountStep, ViewPlan, symlinks};
@@ -25,8 +25,15 @@ use crate::paths::DATA;
 pub struct DirectoryCopies(Mutex<HashMap<u64, Weak<TemporaryDirectory>>>);
 
 /// A directory among the sandboxes' working files. Dropping this deletes it.
-#[derive(Debug, PartialEq)]
+#[derive(Debug)]
 pub struct TemporaryDirectory(pub PathBuf);
+
+/// Its name says nothing about the settings that it was made for.
+impl PartialEq for TemporaryDirectory {
+    fn eq(&self, _: &TemporaryDirectory) -> bool {
+        true
+    }
+}
 
 impl Drop for TemporaryDirectory {
     fn drop(&mut self) {
@@ -60,7 +67,8 @@ impl DirectoryCopies {
         };
         let copy = copy().context(format_args!("copy {}", plan.dir.display()))?;
         plan.steps.retain(|step| !step.target.starts_with(&plan.dir));
-        let action = MountAction::Writable(copy.0.clone());
+        let action =
+            MountAction::Writable(DirectoryCopy { path: copy.0.clone(), omitted: tree.hidden });
         plan.steps.push(MountStep { target: plan.dir.clone(), action, optional: false });
         Ok(copy)
     }
@@ -144,8 +152,7 @@ impl BaseView {
     }
 
     fn tree(&self, path: &Path, ids: &Ids) -> Tree {
-        let hidden =
-            self.hidden.iter().filter(|hidden| hidden.starts_with(path)).cloned().collect();
+        let hidden = self.hidden().into_iter().filter(|hidden| hidden.starts_with(path)).collect();
         Tree { path: path.to_owned(), hidden, is_foreign: ids.switch }
     }
 }

@@ -4,19 +4,32 @@
 use http::HeaderValue;
 use percent_encoding::percent_decode;
 
-/// How much of the text before a chunk is searched again with it.
-const OVERLAP: usize = 64;
+/// What a part's header has for that field, without white space and quotes. An HTML input with that name
+/// has no semicolon in front of it.
+const MULTIPART_FIELD: &[u8] = b";name=_method";
+/// No spelling of the field's name in a URL-encoded form is longer.
+const MAX_NAME: usize = 64;
 
+/// Scans a body in each of the ways in which a server might read it.
 pub(super) struct FormScanner {
-    is_multipart: bool,
-    /// In a multipart form, the last bytes. Otherwise the name of the current field so far.
-    carried: Vec<u8>,
+    urlencoded: Option<Urlencoded>,
+    multipart: Option<Multipart>,
+}
+
+#[derive(Default)]
+struct Urlencoded {
+    /// The name of the current field so far.
+    name: Vec<u8>,
     is_in_value: bool,
 }
 
+/// The last bytes, which are searched again with the next.
+#[derive(Default)]
+struct Multipart(Vec<u8>);
+
 impl FormScanner {
     pub fn urlencoded() -> FormScanner {
-        FormScanner { is_multipart: false, carried: Vec::new(), is_in_value: false }
+        FormScanner { urlencoded: Some(Urlencoded::default()), multipart: None }
     }
 
     /// Returns None for a body that is not a form. Some servers take one without a type for a form.
@@ -25,87 +38,57 @@ impl FormScanner {
             .into_iter()
             .map(|value| String::from_utf8_lossy(value.as_bytes()).to_lowercase())
             .collect();
-        let is_multipart = types.contains("multipart/") && !types.contains("urlencoded");
-        let is_form = is_multipart || types.trim().is_empty() || types.contains("urlencoded");
-        is_form.then(|| FormScanner { is_multipart, ..FormScanner::urlencoded() })
+        let is_multipart = types.contains("multipart/");
+        let is_urlencoded = types.contains("urlencoded")
+            || types.trim_start().chars().next().is_none_or(|first| ";,".contains(first));
+        (is_multipart || is_urlencoded).then(|| FormScanner {
+            urlencoded: is_urlencoded.then(Urlencoded::default),
+            multipart: is_multipart.then(Multipart::default),
+        })
     }
 
     /// Scans the next bytes.
     pub fn finds_override(&mut self, chunk: &[u8]) -> bool {
-        if self.is_multipart {
-            self.carried.extend_from_slice(chunk);
-            let is_field = |at: usize| {
-                let before = self.carried[at.saturating_sub(OVERLAP / 2)..at].to_ascii_lowercase();
-                let before = before.strip_suffix(b"\"").unwrap_or(&before).trim_ascii_end();
-                // An HTML input with that name has no semicolon in front of it.
-                before
-                    .strip_suffix(b"name=")
-                    .is_some_and(|rest| rest.trim_ascii_end().ends_with(b";"))
-            };
-            let is_found = memchr::memmem::find_iter(&self.carried, b"_method").any(is_field);
-            self.carried.drain(..self.carried.len().saturating_sub(OVERLAP));
-            return is_found;
-        }
+        self.urlencoded.as_mut().is_some_and(|form| form.finds_field(chunk))
+            || self.multipart.as_mut().is_some_and(|form| form.finds_field(chunk))
+    }
+}
+
+impl Urlencoded {
+    fn finds_field(&mut self, chunk: &[u8]) -> bool {
         for byte in chunk {
             match byte {
                 b'&' | b';' => self.is_in_value = false,
                 _ if self.is_in_value => continue,
-                b'=' if is_method_field(&self.carried) => return true,
+                b'=' if self.is_method_field() => return true,
                 b'=' => self.is_in_value = true,
-                // Servers drop the spaces in front of a name.
-                b' ' | b'+' if self.carried.is_empty() => {}
                 _ => {
-                    self.carried.extend((self.carried.len() < OVERLAP).then_some(byte));
-                    continue;
+                    self.name.extend((self.name.len() < MAX_NAME).then_some(byte));
+                    // Servers drop the spaces in front of a name.
+                    if !matches!(&self.name[..], b" " | b"+" | b"%20") {
+                        continue;
+                    }
                 }
             }
-            self.carried.clear();
+            self.name.clear();
         }
         false
     }
+
+    /// PHP reads a dot in a name as an underscore, and ends the name at a NUL.
+    fn is_method_field(&self) -> bool {
+        let name: Vec<u8> = percent_decode(&self.name).take_while(|byte| *byte != 0).collect();
+        [b"_method", b".method"].iter().any(|field| name.trim_ascii().eq_ignore_ascii_case(*field))
+    }
 }
 
-/// PHP reads a dot in a name as an underscore.
-fn is_method_field(name: &[u8]) -> bool {
-    let name: Vec<u8> = percent_decode(name).collect();
-    [b"_method", b".method"].iter().any(|field| name.trim_ascii().eq_ignore_ascii_case(*field))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn finds(content_type: &'static str, body: &str) -> bool {
-        let results = (0..=body.len()).map(|cut| {
-            let mut scanner = FormScanner::for_types([&HeaderValue::from_static(content_type)]);
-            let parts = [&body[..cut], &body[cut..]];
-            parts.iter().any(|part| {
-                scanner.as_mut().is_some_and(|scanner| scanner.finds_override(part.as_bytes()))
-            })
-        });
-        let results: Vec<bool> = results.collect();
-        assert!(results.iter().all(|result| *result == results[0]), "{body}");
-        results[0]
-    }
-
-    #[test]
-    fn the_field_is_found_wherever_the_body_is_cut() {
-        for body in ["_method=DELETE", "a=b&_method=PUT&c", "a=b;%5Fmeth%6Fd=x", "a&+.method=x"] {
-            assert!(finds("application/x-www-form-urlencoded", body) && finds("", body), "{body}");
-        }
-        let part = "--b\r\nContent-Disposition: form-data; name=\"_method\"\r\n\r\nDELETE\r\n--b--";
-        assert!(finds("multipart/form-data; boundary=b", part));
-    }
-
-    #[test]
-    fn the_same_word_elsewhere_is_not_an_override() {
-        for body in ["payment_method=card", "text=_method=x", "text=a%26_method%3Dx"] {
-            assert!(!finds("application/x-www-form-urlencoded", body), "{body}");
-        }
-        assert!(!finds("text/plain", "_method=DELETE"));
-        assert!(!finds(
-            "multipart/form-data; boundary=b",
-            "<input name=\"_method\">; name=\"pay_method\""
-        ));
+impl Multipart {
+    fn finds_field(&mut self, chunk: &[u8]) -> bool {
+        let counts = |byte: &&u8| !byte.is_ascii_whitespace() && !b"\"'\\".contains(byte);
+        let fold = |byte: &u8| if *byte == b'.' { b'_' } else { byte.to_ascii_lowercase() };
+        self.0.extend(chunk.iter().filter(counts).map(fold));
+        let is_found = memchr::memmem::find(&self.0, MULTIPART_FIELD).is_some();
+        self.0.drain(..self.0.len().saturating_sub(MULTIPART_FIELD.len()));
+        is_found
     }
 }

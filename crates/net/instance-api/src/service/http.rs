@@ -32,7 +32,7 @@ const IDLE_INTERVAL: Duration = Duration::from_secs(15);
 /// One connection from an instance. No other ever uses its connection to the service.
 struct Session<'a> {
     client: &'a InstanceClient,
-    /// Each service's path and name, with the longest path first.
+    /// Each service's path and name.
     services: &'a [(String, String)],
     upstream: Mutex<Option<UpstreamConnection>>,
 }

@@ -33,6 +33,14 @@ pub(super) struct OutgoingBody {
 /// Returns the head to send, unless the service may not be sent this request.
 pub(super) fn prepare(head: &Parts, settings: &RequestSettings) -> Result<Request<()>, Failure> {
     settings.rules.check(head.method.as_str(), head.uri.path())?;
+    // WebDAV's MOVE and COPY have a second path.
+    for value in head.headers.get_all("destination") {
+        let uri = http::Uri::try_from(value.as_bytes()).map_err(|_| RequestRefusal::Path)?;
+        if uri.authority().is_some_and(|authority| *authority != *settings.authority) {
+            return Err(RequestRefusal::Path.into());
+        }
+        settings.rules.check(head.method.as_str(), uri.path())?;
+    }
     let has_header = head
         .headers
         .keys()
