@@ -9,7 +9,8 @@ module PpceHook
   GATE = '/dev/shm/.ppce-gate'
 
   class << self
-    def generators
+    def prepare
+      find_libraries
       GC.start
       ObjectSpace.each_object(Random).reject(&:frozen?)
     end
@@ -24,8 +25,7 @@ module PpceHook
     def wait_at_gate
       return unless File.exist?(GATE)
 
-      find_libraries
-      found = generators
+      found = prepare
       reseed(found)
       File.open(GATE, 'r+b') do |gate|
         next if gate.read(1)
