@@ -209,7 +209,7 @@ def test_local_host_is_presented_only_after_the_origin_has_been_checked(ppce):
 
 def test_runtimes_see_the_limits(either, node):
     # Without a cgroup an app has the default `memory` of 512 MiB, and cannot set another.
-    limits = {"memory": "384MiB", "cpu": 1} if either.uid is None and IS_ROOT else {}
+    limits = {"memory": "384MiB", "cpu": 1} if either.delegated or either.uid is None and IS_ROOT else {}
     memory = (384 if limits else 512) << 20
     ppce = either.serve({"app": probe(**limits)})
 

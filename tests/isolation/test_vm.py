@@ -16,6 +16,8 @@ SELECTION = {
         NAMESPACES,
         "tests/isolation/test_files.py::test_writing_follows_the_write_rule_up_to_the_close",
         "tests/isolation/test_copy_objects.py::test_a_copy_has_no_way_to_its_template_or_to_ppce",
+        "tests/isolation/test_copy_objects.py::test_timers_watches_and_unread_messages_are_as_the_template_left_them",
+        "tests/isolation/test_app_settings.py::test_an_out_of_memory_kill_is_reported_to_the_user_and_the_operator[shared]",
     ],
     "user": [
         "tests/vm/test_kvm.py::test_this_is_the_oldest_kernel_with_cgroup_v2_and_kvm",
@@ -28,6 +30,8 @@ SELECTION = {
         "tests/isolation/test_sandbox.py::test_cpu_is_limited[cold]",
         "tests/isolation/test_lifetimes.py::test_nothing_outlives_a_killed_server",
         "tests/isolation/test_copy_objects.py::test_descriptors_and_files_are_as_the_template_left_them",
+        "tests/isolation/test_app_settings.py::test_runtimes_see_the_limits",
+        "tests/isolation/test_app_settings.py::test_each_instance_of_a_writable_app_has_its_own_layer",
         "tests/isolation/test_images.py::test_what_one_instance_writes_no_other_sees",
         "tests/net/test_private_relay.py::test_it_needs_no_root_and_leaves_nothing_behind",
     ],

@@ -114,12 +114,8 @@ def test_no_app_sees_the_key(ppce):
         tls=files,
         registries={"a.example": {"username": "a", "password_file": "apps/secret"}},
     )
-    assert "restart" in ppce.run("reload", status=2).stderr
-    (ppce.folder / "secret").write_text("x")
-    ppce.configure(
-        {"app": probe()}, tls=files, registries={"a.example": {"username": "a", "password_file": "secret"}}
-    )
     ppce.run("reload")
+    assert not {"secret", "site.key"} & set(ppce.inside("result = os.listdir()"))
 
 
 def test_a_key_that_is_renewed_by_moving_a_link_stays_unseen(ppce):
