@@ -14,6 +14,8 @@ from contextlib import contextmanager
 import pytest
 from clinic import READS
 from harness import TALK, UPGRADE, copied, fetch, hello, probe, until
+from net.test_browser import sign_in
+from playwright.sync_api import expect
 from upstreams import KEY, Upstream
 
 READ = "import os, sys, urllib.request as r; print(r.urlopen(os.environ['PPCE_URL'] + '/data/' + sys.argv[1]).read().decode())"
@@ -292,3 +294,18 @@ def test_a_django_app_calls_an_api_sends_mail_runs_a_job_and_is_updated_under_lo
             until(lambda: all(each[-1].text == "22 new" for each in answers.values()), 60)
         assert {answer.text for each in answers.values() for answer in each} == {"1 old", "22 old", "22 new"}
         smtp.shutdown()
+
+
+def test_the_portal_shows_a_user_her_refusals_and_lets_an_admin_restart(clinic, echo, new_page):
+    services = {"log": {"address": echo.address, "port": 514, "label": []}}
+    clinic.staffed({"app": probe(uses=["log"], **READS)}, services=services).set_password("alice")
+    clinic.read("sessions/alice/one")
+    assert clinic.inside(TALK + "result = talk(dial(514), 'hers')") == ""
+    hers, admins, old = new_page(), new_page(), clinic.ask("app").instance
+    sign_in(hers, clinic.url(None), "alice")
+    expect(hers.get_by_text("the destination may not, with the tag")).to_be_visible()
+    sign_in(admins, clinic.url(None), "ada")
+    admins.get_by_role("link", name="Live").click()
+    expect(admins.get_by_text("MiB").first).to_be_visible()
+    admins.get_by_role("button", name="Restart").click()
+    until(lambda: not clinic.ps(id=old))
