@@ -78,8 +78,10 @@ async fn no_connection_is_made_without_its_entry() {
 async fn a_spare_uses_only_a_declared_service_that_holds_nothing() {
     let rig = Rig::new().await;
     let spare = rig.runtime.spare("viewer");
-    assert!(!spare.connect("weather").await.unwrap().is_revoked());
-    assert_eq!(rig.take_log(), ["connect connect - viewer []"]);
+    let permits =
+        [spare.connect("weather").await.unwrap(), spare.connect("weather").await.unwrap()];
+    assert!(!permits[0].is_revoked() && rig.data().log[0].instance == Some(spare.id().to_string()));
+    assert_eq!(rig.take_log(), ["connect connect - viewer []"; 2]);
     assert!(matches!(spare.connect("lab").await, Err(InstanceError::Refused(Refusal::NeedsUser))));
     for service in ["weather", "unknown"] {
         spare.refuse_request(service, RequestRefusal::Method).await;
@@ -87,6 +89,7 @@ async fn a_spare_uses_only_a_declared_service_that_holds_nothing() {
     assert_eq!(rig.take_log(), ["refused connect - viewer []", "refused send - viewer []"]);
     assert!(rig.runtime.spare("ward").connect("weather").await.is_err());
     spare.end();
+    assert!(permits.iter().all(|permit| permit.is_revoked()));
     assert!(spare.connect("weather").await.is_err());
 }
 

@@ -48,6 +48,10 @@ fn an_emergency_opens_one_person_to_those_whom_the_policy_names() {
     let app = journal(Per::User, "care");
     model.emergencies.extend([(2, 1), (0, 1)]);
     assert!(read(&model, &app, TRAINER, 1).is_ok());
+    assert_eq!(
+        [0, 1].map(|person| as_user(&model, TRAINER).needs_emergency(&training(person))),
+        [false, true]
+    );
     assert!(read(&model, &app, TRAINER, 3).is_err() && read(&model, &app, PLAYER, 1).is_err());
 }
 
