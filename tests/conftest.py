@@ -114,6 +114,13 @@ def unprivileged(install):
     return install(ORDINARY if HAS_TWO_ACCOUNTS else None)
 
 
+@pytest.fixture
+def with_tools(request):
+    """An installation that can run the programs in .tools. It is unprivileged if any user can reach those."""
+    is_reachable = all(above.stat().st_mode & 0o001 for above in (ROOT / ".tools/venv").parents)
+    return request.getfixturevalue("unprivileged" if is_reachable else "ppce")
+
+
 @pytest.fixture(params=["as root", "as a user"] if HAS_TWO_ACCOUNTS else ["as oneself"])
 def either(request):
     """An installation under each kind of account that the tests can take."""

@@ -18,7 +18,9 @@ def recipe(ppce, name, *folders):
     for made in (ppce.folder / "apps/recipes").glob(name):
         made.rename(ppce.folder / "apps" / name)
     if name == "java":
-        script = "javac Server.java && jar --create --file server.jar --main-class Server *.class"
+        script = (
+            "javac --release 17 Server.java && jar --create --file server.jar --main-class Server *.class"
+        )
         program("javac")
         subprocess.run(["sh", "-c", script], cwd=ppce.folder / "apps/java", check=True)
     ppce.environment["PATH"] = os.pathsep.join(map(str, [*folders, Path(sys.executable).parent, "/usr/bin"]))

@@ -241,8 +241,8 @@ class Mailbox(socketserver.StreamRequestHandler):
 
 
 @pytest.mark.both_relays
-def test_a_django_app_calls_an_api_sends_mail_runs_a_job_and_is_updated_under_load(unprivileged):
-    ppce = unprivileged
+def test_a_django_app_calls_an_api_sends_mail_runs_a_job_and_is_updated_under_load(with_tools):
+    ppce = with_tools
     with Upstream(ppce) as upstream, socketserver.ThreadingTCPServer(("127.0.0.1", 0), Mailbox) as smtp:
         smtp.mail, smtp.daemon_threads = [], True
         threading.Thread(target=smtp.serve_forever, args=[0.02], daemon=True).start()

@@ -24,8 +24,8 @@ def visit(ppce, new_page, user):
 @pytest.mark.parametrize(
     "name", ["streamlit", "gradio", "pyshiny", "rshiny", "marimo", "sinatra", "java", "php"]
 )
-def test_two_users_are_greeted_by_their_own_copies(unprivileged, new_page, name):
-    ppce = unprivileged.serve({"app": recipe(unprivileged, name)}, domain=DOMAIN)
+def test_two_users_are_greeted_by_their_own_copies(with_tools, new_page, name):
+    ppce = with_tools.serve({"app": recipe(with_tools, name)}, domain=DOMAIN)
     for user in ["alice", "bob"]:
         page = visit(ppce, new_page, user)
         expect(page.get_by_text(f"Hello, {user}")).to_be_visible()
@@ -36,11 +36,11 @@ def test_two_users_are_greeted_by_their_own_copies(unprivileged, new_page, name)
 
 
 @pytest.mark.parametrize("name", ["rshiny", "sinatra", "java", "php"])
-def test_no_two_copies_draw_the_same_numbers(unprivileged, name):
-    app = recipe(unprivileged, name) | {"per": "request", "warm": ["/", "/?random"]}
+def test_no_two_copies_draw_the_same_numbers(with_tools, name):
+    app = recipe(with_tools, name) | {"per": "request", "warm": ["/", "/?random"]}
     unset = ["env", "-uLD_PRELOAD", "-uRUBYOPT", "-uJAVA_TOOL_OPTIONS"]
     bare = app | {"command": unset + app["command"], "accept_repeated_random": True}
-    ppce = unprivileged.serve({"app": app, "bare": bare})
+    ppce = with_tools.serve({"app": app, "bare": bare})
 
     def repeats(app):
         draws = [ppce.ask(app, "/?random").json for _ in range(5)]
@@ -54,10 +54,10 @@ def test_no_two_copies_draw_the_same_numbers(unprivileged, name):
 
 
 @pytest.mark.parametrize("change", [{}, {"home": False, "clone": True}], ids=["home", "cloned"])
-def test_code_server_opens_each_users_own_files(unprivileged, new_page, change):
+def test_code_server_opens_each_users_own_files(with_tools, new_page, change):
     folder = ROOT / ".tools/code-server/bin"
     need((folder / "code-server").exists(), "code-server, which scripts/install-tools gets with micromamba")
-    ppce = unprivileged.serve({"app": recipe(unprivileged, "code", folder) | change}, domain=DOMAIN)
+    ppce = with_tools.serve({"app": recipe(with_tools, "code", folder) | change}, domain=DOMAIN)
     for user in ["alice", "bob"]:
         page = visit(ppce, new_page, user)
         expect(page.get_by_role("treeitem", name=".config")).to_be_visible()
@@ -70,8 +70,8 @@ def test_code_server_opens_each_users_own_files(unprivileged, new_page, change):
         page.close()
 
 
-def test_tiddlywiki_keeps_each_users_tiddlers(unprivileged, new_page, packages, node):
-    ppce, programs = unprivileged, packages[1] / ".bin"
+def test_tiddlywiki_keeps_each_users_tiddlers(with_tools, new_page, packages, node):
+    ppce, programs = with_tools, packages[1] / ".bin"
     (ppce.folder / "apps/tiddlywiki").mkdir()
     subprocess.run(
         [node, programs / "tiddlywiki", "wiki", "--init", "server"],
@@ -89,8 +89,8 @@ def test_tiddlywiki_keeps_each_users_tiddlers(unprivileged, new_page, packages, 
     assert ppce.ask("app", saved).json["creator"] == "alice" and ppce.ask("app", saved, "bob").status == 404
 
 
-def test_pip_and_git_work_in_jupyterlab_from_two_servers_on_port_443(unprivileged, new_page):
-    ppce = unprivileged
+def test_pip_and_git_work_in_jupyterlab_from_two_servers_on_port_443(with_tools, new_page):
+    ppce = with_tools
     app = tomllib.loads((ROOT / "examples/jupyterlab.toml").read_text())["apps"]["lab"] | recipe(ppce, "lab")
     app["env"] = {name: value.replace(".example.org", ".test") for name, value in app["env"].items()}
     with Upstream(ppce) as upstream:
