@@ -227,7 +227,10 @@ def test_a_look_up_starts_one_spare_however_many_there_are(ppce, per):
     assert {code(ppce.dns, query()) for _ in range(2000)} == {NOERROR}
     [spare] = until(lambda: ppce.ps(state="spare"))
     assert {code(ppce.dns, query()) for _ in range(100)} == {NOERROR}
-    assert ppce.ps() == [spare] and (spare["app"], spare["user"], spare["label"]) == ("app", None, [])
+    # What a running instance uses changes between two listings.
+    [later] = ppce.ps()
+    assert later == spare | {key: later[key] for key in ["memory", "cpu_seconds", "disk"]}
+    assert (spare["app"], spare["user"], spare["label"]) == ("app", None, [])
     assert ppce.ask("app").instance == spare["id"]
     if per == "user":
         code(ppce.dns, query())
