@@ -6,7 +6,7 @@ use std::time::Duration;
 use crate::app::App;
 use crate::error::Invalid;
 use crate::spec::JobSpec;
-use crate::workload::{Program, check_command};
+use crate::workload::check_command;
 use crate::{names, units};
 
 const DAY: u64 = 86_400;
@@ -36,7 +36,7 @@ impl Job {
             .app
             .ok_or_else(|| Invalid::missing("app", "name the app in whose sandbox it runs"))?;
         let found = names::declared("app", "app", &app, apps)?;
-        if !matches!(found.workload.program, Program::Server(_)) {
+        if found.workload.server().is_none() {
             return Err(Invalid::new(
                 "app",
                 format!("app {app:?} has no sandbox to run a command in"),
