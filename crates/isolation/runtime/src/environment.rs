@@ -52,10 +52,7 @@ pub(crate) fn build(
     for (name, value) in &server.env {
         let value = match value {
             Value::Text(text) => expand_port(text, port),
-            Value::Secret { .. } => egress::read_value(value).map_err(|error| {
-                Invalid::new("env", error.message())
-                    .help("name a file that ppce can read, with only the secret in it")
-            })?,
+            Value::Secret { .. } => egress::read_value("env", value)?,
         };
         variables.insert(name, value.into());
     }

@@ -54,10 +54,7 @@ impl Upstream {
     pub fn load(service: &HttpService) -> Result<Upstream, Invalid> {
         let mut headers = Vec::new();
         for (name, value) in &service.headers {
-            let value = read_value(value).map_err(|error| {
-                Invalid::new("headers", error.message())
-                    .help("name a file that ppce can read, with only the secret in it")
-            })?;
+            let value = read_value("headers", value)?;
             if let Some(odd) = value.chars().find(|c| *c != ' ' && !c.is_ascii_graphic()) {
                 let what = if odd == '\n' || odd == '\r' {
                     "more than one line"
