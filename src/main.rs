@@ -61,6 +61,7 @@ fn run_helper(role: HelperRole, channel: Channel) -> Pin<Box<dyn Future<Output =
         HelperRole::Relay => Box::pin(async { _ = proxy::relay_main(channel).await }),
         HelperRole::InstanceHelper => Box::pin(instance_api::instance_helper_main(channel)),
         HelperRole::Signer => Box::pin(tls::signer_main(channel)),
+        HelperRole::SqlParser => Box::pin(sql_parser::parser_main(channel)),
     }
 }
 

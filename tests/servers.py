@@ -15,7 +15,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 import pg8000.native
-from harness import IS_ROOT, descendants, free_port, need, program, running, until
+from harness import IS_ROOT, ROOT, descendants, free_port, need, program, running, until
 
 
 def takes_connections(host, port):
@@ -53,10 +53,13 @@ class Postgres(Server):
     # As a crash would, so that it recovers from its log.
     ENDING = signal.SIGQUIT
 
-    def __init__(self, host="127.0.0.1", wrapper=(), **settings):
+    def __init__(self, host="127.0.0.1", wrapper=(), version=None, **settings):
+        """Without a `version`, it is Debian's. The others come from conda-forge."""
         super().__init__(host, wrapper)
-        found = glob.glob("/usr/lib/postgresql/*/bin")
-        need(found, "PostgreSQL")
+        found = glob.glob(f"{ROOT}/.tools/postgresql-{version}/bin" if version else "/usr/lib/postgresql/*/bin")
+        need(found, f"PostgreSQL {version or ''}")
+        if version and IS_ROOT and not all(above.stat().st_mode & 0o001 for above in Path(found[0]).parents):
+            found = [shutil.copytree(Path(found[0]).parent, self.folder / "installed", symlinks=True) / "bin"]
         self.programs, self.numbers = found[0], itertools.count()
         self.settings = {"fsync": "off", "shared_buffers": "32MB", **settings}
         if IS_ROOT:

@@ -14,6 +14,7 @@ use super::data::{
     AuditCommand, ConsentCommand, DataCommand, EmergencyCommand, ExplainArgs, HomeCommand,
     ImportArgs, RelationCommand, ReleaseCommand,
 };
+use super::db::DbCommand;
 
 /// Gives each class of user, each user or each request its own isolated instance of a web app.
 #[derive(Parser)]
@@ -83,6 +84,9 @@ pub enum Command {
     /// Store, read, import, export and erase records
     #[command(subcommand)]
     Data(DataCommand),
+    /// Enforce the policy inside an app's own PostgreSQL database
+    #[command(subcommand)]
+    Db(DbCommand),
     /// List, delete and restore persistent home directories
     #[command(subcommand)]
     Home(HomeCommand),

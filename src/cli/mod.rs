@@ -7,7 +7,9 @@ mod benchmark;
 mod command;
 mod common;
 mod data;
+mod db;
 
 pub use benchmark::*;
 pub use command::*;
 pub use data::*;
+pub use db::DbCommand;

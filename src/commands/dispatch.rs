@@ -8,7 +8,7 @@ use errors::Error;
 use server::InheritedSockets;
 
 use super::{
-    apps, audit_log, backup, benchmark, boot, check, data, demo, doctor, exec, explain, homes,
+    apps, audit_log, backup, benchmark, boot, check, data, db, demo, doctor, exec, explain, homes,
     images, init, instances, leaktest, logs, manual, nodes, relations, releases, run, serve,
     tokens, users,
 };
@@ -36,6 +36,7 @@ pub async fn dispatch(cli: Cli) -> Result<u8, Error> {
         Command::Consent(command) => relations::consent(&config()?, command).await?,
         Command::Emergency(command) => relations::emergency(&config()?, command).await?,
         Command::Data(command) => data::run(&config()?, command).await?,
+        Command::Db(command) => return db::run(&config()?, command).await,
         Command::Home(command) => homes::run(config()?, command).await?,
         Command::Explain(args) => return explain::run(config()?, &args).await,
         Command::Release(ReleaseCommand::Run { name }) => releases::run(&config()?, &name).await?,

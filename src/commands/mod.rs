@@ -7,6 +7,7 @@ mod benchmark;
 mod boot;
 mod check;
 mod data;
+mod db;
 mod demo;
 mod dispatch;
 mod doctor;

@@ -43,7 +43,7 @@ pub fn describe_app(
 
 /// Describes which of the host's files, and what of the network, an instance of the app can reach.
 pub fn describe_visibility(app: &App, version: &Version) -> String {
-    let network = if app.policy.uses.is_empty() {
+    let network = if app.workload.services.is_empty() {
         "no network"
     } else {
         "no network except the services that it uses"
@@ -129,12 +129,17 @@ fn describe_data_access(app: &App) -> Result<(), Error> {
     for (title, names) in [
         ("reads", &policy.reads),
         ("writes", &policy.writes),
-        ("uses", &policy.uses),
+        ("uses", &(&policy.uses | &policy.databases)),
         ("calls", &policy.calls),
     ] {
         if !names.is_empty() {
             outln!("  {title:<9}  {}", Vec::from_iter(names.clone()).join(", "))?;
         }
+    }
+    if policy.mixes_people {
+        outln!(
+            "  trust      it may write one person's data while it holds another's, and is trusted not to mix them"
+        )?;
     }
     Ok(())
 }
@@ -150,7 +155,13 @@ fn warn_of_refusals(config: &Config, app: &App) {
             .into_iter()
             .flat_map(|collection| &collection.categories)
     };
-    if policy.per == Per::User && policy.writes.iter().flat_map(categories_of).next().is_some() {
+    let databases = policy.databases.iter().filter_map(|name| config.databases.get(name));
+    let tables: Vec<_> = databases.flat_map(|database| &database.rules.tables).collect();
+    let writes_people = policy.writes.iter().flat_map(categories_of).next().is_some()
+        || tables.iter().any(|table| {
+            table.is_personal() && table.rules.write.iter().any(|rule| *rule != Rule::Oneself)
+        });
+    if policy.per == Per::User && writes_people && !policy.mixes_people {
         print::warn_with_help(
             format_args!(
                 "app {:?} writes personal records, and an instance that has touched two people can \
@@ -164,8 +175,9 @@ fn warn_of_refusals(config: &Config, app: &App) {
     if config.apps.values().any(|other| other.policy.calls.contains(&app.name)) {
         return;
     }
-    let used: BTreeSet<_> =
-        policy.reads.union(&policy.writes).flat_map(categories_of).chain(&policy.about).collect();
+    let in_tables = tables.iter().flat_map(|table| &table.rules.categories);
+    let in_collections = policy.reads.union(&policy.writes).flat_map(categories_of);
+    let used: BTreeSet<_> = in_collections.chain(in_tables).chain(&policy.about).collect();
     for name in used {
         let purposes =
             config.policy.categories.get(name).and_then(|category| category.purposes.as_ref());

@@ -161,7 +161,7 @@ fn describe_release(Release { name, policy, to, method, every }: &Release) -> Re
     )
 }
 
-fn describe_label(label: &Label, more: impl IntoIterator<Item = String>) -> String {
+pub fn describe_label(label: &Label, more: impl IntoIterator<Item = String>) -> String {
     let names: Vec<String> = label.names(|_| String::new()).into_iter().chain(more).collect();
     if names.is_empty() { "the lowest level".to_owned() } else { names.join(", ") }
 }

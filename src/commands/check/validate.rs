@@ -10,7 +10,7 @@ use server::IsolatedRunner;
 
 use super::apps::describe_app;
 use super::policy::{describe_policy, warn_of_gaps};
-use super::trial;
+use super::{databases, trial};
 use crate::inspector::Inspector;
 use crate::registered_apps::add_registered;
 
@@ -54,6 +54,10 @@ pub async fn run(mut config: Config, to_start: Option<Vec<String>>) -> Result<()
     }
     check_network(&config).await?;
     describe_policy(&config)?;
+    for database in config.databases.values() {
+        is_valid &=
+            databases::check(database, store.as_ref().map(|store| store.restricted())).await?;
+    }
     warn_of_gaps(&config, &people);
     let runner = IsolatedRunner(inspector.host.clone());
     for release in config.releases.values() {
@@ -65,7 +69,12 @@ pub async fn run(mut config: Config, to_start: Option<Vec<String>>) -> Result<()
         }
     }
     if !is_valid {
-        return Err(Error::invalid("some apps or releases cannot run"));
+        let what = if config.databases.is_empty() {
+            "apps or releases"
+        } else {
+            "apps, databases or releases"
+        };
+        return Err(Error::invalid(format!("some {what} cannot run")));
     }
     errln!("{} is valid", config.file.display());
     Ok(())

@@ -189,7 +189,7 @@ impl<'a> Question<'a> {
         let mut flow = Flow::new(&admission);
         for (_, label) in self.held_in(route[0]) {
             // A home or an instance that the user is no longer cleared for is replaced by an empty one.
-            let _ = flow.open_home(&ceiling, &label);
+            let _ = flow.raise(&ceiling, &label);
         }
         for pair in route.windows(2) {
             let caller = &pair[0].policy;

@@ -81,6 +81,7 @@ pub(crate) struct InstanceContext {
     /// In a cluster, this keeps the instance's key on this node until the instance is gone.
     pub ownership: Mutex<Option<Arc<KeyOwnership>>>,
     pub connections: ConnectionLimit,
+    pub sql_sessions: postgres::InstanceSessions,
     pub callees: Callees<AppVersion>,
     pub file_limit: FileLimit,
 }
@@ -216,6 +217,7 @@ impl Runtime for AppVersion {
             meter: Meter::default(),
             ownership: Mutex::default(),
             connections: ConnectionLimit::default(),
+            sql_sessions: Default::default(),
             callees: Callees::default(),
             file_limit: FileLimit::default(),
         })

@@ -37,6 +37,7 @@ pub struct Dispatcher {
     pub(crate) pending_starts: PendingStarts,
     pub(crate) fair_rate: FairRate,
     pub(crate) service_slots: ServiceSlots,
+    pub(crate) databases: postgres::Databases,
     pub(crate) logged_reads: LoggedReads,
     pub(crate) request_metrics: RequestMetrics,
     /// Has a permit for each connection to an app with `tcp`.

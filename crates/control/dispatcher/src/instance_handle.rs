@@ -5,10 +5,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use config::App;
+use config::{App, DatabaseTarget};
 use monitor::{CallPermit, CallTicket, InstanceError, InstanceMonitor, Principal};
 use policy::Per;
-use runtime::Stream;
+use runtime::{Duplex, Stream};
 use scheduler::{Lease, Reason, State};
 use store::{Draft, Reservation};
 use telemetry::InstanceId;
@@ -50,6 +50,12 @@ impl InstanceHandle {
 
     pub fn connections(&self) -> &ConnectionLimit {
         &self.context.connections
+    }
+
+    /// Serves a connection to the address that has these databases, until it ends.
+    pub async fn serve_postgres(&self, targets: &[DatabaseTarget], stream: Box<dyn Duplex>) {
+        let InstanceContext { monitor, sql_sessions, .. } = &*self.context;
+        postgres::serve(&self.dispatcher.databases, monitor, sql_sessions, targets, stream).await;
     }
 
     /// The size that no file of the app can exceed, while its home is over its quota.

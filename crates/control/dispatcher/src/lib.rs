@@ -17,6 +17,7 @@ mod callees;
 mod capacity;
 mod command;
 mod connections;
+mod databases;
 mod denied;
 mod dispatcher;
 mod exec;

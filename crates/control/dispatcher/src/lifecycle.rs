@@ -61,6 +61,7 @@ impl Dispatcher {
                     handler(InstanceHandle::new(dispatcher, context), connection);
                 }
             });
+            let databases = crate::databases::start(&host, &monitor, &store);
             let services = InstanceServices::new(
                 host,
                 monitor.clone(),
@@ -80,6 +81,7 @@ impl Dispatcher {
                 pending_starts: PendingStarts::default(),
                 fair_rate: FairRate::new(),
                 service_slots: Default::default(),
+                databases,
                 logged_reads: Default::default(),
                 request_metrics: RequestMetrics::default(),
                 tcp_capacity: Arc::new(Semaphore::new(max_tcp_connections(&config))),

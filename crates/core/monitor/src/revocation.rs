@@ -138,6 +138,9 @@ impl Administration {
             for (credential, identity) in changes.identities {
                 current.credentials.update(&credential, identity);
             }
+            if !changes.people.1.is_empty() || current.rules.people.has_ended() {
+                current.rules.note_change();
+            }
             current.rules.people.update(changes.people);
             current.rules.people.forget_ended();
             for name in changes.relabelled.difference(&current.rules.relabelled) {

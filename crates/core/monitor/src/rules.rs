@@ -1,12 +1,14 @@
 //! The copy in memory of all that a decision depends on, so that no decision waits for a database.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
 use audit::Entry;
 use config::{App, Config};
 use identity::UserDirectory;
+use parking_lot::Mutex;
 use policy::{AmbiguousPath, Evaluator, Label, Subject, Tag, User, UserId};
+use tokio::sync::watch;
 
 pub(crate) struct Rules {
     pub config: Arc<Config>,
@@ -15,18 +17,35 @@ pub(crate) struct Rules {
     pub people: UserDirectory,
     /// The collections that a command has stored under another label. They are unusable until a reload.
     pub relabelled: BTreeSet<String>,
+    /// For some categories and a purpose, the people whom a reader by role sees. Each change empties it.
+    pub read_by_role: Mutex<HashMap<(BTreeSet<String>, Option<String>), Arc<rows::People>>>,
+    /// Counts the changes to the configuration and the users.
+    pub version: watch::Sender<u64>,
 }
 
 impl Rules {
     /// Rules that know no app until [`Rules::set_config`] is called.
     pub fn new(config: Arc<Config>, people: UserDirectory) -> Rules {
-        Rules { config, apps: BTreeMap::new(), people, relabelled: BTreeSet::new() }
+        Rules {
+            config,
+            apps: BTreeMap::new(),
+            people,
+            relabelled: BTreeSet::new(),
+            read_by_role: Mutex::default(),
+            version: watch::Sender::new(0),
+        }
     }
 
     pub fn set_config(&mut self, config: Arc<Config>) {
         self.apps =
             config.apps.iter().map(|(name, app)| (name.clone(), Arc::new(app.clone()))).collect();
         self.config = config;
+        self.note_change();
+    }
+
+    pub fn note_change(&mut self) {
+        self.read_by_role.get_mut().clear();
+        self.version.send_modify(|version| *version += 1);
     }
 
     pub fn app(&self, name: &str) -> Option<&Arc<App>> {

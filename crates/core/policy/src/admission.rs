@@ -22,7 +22,11 @@ pub struct App {
     pub has_backends: bool,
     pub reads: BTreeSet<String>,
     pub writes: BTreeSet<String>,
+    /// The services that it uses.
     pub uses: BTreeSet<String>,
+    pub databases: BTreeSet<String>,
+    /// Whether the operator trusts it to write one person's data while it holds another's.
+    pub mixes_people: bool,
     pub calls: BTreeSet<String>,
 }
 

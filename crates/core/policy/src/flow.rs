@@ -106,8 +106,21 @@ impl Flow {
         {
             return Err(Refusal::NoWriteRule);
         }
-        refuse_leak(ceiling, self.label.tags().find(|tag| !label.contains(tag)))?;
-        Ok(label)
+        self.check_covered(ceiling, app, &label).map(|()| label)
+    }
+
+    /// Checks that all that the instance holds may be written where `label` applies.
+    pub fn check_covered(
+        &self,
+        ceiling: &Ceiling<'_>,
+        app: &App,
+        label: &Label,
+    ) -> Result<(), Refusal> {
+        let is_mixed = |tag: &Tag| {
+            tag.category().is_some() && label.tags().any(|own| own.category() == tag.category())
+        };
+        let is_covered = |tag: &&Tag| label.contains(tag) || app.mixes_people && is_mixed(tag);
+        refuse_leak(ceiling, self.label.tags().find(|tag| !is_covered(tag)))
     }
 
     /// Decides a move of a record: a read and a delete at `from`, and a write at `to`. Whether the
@@ -170,12 +183,6 @@ impl Flow {
         self.raise(ceiling, &callee.label_about(subject))
     }
 
-    /// Decides whether the instance may open a persistent home that has this label. If not, the
-    /// monitor puts that home out of use and gives the user an empty one.
-    pub fn open_home(&mut self, ceiling: &Ceiling<'_>, home: &Label) -> Result<Effect, Refusal> {
-        self.raise(ceiling, home)
-    }
-
     /// Checks that the instance may keep running after a change of user, consent or policy.
     pub fn recheck(&self, ceiling: &Ceiling<'_>, app: &App) -> Result<(), Refusal> {
         let personal = |rules: &[Rule]| rules.iter().any(|rule| !matches!(rule, Rule::Role(_)));
@@ -196,9 +203,11 @@ impl Flow {
         ceiling.check(&self.label)
     }
 
-    /// Raises the label. Only the new tags are checked, as a label can name thousands of people.
-    /// [`Flow::recheck`] checks the old ones whenever the ceiling may have fallen.
-    fn raise(&mut self, ceiling: &Ceiling<'_>, by: &Label) -> Result<Effect, Refusal> {
+    /// Decides whether the instance may hold data under `by`, such as a home or rows, and raises the label.
+    ///
+    /// Only the new tags are checked, as a label can name thousands of people. [`Flow::recheck`] checks
+    /// the old ones whenever the ceiling may have fallen.
+    pub fn raise(&mut self, ceiling: &Ceiling<'_>, by: &Label) -> Result<Effect, Refusal> {
         ceiling.check(by)?;
         let services = &ceiling.evaluator.policy.services;
         let outgrown =

@@ -28,6 +28,10 @@ impl Tag {
         }
     }
 
+    pub fn category(&self) -> Option<&str> {
+        if let Tag::Personal { category, .. } = self { Some(category) } else { None }
+    }
+
     pub fn name(&self, name_of: impl Fn(UserId) -> String) -> String {
         match self {
             Tag::Personal { category, person } => format!("{category}:{}", name_of(*person)),

@@ -14,6 +14,8 @@ pub struct Policy {
     pub compartments: BTreeMap<String, Vec<Rule>>,
     pub categories: BTreeMap<String, Category>,
     pub collections: BTreeMap<String, Collection>,
+    /// The label and the `write` rules of each table of a database, as `DATABASE.TABLE`.
+    pub tables: BTreeMap<String, Collection>,
     pub services: BTreeMap<String, Service>,
     /// Who may open one person's data by giving a reason.
     pub emergency: Vec<Rule>,
@@ -97,7 +99,7 @@ impl Policy {
             .categories
             .values()
             .map(|category| &category.read)
-            .chain(self.collections.values().map(|collection| &collection.write));
+            .chain(self.collections.values().chain(self.tables.values()).map(|it| &it.write));
         let rules = lists.chain([&self.emergency]).flatten();
         rules
             .filter_map(|rule| if let Rule::Relation(name) = rule { Some(&**name) } else { None })

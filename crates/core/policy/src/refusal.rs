@@ -30,6 +30,8 @@ pub enum Refusal {
     /// A spare or a template may not use this service.
     NeedsUser,
     Request(RequestRefusal),
+    /// A statement or a row breaks this rule for databases.
+    Sql(&'static str),
     TooFewPeople,
     BudgetSpent,
 }
@@ -57,7 +59,7 @@ impl fmt::Display for Refusal {
                 write!(f, "\"{name}\" is not in the app's `{list}`")
             }
             Refusal::WrongAddress => f.write_str("the address does not fit its collection"),
-            Refusal::NoWriteRule => f.write_str("no `write` rule of the collection matches"),
+            Refusal::NoWriteRule => f.write_str("no `write` rule matches"),
             Refusal::WouldLeak(tag) => {
                 write!(f, "the instance holds data that the destination may not, with the tag \"{tag}\"")
             }
@@ -65,6 +67,7 @@ impl fmt::Display for Refusal {
                 "an instance that has no user yet may only use a service that `holds` nothing, and that has the app's own `label`",
             ),
             Refusal::Request(refusal) => refusal.fmt(f),
+            Refusal::Sql(rule) => f.write_str(rule),
             Refusal::TooFewPeople => {
                 f.write_str("fewer than `min_people` are in the group, or have records")
             }

@@ -1,5 +1,5 @@
-//! Helper processes, which each do one job for one connection, instance or private key. A helper
-//! can open nothing, so it has only the descriptors that it is given.
+//! Helper processes, which each do one job for one connection, instance, private key or SQL
+//! statement. A helper can open nothing, so it has only the descriptors that it is given.
 
 use std::convert::Infallible;
 use std::ffi::CStr;
@@ -35,6 +35,8 @@ pub enum HelperRole {
     InstanceHelper,
     /// Holds one certificate's private key.
     Signer,
+    /// Parses one SQL statement.
+    SqlParser,
 }
 
 /// The server's handle to a helper. Dropping `process` kills the helper.
@@ -57,6 +59,7 @@ impl HelperRole {
             HelperRole::Relay => c"ppce-relay",
             HelperRole::InstanceHelper => c"ppce-aide",
             HelperRole::Signer => c"ppce-signer",
+            HelperRole::SqlParser => c"ppce-sql",
         }
     }
 }

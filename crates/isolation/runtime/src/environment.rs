@@ -4,7 +4,8 @@
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 
-use config::{API_PORT, Invalid, Server, Value};
+use config::{API_PORT, Invalid, Server, ServiceEndpoints, Value};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use privsep::Limits;
 use snapshot::hooks;
 
@@ -21,6 +22,7 @@ const CA_VARIABLES: [&str; 7] = [
     "AWS_CA_BUNDLE",
     "CARGO_HTTP_CAINFO",
 ];
+const IN_URL: &AsciiSet = &NON_ALPHANUMERIC.remove(b'_').remove(b'-').remove(b'.');
 /// `nproc` and the numerical libraries read the first.
 const CORE_VARIABLES: [&str; 3] = ["OMP_NUM_THREADS", "GOMAXPROCS", "PYTHON_CPU_COUNT"];
 
@@ -30,10 +32,12 @@ const CORE_VARIABLES: [&str; 3] = ["OMP_NUM_THREADS", "GOMAXPROCS", "PYTHON_CPU_
 pub(crate) fn build(
     server: &Server,
     resolved: &[(String, OsString)],
+    endpoints: &ServiceEndpoints,
     port: u16,
     limits: Limits,
     has_trust_stores: bool,
 ) -> Result<Vec<OsString>, Invalid> {
+    let databases = database_variables(endpoints);
     let defaults =
         [("HOME", HOME), ("USER", "app"), ("LANG", "C.UTF-8"), ("PYTHONUNBUFFERED", "1")];
     let mut variables: BTreeMap<&str, OsString> =
@@ -47,6 +51,7 @@ pub(crate) fn build(
     if has_trust_stores {
         variables.extend(CA_VARIABLES.map(|name| (name, CA_BUNDLE.into())));
     }
+    variables.extend(databases.iter().map(|(name, value)| (&**name, value.into())));
     variables.insert("PORT", port.to_string().into());
     variables.insert("PPCE_URL", format!("http://127.0.0.1:{API_PORT}").into());
     for (name, value) in &server.env {
@@ -70,6 +75,39 @@ pub(crate) fn build(
     let assignment =
         |(name, value)| [OsString::from(name), "=".into(), value].into_iter().collect();
     Ok(variables.into_iter().map(assignment).collect())
+}
+
+/// Tells an app where its databases are. The usual variables are for the first by name.
+///
+/// The endpoint takes any user and password. It offers no TLS, as its connections never leave the machine.
+fn database_variables(endpoints: &ServiceEndpoints) -> BTreeMap<String, String> {
+    let mut found = BTreeMap::new();
+    for (address, endpoint) in endpoints {
+        for database in endpoint.databases() {
+            found.entry(&database.name).or_insert((address, &database.server_name));
+        }
+    }
+    let mut variables = BTreeMap::new();
+    for (name, (address, server_name)) in found.into_iter().rev() {
+        let path = utf8_percent_encode(server_name, IN_URL);
+        let url = format!("postgresql://app:ppce@{address}/{path}");
+        let own: String = name
+            .chars()
+            .map(|c| if c.is_ascii_alphanumeric() { c.to_ascii_uppercase() } else { '_' })
+            .collect();
+        let all = [
+            (&*format!("DATABASE_URL_{own}"), url.clone()),
+            ("DATABASE_URL", url),
+            ("PGHOST", address.ip().to_string()),
+            ("PGPORT", address.port().to_string()),
+            ("PGDATABASE", server_name.clone()),
+            ("PGUSER", "app".to_owned()),
+            ("PGPASSWORD", "ppce".to_owned()),
+            ("PGSSLMODE", "disable".to_owned()),
+        ];
+        variables.extend(all.map(|(name, value)| (name.to_owned(), value)));
+    }
+    variables
 }
 
 /// The options for a JVM, which reads its limits only from a real cgroup file system.

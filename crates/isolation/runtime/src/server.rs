@@ -107,7 +107,14 @@ impl ServerSpec {
             trust::add_trust_stores(&mut files, authority, plan.image.as_ref());
         }
         host.base.add_app_files(&mut plan, &files);
-        let environment = environment::build(server, &resolved, port, limits, authority.is_some())?;
+        let environment = environment::build(
+            server,
+            &resolved,
+            &workload.services,
+            port,
+            limits,
+            authority.is_some(),
+        )?;
         let arguments = command.iter().map(OsString::from);
         let run = AppSpec {
             arguments: arguments.collect(),

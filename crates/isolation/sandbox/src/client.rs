@@ -119,8 +119,12 @@ impl Sandbox {
     }
 
     /// Takes a snapshot of the app, which keeps running.
-    pub async fn freeze(&self, needs_hooks: bool) -> Result<SnapshotHandle, Error> {
-        match self.inspect(&Request::Freeze { needs_hooks }).await? {
+    pub async fn freeze(
+        &self,
+        needs_hooks: bool,
+        databases: Vec<std::net::SocketAddr>,
+    ) -> Result<SnapshotHandle, Error> {
+        match self.inspect(&Request::Freeze { needs_hooks, databases }).await? {
             (Inspection::Snapshot(info), files_socket) => Ok(SnapshotHandle { info, files_socket }),
             (Inspection::WorkingSet(_), _) => Err(Error::new("its sandbox spoke out of turn")),
         }

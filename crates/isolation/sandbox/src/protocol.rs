@@ -101,8 +101,8 @@ pub(crate) enum Request {
     /// Like `Stop`, but with SIGKILL. Unlike killing the sandbox, this lets the file server save
     /// the app's open files.
     Kill,
-    /// Asks for a snapshot of the app.
-    Freeze { needs_hooks: bool },
+    /// Asks for a snapshot of the app. `databases` has the addresses of the PostgreSQL endpoint.
+    Freeze { needs_hooks: bool, databases: Vec<SocketAddr> },
     /// Asks for a [`Usage`].
     Usage,
     /// Asks which pages a copy has touched.

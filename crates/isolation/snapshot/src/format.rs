@@ -265,7 +265,7 @@ pub(crate) struct Watch {
     pub path: Option<OsString>,
 }
 
-/// A socket that is not connected.
+/// A socket that is not connected, or a connection to the PostgreSQL endpoint.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Socket {
     pub family: i32,
@@ -274,6 +274,8 @@ pub(crate) struct Socket {
     pub options: Vec<(i32, i32, i32)>,
     pub address: Option<Address>,
     pub listens: bool,
+    /// The endpoint's address, and the packet that continues the session there.
+    pub session: Option<(SocketAddr, Vec<u8>)>,
 }
 
 #[derive(Serialize, Deserialize)]

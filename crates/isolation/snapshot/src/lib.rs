@@ -23,6 +23,7 @@ mod memfd;
 mod restore;
 mod restore_target;
 mod sandbox_fds;
+pub mod sql_session;
 mod task;
 mod template;
 mod working_set;

@@ -1,6 +1,7 @@
 //! The instance API's interface to the instance monitor, which is either in this process or, for an
 //! instance helper, in the server.
 
+use config::DatabaseTarget;
 use dispatcher::{InstanceHandle, ServiceConnection};
 use egress::{ClientTls, RequestSettings};
 use hyper::body::Incoming;
@@ -72,6 +73,19 @@ impl InstanceClient {
             InstanceClient::Remote(remote) => {
                 let (guard, stream) = remote.connect(service.to_owned()).await?;
                 Ok((ServiceGuard::Remote(guard), stream.into_raw()))
+            }
+        }
+    }
+
+    /// Only the server may see a result before it is audit-logged, so an instance helper just relays the bytes.
+    pub async fn serve_postgres(&self, targets: &[DatabaseTarget], mut stream: Box<dyn Duplex>) {
+        match self {
+            InstanceClient::Local(instance) => instance.serve_postgres(targets, stream).await,
+            InstanceClient::Remote(remote) => {
+                if let Ok((_guard, server)) = remote.open_postgres(targets).await {
+                    let _ =
+                        tokio::io::copy_bidirectional(&mut stream, &mut server.into_raw()).await;
+                }
             }
         }
     }

@@ -19,6 +19,7 @@ mod records;
 mod response;
 mod serve;
 mod service;
+mod task;
 
 #[cfg(feature = "fuzz")]
 pub use helper::process::fuzz;

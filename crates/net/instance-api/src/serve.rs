@@ -4,6 +4,7 @@ use dispatcher::InstanceHandle;
 use runtime::InstanceConnection;
 
 use crate::client::InstanceClient;
+use crate::task::spawn;
 use crate::{api, files, helper, service};
 
 /// Serves a connection until it or its instance ends.
@@ -35,19 +36,4 @@ pub fn serve(instance: InstanceHandle, connection: InstanceConnection) {
             spawn(instance, |instance| helper::server::serve(instance, channel))
         }
     }
-}
-
-/// Runs `work` in a task that is cancelled when the instance ends.
-fn spawn<F: Future + Send + 'static>(
-    instance: InstanceHandle,
-    work: impl FnOnce(InstanceHandle) -> F,
-) {
-    let work = work(instance.clone());
-    tokio::spawn(async move {
-        tokio::select! {
-        biased;
-        () = instance.monitor().until_gone() => {}
-        _ = work => {}
-        }
-    });
 }

@@ -2,14 +2,23 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use policy::{Allow, Per, Policy};
+use policy::{Allow, Per};
 
+use crate::context::Context;
 use crate::error::Invalid;
 use crate::names;
 use crate::policy_tables::{self, Guarded};
 use crate::spec::{AboutList, AppSpec};
 
-pub(crate) fn access(spec: &AppSpec, policy: &Policy) -> Result<policy::App, Invalid> {
+pub(crate) fn access(spec: &AppSpec, context: &Context<'_>) -> Result<policy::App, Invalid> {
+    let policy = context.policy;
+    let services = policy.services.keys().map(|name| (name.clone(), false));
+    let databases = context.databases.names().into_iter().map(|name| (name.to_owned(), true));
+    let is_database: BTreeMap<String, bool> = services.chain(databases).collect();
+    let what =
+        if is_database.values().any(|is_so| *is_so) { "service or database" } else { "service" };
+    let used = all_declared("uses", what, &spec.uses, &is_database)?;
+    let (databases, uses) = used.into_iter().partition(|name| is_database[name]);
     let known = [Per::User, Per::Request, Per::Person, Per::Class];
     let text = spec.backends.as_ref().map(|_| "class").or(spec.per.as_deref());
     let per = names::one_of("per", text, known, Per::as_str)?;
@@ -33,7 +42,9 @@ pub(crate) fn access(spec: &AppSpec, policy: &Policy) -> Result<policy::App, Inv
         has_backends: spec.backends.is_some(),
         reads: all_declared("reads", "collection", &spec.reads, &policy.collections)?,
         writes: all_declared("writes", "collection", &spec.writes, &policy.collections)?,
-        uses: all_declared("uses", "service", &spec.uses, &policy.services)?,
+        uses,
+        databases,
+        mixes_people: spec.mixes_people.unwrap_or(false),
         calls: spec.calls.iter().flatten().cloned().collect(),
     };
     if app.allow == Allow::Anyone && !app.label.is_empty() {

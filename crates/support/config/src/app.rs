@@ -46,7 +46,7 @@ impl App {
         let backends =
             spec.backends.as_ref().map(|_| balance::backends(&spec, context.policy)).transpose()?;
         let route = Route::new(name, &spec, context.domain)?;
-        let policy = access::access(&spec, context.policy)?;
+        let policy = access::access(&spec, context)?;
         let patterns = spec.about.iter().flat_map(AboutList::all);
         let about =
             patterns.map(|about| AboutPattern::new(about, &route)).collect::<Result<_, _>>()?;

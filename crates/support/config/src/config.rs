@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io::Read;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 use policy::{Allow, Policy, Rule};
@@ -13,6 +14,7 @@ use crate::balance::Backend;
 use crate::cluster::{self, Cluster};
 use crate::conflicts::{check_backends, check_calls, check_routes};
 use crate::context::{Context, Listeners};
+use crate::database::Database;
 use crate::decode::decode;
 use crate::dns::Dns;
 use crate::error::{Error, Invalid};
@@ -69,6 +71,7 @@ pub struct Config {
     /// How long an emergency access lasts.
     pub emergency: Duration,
     pub services: BTreeMap<String, Service>,
+    pub databases: BTreeMap<String, Arc<Database>>,
     pub apps: BTreeMap<String, App>,
     /// Every host that an app has had. An app on a new host need not be compared with each other
     /// app.
@@ -185,6 +188,8 @@ impl Config {
             .collections
             .iter()
             .map(|(name, collection)| ("collections.", &**name, &collection.write));
+        let tables =
+            policy.tables.iter().map(|(name, table)| ("databases.", &**name, &table.write));
         let releases = self
             .releases
             .iter()
@@ -193,7 +198,12 @@ impl Config {
             Allow::Rules(rules) => Some(("apps.", &**name, rules)),
             Allow::Anyone | Allow::SignedIn => None,
         });
-        let all = compartments.chain(categories).chain(collections).chain(releases).chain(apps);
+        let all = compartments
+            .chain(categories)
+            .chain(collections)
+            .chain(tables)
+            .chain(releases)
+            .chain(apps);
         all.chain([("emergency", "", &policy.emergency)]).flat_map(|(table, name, rules)| {
             rules.iter().filter_map(move |rule| match rule {
                 Rule::User(user) => Some((format!("[{table}{name}]"), &**user)),
@@ -240,6 +250,16 @@ impl Config {
             .with_help(help)
     }
 
+    pub fn database(&self, name: &str) -> Result<&Arc<Database>, errors::Error> {
+        self.databases.get(name).ok_or_else(|| {
+            let known = self.databases.keys().map(String::as_str);
+            let help =
+                format!("add [databases.{name}] with a `url_file` to {}", self.file.display());
+            errors::Error::invalid(format!("there is no database {name:?}"))
+                .with_help(crate::did_you_mean(name, known, &help))
+        })
+    }
+
     /// A hash of the shared settings. Two nodes serve together only if their versions are equal.
     pub fn policy_version(&self) -> String {
         cluster::policy_version(
@@ -274,6 +294,7 @@ impl Config {
             .chain(passwords.map(|(_, file)| file))
             .map(PathBuf::as_path)
             .chain(self.services.values().flat_map(Service::secret_files))
+            .chain(self.databases.values().map(|database| &*database.url_file))
             .chain(self.apps.values().flat_map(App::secret_files))
             .collect()
     }
@@ -284,6 +305,7 @@ impl Config {
             listen: self.listen,
             domain: &self.domain,
             policy: &self.policy,
+            databases: &self.databases,
             listeners: self,
         }
     }
@@ -330,6 +352,7 @@ impl Config {
             emergency: units::duration("duration", spec.emergency.duration.as_ref(), 3600)
                 .map_err(|invalid| invalid.under("emergency"))?,
             services: BTreeMap::new(),
+            databases: BTreeMap::new(),
             apps: BTreeMap::new(),
             hosts: BTreeSet::new(),
             jobs: BTreeMap::new(),
@@ -365,6 +388,14 @@ impl Config {
                 .map_err(|invalid| invalid.within("services", &name))?;
             config.policy.services.insert(name.clone(), service.policy.clone());
             config.services.insert(name, service);
+        }
+        for (name, spec) in spec.databases {
+            let database = Database::new(&name, &spec, &config.context())
+                .map_err(|invalid| invalid.within("databases", &name))?;
+            let tables = database.rules.tables.iter();
+            let named = tables.map(|table| (format!("{name}.{}", table.name), table.rules.clone()));
+            config.policy.tables.extend(named);
+            config.databases.insert(name, Arc::new(database));
         }
         for (name, spec) in spec.apps {
             config.add(&name, spec, Origin::File)?;

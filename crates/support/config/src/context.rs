@@ -14,6 +14,7 @@ pub(crate) struct Context<'a> {
     pub listen: SocketAddr,
     pub domain: &'a str,
     pub policy: &'a Policy,
+    pub databases: &'a dyn Databases,
     pub listeners: &'a dyn Listeners,
 }
 
@@ -21,6 +22,24 @@ pub(crate) struct Context<'a> {
 pub(crate) trait Listeners {
     /// Names the setting or the app whose address clashes with `address`.
     fn holder_of(&self, address: SocketAddr) -> Option<String>;
+}
+
+/// The databases that a configuration declares.
+pub(crate) trait Databases {
+    fn names(&self) -> Vec<&str>;
+    fn address_of(&self, name: &str) -> Option<&DatabaseAddress>;
+}
+
+/// Where an instance finds a database.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct DatabaseAddress {
+    /// The server's name or IP address, unless that is loopback.
+    pub host: Option<String>,
+    pub port: u16,
+    /// Whether the settings have a `port`, which must then be open on 127.0.0.1.
+    pub has_port: bool,
+    /// The name of the database on its server.
+    pub name: String,
 }
 
 impl Context<'_> {

@@ -11,6 +11,8 @@ mod cluster;
 mod config;
 mod conflicts;
 mod context;
+mod database;
+mod database_url;
 mod decode;
 mod dns;
 mod error;
@@ -41,6 +43,8 @@ pub use balance::{Backend, Balance, Balancing, Health, MAX_BACKENDS};
 pub use cloning::Cloning;
 pub use cluster::Cluster;
 pub use config::Config;
+pub use database::Database;
+pub use database_url::DatabaseUrl;
 pub use dns::Dns;
 pub use error::{Error, Invalid, did_you_mean};
 pub use http_service::HttpService;
@@ -55,7 +59,7 @@ pub use release::{Aggregate, Certified, Method, Release, Statistic};
 pub use route::Route;
 pub use service::Service;
 pub use service_endpoints::{
-    API_PORT, GUEST_API_PORT, ServiceEndpoint, ServiceEndpoints, ServiceTarget,
+    API_PORT, DatabaseTarget, GUEST_API_PORT, ServiceEndpoint, ServiceEndpoints, ServiceTarget,
 };
 pub use spec::{AppSpec, Text};
 pub use tls::{Acme, Certificates, Tls};

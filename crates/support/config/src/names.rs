@@ -138,6 +138,14 @@ pub fn is_loopback(authority: &str) -> bool {
         || host.parse::<std::net::IpAddr>().is_ok_and(|address| address.is_loopback())
 }
 
+/// Returns the host, unless an instance has that name or address for itself.
+pub(crate) fn unless_local(host: String) -> Option<String> {
+    let ip = host.parse::<std::net::IpAddr>();
+    let is_local =
+        host == "localhost" || ip.is_ok_and(|ip| ip.is_loopback() || ip.is_unspecified());
+    (!is_local).then_some(host)
+}
+
 pub(crate) fn is_header(name: &str) -> bool {
     let plain = |b: u8| b.is_ascii_alphanumeric() || b == b'-' || b == b'_';
     (1..=128).contains(&name.len()) && name.bytes().all(plain)

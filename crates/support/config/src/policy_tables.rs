@@ -89,8 +89,18 @@ fn category(spec: &CategorySpec) -> Result<Category, Invalid> {
 }
 
 fn collection(policy: &Policy, spec: &CollectionSpec) -> Result<Collection, Invalid> {
+    let collection = labelled(policy, spec.label.as_ref())?;
+    let guarded = Guarded::personal_if(!collection.categories.is_empty());
+    Ok(Collection { write: rules("write", &spec.write, guarded)?, ..collection })
+}
+
+/// A collection or a table with this `label`, and no `write` rule.
+pub(crate) fn labelled(
+    policy: &Policy,
+    names: Option<&Vec<String>>,
+) -> Result<Collection, Invalid> {
     let help = "list its level, and any compartments and categories; [] is the lowest level";
-    let names = spec.label.clone().ok_or_else(|| Invalid::missing("label", help))?;
+    let names = names.cloned().ok_or_else(|| Invalid::missing("label", help))?;
     let known =
         policy.levels.iter().chain(policy.compartments.keys()).chain(policy.categories.keys());
     let known: Vec<&str> = known.map(String::as_str).collect();
@@ -101,7 +111,7 @@ fn collection(policy: &Policy, spec: &CollectionSpec) -> Result<Collection, Inva
         names.into_iter().partition(|name| policy.categories.contains_key(name));
     Ok(Collection {
         label: label(policy, &others)?,
-        write: rules("write", &spec.write, Guarded::personal_if(!categories.is_empty()))?,
+        write: Vec::new(),
         categories: categories.into_iter().collect(),
     })
 }

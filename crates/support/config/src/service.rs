@@ -70,13 +70,9 @@ impl Service {
         let max_connections = spec
             .max_connections
             .map(|count| number("max_connections", Some(count), 0, 1..=1_000_000));
-        let is_local = host == "localhost"
-            || host
-                .parse::<std::net::IpAddr>()
-                .is_ok_and(|ip| ip.is_loopback() || ip.is_unspecified());
         Ok(Service {
             address,
-            host: (!is_local).then_some(host),
+            host: names::unless_local(host),
             port: spec.port.unwrap_or(port),
             has_port: spec.port.is_some(),
             max_connections: max_connections.transpose()?,

@@ -1,10 +1,11 @@
-//! Gives each service that an app uses its addresses inside the app's instances.
+//! Gives each service and database that an app uses its addresses inside the app's instances.
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use serde::{Deserialize, Serialize};
 
+use crate::context::Databases;
 use crate::error::Invalid;
 use crate::names;
 use crate::service::Service;
@@ -32,6 +33,27 @@ pub enum ServiceTarget {
     Tcp(String),
     /// The services with a `url` on this host and port. Each has its path and then its name.
     Http(Vec<(String, String)>),
+    /// The databases on this host and port.
+    Postgres(Vec<DatabaseTarget>),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct DatabaseTarget {
+    /// Its name in the configuration.
+    pub name: String,
+    /// Its name on its server, by which a client chooses it.
+    pub server_name: String,
+}
+
+/// A service or a database that needs addresses.
+struct Used<'a> {
+    /// The table of the configuration that it is in.
+    table: &'static str,
+    name: &'a str,
+    host: Option<&'a str>,
+    port: u16,
+    has_port: bool,
+    endpoint: ServiceEndpoint,
 }
 
 pub type ServiceEndpoints = BTreeMap<SocketAddr, ServiceEndpoint>;
@@ -42,7 +64,12 @@ impl ServiceEndpoint {
         match &self.target {
             ServiceTarget::Tcp(name) => name,
             ServiceTarget::Http(all) => all.last().map_or("", |(_, name)| name),
+            ServiceTarget::Postgres(all) => all.last().map_or("", |database| &database.name),
         }
+    }
+
+    pub fn databases(&self) -> &[DatabaseTarget] {
+        if let ServiceTarget::Postgres(all) = &self.target { all } else { &[] }
     }
 
     fn new(name: &str, service: &Service, app: &policy::App) -> ServiceEndpoint {
@@ -70,6 +97,13 @@ impl ServiceEndpoint {
                 self.admits_spares &= other.admits_spares;
                 true
             }
+            (ServiceTarget::Postgres(all), ServiceTarget::Postgres(new))
+                if self.host == other.host
+                    && all.iter().all(|it| it.server_name != new[0].server_name) =>
+            {
+                all.extend(new.iter().cloned());
+                true
+            }
             _ => false,
         }
     }
@@ -80,6 +114,7 @@ pub(crate) fn endpoints(
     app: &policy::App,
     app_port: Option<u16>,
     services: &BTreeMap<String, Service>,
+    databases: &dyn Databases,
 ) -> Result<ServiceEndpoints, Invalid> {
     let api = if app_port.is_some() { API_PORT } else { GUEST_API_PORT };
     if app_port == Some(api) {
@@ -87,29 +122,46 @@ pub(crate) fn endpoints(
             Invalid::new("port", format!("{api} is the port of $PPCE_URL")).help("choose another")
         );
     }
-    let declared =
-        |name: &String| Ok((name.clone(), names::declared("uses", "service", name, services)?));
-    let used: BTreeMap<String, &Service> =
-        app.uses.iter().map(declared).collect::<Result<_, Invalid>>()?;
+    let mut used = Vec::new();
+    for name in &app.uses {
+        let service = names::declared("uses", "service", name, services)?;
+        let Service { port, has_port, .. } = *service;
+        let endpoint = ServiceEndpoint::new(name, service, app);
+        used.push(Used {
+            table: "service",
+            name,
+            host: service.host.as_deref(),
+            port,
+            has_port,
+            endpoint,
+        });
+    }
+    for (name, address) in
+        app.databases.iter().filter_map(|name| Some((name, databases.address_of(name)?)))
+    {
+        let target = DatabaseTarget { name: name.clone(), server_name: address.name.clone() };
+        let target = ServiceTarget::Postgres(vec![target]);
+        let endpoint = ServiceEndpoint { host: address.host.clone(), target, admits_spares: true };
+        let (host, port, has_port) = (address.host.as_deref(), address.port, address.has_port);
+        used.push(Used { table: "database", name, host, port, has_port, endpoint });
+    }
     let mut all = ServiceEndpoints::new();
     let mut hosts: Vec<&str> = Vec::new();
     let mut optional = Vec::new();
-    for (name, service) in used {
-        let endpoint = ServiceEndpoint::new(&name, service, app);
-        let port = service.port;
+    for Used { table, name, host, port, has_port, endpoint } in used {
         let clash = |holder: String| {
             Invalid::new(
                 "uses",
-                format!("inside, service {name:?} and {holder} would both have port {port}"),
+                format!("inside, {table} {name:?} and {holder} would both have port {port}"),
             )
-            .help(format!("give the service another with `port` in [services.{name}]"))
+            .help(format!("give the {table} another with `port` in [{table}s.{name}]"))
         };
         if Some(port) == app_port {
             return Err(clash("the app".to_owned()).help(format!(
-                "give the app another `port`, or the service another with `port` in [services.{name}]"
+                "give the app another `port`, or the {table} another with `port` in [{table}s.{name}]"
             )));
         }
-        let own = service.host.as_deref().filter(|_| app_port.is_some()).map(|host| {
+        let own = host.filter(|_| app_port.is_some()).map(|host| {
             host.parse::<IpAddr>().unwrap_or_else(|_| {
                 let index = hosts.iter().position(|known| *known == host).unwrap_or_else(|| {
                     hosts.push(host);
@@ -119,16 +171,19 @@ pub(crate) fn endpoints(
             })
         });
         let loopback = IpAddr::from(Ipv4Addr::LOCALHOST);
-        let needs_loopback = own.is_none() || service.has_port;
+        let needs_loopback = own.is_none() || has_port;
         if needs_loopback && port == api {
             return Err(clash("$PPCE_URL".to_owned()));
         }
         for ip in own.into_iter().chain(needs_loopback.then_some(loopback)) {
             let held = all.entry(SocketAddr::new(ip, port)).or_insert_with(|| endpoint.clone());
             if *held != endpoint && !held.merge(&endpoint) {
-                let error = clash(format!("service {:?}", held.service()));
-                let is_http =
-                    matches!((&held.target, &service.http), (ServiceTarget::Http(_), Some(_)));
+                let kind = if held.databases().is_empty() { "service" } else { "database" };
+                let error = clash(format!("{kind} {:?}", held.service()));
+                let is_http = matches!(
+                    (&held.target, &endpoint.target),
+                    (ServiceTarget::Http(_), ServiceTarget::Http(_))
+                );
                 let help = "on one host, the path of no `url` may be under that of another";
                 return Err(if is_http && held.host == endpoint.host {
                     error.help(help)

@@ -39,6 +39,7 @@ pub(crate) struct FileSpec {
     pub categories: BTreeMap<String, CategorySpec>,
     pub collections: BTreeMap<String, CollectionSpec>,
     pub services: BTreeMap<String, ServiceSpec>,
+    pub databases: BTreeMap<String, DatabaseSpec>,
     pub emergency: EmergencySpec,
     pub apps: BTreeMap<String, AppSpec>,
     pub jobs: BTreeMap<String, JobSpec>,
@@ -175,6 +176,36 @@ pub(crate) struct ServiceSpec {
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
+pub(crate) struct DatabaseSpec {
+    pub url_file: Option<String>,
+    pub ca: Option<String>,
+    pub port: Option<u16>,
+    pub max_connections: Option<u32>,
+    pub timeout: Option<Text>,
+    pub people: Option<String>,
+    pub functions: Vec<String>,
+    pub tables: BTreeMap<String, TableSpec>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "a table")]
+pub(crate) struct TableSpec {
+    pub label: Option<Vec<String>>,
+    pub write: Vec<String>,
+    pub person: Option<Columns>,
+    pub except: Option<String>,
+    pub private: Option<Switch>,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(untagged, expecting = "expected the name of a column, or a list of them")]
+pub(crate) enum Columns {
+    One(String),
+    Many(Vec<String>),
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "a table")]
 pub(crate) struct JobSpec {
     pub app: Option<String>,
     pub user: Option<String>,
@@ -263,6 +294,7 @@ pub struct AppSpec {
     pub writes: Option<Vec<String>>,
     pub files: Option<bool>,
     pub uses: Option<Vec<String>>,
+    pub mixes_people: Option<bool>,
     pub calls: Option<Vec<String>>,
     pub about: Option<AboutList>,
     pub home: Option<bool>,

@@ -141,7 +141,7 @@ pub(crate) fn workload(
         warm,
         health: Health::new(spec)?,
         ready: paths("ready", spec.ready.iter().cloned().collect())?.pop(),
-        services: endpoints(policy, app_port, services)?,
+        services: endpoints(policy, app_port, services, context.databases)?,
     })
 }
 

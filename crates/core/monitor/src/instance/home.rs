@@ -26,7 +26,7 @@ impl InstanceMonitor {
             }
             let opened = self.with(|context, state| {
                 // The instance has not started, so it has no connection for the effect to close.
-                let _effect = state.flow.open_home(&context.ceiling, &home.label)?;
+                let _effect = state.flow.raise(&context.ceiling, &home.label)?;
                 state.has_had_data = true;
                 state.home = Some(OpenHome { id: home.id, durable_label: home.label.clone() });
                 Ok(state.flow.label().clone())

@@ -10,6 +10,7 @@ use telemetry::{InstanceId, RequestId};
 use tokio::time::Instant;
 
 use super::audience::Audience;
+use super::logged_rows::LoggedRows;
 use super::service_permit::ServicePermit;
 
 const MAX_REFUSALS: usize = 10;
@@ -26,6 +27,7 @@ pub(super) struct State {
     pub audience: Audience,
     /// When a look-up by each instance in each directory was last audit-logged.
     pub logged_look_ups: HashMap<(InstanceId, RecordSet), Instant>,
+    pub logged_rows: LoggedRows,
     /// The number of instances that the first one has called, directly or not, and that still run.
     pub callee_count: usize,
     pub requests: RequestSet,
@@ -57,6 +59,7 @@ impl State {
             home: None,
             audience: Audience::default(),
             logged_look_ups: HashMap::new(),
+            logged_rows: LoggedRows::default(),
             callee_count: 0,
             requests: RequestSet::default(),
             refusals: VecDeque::new(),

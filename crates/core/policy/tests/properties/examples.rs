@@ -200,8 +200,8 @@ fn a_home_and_a_further_request_raise_the_label_or_are_refused() {
     let app = App { about: set(&["training"]), ..journal(Per::User, "care") };
     let now = as_user(&model, TRAINER);
     let mut flow = flow(&model, &app, TRAINER, None);
-    assert!(flow.open_home(&now, &training(1)).is_err());
-    assert!(flow.open_home(&now, &training(2)).is_ok());
+    assert!(flow.raise(&now, &training(1)).is_err());
+    assert!(flow.raise(&now, &training(2)).is_ok());
     let next = model
         .evaluator()
         .admit(&app, Some(&model.users[TRAINER]), subject(Some(UserId(0))).as_ref())
@@ -320,7 +320,7 @@ fn a_service_takes_only_the_categories_that_it_holds() {
         model.policy.services.get_mut("db").unwrap().holds = set(holds);
         let now = as_user(&model, MEDIC);
         let mut flow = flow(&model, &app, MEDIC, None);
-        flow.open_home(&now, &training(0)).and_then(|_| flow.connect(&now, &app, "db"))
+        flow.raise(&now, &training(0)).and_then(|_| flow.connect(&now, &app, "db"))
     };
     assert!(connect(&["training"]).is_ok());
     assert_eq!(connect(&["medical"]), Err(Refusal::WouldLeak("training:#0".into())));

@@ -232,7 +232,7 @@ impl<'a> Machine<'a> {
             Op::Restart => {
                 let kept = std::mem::replace(flow, Flow::new(admission));
                 connections.clear();
-                flow.open_home(now, kept.label())
+                flow.raise(now, kept.label())
             }
         }
     }

@@ -154,6 +154,8 @@ pub fn app() -> impl Strategy<Value = App> {
     let purpose = select(vec![None, Some("care"), Some("care"), Some("research")]);
     (per, allow, purpose, proptest::bool::weighted(0.3)).prop_map(|(per, allow, purpose, inner)| {
         App {
+            databases: Default::default(),
+            mixes_people: false,
             per,
             allow,
             label: inner.then(|| Tag::Level("internal".into())).into_iter().collect(),

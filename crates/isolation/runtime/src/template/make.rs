@@ -1,5 +1,6 @@
 //! Builds a template: starts an app once, warms it, freezes it, and tests copies of it.
 
+use std::net::SocketAddr;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
@@ -94,8 +95,8 @@ impl TemplateBuilder<'_> {
         while freezes < *FREEZES.end() {
             freezes += 1;
             let baseline = self.with_timeout(warm_up(original)).await?;
-            let frozen =
-                self.with_timeout(sandbox_of(original)?.freeze(self.server.needs_hooks())).await;
+            let freeze = sandbox_of(original)?.freeze(self.server.needs_hooks(), self.databases());
+            let frozen = self.with_timeout(freeze).await;
             let frozen = frozen.map_err(prefix("it cannot be cloned: "))?;
             best = match Template::load(TEMPLATE, &self.server.ids(&self.spec.host), frozen).await {
                 Ok(template) => {
@@ -112,6 +113,14 @@ impl TemplateBuilder<'_> {
             }
         }
         best.map(|best| (best.template, freezes))
+    }
+
+    fn databases(&self) -> Vec<SocketAddr> {
+        let endpoints = self.spec.workload.services.iter();
+        endpoints
+            .filter(|(_, endpoint)| !endpoint.databases().is_empty())
+            .map(|(address, _)| *address)
+            .collect()
     }
 
     /// Records the template's working set, and then times its copies and compares their responses.

@@ -254,7 +254,7 @@ impl Supervisor {
             Err(error) => send_report(child, &Report::Inspected(Err(error.truncated())), None),
         };
         match request {
-            Request::Freeze { needs_hooks } => {
+            Request::Freeze { needs_hooks, databases } => {
                 let target = FreezeTarget {
                     pid: app.pid.as_raw_pid(),
                     address: self.address.ok_or_else(|| Error::new("it does not listen"))?,
@@ -262,6 +262,7 @@ impl Supervisor {
                     scratch_dirs: &SCRATCH_DIRS,
                     file_server: files.and_then(DataMount::server).map(Pid::as_raw_pid),
                     needs_hooks: *needs_hooks,
+                    databases: databases.clone(),
                 };
                 send_inspection(
                     freeze(&target)

@@ -179,7 +179,7 @@ impl<'a> OpenFileTable<'a> {
         {
             return Ok(OpenFileKind::End(*pair, 1));
         }
-        if let Some(socket) = sockets::unconnected(inspected.file.as_fd())? {
+        if let Some(socket) = sockets::single(inspected.file.as_fd(), &self.target.databases)? {
             return Ok(OpenFileKind::Socket(socket));
         }
         let mut all = Vec::new();

@@ -1,5 +1,5 @@
-//! Describes the app's sockets. A socket can be copied if it is not connected, or if it is one end
-//! of a pair within the app.
+//! Describes the app's sockets. A socket can be copied if it is not connected, if it is one end
+//! of a pair within the app, or if it is an idle connection to the PostgreSQL endpoint.
 
 use std::io;
 use std::net::SocketAddr;
@@ -15,6 +15,7 @@ use rustix::net::{
 };
 
 use crate::format::{Address, EndpointPair, Socket};
+use crate::sql_session;
 
 /// The most bytes that may wait to be read at one end of a socket pair.
 const MAX_UNREAD: usize = 64 << 10;
@@ -34,9 +35,13 @@ const OPTIONS: [(i32, i32); 11] = [
     (IPPROTO_TCP, libc::TCP_KEEPCNT),
 ];
 
-/// Describes a socket that is not connected. Returns `None` for a connected Unix socket, and fails
-/// for any other connection.
-pub(super) fn unconnected(socket: BorrowedFd<'_>) -> Result<Option<Socket>, Error> {
+/// Describes a socket that is not connected, or is connected to one of `databases`. Returns `None` for a
+/// connected Unix socket, and fails for any other connection.
+pub(super) fn single(
+    socket: BorrowedFd<'_>,
+    databases: &[SocketAddr],
+) -> Result<Option<Socket>, Error> {
+    let mut session = None;
     let setting = |name| option(socket, SOL_SOCKET, name).context("look at its socket");
     let family = setting(libc::SO_DOMAIN)?;
     let kind = setting(libc::SO_TYPE)?;
@@ -56,9 +61,16 @@ pub(super) fn unconnected(socket: BorrowedFd<'_>) -> Result<Option<Socket>, Erro
             .map(Address::Internet),
         (libc::AF_INET | libc::AF_INET6, Some(peer)) => {
             let peer = SocketAddr::try_from(peer).context("look at its socket")?;
-            return Err(Error::new(format!("it is a connection to {peer}")).help(
-                "copies cannot share a connection: have the app connect when a request needs it",
-            ));
+            // Java connects to an IPv4 address from an IPv6 socket.
+            if !databases.contains(&SocketAddr::new(peer.ip().to_canonical(), peer.port())) {
+                return Err(Error::new(format!("it is a connection to {peer}")).help(
+                    "copies cannot share a connection: have the app connect when a request needs it",
+                ));
+            }
+            if events(socket)?.is_empty() {
+                session = Some((peer, sql_session::save(socket)?));
+            }
+            None
         }
         _ => return Err(Error::new("it is a netlink socket")),
     };
@@ -74,7 +86,7 @@ pub(super) fn unconnected(socket: BorrowedFd<'_>) -> Result<Option<Socket>, Erro
         Some((level, name, option(socket, level, name).ok().filter(|value| *value != 0)?))
     };
     let options = OPTIONS.into_iter().filter_map(set).collect();
-    Ok(Some(Socket { family, kind, options, address, listens }))
+    Ok(Some(Socket { family, kind, options, address, listens, session }))
 }
 
 /// Describes the pair that a connected Unix socket is end 0 of. Also returns the device and inode of its peer, unless the peer is closed.

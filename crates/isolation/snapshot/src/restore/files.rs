@@ -259,7 +259,9 @@ fn make_pair(pair: &EndpointPair) -> io::Result<[OwnedFd; 2]> {
     }
 }
 
-fn make_socket(Socket { family, kind, options, address, listens }: &Socket) -> io::Result<OwnedFd> {
+fn make_socket(
+    Socket { family, kind, options, address, listens, session }: &Socket,
+) -> io::Result<OwnedFd> {
     let family = AddressFamily::from_raw(*family as u16);
     let kind = SocketType::from_raw(*kind as u32);
     let socket = rustix::net::socket(family, kind, None)?;
@@ -274,6 +276,9 @@ fn make_socket(Socket { family, kind, options, address, listens }: &Socket) -> i
     }
     if *listens {
         listen(&socket, LISTEN_BACKLOG)?;
+    }
+    if let Some((endpoint, packet)) = session {
+        crate::sql_session::resume(&socket, endpoint, packet)?;
     }
     Ok(socket)
 }

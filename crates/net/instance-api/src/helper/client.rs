@@ -6,6 +6,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use config::DatabaseTarget;
 use dispatcher::CallCounts;
 use egress::{ClientTls, RequestSettings};
 use http_body_util::BodyExt;
@@ -204,7 +205,18 @@ impl HelperClient {
     }
 
     pub async fn connect(&self, service: String) -> Result<(ResourceGuard, Stream), ApiError> {
-        let resource = self.acquire_stream(&HelperRequest::Connect(service)).await?;
+        self.open(&HelperRequest::Connect(service)).await
+    }
+
+    pub async fn open_postgres(
+        &self,
+        targets: &[DatabaseTarget],
+    ) -> Result<(ResourceGuard, Stream), ApiError> {
+        self.open(&HelperRequest::Postgres(targets.to_vec())).await
+    }
+
+    async fn open(&self, request: &HelperRequest) -> Result<(ResourceGuard, Stream), ApiError> {
+        let resource = self.acquire_stream(request).await?;
         resource.map(|(guard, _, stream)| (guard, stream)).ok_or_else(out_of_descriptors)
     }
 

@@ -1,5 +1,6 @@
 //! The messages between an instance helper and the server.
 
+use config::DatabaseTarget;
 use egress::{ClientTls, RequestSettings};
 use monitor::{CollectionAccess, Location, Principal};
 use policy::RequestRefusal;
@@ -64,6 +65,8 @@ pub(super) enum HelperRequest {
         path: Option<String>,
     },
     Connect(String),
+    /// Asks for a socket to the PostgreSQL endpoint for these databases.
+    Postgres(Vec<DatabaseTarget>),
     /// Asks how to verify the service at the other end of the connection with this id.
     Tls(usize),
     /// Asks for that service's rules and credential. Only a connection that is still allowed gets them.

@@ -6,11 +6,14 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use config::DatabaseTarget;
 use dispatcher::{CallCounts, InstanceHandle, ServiceConnection};
 use monitor::{InstanceError, WriteIntent};
 use parking_lot::Mutex;
-use privsep::channel::Channel;
+use privsep::channel::{self, Channel};
 use privsep::rpc;
+use runtime::Stream;
+use rustix::net::SocketType;
 use slab::Slab;
 use store::{Body, Edit, Record, Reservation};
 use tokio::sync::OwnedSemaphorePermit;
@@ -19,6 +22,7 @@ use crate::callee::Callee;
 use crate::helper::protocol::{HelperRequest, HelperResponse, MAX_INLINE};
 use crate::records::MAX_PAGE;
 use crate::response::ApiError;
+use crate::task::spawn;
 use crate::{bodies, local};
 
 struct HelperServer {
@@ -155,6 +159,7 @@ impl HelperServer {
             }
             HelperRequest::Call { app, path } => return self.call(&app, path.as_deref()).await,
             HelperRequest::Connect(name) => return self.connect(&name).await,
+            HelperRequest::Postgres(targets) => return self.open_postgres(targets).await,
             HelperRequest::Tls(id) => HelperResponse::Tls(self.upstream(id)?.tls),
             HelperRequest::Settings(id) => HelperResponse::Settings(self.upstream(id)?.settings),
             HelperRequest::Refuse(service, refusal) => {
@@ -215,6 +220,23 @@ impl HelperServer {
         };
         let id = self.resources.lock().insert(resource);
         Ok((HelperResponse::Resource(id, None), Some(socket)))
+    }
+
+    /// The session ends with its socket, so the resource holds nothing but a place within the limit.
+    async fn open_postgres(
+        &self,
+        targets: Vec<DatabaseTarget>,
+    ) -> Result<(HelperResponse, Option<OwnedFd>), ApiError> {
+        let _connection_permit = self.connection_permit().await?;
+        let (ours, theirs) = channel::pair(SocketType::STREAM).map_err(ApiError::unavailable)?;
+        let _guard = Box::new(ShutdownOnDrop(ours.try_clone().map_err(ApiError::unavailable)?));
+        let stream = Stream::passed(ours).map_err(ApiError::unavailable)?.into_raw();
+        spawn(self.instance.clone(), |instance| async move {
+            instance.serve_postgres(&targets, stream).await
+        });
+        let resource =
+            Resource { counts: None, _guard, _connection_permit, space: None, service: None };
+        Ok((HelperResponse::Resource(self.resources.lock().insert(resource), None), Some(theirs)))
     }
 
     fn upstream(&self, id: usize) -> Result<egress::Upstream, InstanceError> {

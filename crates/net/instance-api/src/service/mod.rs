@@ -26,6 +26,7 @@ pub(crate) async fn serve(
         ServiceTarget::Tcp(_) => {
             _ = tcp::relay(&client, &listener.endpoint, stream, connections).await
         }
+        ServiceTarget::Postgres(targets) => Box::pin(client.serve_postgres(targets, stream)).await,
         ServiceTarget::Http(services) => {
             _ = Box::pin(http::serve(&client, listener, services, stream)).await
         }

@@ -1,0 +1,258 @@
+//! Proposes the `tables` of a database from its catalog, for the operator to edit.
+
+use std::collections::BTreeMap;
+
+use policy::{Collection, Policy, Rule};
+use rows::{Catalog, Column, PeopleColumn, Private, Relation, RelationKind, Table};
+
+/// Columns that may hold a person's name, the likeliest first.
+const NAME_COLUMNS: [&str; 6] = ["username", "user_name", "login", "uid", "name", "email"];
+/// Words in the name of a column that says whom a row is about, the likeliest first.
+const PERSON_WORDS: [&str; 8] =
+    ["patient", "person", "subject", "customer", "client", "owner", "member", "user"];
+/// Tables of frameworks that hold nothing about people.
+const FRAMEWORK_WORDS: [&str; 7] = [
+    "migration",
+    "alembic_version",
+    "schema_history",
+    "django_content_type",
+    "django_site",
+    "auth_group",
+    "auth_permission",
+];
+
+pub struct Proposal {
+    pub toml: String,
+    pub rules: rows::Database,
+}
+
+/// A proposed table and a remark on it. Without the table, it is left closed.
+type Entry = (Option<Table>, String);
+
+pub fn propose(settings: &config::Database, catalog: &Catalog, policy: &Policy) -> Proposal {
+    let name = key(&settings.name);
+    let category = policy.categories.keys().next().map_or("personal", String::as_str);
+    let relations = catalog
+        .relations
+        .iter()
+        .filter(|it| it.kind != RelationKind::Sequence && it.partition_of.is_none());
+    let people = find_people(settings, catalog);
+    let person = person_columns(catalog, people);
+    let entries: BTreeMap<String, Entry> = relations
+        .map(|relation| {
+            (relation.short_name(), entry(relation, catalog, people, &person, category))
+        })
+        .collect();
+
+    let mut toml = String::from(
+        "# This is a guess from names and foreign keys, so check each line. A table without `write` is read-only,\n\
+         # and one that is left out is closed. Say who may write a table with, say, write = [\"self\", \"role:medic\"].\n",
+    );
+    match people.map(|(table, column)| format!("{}.{column}", table.short_name())) {
+        Some(people) if settings.people.is_none() => {
+            toml +=
+                &format!("\n# Add this to [databases.{name}]:\n# people = {}\n", string(&people))
+        }
+        Some(_) => {}
+        None => {
+            toml += &format!(
+                "\n# No table of people was found. If there is one, set `people` in [databases.{name}], and run this again.\n"
+            )
+        }
+    }
+    if policy.categories.is_empty() {
+        toml += "\n[categories.personal]\nread = [\"self\"]\n";
+    }
+    toml += &format!("\n[databases.{name}.tables]\n");
+    let width = entries.keys().map(|name| key(name).len()).max().unwrap_or(0);
+    let mut rules = rows::Database::default();
+    for (name, (table, remark)) in entries {
+        let line = format!(
+            "{:width$} = {}",
+            key(&name),
+            table.as_ref().map_or("{ label = [] }".to_owned(), inline)
+        );
+        let remark = if remark.is_empty() {
+            remark
+        } else {
+            format!("  # {}", remark.replace(char::is_control, " "))
+        };
+        toml += &format!("{}{line}{remark}\n", if table.is_some() { "" } else { "# " });
+        if let Some((_, column)) = people.filter(|(people, _)| people.short_name() == name) {
+            rules.people =
+                Some(PeopleColumn { table: rules.tables.len(), column: column.to_owned() });
+        }
+        rules.tables.extend(table);
+    }
+    Proposal { toml, rules }
+}
+
+/// The configured table of people, or else the one with a name column that most foreign keys refer to.
+fn find_people<'a>(
+    settings: &'a config::Database,
+    catalog: &'a Catalog,
+) -> Option<(&'a Relation, &'a str)> {
+    if let Some((table, column)) = &settings.people {
+        return Some((catalog.find(table)?, column));
+    }
+    let with_name = |relation: &'a Relation| {
+        let is_about_people = ["account", "people"]
+            .iter()
+            .chain(&PERSON_WORDS)
+            .any(|word| relation.name.to_lowercase().contains(word));
+        let column = NAME_COLUMNS
+            .iter()
+            .find_map(|name| relation.column(name).filter(|column| column.is_text()))?;
+        (relation.kind == RelationKind::Table && (is_about_people || column.name == "username"))
+            .then_some((relation, &*column.name))
+    };
+    let candidates = catalog.relations.iter().filter_map(with_name);
+    candidates
+        .max_by_key(|(relation, column)| (*column == "username", references(catalog, relation)))
+}
+
+/// For each table that leads to a person, the columns on the shortest ways there, the likeliest first.
+fn person_columns<'a>(
+    catalog: &'a Catalog,
+    people: Option<(&'a Relation, &'a str)>,
+) -> BTreeMap<u32, Vec<&'a str>> {
+    let mut found: BTreeMap<u32, Vec<&str>> =
+        people.map(|(table, column)| (table.oid, vec![column])).into_iter().collect();
+    let mut may_use_names = false;
+    loop {
+        let leads = |relation: &'a Relation, column: &Column| {
+            let mut keys = relation
+                .foreign_keys
+                .iter()
+                .filter(|key| key.columns == [&*column.name])
+                .peekable();
+            let holds_name = column.is_text()
+                && (column.name == "username" || PERSON_WORDS.contains(&&*column.name));
+            if keys.peek().is_none() {
+                may_use_names && holds_name
+            } else {
+                keys.any(|key| found.contains_key(&key.target))
+            }
+        };
+        let columns = |relation: &'a Relation| {
+            let mut columns: Vec<&Column> =
+                relation.columns.iter().filter(|column| leads(relation, column)).collect();
+            let rank = |column: &Column| {
+                PERSON_WORDS.iter().position(|word| column.name.to_lowercase().contains(word))
+            };
+            columns.sort_by_key(|column| (rank(column).unwrap_or(usize::MAX), !column.is_required));
+            (!columns.is_empty())
+                .then(|| (relation.oid, columns.iter().map(|column| &*column.name).collect()))
+        };
+        let tables = catalog
+            .relations
+            .iter()
+            .filter(|it| it.kind == RelationKind::Table && !found.contains_key(&it.oid));
+        let next: Vec<(u32, Vec<&str>)> =
+            tables.filter(|it| private(it).is_none()).filter_map(columns).collect();
+        if next.is_empty() && std::mem::replace(&mut may_use_names, true) {
+            return found;
+        }
+        found.extend(next);
+    }
+}
+
+fn entry(
+    relation: &Relation,
+    catalog: &Catalog,
+    people: Option<(&Relation, &str)>,
+    person: &BTreeMap<u32, Vec<&str>>,
+    category: &str,
+) -> Entry {
+    let table = Table { name: relation.short_name(), ..Table::default() };
+    let remark = |text: &str| text.to_owned();
+    if relation.kind != RelationKind::Table {
+        return (
+            None,
+            remark("not a table; a view's rows carry the labels of the tables that it reads"),
+        );
+    }
+    if let Some(private) = private(relation) {
+        return (Some(Table { private: Some(private), ..table }), String::new());
+    }
+    let Some([column, others @ ..]) = person.get(&relation.oid).map(Vec::as_slice) else {
+        return match references(catalog, relation) {
+            _ if FRAMEWORK_WORDS.iter().any(|word| relation.name.contains(word)) => {
+                (Some(table), String::new())
+            }
+            0 => (None, remark("nothing shows whose rows these are")),
+            _ => {
+                (Some(table), remark("it looks like a lookup table, and every user could read it"))
+            }
+        };
+    };
+    let is_people = people.is_some_and(|(people, _)| people.oid == relation.oid);
+    let write = if is_people { vec![Rule::Oneself] } else { Vec::new() };
+    let table = Table {
+        rules: Collection {
+            categories: [category.to_owned()].into(),
+            write,
+            ..Collection::default()
+        },
+        person: vec![(*column).to_owned()],
+        except: relation
+            .column("is_staff")
+            .filter(|it| is_people && it.base_type == "bool")
+            .map(|it| it.name.clone()),
+        ..table
+    };
+    let text = if others.is_empty() {
+        String::new()
+    } else {
+        format!("the person could also be {}", others.join(" or "))
+    };
+    (Some(table), text)
+}
+
+fn private(relation: &Relation) -> Option<Private> {
+    match &*relation.name {
+        "django_admin_log" => Some(Private::Labelled),
+        "django_session" => Some(Private::Unlabelled),
+        // A clinic's sessions are no web sessions.
+        "session" | "sessions"
+            if ["sess", "data", "payload"].iter().any(|name| relation.column(name).is_some()) =>
+        {
+            Some(Private::Unlabelled)
+        }
+        _ => None,
+    }
+}
+
+fn references(catalog: &Catalog, target: &Relation) -> usize {
+    catalog
+        .relations
+        .iter()
+        .flat_map(|relation| &relation.foreign_keys)
+        .filter(|key| key.target == target.oid)
+        .count()
+}
+
+fn inline(table: &Table) -> String {
+    match table.private {
+        Some(Private::Labelled) => return "{ private = true }".to_owned(),
+        Some(Private::Unlabelled) => return "{ private = \"unlabelled\" }".to_owned(),
+        None => {}
+    }
+    let label: String = table.rules.categories.iter().map(|name| string(name)).collect();
+    let mut parts = vec![format!("label = [{label}]")];
+    parts.extend(table.person.iter().map(|column| format!("person = {}", string(column))));
+    parts.extend(table.except.iter().map(|column| format!("except = {}", string(column))));
+    parts.extend(table.rules.write.iter().map(|rule| format!("write = [\"{rule}\"]")));
+    format!("{{ {} }}", parts.join(", "))
+}
+
+/// JSON's escapes are valid in TOML.
+fn string(text: &str) -> String {
+    serde_json::json!(text).to_string()
+}
+
+fn key(name: &str) -> String {
+    let is_bare =
+        !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || "_-".contains(c));
+    if is_bare { name.to_owned() } else { string(name) }
+}

@@ -1,0 +1,1 @@
+"""The policy inside an app's own PostgreSQL database."""
