@@ -12,6 +12,7 @@ from cluster import cluster
 from copies import copies, copy_crowd, copy_load, copy_memory, copy_rate, copy_soak, runtimes
 from cost import cost
 from data import files, read, reads, scale, trail
+from databases import databases
 from deployment import image, tls
 from egress import baseline, egress
 from endurance import endurance
@@ -30,7 +31,7 @@ PARTS: dict[str, Callable[[Bench], Iterator[Row]]] = {
     + [dns, from_zero, connections]
     + [tls, image, egress, runtimes, baseline]
     + [trail, balance, agreement, prediction]
-    + [cluster]
+    + [cluster, databases]
     + [cost, notebooks, neighbours, endurance]
 }
 
