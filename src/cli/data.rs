@@ -94,10 +94,16 @@ pub enum DataCommand {
         #[arg(long, value_name = "MARK")]
         decimal_mark: Option<DecimalMark>,
     },
-    /// Print all of a person's records, as JSON Lines
+    /// Print all of a person's records and database rows, as JSON Lines
     Export(PersonArgs),
     /// Delete all of a person's records, and remove their traces from the state directory
-    Erase(PersonArgs),
+    Erase {
+        #[command(flatten)]
+        person: PersonArgs,
+        /// Also delete the person's rows in the apps' databases, which are otherwise only counted
+        #[arg(long)]
+        databases: bool,
+    },
     /// Confirm that a collection's existing records get the lower label that the configuration specifies
     Relabel { collection: String },
 }
@@ -152,7 +158,7 @@ pub enum HomeCommand {
 #[derive(Args)]
 pub struct ExplainArgs {
     pub user: String,
-    /// COLLECTION/PERSON/KEY or COLLECTION/KEY, where the key may be left out
+    /// COLLECTION/PERSON/KEY or COLLECTION/KEY, where the key may be left out; or DATABASE.TABLE/PERSON
     pub address: String,
     /// Explain access through this app, and therefore for its purpose
     #[arg(long)]

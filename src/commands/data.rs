@@ -11,7 +11,7 @@ use policy::UserId;
 use serde::Serialize;
 use test_server::pluralize;
 
-use super::imports;
+use super::{imports, person_rows};
 use crate::cli::{DataCommand, PersonArgs};
 use crate::control::ControlClient;
 use crate::input::stdin_file;
@@ -58,10 +58,12 @@ pub async fn run(config: &Config, command: DataCommand) -> Result<(), Error> {
         }
         DataCommand::Export(person) => {
             let subject = find_subject(&records, &person)?;
-            print::stream(records.export(&subject)?)
+            let owners = person_rows::connect(config).await?;
+            print::stream(records.export(&subject)?)?;
+            person_rows::export(config, &owners, &subject).await
         }
-        DataCommand::Erase(person) => {
-            erase(config, &records, &find_subject(&records, &person)?).await
+        DataCommand::Erase { person, databases } => {
+            erase(config, &records, &find_subject(&records, &person)?, databases).await
         }
         DataCommand::Relabel { collection } => {
             records.confirm_label(&collection)?;
@@ -98,7 +100,12 @@ fn find_subject(records: &Records<'_>, args: &PersonArgs) -> Result<DataSubject,
     }
 }
 
-async fn erase(config: &Config, records: &Records<'_>, subject: &DataSubject) -> Result<(), Error> {
+async fn erase(
+    config: &Config,
+    records: &Records<'_>,
+    subject: &DataSubject,
+    with_rows: bool,
+) -> Result<(), Error> {
     let stop_instances = async || match ControlClient::connect_if_running(config).await? {
         Some(control) => {
             let path = format!("/control/forget/{}", subject.id.0);
@@ -110,8 +117,15 @@ async fn erase(config: &Config, records: &Records<'_>, subject: &DataSubject) ->
         None => Err(Error::conflict("other nodes may have instances that hold this person's data")
             .with_help("run this on a node that serves")),
     };
+    let owners = person_rows::connect(config).await?;
+    // Rows go first, because a foreign key may refuse that, and the instances are stopped again afterwards.
+    if with_rows {
+        stop_instances().await?;
+        person_rows::erase(config, &owners, subject).await?;
+    }
     let count = records.erase(subject, stop_instances).await?;
     outln!("erased {} of {}", pluralize(count, "record"), subject.name)?;
+    person_rows::report_remaining(&owners, subject).await?;
 
     let copies = records.remaining_copies(subject)?;
     for (home, user) in &copies.homes {

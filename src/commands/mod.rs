@@ -22,6 +22,7 @@ mod leaktest;
 mod logs;
 mod manual;
 mod nodes;
+mod person_rows;
 mod relations;
 mod releases;
 mod run;

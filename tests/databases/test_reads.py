@@ -130,7 +130,7 @@ def test_an_instance_for_one_person_or_a_class_has_that_ceiling(hospital):
 def test_a_scan_of_many_people_is_filtered_and_logged_for_each(hospital, table):
     hospital.launch({"app": TUNNEL, "study": {**TUNNEL, "purpose": "research"}}, CROWD)
     agreed = [f"p{number}" for number in range(1, 601) if number % 3]
-    hospital.run("user", "import", "-", stdin="name,consents\n" + "".join(f"{name},research\n" for name in agreed))
+    hospital.run("user", "import", "-", "--replace", stdin="name,consents\n" + "".join(f"{name},research\n" for name in agreed))
     hospital.run("user", "remove", "p1")
     mia, rita = hospital.session("mia"), hospital.session("rita", "study")
     with mia.transaction():

@@ -1,5 +1,6 @@
 """A write needs a rule, and a row label that covers the instance's. People are linked to users once."""
 
+import subprocess
 import threading
 
 import psycopg
@@ -24,7 +25,7 @@ def test_a_write_needs_a_rule_and_is_in_the_trail(hospital):
     refused(tom, "DELETE FROM note", "no `write` rule")
     refused(alice, "INSERT INTO attachment (note_id) VALUES (1)", "no `write` rule")
     refused(alice, "INSERT INTO drug (name) VALUES ('x')", "read-only")
-    refused(alice, ADD, "no person", parameters=[None, "about nobody"])
+    refused(hospital.session("mia"), ADD, "no person", parameters=[None, "about nobody"])
     refused(alice, "UPDATE note SET patient_id = 2", "not cleared")
     assert alice.execute("UPDATE note SET body = 'mine' WHERE id = 2").rowcount == 0
     assert bodies(hospital) == ["feeling better"]
@@ -54,18 +55,12 @@ def test_a_hidden_person_and_a_missing_one_are_refused_alike(hospital):
     ],
 )
 def test_one_persons_data_cannot_be_written_into_anothers_row(hospital, statement):
-    mia = hospital.launch().session("mia")
+    hospital.launch()
     before = column(hospital.owner, "SELECT note::text FROM note UNION ALL SELECT shift FROM rota")
-    mia.pgconn.send_query(statement.encode())
-    results = []
-    while result := mia.pgconn.get_result():
-        while result.status == psycopg.pq.ExecStatus.COPY_OUT and mia.pgconn.get_copy_data(0)[0] >= 0:
-            pass
-        results.append(result)
-    assert results[-1].error_field(ord("C")) == b"42501" and b"medical:" in results[-1].error_message
-    assert mia.pgconn.transaction_status == psycopg.pq.TransactionStatus.IDLE
+    command = [f"{hospital.server.programs}/psql", "-XAt", "-v", "VERBOSITY=verbose", hospital.url_for("mia")]
+    done = subprocess.run([*command, "-c", statement, "-c", "SELECT 'goes on'"], capture_output=True, text=True, check=False)
+    assert "ERROR:  42501" in done.stderr and "medical:" in done.stderr and done.stdout.endswith("goes on\n")
     assert column(hospital.owner, "SELECT note::text FROM note UNION ALL SELECT shift FROM rota") == before
-    assert column(mia, "SELECT 1") == [1]
 
 
 def test_a_read_on_another_connection_counts_at_the_commit(hospital):

@@ -57,6 +57,6 @@ async fn time_start(tested: &AppUnderTest, clone: bool) -> Result<Duration, Erro
         Ok(start.elapsed())
     }
     .await;
-    trial.server.close().await;
+    trial.close().await?;
     timed
 }

@@ -38,6 +38,8 @@ struct Question<'a> {
     user: &'a User,
     held: &'a [HeldLabel],
     address: policy::Address<'a>,
+    /// If the address is that of rows, their database and the position of their table.
+    table: Option<(&'a rows::Database, usize)>,
     write: bool,
 }
 
@@ -74,7 +76,10 @@ pub fn explain(
     held: &[HeldLabel],
     asked: &Explain<'_>,
 ) -> Result<Explanation, Error> {
-    let address = Address::parse(asked.address, &config.policy)?;
+    let (address, table) = match find_table(config, asked.address)? {
+        Some((address, database, index)) => (address, Some((database, index))),
+        None => (Address::parse(asked.address, &config.policy)?, None),
+    };
     if address.is_personal && address.person.is_none() {
         return Err(Error::invalid(format!("name a person too: {}/PERSON", address.collection)));
     }
@@ -88,6 +93,7 @@ pub fn explain(
         user,
         held,
         address: policy::Address { collection: &address.collection, person },
+        table,
         write: asked.write,
     };
     let routes: Vec<Route<'_>> = match asked.app {
@@ -105,6 +111,10 @@ pub fn explain(
             .collect(),
     };
     let (verb, list) = if asked.write { ("write", "writes") } else { ("read", "reads") };
+    let (declared, list) = match address.collection.split_once('.').filter(|_| table.is_some()) {
+        Some((database, _)) => (database, "uses"),
+        None => (&*address.collection, list),
+    };
     let decided: Vec<_> = routes.iter().map(|route| (route, question.decide(route))).collect();
     // A refusal because of a label is more informative than one by an app's `allow`.
     let best = decided.iter().min_by_key(|(_, decision)| match decision {
@@ -114,8 +124,8 @@ pub fn explain(
     });
     let Some((route, decision)) = best else {
         let verdict = format!(
-            "denied: {} may not {verb} {}: no app has {:?} in its `{list}`",
-            user.name, asked.address, address.collection
+            "denied: {} may not {verb} {}: no app has {declared:?} in its `{list}`",
+            user.name, asked.address
         );
         return Ok(Explanation { allowed: false, verdict, reasons: Vec::new() });
     };
@@ -132,6 +142,33 @@ pub fn explain(
         }
     };
     Ok(Explanation { allowed: decision.is_ok(), verdict, reasons })
+}
+
+/// Reads `DATABASE.TABLE/PERSON`. Returns None if the address does not start with a database.
+fn find_table<'a>(
+    config: &'a Config,
+    text: &str,
+) -> Result<Option<(Address, &'a rows::Database, usize)>, Error> {
+    let (name, person) = text.split_once('/').unwrap_or((text, ""));
+    let found = name
+        .split_once('.')
+        .and_then(|(database, table)| Some((config.databases.get(database)?, table)));
+    let Some((database, table)) = found else { return Ok(None) };
+    let tables = &database.rules.tables;
+    let index = tables.iter().position(|declared| declared.name == table).ok_or_else(|| {
+        let known = tables.iter().map(|declared| &*declared.name);
+        Error::invalid(format!(
+            "the table {table:?} is not declared, so it is closed to all instances"
+        ))
+        .with_help(config::did_you_mean(table, known, "`ppce check` shows the tables"))
+    })?;
+    let is_personal = !tables[index].person.is_empty();
+    let person = (is_personal && !person.is_empty()).then(|| identity::unescape(person));
+    Ok(Some((
+        Address { collection: name.to_owned(), is_personal, person, key: None },
+        &database.rules,
+        index,
+    )))
 }
 
 impl<'a> Question<'a> {
@@ -157,7 +194,8 @@ impl<'a> Question<'a> {
             }
         }
         let declares = |app: &App| {
-            if self.write { &app.writes } else { &app.reads }.contains(self.address.collection)
+            let collections = if self.write { &app.writes } else { &app.reads };
+            collections.contains(self.address.collection) || app.has_table(self.address.collection)
         };
         all.retain(|route| route.last().is_some_and(|app| declares(&app.policy)));
         all
@@ -166,12 +204,33 @@ impl<'a> Question<'a> {
     fn decide(&self, route: &Route<'_>) -> Result<(), Refusal> {
         let last = &route[route.len() - 1].policy;
         self.enter(route, |ceiling, flow| {
-            if self.write {
+            if let Some((database, table)) = self.table {
+                self.decide_rows(database, table, (ceiling, flow, last))
+            } else if self.write {
                 flow.write(ceiling, last, self.address).map(drop)
             } else {
                 flow.read(ceiling, last, self.address).map(drop)
             }
         })
+    }
+
+    fn decide_rows(
+        &self,
+        database: &rows::Database,
+        table: usize,
+        (ceiling, flow, app): (&Ceiling<'_>, &Flow, &App),
+    ) -> Result<(), Refusal> {
+        if !app.has_table(self.address.collection) {
+            let name = self.address.collection.split('.').next().unwrap_or_default().to_owned();
+            return Err(Refusal::Undeclared { list: "uses", name });
+        }
+        let people = Vec::from_iter(self.address.person);
+        if !self.write {
+            return database.may_read(table, &people, ceiling);
+        }
+        let write =
+            rows::Write { table, people, is_delete: false, is_excepted: false, needs_role: false };
+        database.may_write(&write, flow, ceiling, app).map(drop)
     }
 
     /// Admits the user to the first app of a route, makes its calls, and runs `then` in the last app.
@@ -254,7 +313,15 @@ impl<'a> Question<'a> {
                 ));
             }
         }
-        let at = self.evaluator.label_at(self.address).unwrap_or_default();
+        let at = match self.table {
+            Some((database, table)) => {
+                reasons.extend(
+                    database.describe_exceptions(table, self.address.person == Some(self.user.id)),
+                );
+                database.tables[table].label_for(&self.address.person)
+            }
+            None => self.evaluator.label_at(self.address).unwrap_or_default(),
+        };
         let label = at.join(&app.label_about(self.named_in_path(app).as_ref()));
         reasons.extend(label.tags().map(|tag| {
             format!(
@@ -264,11 +331,17 @@ impl<'a> Question<'a> {
             )
         }));
         if let Some(collection) =
-            self.evaluator.policy.collections.get(self.address.collection).filter(|_| self.write)
+            self.evaluator.policy.collection_or_table(self.address.collection).filter(|_| {
+                self.write
+                    && self
+                        .table
+                        .is_none_or(|(database, table)| database.tables[table].private.is_none())
+            })
         {
             let matching = ceiling.matching(&collection.write, self.address.person);
             reasons.push(format!(
-                "the collection's `write`: {}",
+                "the {}'s `write`: {}",
+                if self.table.is_some() { "table" } else { "collection" },
                 by_rule(matching, &collection.write)
             ));
             for (what, held) in self

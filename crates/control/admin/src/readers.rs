@@ -72,8 +72,12 @@ fn access_of(config: &Config, people: &UserDirectory, user: &User, person: UserI
     let reach = evaluator.reach(user, person, &[]);
     let reader = |(&category, ground): (&&str, &AllowReason<'_>)| {
         let (AllowReason::Rule(rule) | AllowReason::Emergency(rule)) = ground else { return None };
-        let has_category =
-            |name: &&str| config.policy.collections[*name].categories.contains(category);
+        let has_category = |name: &&str| {
+            config
+                .policy
+                .collection_or_table(name)
+                .is_some_and(|it| it.categories.contains(category))
+        };
         let apps =
             config.apps.values().filter(|app| evaluator.shows(&app.policy, user, category, person));
         let reader = Reader {

@@ -58,6 +58,11 @@ impl Owner {
         self.in_transaction(BEGIN, apply).await.map_err(add_help)
     }
 
+    /// Applies the policies to a scratch copy, which has no links yet.
+    pub(crate) async fn apply_first(&self) -> Result<(), Error> {
+        self.in_transaction(BEGIN, self.replace_objects()).await.map_err(add_help)
+    }
+
     /// The other roles that have got a grant on a declared table since the policies were applied.
     pub async fn roles_without_policy(&self, catalog: &Catalog) -> Result<Vec<String>, Error> {
         let schema = self.schema(catalog)?;
@@ -67,8 +72,7 @@ impl Owner {
             tables.flat_map(|table| table.grantees.iter().map(|role| (table.oid, role))).unzip();
         let sql = "SELECT DISTINCT name FROM unnest($1::oid[], $2::text[]) AS granted (relation, name) WHERE NOT EXISTS (
             SELECT FROM pg_policy JOIN pg_roles ON pg_roles.oid = ANY (polroles) WHERE polrelid = relation AND rolname = name)";
-        let rows =
-            self.client.query(sql, &[&oids, &roles]).await.map_err(|error| self.failed(&error))?;
+        let rows = self.query(sql, &[&oids, &roles]).await?;
         Ok(rows.iter().map(|row| row.get(0)).collect())
     }
 
@@ -87,12 +91,11 @@ impl Owner {
         let Some(installation) = self.installation().await? else { return Ok(Removed::Nothing) };
         self.close_for_migration().await?;
         let remove = async {
-            let login =
-                rows::Roles::new(&self.catalog().await?.database, &self.settings.rules).login;
+            let login = rows::Roles::new(&self.catalog().await?, &self.settings.rules).login;
             self.drop_roles(&installation.roles, &login, &[]).await?;
             let sql = "SELECT EXISTS (SELECT FROM ppce_rls.private_rows WHERE label IS NOT NULL)
                 OR EXISTS (SELECT FROM ppce_rls.links WHERE closed = 'renamed' OR lower(name) <> lower(user_name))";
-            let row = self.client.query_one(sql, &[]).await.map_err(|error| self.failed(&error))?;
+            let row = self.query_one(sql, &[]).await?;
             if row.get(0) && !purge {
                 self.run("UPDATE ppce_rls.installation SET state = 'removed', roles = '{}'")
                     .await?;
@@ -104,14 +107,10 @@ impl Owner {
     }
 
     async fn replace_objects(&self) -> Result<(), Error> {
-        let failed = |error| self.failed(&error);
         if self.installation().await?.is_none() {
             self.run(STATE_SQL).await?;
             let sql = "INSERT INTO ppce_rls.installation (secret, format, state, password) VALUES ($1, $2, 'migrating', $3)";
-            self.client
-                .execute(sql, &[&format!("ppce.k{}_", random()?), &FORMAT, &random()?])
-                .await
-                .map_err(failed)?;
+            self.query(sql, &[&format!("ppce.k{}_", random()?), &FORMAT, &random()?]).await?;
         }
         let old = self.installation().await?.unwrap_or_default();
         let catalog = self.catalog().await?;
@@ -132,10 +131,7 @@ impl Owner {
         let objects = serde_json::json!(self.objects(&schema).await?).to_string();
         let sql = "UPDATE ppce_rls.installation SET state = 'open', password = $1, roles = $2,
             secured = $3::oid[]::regclass[], steps = $4::text::jsonb, objects = $5::text::jsonb";
-        self.client
-            .execute(sql, &[&password, &roles, &schema.secured(), &steps, &objects])
-            .await
-            .map_err(failed)?;
+        self.query(sql, &[&password, &roles, &schema.secured(), &steps, &objects]).await?;
         Ok(())
     }
 
@@ -148,9 +144,7 @@ impl Owner {
         let sql = "SELECT DISTINCT format('REVOKE %s FROM %I', roleid::regrole, rolname)
             FROM pg_auth_members JOIN pg_roles ON pg_roles.oid = member
             WHERE rolname = ANY ($1::text[]) AND NOT (rolname = $2 AND roleid::regrole::text = ANY ($1))";
-        for row in
-            self.client.query(sql, &[&kept, &login]).await.map_err(|error| self.failed(&error))?
-        {
+        for row in self.query(sql, &[&kept, &login]).await? {
             self.run(row.get(0)).await?;
         }
         Ok(())
@@ -173,7 +167,7 @@ fn add_help(error: Error) -> Error {
     error.with_help(help)
 }
 
-fn random() -> Result<String, Error> {
+pub(crate) fn random() -> Result<String, Error> {
     let mut bytes = [0; 16];
     getrandom::fill(&mut bytes).map_err(Error::internal)?;
     Ok(hex::encode(bytes))

@@ -24,24 +24,19 @@ pub(crate) struct Installation {
 
 impl Owner {
     pub(crate) async fn installation(&self) -> Result<Option<Installation>, Error> {
-        let failed = |error| self.failed(&error);
         let exists = "SELECT to_regclass('ppce_rls.installation') IS NOT NULL";
-        if !self.client.query_one(exists, &[]).await.map_err(failed)?.get::<_, bool>(0) {
+        if !self.query_one(exists, &[]).await?.get::<_, bool>(0) {
             return Ok(None);
         }
-        let format = self
-            .client
-            .query_opt("SELECT format FROM ppce_rls.installation", &[])
-            .await
-            .map_err(failed)?;
-        let Some(format) = format.map(|row| row.get::<_, i32>(0)) else { return Ok(None) };
+        let format = self.query("SELECT format FROM ppce_rls.installation", &[]).await?;
+        let Some(format) = format.first().map(|row| row.get::<_, i32>(0)) else { return Ok(None) };
         if format != FORMAT {
             let name = &self.settings.name;
             return Err(Error::invalid(format!("database {name:?} has ppce's tables in format {format}, and this version knows {FORMAT}"))
                 .with_help("upgrade ppce"));
         }
         let sql = "SELECT secret, state, password, roles, secured::oid[], steps::text, objects::text FROM ppce_rls.installation";
-        let row = self.client.query_one(sql, &[]).await.map_err(failed)?;
+        let row = self.query_one(sql, &[]).await?;
         let hashes = |column: usize| serde_json::from_str(row.get(column)).unwrap_or_default();
         Ok(Some(Installation {
             secret: row.get(0),
@@ -57,9 +52,9 @@ impl Owner {
     /// The catalog as it would be without ppce's objects.
     pub async fn catalog(&self) -> Result<Catalog, Error> {
         let Installation { roles, secured, .. } = self.installation().await?.unwrap_or_default();
-        let row = self.client.query_one(include_str!("sql/catalog.sql"), &[&roles, &secured]).await;
-        serde_json::from_str(row.map_err(|error| self.failed(&error))?.get(0))
-            .map_err(Error::internal)
+        let row = self.query_one(include_str!("sql/catalog.sql"), &[&roles, &secured]).await;
+        let catalog: Catalog = serde_json::from_str(row?.get(0)).map_err(Error::internal)?;
+        Ok(Catalog { scratch: self.settings.scratch.clone().unwrap_or_default(), ..catalog })
     }
 
     /// Hashes each policy, grant, trigger, function and role. The caller must be in a transaction.
@@ -68,19 +63,13 @@ impl Owner {
         self.run("SET LOCAL search_path = pg_catalog; SET LOCAL quote_all_identifiers = off")
             .await?;
         let relations: Vec<u32> = schema.relations().map(|relation| relation.oid).collect();
-        let rows = self
-            .client
-            .query(include_str!("sql/objects.sql"), &[&schema.roles.all(), &relations])
-            .await;
-        let rows = rows.map_err(|error| self.failed(&error))?;
+        let rows =
+            self.query(include_str!("sql/objects.sql"), &[&schema.roles.all(), &relations]).await;
+        let rows = rows?;
         Ok(rows
             .iter()
             .map(|row| (row.get(0), row.get::<_, Option<String>>(1).unwrap_or_default()))
             .collect())
-    }
-
-    pub(crate) async fn run(&self, sql: &str) -> Result<(), Error> {
-        self.client.batch_execute(sql).await.map_err(|error| self.failed(&error))
     }
 
     /// Runs `work` in a transaction, which it commits if that succeeds.

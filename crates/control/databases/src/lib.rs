@@ -8,10 +8,15 @@ mod installation;
 mod links;
 mod owner;
 mod propose;
+mod scratch;
+mod subject;
+mod trial_rows;
 mod verify;
 
 pub use apply::{Plan, Removed};
 pub use links::{ClosedLink, Linked, add_person};
 pub use owner::{Owner, tls_config};
 pub use propose::{Proposal, propose};
+pub use scratch::Scratch;
+pub use trial_rows::TrialPerson;
 pub use verify::{Signature, Verified};

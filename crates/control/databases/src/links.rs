@@ -13,6 +13,7 @@ use crate::owner::Owner;
 
 /// This many users are added in one transaction of ppce's store.
 const BATCH: usize = 1000;
+const ANALYZE_AFTER: usize = 100;
 
 /// What has become of the people who waited for a link.
 #[derive(Default, Serialize)]
@@ -38,11 +39,10 @@ type Resolution = Result<(UserId, String, bool), &'static str>;
 impl Owner {
     /// Links each person whom the owner, or a migration, has added.
     pub async fn link_waiting(&self, accounts: &Accounts) -> Result<Linked, Error> {
-        let failed = |error| self.failed(&error);
         let link = async {
             self.run("DELETE FROM ppce_rls.links WHERE user_id IS NULL AND closed IS NULL AND NOT ppce_rls.has_person(key)").await?;
             let sql = "SELECT key, name FROM ppce_rls.links WHERE user_id IS NULL AND closed IS NULL ORDER BY key";
-            let rows = self.client.query(sql, &[]).await.map_err(failed)?;
+            let rows = self.query(sql, &[]).await?;
             let waiting: Vec<(String, String)> =
                 rows.iter().map(|row| (row.get(0), row.get(1))).collect();
             let accounts = accounts.clone();
@@ -65,7 +65,7 @@ impl Owner {
             // The link of a row that has since been deleted must make way for the user's new row.
             let sql = "DELETE FROM ppce_rls.links USING json_to_recordset($1::text::json) AS found (key text, id bigint)
                 WHERE user_id = id AND found.key LIKE 'r%' AND NOT ppce_rls.has_person(links.key)";
-            self.client.execute(sql, &[&json]).await.map_err(failed)?;
+            self.query(sql, &[&json]).await?;
             let sql = "WITH judged AS (
                     SELECT key, name, id, linked, coalesce(reason, (SELECT 'collision' FROM ppce_rls.links AS other
                         WHERE other.user_id = id AND left(other.key, 1) = left(found.key, 1) LIMIT 1)) AS reason
@@ -74,8 +74,12 @@ impl Owner {
                     user_id = CASE WHEN reason IS NULL THEN id END
                 FROM judged WHERE links.key = judged.key AND links.name = judged.name AND user_id IS NULL
                 RETURNING reason IS NULL";
-            let rows = self.client.query(sql, &[&json]).await.map_err(failed)?;
+            let rows = self.query(sql, &[&json]).await?;
             let linked = rows.iter().filter(|row| row.get(0)).count();
+            // Until autovacuum gets to it, the policies would be planned for a table without rows.
+            if linked >= ANALYZE_AFTER {
+                self.run("ANALYZE ppce_rls.links").await?;
+            }
             Ok(Linked { linked, added, closed: rows.len() - linked })
         };
         // Only one node links at a time.
@@ -88,7 +92,7 @@ impl Owner {
         let sql = "SELECT name, CASE WHEN key LIKE 'r%' THEN substr(key, 2) END, coalesce(closed, 'removed')
             FROM ppce_rls.links WHERE (closed IS NOT NULL OR user_id NOT IN (SELECT unnest($1::bigint[])) AND user_id IS NOT NULL)
             AND ppce_rls.has_person(key) IS NOT FALSE ORDER BY 1, 2";
-        let rows = self.client.query(sql, &[&users]).await.map_err(|error| self.failed(&error))?;
+        let rows = self.query(sql, &[&users]).await?;
         let reason = |code: &str| match code {
             "collision" => "another person has the same name, apart from letter case or accents",
             "removed" => "the name is that of a removed user",
@@ -103,18 +107,11 @@ impl Owner {
 
     /// Links the person with exactly this name to a user. `row` chooses among rows with the same name.
     pub async fn link(&self, name: &str, row: Option<&str>, user: &User) -> Result<(), Error> {
-        let failed = |error| self.failed(&error);
         let link = async {
             let sql = "SELECT key FROM ppce_rls.links WHERE name = $1 AND ppce_rls.has_person(key) IS NOT FALSE
                 AND ($2::text IS NULL OR key = 'r' || $2)";
-            let keys: Vec<String> = self
-                .client
-                .query(sql, &[&name, &row])
-                .await
-                .map_err(failed)?
-                .iter()
-                .map(|row| row.get(0))
-                .collect();
+            let keys: Vec<String> =
+                self.query(sql, &[&name, &row]).await?.iter().map(|row| row.get(0)).collect();
             if keys.is_empty() {
                 return Err(Error::not_found(format!(
                     "database {:?} has no person named exactly {name:?}",
@@ -127,10 +124,9 @@ impl Owner {
             }
             for key in keys {
                 let done = self
-                    .client
                     .query_one("SELECT ppce_rls.link($1, $2, $3)", &[&key, &user.id.0, &user.name])
                     .await;
-                if !done.map_err(failed)?.get::<_, bool>(0) {
+                if !done?.get::<_, bool>(0) {
                     return Err(Error::conflict(format!(
                         "{:?} is linked to another row already",
                         user.name
@@ -148,7 +144,7 @@ impl Owner {
     pub async fn check_links(&self, accounts: &Accounts) -> Result<(), Error> {
         let sql = "SELECT user_id, user_name FROM ppce_rls.links WHERE user_id IS NOT NULL
             UNION SELECT user_id, user_name FROM ppce_rls.private_rows WHERE user_id IS NOT NULL";
-        let rows = self.client.query(sql, &[]).await.map_err(|error| self.failed(&error))?;
+        let rows = self.query(sql, &[]).await?;
         let store = accounts.store.clone();
         let count_foreign = move || {
             let names: HashMap<UserId, String> =

@@ -8,11 +8,14 @@ use rows::{Catalog, Schema};
 use rustls::crypto::aws_lc_rs::default_provider;
 use rustls::{ClientConfig, RootCertStore};
 use tokio::task::AbortHandle;
-use tokio_postgres::Client;
+use tokio_postgres::types::ToSql;
+use tokio_postgres::{Client, Row, Statement};
 use tokio_postgres_rustls::MakeRustlsConnect;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const OLDEST_VERSION: i32 = 15;
+
+type Parameters<'a> = &'a [&'a (dyn ToSql + Sync)];
 
 pub struct Owner {
     pub settings: Arc<config::Database>,
@@ -57,8 +60,10 @@ impl Owner {
             connection: tokio::spawn(connection).abort_handle(),
         };
         let sql = "SELECT current_setting('server_version_num')::integer / 10000, set_config('jit', 'off', false)";
-        let version: i32 =
-            owner.client.query_one(sql, &[]).await.map_err(|error| owner.failed(&error))?.get(0);
+        let version: i32 = owner.query_one(sql, &[]).await?.get(0);
+        if let Some(scratch) = &settings.scratch {
+            owner.query("SELECT set_config('search_path', $1 || ', ' || current_setting('search_path'), false)", &[scratch]).await?;
+        }
         if version < OLDEST_VERSION {
             let message = format!(
                 "database {name:?} runs PostgreSQL {version}, and ppce needs {OLDEST_VERSION} or later"
@@ -66,6 +71,39 @@ impl Owner {
             return Err(Error::invalid(message));
         }
         Ok(owner)
+    }
+
+    pub(crate) async fn run(&self, sql: &str) -> Result<(), Error> {
+        self.client
+            .batch_execute(&self.settings.localize(sql))
+            .await
+            .map_err(|error| self.failed(&error))
+    }
+
+    pub(crate) async fn query(
+        &self,
+        sql: &str,
+        parameters: Parameters<'_>,
+    ) -> Result<Vec<Row>, Error> {
+        self.client
+            .query(&*self.settings.localize(sql), parameters)
+            .await
+            .map_err(|error| self.failed(&error))
+    }
+
+    pub(crate) async fn query_one(
+        &self,
+        sql: &str,
+        parameters: Parameters<'_>,
+    ) -> Result<Row, Error> {
+        self.client
+            .query_one(&*self.settings.localize(sql), parameters)
+            .await
+            .map_err(|error| self.failed(&error))
+    }
+
+    pub(crate) async fn prepare(&self, sql: &str) -> Result<Statement, Error> {
+        self.client.prepare(&self.settings.localize(sql)).await.map_err(|error| self.failed(&error))
     }
 
     pub(crate) fn failed(&self, error: &tokio_postgres::Error) -> Error {

@@ -10,6 +10,9 @@ const NAME_COLUMNS: [&str; 6] = ["username", "user_name", "login", "uid", "name"
 /// Words in the name of a column that says whom a row is about, the likeliest first.
 const PERSON_WORDS: [&str; 8] =
     ["patient", "person", "subject", "customer", "client", "owner", "member", "user"];
+/// Words in the name of a column that says who has made or handled a row.
+const ACTOR_WORDS: [&str; 8] =
+    ["author", "_by", "creator", "editor", "doctor", "staff", "assignee", "reviewer"];
 /// Tables of frameworks that hold nothing about people.
 const FRAMEWORK_WORDS: [&str; 7] = [
     "migration",
@@ -111,49 +114,58 @@ fn find_people<'a>(
         .max_by_key(|(relation, column)| (*column == "username", references(catalog, relation)))
 }
 
-/// For each table that leads to a person, the columns on the shortest ways there, the likeliest first.
+/// For each table that leads to a person, the columns that do, the likeliest first.
+///
+/// A note's patient may be two foreign keys away, and its author just one. So a table is first given the
+/// columns that are named after a person, and only then any others.
 fn person_columns<'a>(
     catalog: &'a Catalog,
     people: Option<(&'a Relation, &'a str)>,
 ) -> BTreeMap<u32, Vec<&'a str>> {
     let mut found: BTreeMap<u32, Vec<&str>> =
         people.map(|(table, column)| (table.oid, vec![column])).into_iter().collect();
-    let mut may_use_names = false;
-    loop {
-        let leads = |relation: &'a Relation, column: &Column| {
-            let mut keys = relation
-                .foreign_keys
-                .iter()
-                .filter(|key| key.columns == [&*column.name])
-                .peekable();
-            let holds_name = column.is_text()
-                && (column.name == "username" || PERSON_WORDS.contains(&&*column.name));
-            if keys.peek().is_none() {
-                may_use_names && holds_name
-            } else {
-                keys.any(|key| found.contains_key(&key.target))
-            }
-        };
-        let columns = |relation: &'a Relation| {
-            let mut columns: Vec<&Column> =
-                relation.columns.iter().filter(|column| leads(relation, column)).collect();
-            let rank = |column: &Column| {
-                PERSON_WORDS.iter().position(|word| column.name.to_lowercase().contains(word))
+    let leading = |relation: &'a Relation, found: &BTreeMap<u32, Vec<&str>>| {
+        let with_rank = |column: &'a Column| {
+            let name = column.name.to_lowercase();
+            let word = PERSON_WORDS.iter().position(|word| name.contains(word));
+            let is_actor = ACTOR_WORDS.iter().any(|word| name.contains(word));
+            let rank = match relation.foreign_keys.iter().find(|key| key.columns == [&*column.name])
+            {
+                Some(key) if key.target == relation.oid || !found.contains_key(&key.target) => {
+                    return None;
+                }
+                Some(_) if is_actor => PERSON_WORDS.len() + 1,
+                Some(_) => word.unwrap_or(PERSON_WORDS.len()),
+                None if column.is_text()
+                    && (name == "username" || PERSON_WORDS.contains(&&*name)) =>
+                {
+                    PERSON_WORDS.len() + 2
+                }
+                None => return None,
             };
-            columns.sort_by_key(|column| (rank(column).unwrap_or(usize::MAX), !column.is_required));
-            (!columns.is_empty())
-                .then(|| (relation.oid, columns.iter().map(|column| &*column.name).collect()))
+            Some((rank, !column.is_required, &*column.name))
         };
+        let mut columns: Vec<_> = relation.columns.iter().filter_map(with_rank).collect();
+        columns.sort_unstable();
+        columns
+    };
+    loop {
         let tables = catalog
             .relations
             .iter()
-            .filter(|it| it.kind == RelationKind::Table && !found.contains_key(&it.oid));
-        let next: Vec<(u32, Vec<&str>)> =
-            tables.filter(|it| private(it).is_none()).filter_map(columns).collect();
-        if next.is_empty() && std::mem::replace(&mut may_use_names, true) {
+            .filter(|it| it.kind == RelationKind::Table && private(it).is_none());
+        let open = tables
+            .filter(|it| !found.contains_key(&it.oid))
+            .map(|it| (it.oid, leading(it, &found)));
+        let candidates: Vec<_> = open.filter(|(_, columns)| !columns.is_empty()).collect();
+        let Some(best) = candidates.iter().map(|(_, columns)| columns[0].0).min() else {
             return found;
-        }
-        found.extend(next);
+        };
+        let settled = candidates.into_iter().filter(|(_, columns)| columns[0].0 == best);
+        found.extend(
+            settled
+                .map(|(oid, columns)| (oid, columns.into_iter().map(|(.., name)| name).collect())),
+        );
     }
 }
 

@@ -52,8 +52,8 @@ impl Owner {
             // `ppce db apply` may have committed halfway through.
             Err(_) => self.verify().await?.relations,
         };
-        let statement = self.client.prepare(include_str!("sql/signature.sql")).await;
-        let statement = statement.map_err(|error| self.failed(&error))?;
+        let statement = self.prepare(include_str!("sql/signature.sql")).await;
+        let statement = statement?;
         let mut signature = Signature { statement, relations, text: String::new() };
         signature.text = self.sign(&signature).await?.0;
         Ok((self.verify().await?, signature))
@@ -95,10 +95,9 @@ impl Owner {
         }
         let catalog = self.catalog().await?;
         let schema = self.schema(&catalog)?;
-        let failed = |error| self.failed(&error);
-        let inherited = self.client.query(INHERITED_SETTINGS, &[]).await.map_err(failed)?;
+        let inherited = self.query(INHERITED_SETTINGS, &[]).await?;
         let sql = "SELECT current_setting('server_version'), current_setting('server_encoding')";
-        let server = self.client.query_one(sql, &[]).await.map_err(failed)?;
+        let server = self.query_one(sql, &[]).await?;
 
         let outdated = differences(
             &installation.steps,

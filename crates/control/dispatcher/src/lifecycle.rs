@@ -8,11 +8,14 @@ use audit::Actor;
 use cluster::Node;
 use config::Config;
 use errors::Error;
-use identity::Sessions;
+use identity::{Accounts, Sessions};
 use monitor::Administration;
 use parking_lot::RwLock;
+use postgres::Databases;
+use privsep::HelperRole;
 use runtime::{Host, InstanceConnection};
 use scheduler::{Reason, Scheduler};
+use sql_parser::Parser;
 use store::AsyncStore;
 use telemetry::RequestMetrics;
 use tokio::sync::{Semaphore, watch};
@@ -61,7 +64,7 @@ impl Dispatcher {
                     handler(InstanceHandle::new(dispatcher, context), connection);
                 }
             });
-            let databases = crate::databases::start(&host, &monitor, &store);
+            let databases = start_databases(&host, &monitor, &store);
             let services = InstanceServices::new(
                 host,
                 monitor.clone(),
@@ -135,4 +138,15 @@ impl Dispatcher {
         }
         let _ = tokio::time::timeout(LAUNCHER_TIMEOUT, self.services.host.close()).await;
     }
+}
+
+fn start_databases(host: &Arc<Host>, monitor: &Administration, store: &AsyncStore) -> Databases {
+    let (host, monitor) = (host.clone(), monitor.clone());
+    let accounts = Accounts { store: store.blocking().clone(), by: Actor::System };
+    Databases::new(Parser::new(move || host.helper(HelperRole::SqlParser)), accounts, move || {
+        // A refresh must not be broken off. If it fails, the new user stays unknown, and is refused.
+        let monitor = monitor.clone();
+        let refreshed = tokio::spawn(async move { monitor.refresh().await });
+        Box::pin(async { _ = refreshed.await })
+    })
 }

@@ -146,6 +146,11 @@ impl App {
         self.label.tags().cloned().chain(personal).collect()
     }
 
+    /// Whether the app uses the database of `DATABASE.TABLE`.
+    pub fn has_table(&self, name: &str) -> bool {
+        name.split_once('.').is_some_and(|(database, _)| self.databases.contains(database))
+    }
+
     /// Each way in which one of the app's paths can name a person: one for each category.
     pub fn subjects(&self, person: UserId) -> impl Iterator<Item = Subject> {
         self.about.iter().map(move |name| Subject { person, categories: [name.clone()].into() })

@@ -74,6 +74,10 @@ impl Policy {
         known.then(|| Label::from_iter([Tag::Compartment(name.to_owned())]))
     }
 
+    pub fn collection_or_table(&self, name: &str) -> Option<&Collection> {
+        self.collections.get(name).or_else(|| self.tables.get(name))
+    }
+
     /// The position of a level, from 0 for the lowest.
     pub fn rank(&self, level: &str) -> Option<usize> {
         self.levels.iter().position(|known| known == level)

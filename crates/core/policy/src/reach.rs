@@ -15,6 +15,7 @@ use crate::user::{User, UserId};
 #[derive(Debug, Default)]
 pub struct Reach<'a> {
     pub categories: BTreeMap<&'a str, AllowReason<'a>>,
+    /// The collections and the tables.
     pub collections: BTreeSet<&'a str>,
     /// The apps that would show the person's data, by `about` or through a service, each with a
     /// category.
@@ -50,7 +51,7 @@ impl<'a> Evaluator<'a> {
         let categories: BTreeMap<_, _> = reasons.collect();
         let is_cleared = |label: &Label| own.check(label).is_ok();
         let personal = || {
-            self.policy.collections.iter().filter(|(_, collection)| {
+            self.policy.collections.iter().chain(&self.policy.tables).filter(|(_, collection)| {
                 !collection.categories.is_empty() && is_cleared(&collection.label)
             })
         };
@@ -102,7 +103,7 @@ impl<'a> Evaluator<'a> {
         let collections = after
             .collections
             .difference(&before.collections)
-            .filter_map(|name| self.policy.collections.get(*name));
+            .filter_map(|name| self.policy.collection_or_table(name));
         let apps = after.apps.difference(&before.apps).map(|(_, category)| category);
         whole
             .chain(apps)
@@ -136,7 +137,13 @@ impl<'a> Evaluator<'a> {
                 let _ = flow.read(&now, app, Address { collection, person: Some(person) });
             }
             let mut services = app.uses.iter().filter_map(|name| self.policy.services.get(name));
-            let is_held = services.any(|service| service.holds.contains(category));
+            let mut tables = self.policy.tables.iter().filter(|(name, _)| app.has_table(name));
+            let is_held = services.any(|service| service.holds.contains(category))
+                || tables.any(|(_, table)| {
+                    table
+                        .label_for(Some(person))
+                        .is_ok_and(|it| it.contains(&tag) && now.check(&it).is_ok())
+                });
             flow.label().contains(&tag) || now.holds(&tag) && is_held
         })
     }
@@ -147,6 +154,7 @@ impl Evaluator<'_> {
     pub fn own_records(&self, user: &User) -> Vec<ReadProof> {
         let collections = self.reach(user, user.id, &[]).collections.into_iter();
         collections
+            .filter(|name| self.policy.collections.contains_key(*name))
             .map(|collection| ReadProof::new(Address { collection, person: Some(user.id) }))
             .collect()
     }

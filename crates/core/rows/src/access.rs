@@ -48,6 +48,44 @@ impl Database {
         self.tables[write.table].label_for(write.people.iter().filter(|_| !write.is_excepted))
     }
 
+    /// Decides as the policies do whether a row about these people is visible, for `ppce explain`.
+    pub fn may_read(
+        &self,
+        table: usize,
+        people: &[UserId],
+        ceiling: &Ceiling<'_>,
+    ) -> Result<(), Refusal> {
+        match ceiling.scope {
+            Scope::User(user) | Scope::Person(user, _)
+                if self.is_people_table(table) && people == [user.id] =>
+            {
+                Ok(())
+            }
+            Scope::Class(_) | Scope::Visitor if self.tables[table].private.is_some() => Err(
+                Refusal::Sql("only an instance that serves one signed-in user has private rows"),
+            ),
+            _ => ceiling.check(&self.tables[table].label_for(people)),
+        }
+    }
+
+    /// Says which of a table's rows do not follow its label.
+    pub fn describe_exceptions(&self, table: usize, is_own: bool) -> Vec<String> {
+        let declared = &self.tables[table];
+        let all = [
+            (is_own && self.is_people_table(table))
+                .then(|| "the user's own row is always visible".to_owned()),
+            declared
+                .except
+                .as_ref()
+                .map(|column| format!("rows where {column} is true carry no personal tag")),
+            declared.private.map(|_| {
+                "the table is private, so this covers only the rows that the user has written"
+                    .to_owned()
+            }),
+        ];
+        all.into_iter().flatten().collect()
+    }
+
     /// Decides a write, and returns what it adds to the instance's label. Call this again before the
     /// commit, as the label may rise until then.
     pub fn may_write(

@@ -8,6 +8,9 @@ use crate::builtins;
 #[derive(Clone, Debug, Default, Deserialize)]
 pub struct Catalog {
     pub database: String,
+    /// The schema of the scratch copy that this is the catalog of, or nothing.
+    #[serde(default)]
+    pub scratch: String,
     pub relations: Vec<Relation>,
     pub functions: Vec<Function>,
     /// The `SECURITY DEFINER` functions behind operators, casts, aggregates and domains, which any

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use policy::{App, Ceiling, Label, Scope, Tag, User, UserId};
 use sha2::{Digest, Sha256};
 
+use crate::catalog::Catalog;
 use crate::stored_label;
 use crate::table::Database;
 
@@ -179,10 +180,12 @@ impl Clearance {
 
 impl Roles {
     /// Roles belong to a whole server, so their names contain that of the database.
-    pub fn new(database_name: &str, database: &Database) -> Roles {
+    pub fn new(catalog: &Catalog, database: &Database) -> Roles {
+        let database_name =
+            [catalog.scratch.trim_start_matches("ppce_"), &catalog.database].concat();
         let is_plain = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit();
         let plain = database_name.chars().map(|c| if is_plain(c) { c } else { '_' });
-        let hash = hex::encode(&Sha256::digest(database_name)[..3]);
+        let hash = hex::encode(&Sha256::digest(&database_name)[..3]);
         let login = format!("ppce_{}_{hash}", plain.take(40).collect::<String>());
         let count = 1 + (1 << database.groups().len().min(MAX_SLOTS));
         Roles { members: (0..count).map(|index| format!("{login}_{index}")).collect(), login }

@@ -25,6 +25,7 @@ mod schema;
 mod script;
 mod statement;
 mod stored_label;
+mod subject;
 mod table;
 mod triggers;
 
@@ -38,4 +39,5 @@ pub use schema::{Schema, SchemaError};
 pub use script::{FORMAT, STATE_SQL, Step, TEARDOWN_SQL};
 pub use statement::{Kind, Name, Statement};
 pub use stored_label::StoredLabel;
+pub use subject::RowsAbout;
 pub use table::{Database, PeopleColumn, Private, Table};

@@ -55,7 +55,14 @@ impl<'a> Schema<'a> {
                 Some(column) => format!("CASE WHEN {} THEN true ELSE {test} END", quote(column)),
                 None => test,
             };
-            format!("{} AND {test}", begin_scan(index, !is_people))
+            // A report of a row brings the table's levels and compartments, but one of no row must too.
+            let joins =
+                !is_people && (table.rules.except.is_some() || !table.rules.rules.label.is_empty());
+            if joins || breadth == Breadth::Many {
+                format!("{} AND {test}", begin_scan(index, joins))
+            } else {
+                test
+            }
         };
         policy("ppce_one", self.roles.for_one(), personal(Breadth::One))
             + &policy("ppce_few", &few, personal(Breadth::Few))

@@ -49,7 +49,7 @@ pub struct SchemaError {
 
 impl<'a> Schema<'a> {
     pub fn new(rules: &'a Database, catalog: &'a Catalog) -> Result<Schema<'a>, SchemaError> {
-        let roles = Roles::new(&catalog.database, rules);
+        let roles = Roles::new(catalog, rules);
         let mut schema = Schema { rules, catalog, roles, tables: Vec::new() };
         for (index, rules) in rules.tables.iter().enumerate() {
             let relation = catalog.find(&rules.name).ok_or_else(|| {

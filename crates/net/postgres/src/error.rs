@@ -39,6 +39,15 @@ impl SqlError {
         SqlError { hint: Some(hint.to_string()), ..self }
     }
 
+    /// Says what a refusal is of, as in "the write to note".
+    #[must_use]
+    pub fn of(self, what: impl std::fmt::Display) -> SqlError {
+        SqlError {
+            message: self.message.replacen("refuses this", &format!("refuses {what}"), 1),
+            ..self
+        }
+    }
+
     pub fn protocol(what: impl std::fmt::Display) -> SqlError {
         SqlError::new("08P01", format!("protocol violation: {what}"))
     }
@@ -104,7 +113,8 @@ impl From<InstanceError> for SqlError {
             InstanceError::Unclaimed => return SqlError::new(INSUFFICIENT_PRIVILEGE, error),
             _ => return SqlError::new(CANNOT_CONNECT_NOW, error),
         };
-        SqlError::new(INSUFFICIENT_PRIVILEGE, format!("ppce refuses this: {error}")).with_hint(hint)
+        // Many apps log only the message.
+        SqlError::new(INSUFFICIENT_PRIVILEGE, format!("ppce refuses this: {error}. {hint}"))
     }
 }
 

@@ -1,5 +1,6 @@
 //! The settings of an app's own PostgreSQL database, and of its tables.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -33,6 +34,9 @@ pub struct Database {
     /// The table and the column in `people`, whether or not that table is declared yet.
     pub people: Option<(String, String)>,
     pub rules: rows::Database,
+    /// The schema with a scratch copy of the tables, which is used in their place. No key sets this; only a
+    /// throwaway server does.
+    pub scratch: Option<String>,
     address: DatabaseAddress,
 }
 
@@ -43,6 +47,15 @@ impl Database {
         context: &Context<'_>,
     ) -> Result<Database, Invalid> {
         names::plain(name)?;
+        let is_table =
+            |other: &&String| other.split_once('.').is_some_and(|(start, _)| start == name);
+        if name.contains('.') || context.policy.collections.keys().any(|other| is_table(&other)) {
+            return Err(Invalid::new(
+                "url_file",
+                "a table is named DATABASE.TABLE, which would be ambiguous",
+            )
+            .help("choose a name that has no dot, and that no collection's name starts with"));
+        }
         if context.policy.services.contains_key(name) {
             return Err(Invalid::new("url_file", format!("{name:?} is also a service"))
                 .help("`uses` names both kinds, so give one of them another name"));
@@ -70,6 +83,7 @@ impl Database {
             timeout: units::duration("timeout", spec.timeout.as_ref(), 300)?,
             people: people.map(|(table, column)| (table.to_owned(), column.to_owned())),
             rules: rules(spec, people, context.policy)?,
+            scratch: None,
             address: DatabaseAddress {
                 host: known.and_then(DatabaseUrl::remote_host),
                 port: spec.port.or(known.map(DatabaseUrl::port)).unwrap_or(5432),
@@ -80,10 +94,12 @@ impl Database {
         })
     }
 
-    /// The same declarations for a database at another URL.
-    #[must_use]
-    pub fn at(&self, url: DatabaseUrl) -> Database {
-        Database { url: Ok(url), ..self.clone() }
+    /// Adapts ppce's own SQL to a scratch copy, which has its own two schemas for ppce's objects.
+    pub fn localize<'a>(&self, sql: &'a str) -> Cow<'a, str> {
+        let Some(scratch) = &self.scratch else { return sql.into() };
+        sql.replace("ppce_rls", &format!("{scratch}_rls"))
+            .replace("ppce_commit", &format!("{scratch}_commit"))
+            .into()
     }
 }
 

@@ -69,7 +69,7 @@ impl ServerFactory {
             }
             result = work(&server) => result,
         };
-        server.server.close().await;
+        server.close().await?;
         result
     }
 }

@@ -28,6 +28,9 @@ pub(crate) struct LeakFindings {
     pub in_responses: BTreeSet<String>,
     pub in_memory: bool,
     pub in_files: BTreeSet<String>,
+    /// The tables in which the second user can read the first user's rows.
+    pub in_tables: BTreeSet<String>,
+    pub tables: usize,
     #[serde(rename = "answers")]
     pub responses: usize,
     pub instances: usize,
@@ -97,7 +100,10 @@ impl LeakFindings {
     }
 
     pub fn has_leak(&self) -> bool {
-        self.in_memory || !self.in_responses.is_empty() || !self.in_files.is_empty()
+        self.in_memory
+            || [&self.in_responses, &self.in_files, &self.in_tables]
+                .iter()
+                .any(|places| !places.is_empty())
     }
 
     /// Records the requests that failed or were redirected. Read-only rounds do not count, because a

@@ -12,6 +12,7 @@ mod random;
 mod report;
 mod run;
 mod session;
+mod tables;
 mod target;
 mod users;
 

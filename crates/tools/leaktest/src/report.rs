@@ -84,6 +84,8 @@ impl Report {
     fn advice(&self) -> &'static str {
         if !self.configured.has_leak() {
             "Next: have the app reseed what makes those values after each copy, or turn `clone` off."
+        } else if !self.configured.in_tables.is_empty() {
+            "Next: give those tables a `person` and a category in their `label`, and see who may read that category."
         } else if self.per == Per::Class.as_str() {
             "Next: give each user a separate instance, with `per = \"user\"`."
         } else {
@@ -117,11 +119,20 @@ impl fmt::Display for Report {
             }
         };
         writeln!(f, "**{verdict}")?;
+        let (without, how, title) = match configured.tables {
+            0 => (
+                "When users share one instance of this app",
+                "with one instance for both",
+                "One instance for both",
+            ),
+            _ => (
+                "Without ppce's policies in the database of this app",
+                "without the database's policies",
+                "Without the policies",
+            ),
+        };
         if !shared.in_responses.is_empty() {
-            writeln!(
-                f,
-                "When users share one instance of this app, it shows one user's data to another."
-            )?;
+            writeln!(f, "{without}, it shows one user's data to another.")?;
         }
         if self.result == Verdict::Leak {
             writeln!(f, "{}", self.advice())?;
@@ -133,10 +144,10 @@ impl fmt::Display for Report {
              Two made-up users with the same rights each made these requests several times: {}.\n\
              The first carried a random marker in the user name, a cookie and a header, and wherever a request asks for it.\n\
              It was then looked for in all that the second user got, and in the running app that served him.\n\
-             This was done with one instance for both, as on an ordinary server, and as configured, with\n\
+             This was done {how}, as on an ordinary server, and as configured, with\n\
              one instance per {per}{copied}. ppce's real users and records were not used.\n\n\
              ## What was found\n\n\
-             | The first user's marker, in | One instance for both | As configured |\n|---|---|---|",
+             | The first user's marker, in | {title} | As configured |\n|---|---|---|",
             self.steps.iter().map(|step| code(step)).collect::<Vec<_>>().join(", ")
         )?;
         let places = ["the second user's answers", "the memory of his instances", "their files"];
@@ -144,11 +155,22 @@ impl fmt::Display for Report {
         {
             writeln!(f, "| {place} | {shared} | {configured} |")?;
         }
-        writeln!(
-            f,
-            "\nOnly the last column decides the result. The other shows what the isolation prevents: in a shared\n\
-             instance that user's data is in memory as a rule, where any bug can bring it out."
-        )?;
+        if configured.tables > 0 {
+            let [shared, configured] =
+                [shared, configured].map(|it| cell(&it.in_tables, pluralize(it.tables, "table")));
+            writeln!(
+                f,
+                "| the rows that any SQL of his could read | {shared} | {configured} |\n\n\
+                 Only the last column decides the result. The test used a scratch copy of the database's schema,\n\
+                 in which each user had a row with their marker in every table that leads to a person."
+            )?;
+        } else {
+            writeln!(
+                f,
+                "\nOnly the last column decides the result. The other shows what the isolation prevents: in a shared\n\
+                 instance that user's data is in memory as a rule, where any bug can bring it out."
+            )?;
+        }
         let compared = pluralize(random.compared, "changing value");
         match random.compared {
             0 => writeln!(f, "\nThe answers showed no random values to compare between instances."),
@@ -219,13 +241,6 @@ fn cells(findings: &LeakFindings) -> [String; 3] {
     if findings.instances == 0 && !findings.has_leak() {
         return ["not found", "not searched", "not searched"].map(str::to_owned);
     }
-    let cell = |places: &BTreeSet<String>, searched: String| {
-        if places.is_empty() {
-            format!("not found in {searched}")
-        } else {
-            format!("**found**: {}", list(places))
-        }
-    };
     let memory = if findings.in_memory {
         "**found**".to_owned()
     } else {
@@ -236,6 +251,14 @@ fn cells(findings: &LeakFindings) -> [String; 3] {
         memory,
         cell(&findings.in_files, pluralize(findings.files, "file")),
     ]
+}
+
+fn cell(places: &BTreeSet<String>, searched: String) -> String {
+    if places.is_empty() {
+        format!("not found in {searched}")
+    } else {
+        format!("**found**: {}", list(places))
+    }
 }
 
 fn list(items: &BTreeSet<String>) -> String {

@@ -9,6 +9,7 @@ use crate::findings::{LeakFindings, Searches};
 use crate::random;
 use crate::report::Report;
 use crate::session::{Round, Session, SessionPair};
+use crate::tables::Policies;
 use crate::target::Target;
 use crate::users::TestUsers;
 
@@ -19,8 +20,11 @@ pub async fn run(
     launch: Launch,
 ) -> Result<Report, Error> {
     let users = TestUsers::new()?;
+    // An instance of a class has no rows of its own, so an app with a database is compared with itself
+    // without the policies.
+    let shared_per = if tested.app.policy.databases.is_empty() { Per::Class } else { Per::User };
     let shared_spec =
-        AppSpec { clone: None, spares: None, max_spares: None, ..tested.spec_with_per(Per::Class) };
+        AppSpec { clone: None, spares: None, max_spares: None, ..tested.spec_with_per(shared_per) };
     // Replicas are left out, because they could keep the two users apart by chance.
     let configured_spec = if tested.app.policy.per == Per::Class {
         tested.spec_with_per(Per::Class)
@@ -28,15 +32,26 @@ pub async fn run(
         tested.unrestricted_spec()
     };
     let interrupted = watch_interrupts()?;
-    let configured =
-        Target::start(tested, configured_spec, requests, &users, launch.clone()).await?;
-    let shared = Target::start(tested, shared_spec, requests, &users, launch).await?;
+    let configured = Target::start(
+        tested,
+        configured_spec,
+        requests,
+        &users,
+        launch.clone(),
+        Policies::AsConfigured,
+    )
+    .await?;
+    let shared =
+        match Target::start(tested, shared_spec, requests, &users, launch, Policies::None).await {
+            Ok(shared) => shared,
+            Err(error) => return configured.close().await.and(Err(error)),
+        };
     let report = tokio::select! {
         report = test_both(tested, requests, &users, &configured, &shared) => report,
         error = interrupted => Err(error),
     };
-    tokio::join!(configured.close(), shared.close());
-    report
+    let closed = tokio::join!(configured.close(), shared.close());
+    closed.0.and(closed.1).and(report)
 }
 
 async fn test_both(
@@ -63,6 +78,10 @@ async fn test_both(
     // Both users' instances reach the same services, which may keep anything and give it to anybody.
     configured_findings.services = configured.services();
     let shared_findings = look_for_leaks(shared, requests, users, on_shared).await?;
+    // Without the policies the planted rows must be within reach, or the search shows nothing.
+    if shared_findings.tables > 0 && shared_findings.in_tables.is_empty() {
+        configured_findings.problems.insert("no table has taken a row with the marker".to_owned());
+    }
     Ok(Report::new(&tested.app, requests, shared_findings, configured_findings, random))
 }
 
@@ -89,5 +108,6 @@ async fn look_for_leaks(
     let searches = early.and_then(|(first, second_before)| {
         Ok(Searches { first, second_before, second_after: late? })
     });
-    Ok(LeakFindings::evaluate(requests, users, &sessions, searches))
+    let mut findings = LeakFindings::evaluate(requests, users, &sessions, searches);
+    target.search_tables(&mut findings).await.map(|()| findings)
 }

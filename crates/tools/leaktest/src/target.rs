@@ -15,7 +15,9 @@ use identity::Secret;
 use sandbox::Findings;
 use test_server::{AppUnderTest, DemoServer, Launch, RequestTemplate, TestServer, send_request};
 
+use crate::findings::LeakFindings;
 use crate::session::{RecordedResponse, Round, Session};
+use crate::tables::{self, Policies};
 use crate::users::TestUsers;
 
 /// How long one response may take, in addition to the app's `start_timeout`.
@@ -33,6 +35,8 @@ pub(crate) struct Target<'a> {
     /// Each user's bearer token, by name.
     tokens: HashMap<&'a str, Secret>,
     demo: DemoServer,
+    /// Why some tables have no rows of the made-up users.
+    unplanted: Vec<String>,
 }
 
 impl<'a> Target<'a> {
@@ -43,19 +47,30 @@ impl<'a> Target<'a> {
         requests: &'a [RequestTemplate],
         users: &'a TestUsers,
         launch: Launch,
+        policies: Policies,
     ) -> Result<Target<'a>, Error> {
         let mut demo = DemoServer::new("", launch)?;
         let adjust = |config: &mut Config| {
             config.prepared = 0;
             config.inspectable = true;
+            if policies == Policies::None {
+                tables::open_all(config, &tested.app.policy.label, users);
+            }
         };
         let test_server = TestServer::start(tested, &mut demo, spec, adjust).await?;
         let mut tokens = HashMap::new();
-        for user in users.all() {
-            tokens.insert(&*user.name, test_server.add_user(&user.name).await?);
-        }
+        let fill = async {
+            for user in users.all() {
+                tokens.insert(&*user.name, test_server.add_user(&user.name).await?);
+            }
+            tables::plant(&test_server, users).await
+        };
+        let unplanted = match fill.await {
+            Ok(problems) => problems,
+            Err(error) => return test_server.close().await.and(Err(error)),
+        };
         let paused_stops = test_server.server.dispatcher.pause_stops().await;
-        Ok(Target { test_server, paused_stops, requests, users, tokens, demo })
+        Ok(Target { test_server, paused_stops, requests, users, tokens, demo, unplanted })
     }
 
     /// Sends one round of requests as the session's user, and records the responses in the session.
@@ -119,9 +134,15 @@ impl<'a> Target<'a> {
         self.demo.config.apps.values().flat_map(|app| app.policy.uses.clone()).collect()
     }
 
-    pub async fn close(self) {
+    /// Reads each table as the second user, and notes those that show the first user's marker.
+    pub async fn search_tables(&self, findings: &mut LeakFindings) -> Result<(), Error> {
+        findings.problems.extend(self.unplanted.iter().cloned());
+        tables::search(&self.test_server, &self.demo.config, self.users, findings).await
+    }
+
+    pub async fn close(self) -> Result<(), Error> {
         drop(self.paused_stops);
-        self.test_server.server.close().await;
+        self.test_server.close().await
     }
 
     /// Sends one request, and returns the response's status and text.

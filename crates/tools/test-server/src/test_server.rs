@@ -2,9 +2,11 @@
 
 use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use audit::Actor;
 use config::{App, AppSpec, Config};
+use databases::Scratch;
 use errors::Error;
 use identity::{Fields, Secret, TokenOptions};
 use server::Server;
@@ -18,6 +20,8 @@ pub struct TestServer {
     pub app: App,
     /// The operator in whose name changes to this server are audit-logged.
     pub operator: Actor,
+    /// The copies that stand in for the real databases.
+    pub scratches: Vec<Scratch>,
     user_fields: Fields,
 }
 
@@ -26,7 +30,7 @@ impl TestServer {
     ///
     /// The server has the real policy and services, but no TLS, DNS, single sign-on, metrics, jobs, releases or
     /// cluster. It uses the state directory of `demo`, whose configuration it replaces. `adjust` can make
-    /// further changes to that configuration.
+    /// further changes to that configuration. Each database is replaced by a scratch copy of its schema.
     pub async fn start(
         tested: &AppUnderTest,
         demo: &mut DemoServer,
@@ -48,26 +52,34 @@ impl TestServer {
         config.cluster = None;
         config.state.clone_from(&demo.config.state);
         adjust(&mut config);
-        demo.config = config;
-
-        let hidden: Vec<PathBuf> =
-            real.secret_files().into_iter().chain([&*real.state]).map(Path::to_owned).collect();
-        let server = demo.start(Some((Ipv4Addr::LOCALHOST, 0).into()), &hidden).await?;
-        let failed = server
-            .dispatcher
-            .snapshot()
-            .apps()
-            .find_map(|(app, failure)| Some((app.name.clone(), failure?)));
-        if let Some((app, why)) = failed {
-            server.close().await;
-            return Err(Error::invalid(format!("app {app:?} cannot be started: {why}")));
-        }
+        let mut scratches = Vec::new();
+        let started = async {
+            let used =
+                |name: &String| config.apps.values().any(|app| app.policy.databases.contains(name));
+            for (name, adjusted) in config.databases.iter().filter(|(name, _)| used(name)) {
+                scratches.push(Scratch::create(&real.databases[name], &adjusted.rules).await?);
+            }
+            let copies = scratches.iter().map(|scratch| Arc::clone(scratch.settings()));
+            config.databases = copies.map(|copy| (copy.name.clone(), copy)).collect();
+            demo.config = config;
+            start_apps(real, demo).await
+        };
+        let server = match started.await {
+            Ok(server) => server,
+            Err(error) => return Scratch::remove_all(scratches).await.and(Err(error)),
+        };
         Ok(TestServer {
             server,
             app: demo.config.apps[name].clone(),
             operator: demo.operator().clone(),
+            scratches,
             user_fields: tested.user_fields.clone(),
         })
+    }
+
+    pub async fn close(self) -> Result<(), Error> {
+        self.server.close().await;
+        Scratch::remove_all(self.scratches).await
     }
 
     /// Adds a made-up user, and returns a bearer token for that user.
@@ -77,6 +89,22 @@ impl TestServer {
         let (token, _) = editor.create_token(user, TokenOptions::default()).await?;
         Ok(token)
     }
+}
+
+async fn start_apps(real: &Config, demo: &mut DemoServer) -> Result<Server, Error> {
+    let hidden: Vec<PathBuf> =
+        real.secret_files().into_iter().chain([&*real.state]).map(Path::to_owned).collect();
+    let server = demo.start(Some((Ipv4Addr::LOCALHOST, 0).into()), &hidden).await?;
+    let failed = server
+        .dispatcher
+        .snapshot()
+        .apps()
+        .find_map(|(app, failure)| Some((app.name.clone(), failure?)));
+    if let Some((app, why)) = failed {
+        server.close().await;
+        return Err(Error::invalid(format!("app {app:?} cannot be started: {why}")));
+    }
+    Ok(server)
 }
 
 /// Returns the name of an app, and those of all apps that it calls directly or indirectly.

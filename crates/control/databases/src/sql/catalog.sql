@@ -1,6 +1,7 @@
 -- Describes the database as `rows::Catalog`. $1 has ppce's roles, and $2 the relations that ppce has secured.
 WITH schemas AS (
-    SELECT oid, nspname FROM pg_namespace WHERE nspname NOT IN ('ppce_rls', 'ppce_commit') AND nspname !~ '^pg_(toast|temp)'
+    SELECT oid, nspname FROM pg_namespace 
+    WHERE nspname !~ '^(pg_toast|pg_temp|ppce_(rls|commit)$|ppce_scratch_)' OR nspname = current_schema()
 ), relations AS (
     SELECT c.*, nspname, CASE WHEN relispartition THEN pg_partition_root(c.oid)::oid END AS root
     FROM pg_class c JOIN schemas n ON n.oid = relnamespace

@@ -25,6 +25,7 @@ SELECT subject, hash FROM (
     -- A new partition gets a copy of its table's trigger, which is no drift.
     SELECT format('the trigger %I on %s', tgname, tgrelid::regclass), concat(tgenabled, pg_get_triggerdef(oid))
     FROM pg_trigger WHERE tgname IN ('zz_ppce', 'ppce_read_only') AND (tgparentid = 0 OR tgenabled <> 'A')
+    AND tgfoid IN (SELECT oid FROM pg_proc WHERE pronamespace = 'ppce_rls'::regnamespace)
     UNION ALL
     SELECT format('the function %s.%s', nspname, proname), string_agg(pg_get_functiondef(p.oid), '' ORDER BY p.oid)
     FROM pg_proc p JOIN pg_namespace n ON n.oid = pronamespace WHERE nspname IN ('ppce_rls', 'ppce_commit')

@@ -18,7 +18,7 @@ RETURN coalesce(strpos(current_setting(secret || 'tables', true), ',' || tbl::te
 CREATE FUNCTION ppce_rls.current_id(secret text) RETURNS bigint LANGUAGE sql STABLE
 RETURN nullif(current_setting(secret || 'user', true), '')::bigint;
 
--- Runs once before each scan of a table. With `joins`, the scan needs the table's levels and compartments.
+-- Runs once before a scan of a table. With `joins`, the scan needs the table's levels and compartments.
 CREATE FUNCTION ppce_rls.begin_scan(tbl integer, joins boolean) RETURNS boolean
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
@@ -28,18 +28,21 @@ BEGIN
     SELECT installation.secret INTO secret FROM ppce_rls.installation;
     IF current_setting(secret || 'role', true) IS DISTINCT FROM current_setting('role') THEN
         RETURN false;
-    ELSIF joins AND ppce_rls.is_open(secret, tbl) THEN
+    ELSIF NOT joins THEN
+        RETURN true;
+    ELSIF ppce_rls.is_open(secret, tbl) THEN
         RAISE INFO USING ERRCODE = 'PP001', MESSAGE = 'open ' || tbl::text;
         RETURN true;
     END IF;
     RAISE INFO USING ERRCODE = 'PP001', MESSAGE = 'scan ' || tbl::text;
-    RETURN NOT joins;
+    RETURN false;
 END $$;
 
 -- The keys of the links that are within the clearance. With `kind`, it returns only those that start with that
--- letter, without it. With `reports`, they all count as read.
+-- letter, without it. With `reports`, they all count as read, and otherwise a scan begins.
 CREATE FUNCTION ppce_rls.visible_keys(tbl integer, grp text, is_people boolean, kind text, reports boolean)
-RETURNS text[] LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+RETURNS text[] LANGUAGE plpgsql SECURITY DEFINER
+SET search_path = pg_catalog, pg_temp SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     secret text;
     people text;
@@ -66,6 +69,8 @@ BEGIN
     IF reports THEN
         RAISE INFO USING ERRCODE = 'PP001',
             MESSAGE = concat('search ', tbl, ' ', array_to_string(array_remove(ids, me), ' '));
+    ELSE
+        people := set_config('ppce.seen_' || tbl::text, '', true);
     END IF;
     IF pg_current_xact_id_if_assigned() IS NOT NULL THEN
         keys := keys || ARRAY(
@@ -122,9 +127,7 @@ BEGIN
             RETURN false;
         END IF;
     END LOOP;
-    IF ids IS NOT NULL THEN
-        RAISE INFO USING ERRCODE = 'PP001', MESSAGE = 'row ' || tbl::text || ids;
-    END IF;
+    RAISE INFO USING ERRCODE = 'PP001', MESSAGE = coalesce('row ' || tbl::text || ids, 'scan ' || tbl::text);
     seen := mark || current_setting('ppce.seen_' || tbl::text);
     IF octet_length(seen) > 512 AND octet_length(seen) - octet_length(replace(seen, chr(1), '')) > 2 * 256 THEN
         seen := CASE WHEN may_search THEN '*' ELSE mark END;

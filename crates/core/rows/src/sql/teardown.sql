@@ -7,6 +7,7 @@ BEGIN
     FOR command IN
         SELECT format('DROP POLICY %I ON %s', polname, polrelid::regclass) FROM pg_policy
         WHERE polname IN ('ppce_all', 'ppce_one', 'ppce_few', 'ppce_many', 'ppce_others')
+        AND (polroles && ours OR polrelid IN (SELECT unnest(secured::oid[]) FROM ppce_rls.installation))
         UNION ALL
         SELECT format('DROP FUNCTION IF EXISTS %s CASCADE', oid::regprocedure) FROM pg_proc
         WHERE pronamespace = 'ppce_rls'::regnamespace

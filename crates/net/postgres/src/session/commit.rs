@@ -21,7 +21,9 @@ impl Session<'_> {
         let settings = self.rights.database.settings.clone();
         let mut accepted = BTreeSet::new();
         for row in self.reports.take_writes() {
-            let write = or_refuse!(self.resolve(&row).await);
+            let name = &settings.rules.tables[row.table].name;
+            let named = |error: SqlError| error.of(format_args!("the write to {name}"));
+            let write = or_refuse!(self.resolve(&row).await.map_err(named));
             // A cascade has removed the parent that would say whose row this was. It was one of those that
             // the transaction has written.
             let mut causes = BTreeSet::new();
@@ -47,7 +49,12 @@ impl Session<'_> {
                 causes.into_iter().map(with_cause).collect()
             };
             for write in writes {
-                or_refuse!(self.monitor.check_row_write(&settings, &write).await);
+                or_refuse!(
+                    self.monitor
+                        .check_row_write(&settings, &write)
+                        .await
+                        .map_err(|error| named(error.into()))
+                );
                 accepted.insert(write);
             }
         }
@@ -137,7 +144,9 @@ impl Session<'_> {
         };
         let label = match label {
             Ok(label) => label,
-            Err(error) => return self.fail(error.into()).await.map(|()| false),
+            Err(error) => {
+                return self.fail(SqlError::from(error).of("the commit")).await.map(|()| false);
+            }
         };
         let is_labelled =
             |write: &Write| settings.rules.tables[write.table].private == Some(Private::Labelled);
@@ -153,7 +162,7 @@ impl Session<'_> {
             self.transaction.allows_writes = false;
             self.queue_binding()?;
             self.queue_own(
-                "SELECT ppce_commit.finish($1, $2, $3, $4)",
+                &settings.localize("SELECT ppce_commit.finish($1, $2, $3, $4)"),
                 &[&secret, &people, &stored.json, &stored.digest],
                 false,
             )?;
