@@ -18,6 +18,12 @@ MANIFEST = b'{"config":{"digest":"@","size":1},"layers":[{"digest":"@","size":1}
 INDEX = b'{"manifests":[{"digest":"@","size":1,"platform":{"os":"linux"},"annotations":{"a":"b"}}]}'
 DOCKER_MANIFEST = b'[{"Config":"c.json","RepoTags":["a:1"],"Layers":["link"]}]'
 SYN, ACK, FIN = 2, 16, 1
+STATEMENTS = [
+    b"SELECT a, 'b''c', E'd\\'', $t$e$t$, $1, 1.5e3 FROM t /* /* f */ */ WHERE g IN (1, 2) -- h\n; COMMIT",
+    b"WITH w AS (DELETE FROM t RETURNING *) INSERT INTO u VALUES " + b", ".join([b"(1, f('a'))"] * 12),
+    b"SELECT U&'a' UESCAPE '!', b'1', x'f', n'a'\n'b', U&\"t\".c, ARRAY[1][1:2] FROM pg_class c FOR UPDATE",
+    b"SAVEPOINT \"a\"; SET a.b = 'c'; SELECT set_config('a', 'b', true); COPY t TO STDOUT; FETCH 1 c",
+]
 
 
 def tar(files: dict[str, bytes], kind: int = tarfile.GNU_FORMAT) -> bytes:
@@ -37,6 +43,11 @@ def tar(files: dict[str, bytes], kind: int = tarfile.GNU_FORMAT) -> bytes:
 def segment(toward: int, flags: int, data: bytes = b"") -> bytes:
     """Encodes one TCP segment in the input format of the target `frames`."""
     return struct.pack(">BBB11xBBH4x", 1, 20 + len(data), toward, 0, flags, 9000) + data
+
+
+def message(tag: bytes, body: bytes) -> bytes:
+    """Encodes one message of PostgreSQL's protocol."""
+    return tag + struct.pack("!i", len(body) + 4) + body
 
 
 def compressions(plain: bytes) -> list[bytes]:
@@ -67,6 +78,14 @@ def seeds(unikernel: bytes) -> dict[str, list[bytes]]:
         ],
         "layers": [bytes([0, 2, 1, 0, 0, 12, 0, 0, 0, 1, 8, 0, 0, 0, 0]), tar(files, tarfile.PAX_FORMAT)]
         + compressions(tar(files)),
+        "sql": STATEMENTS,
+        "wire": [
+            message(b"Q", b"SELECT 1\0"),
+            message(b"P", b"s\0SELECT $1\0\0\1\0\0\0\x17") + message(b"D", b"Ss\0") + message(b"H", b""),
+            message(b"B", b"p\0s\0\0\1\0\0\0\1\0\0\0\1a\0\1\0\1") + message(b"E", b"p\0\0\0\0\1"),
+            message(b"C", b"Pp\0") + message(b"S", b"") + message(b"X", b""),
+            message(b"", b"\0\3\0\0user\0a\0options\0-c a.b=c\0\0"),
+        ],
         "imports": [bytes([options]) + sheet for sheet in sheets for options in [0, 1, 3]],
     }
 

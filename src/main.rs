@@ -41,6 +41,7 @@ fn main() -> ExitCode {
         Some(TENDER_LAUNCHER) => launched(solo5::launcher_main()),
         Some(HELPER_LAUNCHER) => {
             proxy::prepare_relays();
+            sql_parser::prepare();
             launched(privsep::helper_main(run_helper))
         }
         _ => run_command(cli::Cli::parse()),

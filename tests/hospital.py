@@ -58,7 +58,12 @@ mia,confidential,medic
 rita,internal,researcher
 tom,internal,porter
 """
-TUNNEL = {"command": ["/usr/bin/python3", "-S", "tunnel.py"], "dir": "apps", "uses": ["clinic"], "purpose": "care"}
+TUNNEL = {
+    "command": ["/usr/bin/python3", "-S", "tunnel.py"],
+    "dir": "apps",
+    "uses": ["clinic"],
+    "purpose": "care",
+}
 NUMBERS = itertools.count()
 
 
@@ -95,7 +100,9 @@ class Hospital(Clinic):
         with server.connect() as db:
             db.run(f"CREATE ROLE {self.name} LOGIN CREATEROLE PASSWORD 'owner secret'")
             db.run(f"CREATE DATABASE {self.name} OWNER {self.name}")
-        self.owner_url = f"postgresql://{self.name}:owner%20secret@{server.host}:{server.port}/{self.name}{query}"
+        self.owner_url = (
+            f"postgresql://{self.name}:owner%20secret@{server.host}:{server.port}/{self.name}{query}"
+        )
         self.write_secret("clinic.url", self.owner_url + "\n")
         self.owner = self.stack.enter_context(psycopg.connect(self.owner_url, autocommit=True))
         self.owner.execute(schema)

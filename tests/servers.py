@@ -56,7 +56,9 @@ class Postgres(Server):
     def __init__(self, host="127.0.0.1", wrapper=(), version=None, **settings):
         """Without a `version`, it is Debian's. The others come from conda-forge."""
         super().__init__(host, wrapper)
-        found = glob.glob(f"{ROOT}/.tools/postgresql-{version}/bin" if version else "/usr/lib/postgresql/*/bin")
+        found = glob.glob(
+            f"{ROOT}/.tools/postgresql-{version}/bin" if version else "/usr/lib/postgresql/*/bin"
+        )
         need(found, f"PostgreSQL {version or ''}")
         if version and IS_ROOT and not all(above.stat().st_mode & 0o001 for above in Path(found[0]).parents):
             found = [shutil.copytree(Path(found[0]).parent, self.folder / "installed", symlinks=True) / "bin"]

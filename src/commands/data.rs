@@ -58,7 +58,7 @@ pub async fn run(config: &Config, command: DataCommand) -> Result<(), Error> {
         }
         DataCommand::Export(person) => {
             let subject = find_subject(&records, &person)?;
-            let owners = person_rows::connect(config).await?;
+            let owners = person_rows::connect(config, &subject).await?;
             print::stream(records.export(&subject)?)?;
             person_rows::export(config, &owners, &subject).await
         }
@@ -117,7 +117,7 @@ async fn erase(
         None => Err(Error::conflict("other nodes may have instances that hold this person's data")
             .with_help("run this on a node that serves")),
     };
-    let owners = person_rows::connect(config).await?;
+    let owners = person_rows::connect(config, subject).await?;
     // Rows go first, because a foreign key may refuse that, and the instances are stopped again afterwards.
     if with_rows {
         stop_instances().await?;

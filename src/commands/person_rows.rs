@@ -11,13 +11,14 @@ use test_server::pluralize;
 use crate::{operator, print};
 
 /// Connects to each database, so that none is left out of a result without an error.
-pub async fn connect(config: &Config) -> Result<Vec<Owner>, Error> {
+pub async fn connect(config: &Config, subject: &DataSubject) -> Result<Vec<Owner>, Error> {
     let mut owners = Vec::new();
     for database in config.databases.values() {
         let (owner, accounts) = (Owner::connect(database).await?, operator::accounts(config)?);
         owner.verify().await?;
         owner.check_links(&accounts).await?;
         owner.link_waiting(&accounts).await?;
+        owner.check_is_linked(&subject.name).await?;
         owners.push(owner);
     }
     Ok(owners)

@@ -1,7 +1,10 @@
 """Row-level security alone is not enough. Each other way to data, or to another session, is refused."""
 
+import re
 import socket
 import struct
+from contextlib import suppress
+from pathlib import Path
 
 import psycopg
 import pytest
@@ -141,6 +144,12 @@ def query(text):
 SYNC = message(b"S")
 
 
+def peak_memory(hospital):
+    return (
+        int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{hospital.process.pid}/status").read_text())[1]) << 10
+    )
+
+
 def talk(hospital, user, *messages):
     """Sends raw messages, and returns the SQLSTATE of each error up to the end of the connection."""
     start = struct.pack("!i", 3 << 16) + b"user\0any\0\0"
@@ -156,7 +165,9 @@ def test_what_row_level_security_leaves_open_is_refused(hospital, kind):
     for statement in FORBIDDEN[kind]:
         refused(bob, statement)
         bob.rollback()
-    assert column(bob, "SELECT value FROM lab") == ["of bob"] and hospital.entries(event="refused", user="bob")
+    assert column(bob, "SELECT value FROM lab") == ["of bob"] and hospital.entries(
+        event="refused", user="bob"
+    )
 
 
 def test_ordinary_sql_is_allowed(hospital):
@@ -200,7 +211,7 @@ def test_a_declared_view_reads_with_the_users_rights(hospital):
         ("CREATE OPERATOR !! (RIGHTARG = integer, FUNCTION = peek)", {}, "an operator"),
         ("CREATE RULE r AS ON INSERT TO note DO ALSO DELETE FROM payroll", {}, "it has a rule"),
         ("CREATE POLICY theirs ON note USING (true)", {}, "applies to every role"),
-        ("CREATE TABLE old_note () INHERITS (note)", {}, "inherit"),
+        ("CREATE TABLE secret_drug () INHERITS (drug)", {}, "inherit"),
         ("", {"payroll": {"label": ["medical"], "person": "amount"}}, "has no foreign key"),
         ("", {"payroll": {"label": ["medical"], "person": "who"}}, "choose from: id, amount"),
         ("", {"for_all": {"private": True}}, "primary key"),
@@ -221,9 +232,9 @@ def test_sql_that_escapes_the_allow_list_still_cannot_widen_the_ceiling(hospital
     [secret] = column(hospital.owner, "SELECT secret FROM ppce_rls.installation")
     assert secret not in str(column(bob, "SELECT run('SELECT s::text FROM pg_show_all_settings() s')"))
     for role in roles:
-        for seen in ["*", "\x011\x01"]:
-            forge = f"SELECT set_config('role', '{role}', true) || set_config('ppce.seen_3', '{seen}', true)"
-            with bob.transaction():
+        for seen in ["*", "\x011\x01", "1 r1"]:
+            forge = f"SELECT set_config('role', '{role}', true) || set_config('ppce.seen_4', '{seen}', true)"
+            with suppress(psycopg.errors.InsufficientPrivilege), bob.transaction():
                 bob.execute("SELECT run(%s)", [forge])
                 assert "alice has asthma" not in column(bob, "SELECT body FROM note")
     assert "trust      any user may run the function run" in hospital.run("check").stdout
@@ -231,7 +242,10 @@ def test_sql_that_escapes_the_allow_list_still_cannot_widen_the_ceiling(hospital
 
 def test_no_sequence_of_messages_commits_an_unjudged_write(hospital):
     hospital.launch()
-    write, read = b"INSERT INTO note (patient_id, body) VALUES (2, 'x')", b"SELECT body FROM note WHERE id = 1"
+    write, read = (
+        b"INSERT INTO note (patient_id, body) VALUES (2, 'x')",
+        b"SELECT body FROM note WHERE id = 1",
+    )
     long = b"s" * 63
     for messages in [
         [parse(long + b"1", b"SELECT 1"), SYNC, parse(long + b"2", b"COMMIT"), SYNC],
@@ -239,7 +253,24 @@ def test_no_sequence_of_messages_commits_an_unjudged_write(hospital):
         [parse(b"", write + b"; COMMIT"), SYNC],
         [parse(b"", write), bind(b"", b""), execute(b""), query(read)],
         [parse(b"", write), bind(b"p", b""), query(read + b"; FETCH ALL p")],
-        [parse(b"", write), bind(b"", b""), execute(b""), parse(b"", read), bind(b"", b""), execute(b""), SYNC],
+        [
+            *[
+                query(b"BEGIN;" + write + b";" + read),
+                parse(b"n", b"SELECT 1"),
+                parse(b"", b"EXECUTE n"),
+                bind(b"p", b""),
+            ],
+            *[message(b"C", b"Sn\0"), parse(b"n", b"COMMIT"), SYNC, query(b"FETCH ALL p")],
+        ],
+        [
+            parse(b"", write),
+            bind(b"", b""),
+            execute(b""),
+            parse(b"", read),
+            bind(b"", b""),
+            execute(b""),
+            SYNC,
+        ],
         [query(b"BEGIN;" + write + b";" + read), parse(b"", b"END"), bind(b"", b""), execute(b""), SYNC],
         [query(b"BEGIN; COMMIT AND CHAIN;" + write), query(read), query(b"COMMIT")],
         [query(write + b";" + read + b"; DISCARD ALL")],
@@ -270,3 +301,32 @@ def test_an_instance_holds_no_credential(hospital):
     assert env["DATABASE_URL"] == f"postgresql://app:ppce@127.0.0.1:{hospital.server.port}/{hospital.name}"
     shown = str(env) + str(hospital.session("bob").execute("SHOW ALL").fetchall())
     assert not any(secret in shown for secret in [*secrets, "owner secret", "owner%20secret"])
+
+
+def test_the_servers_log_messages_reach_no_instance(hospital):
+    with hospital.server.connect() as db:
+        for setting in ["session_preload_libraries = auto_explain", "auto_explain.log_min_duration = 0"]:
+            db.run(f"ALTER DATABASE {hospital.name} SET {setting}")
+    bob, notices = hospital.launch().session("bob"), []
+    bob.add_notice_handler(lambda notice: notices.append(notice.severity))
+    bob.execute("SET client_min_messages = log; SELECT count(*) FROM note; COMMIT")
+    assert notices == ["WARNING"]
+
+
+def test_an_instances_messages_and_rows_take_bounded_memory(hospital):
+    bob = hospital.launch().session("bob")
+    before = peak_memory(hospital)
+    refused(bob, "(" * (8 << 20), code="54001")
+    refused(
+        bob,
+        "INSERT INTO auth_user (username) SELECT n || repeat('x', 140) FROM generate_series(1, 50000) AS n",
+    )
+    assert peak_memory(hospital) - before < 48 << 20
+    start, echo = (
+        message(b"", struct.pack("!i", 3 << 16), b"user\0any\0\0"),
+        message(b"\xf0", bytes(140 << 20)),
+    )
+    with socket.create_connection(("127.0.0.1", hospital.port_for("bob")), timeout=20) as unread:
+        unread.sendall(start + echo)
+        unread.makefile("rb").read(1 << 20)
+        refused(bob, "SELECT repeat('x', 120 << 20)", "256 MiB", code="53200")

@@ -74,10 +74,18 @@ def test_remove_keeps_the_labels_of_private_rows(hospital):
 
 def test_other_roles_keep_their_access_by_name(hospital):
     early, late = f"{hospital.name}_early", f"{hospital.name}_late"
-    hospital.launch(change=f"CREATE ROLE {early} LOGIN; CREATE ROLE {late} LOGIN; GRANT ALL ON note TO {early}")
+    hospital.launch(
+        change=f"CREATE ROLE {early} LOGIN; CREATE ROLE {late} LOGIN; GRANT ALL ON note TO {early}"
+    )
     hospital.owner.execute(f"GRANT SELECT ON note TO {late}")
-    with psycopg.connect(hospital.owner_url, user=early) as one, psycopg.connect(hospital.owner_url, user=late) as two:
-        assert one.execute("UPDATE note SET body = body").rowcount == 3 and column(two, "SELECT id FROM note") == []
+    with (
+        psycopg.connect(hospital.owner_url, user=early) as one,
+        psycopg.connect(hospital.owner_url, user=late) as two,
+    ):
+        assert (
+            one.execute("UPDATE note SET body = body").rowcount == 3
+            and column(two, "SELECT id FROM note") == []
+        )
     assert f"a grant but no policy, and see no rows: {late}" in hospital.run("check").stderr
 
 
@@ -88,15 +96,22 @@ def test_migrate_closes_the_database_runs_the_command_and_opens_it_again(hospita
     script = f"""{psql} "$DATABASE_URL" -c 'ALTER TABLE note ALTER patient_id TYPE bigint' &&
         {psql} -c "INSERT INTO auth_user (username) VALUES ('tom'); UPDATE auth_user SET username = 'rita' WHERE id = 1" &&
         ! {psql} {hospital.url_for("bob")} -c 'SELECT body FROM note'"""
-    assert "closed for a migration" in hospital.run("db", "migrate", "clinic", "--", "sh", "-c", script).stderr
+    assert (
+        "closed for a migration" in hospital.run("db", "migrate", "clinic", "--", "sh", "-c", script).stderr
+    )
     hospital.stop()
     hospital.start("serve")
     assert column(hospital.session("tom"), "SELECT username FROM auth_user WHERE NOT is_staff") == ["tom"]
-    assert column(hospital.session("rita"), "SELECT id FROM auth_user WHERE NOT is_staff") == []
+    assert column(hospital.session("rita"), "SELECT id FROM auth_user WHERE NOT is_staff ORDER BY id") == [
+        2,
+        4,
+    ]
     assert [row["name"] for row in hospital.listing("db", "link", "clinic")] == ["rita"]
     hospital.run("db", "migrate", "clinic", "--", "sh", "-c", "exit 7", status=7)
     hospital.run("check")
-    broken = hospital.run("db", "migrate", "clinic", "--", "sh", "-c", f"{psql} -c 'DROP TABLE rota'", status=2)
+    broken = hospital.run(
+        "db", "migrate", "clinic", "--", "sh", "-c", f"{psql} -c 'DROP TABLE rota'", status=2
+    )
     assert "is closed to instances until then" in broken.stderr
 
 
@@ -105,7 +120,13 @@ def test_a_restored_dump_has_the_same_links_and_roles_of_its_own(hospital):
     with hospital.server.connect() as db:
         db.run(f"CREATE DATABASE {hospital.name}_copy OWNER {hospital.name}")
     text = "\n".join(dump(hospital))
-    restore = [f"{hospital.server.programs}/psql", "-X", "-v", "ON_ERROR_STOP=1", f"{hospital.owner_url}_copy"]
+    restore = [
+        f"{hospital.server.programs}/psql",
+        "-X",
+        "-v",
+        "ON_ERROR_STOP=1",
+        f"{hospital.owner_url}_copy",
+    ]
     subprocess.run(restore, input=text, text=True, capture_output=True, check=True)
     hospital.write_secret("clinic.url", f"{hospital.owner_url}_copy")
     assert column(hospital.apply().start("serve").session("bob"), "SELECT body FROM note") == ["bob has gout"]
@@ -117,10 +138,15 @@ def test_explain_and_who_could_read_it_cover_tables(hospital):
     hospital.launch()
     assert "allowed by the rule role:medic" in hospital.run("explain", "mia", "clinic.note/alice").stdout
     assert "denied" in hospital.run("explain", "bob", "clinic.note/alice", status=1).stdout
-    assert "the table's `write`: missing" in hospital.run("explain", "bob", "clinic.attachment/bob", "--write", status=1).stdout
+    assert (
+        "the table's `write`: missing"
+        in hospital.run("explain", "bob", "clinic.attachment/bob", "--write", status=1).stdout
+    )
     assert "not declared" in hospital.run("explain", "bob", "clinic.payroll", status=2).stderr
     hospital.session("mia").execute("SELECT * FROM note WHERE id = 1")
-    assert "holds medical:alice" in hospital.run("explain", "mia", "clinic.note/bob", "--write", status=1).stdout
+    assert (
+        "holds medical:alice" in hospital.run("explain", "mia", "clinic.note/bob", "--write", status=1).stdout
+    )
     readers = {row["user"]: row for row in hospital.portal("/me/access").json["readers"]}
     assert readers.keys() == {"alice", "mia", "rita"} and readers["mia"]["apps"] == ["app"]
     assert readers["mia"]["collections"] == ["clinic.attachment", "clinic.auth_user", "clinic.note"]
@@ -129,13 +155,23 @@ def test_explain_and_who_could_read_it_cover_tables(hospital):
 
 def test_export_has_her_rows_and_erase_counts_them_or_deletes_them(hospital):
     hospital.launch()
-    hospital.session("alice").execute("INSERT INTO session VALUES ('k', 'x'); INSERT INTO draft (body) VALUES ('hers')")
+    hospital.session("alice").execute(
+        "INSERT INTO session VALUES ('k', 'x'); INSERT INTO draft (body) VALUES ('hers')"
+    )
     hospital.session("mia").execute("INSERT INTO draft (body) SELECT body FROM note WHERE id = 1")
     lines = [json.loads(line) for line in hospital.run("data", "export", "alice").stdout.splitlines()]
-    assert [(line["table"], line["row"]["id"]) for line in lines] == [("attachment", 1), ("auth_user", 1), ("draft", 1), ("note", 1)]
+    assert [(line["table"], line["row"]["id"]) for line in lines] == [
+        ("attachment", 1),
+        ("auth_user", 1),
+        ("draft", 1),
+        ("note", 1),
+    ]
     assert "asthma" not in hospital.run("data", "export", "mia").stdout
     assert hospital.trail("alice", action="data export", tags=["medical:alice"])
-    assert "still has 6 rows (1 in attachment, 1 in auth_user, 2 in draft" in hospital.run("data", "erase", "alice").stdout
+    assert (
+        "still has 6 rows (1 in attachment, 1 in auth_user, 2 in draft"
+        in hospital.run("data", "erase", "alice").stdout
+    )
     assert "no row has been deleted" in hospital.run("data", "erase", "mia", "--databases", status=1).stderr
     assert "erased 6 rows" in hospital.run("data", "erase", "alice", "--databases").stdout
     assert not [line for line in dump(hospital) if "alice" in line or "hers" in line.split("\t")]
@@ -143,10 +179,50 @@ def test_export_has_her_rows_and_erase_counts_them_or_deletes_them(hospital):
 
 
 def test_erase_deletes_nothing_if_a_cascade_would_take_others_rows(hospital):
-    hospital.launch(change="""ALTER TABLE note DROP CONSTRAINT note_author_id_fkey,
-        ADD FOREIGN KEY (author_id) REFERENCES auth_user ON DELETE CASCADE""")
+    hospital.launch(
+        change="""ALTER TABLE note DROP CONSTRAINT note_author_id_fkey,
+        ADD FOREIGN KEY (author_id) REFERENCES auth_user ON DELETE CASCADE"""
+    )
     assert "not this person's" in hospital.run("data", "erase", "mia", "--databases", status=1).stderr
     assert column(hospital.owner, "SELECT count(*) FROM note") == [3]
+
+
+def test_export_and_erase_overlook_no_person_who_is_not_linked(hospital):
+    hospital.launch(change="INSERT INTO auth_user (username) VALUES ('Rita'), ('rita')")
+    for words in [["export", "rita"], ["erase", "rita", "--databases"]]:
+        assert "ppce db link clinic" in hospital.run("data", *words, status=1).stderr
+    hospital.run("db", "link", "clinic", "rita", "rita")
+    hospital.run("db", "link", "clinic", "Rita", "tom")
+    assert '"username": "rita"' in hospital.run("data", "export", "rita").stdout
+
+
+def test_the_database_is_open_as_soon_as_a_migration_has_ended(hospital):
+    bob = hospital.launch().session("bob")
+
+    def is_refused():
+        try:
+            return not bob.execute("SELECT 1")
+        except psycopg.errors.CannotConnectNow:
+            return True
+
+    for _ in range(3):
+        hospital.owner.execute("UPDATE ppce_rls.installation SET state = 'migrating'")
+        until(is_refused)
+        hospital.owner.execute("UPDATE ppce_rls.installation SET state = 'open'")
+        assert column(hospital.session("bob"), "SELECT body FROM note") == ["bob has gout"]
+        bob = hospital.session("bob")
+
+
+def test_a_scratch_copy_runs_none_of_the_apps_functions(hospital):
+    hospital.settings["functions"] = ["stamp"]
+    stamp = """CREATE FUNCTION stamp() RETURNS integer LANGUAGE sql SECURITY DEFINER SET search_path = public
+        AS 'INSERT INTO payroll (amount) VALUES (7) RETURNING id';
+        ALTER TABLE note ADD stamp integer, ALTER stamp SET DEFAULT stamp()"""
+    setup = """import subprocess; subprocess.run(["psql", "-c", "SELECT stamp()"])"""
+    hospital.launch({"app": {**TUNNEL, **probe(), "env": {"SETUP": setup}}}, change=stamp).run(
+        "leaktest", "app"
+    )
+    assert column(hospital.owner, "SELECT amount FROM payroll") == [1000]
 
 
 def test_leaktest_plants_rows_in_a_scratch_copy_and_finds_a_table_that_is_open(hospital):

@@ -77,7 +77,10 @@ def test_harmless_changes_are_no_drift(hospital):
     hospital.owner.execute("""ALTER TABLE note ADD COLUMN more text; CREATE INDEX ON note (body); ANALYZE;
         CREATE TABLE lab_2 PARTITION OF lab FOR VALUES IN (2); CREATE TABLE other (a integer)""")
     hospital.run("check")
-    assert column(bob, "INSERT INTO lab VALUES (2) RETURNING patient_id") == [2] and bob.execute("DELETE FROM lab").rowcount
+    assert (
+        column(bob, "INSERT INTO lab VALUES (2) RETURNING patient_id") == [2]
+        and bob.execute("DELETE FROM lab").rowcount
+    )
 
 
 def test_settings_that_need_other_policies_close_the_database_until_they_are_applied(hospital):
@@ -134,7 +137,9 @@ def test_it_connects_over_verified_tls_with_a_password(own_server, version):
         return f"?sslmode=verify-full&sslrootcert={authority.file}"
 
     hospital = own_server(prepare, version=version, ssl="on")
-    assert attempt(hospital.launch(), "bob") == ["bob has gout"] and "over TLS" in hospital.run("check").stdout
+    assert (
+        attempt(hospital.launch(), "bob") == ["bob has gout"] and "over TLS" in hospital.run("check").stdout
+    )
     hospital.write_secret("clinic.url", hospital.owner_url.split("&")[0])
     assert "certificate" in hospital.run("check", status=2).stderr
 
@@ -160,14 +165,20 @@ def test_a_kill_under_load_loses_no_entry_for_a_row_that_was_delivered(hospital)
         hospital.process.wait()
         [reader.join() for reader in readers]
         hospital.start("serve")
-    logged = {tag for line in hospital.run("audit", "export").stdout.splitlines() for tag in json.loads(line).get("tags", [])}
+    logged = {
+        tag
+        for line in hospital.run("audit", "export").stdout.splitlines()
+        for tag in json.loads(line).get("tags", [])
+    }
     assert {f"medical:{name}" for name in delivered} <= logged
 
 
 def test_no_row_is_delivered_and_no_write_committed_while_the_log_cannot_be_written(hospital):
     hospital.launch()
     reader, writer = hospital.session("mia"), hospital.session("alice")
-    hospital.sql("CREATE TRIGGER broken BEFORE INSERT ON entries BEGIN SELECT RAISE(FAIL, 'broken'); END", log=True)
+    hospital.sql(
+        "CREATE TRIGGER broken BEFORE INSERT ON entries BEGIN SELECT RAISE(FAIL, 'broken'); END", log=True
+    )
     assert "audit log" in attempt(hospital, "mia", reader)
     with pytest.raises(psycopg.Error, match="audit log"):
         writer.execute("INSERT INTO note (patient_id, body) VALUES (1, 'unlogged')")

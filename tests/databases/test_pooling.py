@@ -22,7 +22,9 @@ def test_no_session_state_passes_between_instances(hospital):
     hospital.launch()
     alice, bob = hospital.session("alice", application_name="hers"), hospital.session("bob")
     before = bob.execute("SHOW ALL").fetchall()
-    alice.execute("SET TIME ZONE 'Asia/Tokyo'; PREPARE p AS SELECT body FROM note; SELECT nextval('note_id_seq')")
+    alice.execute(
+        "SET TIME ZONE 'Asia/Tokyo'; PREPARE p AS SELECT body FROM note; SELECT nextval('note_id_seq')"
+    )
     assert column(alice, "SELECT pg_backend_pid()") == column(bob, "SELECT pg_backend_pid()")
     assert bob.execute("SHOW ALL").fetchall() == before
     refused(bob, "EXECUTE p", code="26000")
@@ -30,7 +32,9 @@ def test_no_session_state_passes_between_instances(hospital):
     alice.execute("SET app.asthma = 'yes'")
     assert column(bob, "SELECT current_setting('app.asthma', true)") == [None]
     assert column(alice, "EXECUTE p") == ["alice has asthma"]
-    settings = "SELECT current_setting(name) FROM unnest(ARRAY['TimeZone', 'app.asthma', 'application_name']) name"
+    settings = (
+        "SELECT current_setting(name) FROM unnest(ARRAY['TimeZone', 'app.asthma', 'application_name']) name"
+    )
     assert column(alice, settings) == ["Asia/Tokyo", "yes", "hers"]
     alice.execute("DISCARD ALL")
     assert column(bob, "SELECT body FROM note") == ["bob has gout"] and column(alice, settings)[2] == "hers"
@@ -76,7 +80,9 @@ def test_one_user_cannot_take_every_connection(hospital):
     for _ in range(5):
         hospital.session("alice").execute("BEGIN ISOLATION LEVEL SERIALIZABLE; SELECT 1")
     sixth = hospital.session("alice")
-    threading.Thread(target=lambda: pytest.raises(psycopg.Error, sixth.execute, "SELECT pg_sleep(60)"), daemon=True).start()
+    threading.Thread(
+        target=lambda: pytest.raises(psycopg.Error, sixth.execute, "SELECT pg_sleep(60)"), daemon=True
+    ).start()
     until(lambda: sixth.info.transaction_status == psycopg.pq.TransactionStatus.ACTIVE)
     bob = hospital.session("bob")
     assert column(bob, "SELECT body FROM note") == ["bob has gout"]
@@ -89,7 +95,9 @@ def test_one_user_cannot_take_every_connection(hospital):
 def test_an_instance_that_ends_takes_its_statement_and_its_transaction_with_it(hospital):
     alice = hospital.launch().session("alice")
     alice.execute("BEGIN; UPDATE note SET body = 'undone'")
-    threading.Thread(target=lambda: pytest.raises(psycopg.Error, alice.execute, "SELECT pg_sleep(60)"), daemon=True).start()
+    threading.Thread(
+        target=lambda: pytest.raises(psycopg.Error, alice.execute, "SELECT pg_sleep(60)"), daemon=True
+    ).start()
     running = "SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'PgSleep'"
     with hospital.server.connect() as db:
         until(lambda: db.run(running) == [[1]])

@@ -46,7 +46,9 @@ def test_the_trail_tells_an_opened_row_from_a_search_and_the_log_has_no_sql(hosp
     assert hospital.reads("bob") == [("mia", "search rows"), ("mia", "open rows"), ("mia", "open rows")]
     refused(mia, "SELECT needle(1) FROM haystack")
     log = hospital.run("audit", "export").stdout
-    assert "clinic.note" in log and not any(word in log for word in ["needle", "haystack", "asthma", "SELECT"])
+    assert "clinic.note" in log and not any(
+        word in log for word in ["needle", "haystack", "asthma", "SELECT"]
+    )
     page = hospital.ask(None, "/trail", "bob").text
     assert "ran a search that included" in page and "opened" in page
 
@@ -118,11 +120,15 @@ def test_a_prepared_statement_follows_the_ceiling(hospital):
 
 def test_an_instance_for_one_person_or_a_class_has_that_ceiling(hospital):
     about = {"path": "/tunnel/{person}", "category": "medical"}
-    hospital.launch({"app": {**TUNNEL, "per": "person", "about": about}, "shared": {**TUNNEL, "per": "class"}})
+    hospital.launch(
+        {"app": {**TUNNEL, "per": "person", "about": about}, "shared": {**TUNNEL, "per": "class"}}
+    )
     assert column(hospital.session("mia", path="/tunnel/bob"), NOTES) == ["bob has gout"]
     assert column(hospital.session("mia"), NOTES) == [] == column(hospital.session("alice", "shared"), NOTES)
     shared = hospital.session("mia", "shared")
-    assert column(shared, "SELECT body FROM note WHERE id = 1") and ("mia", "served") in hospital.reads("alice")
+    assert column(shared, "SELECT body FROM note WHERE id = 1") and ("mia", "served") in hospital.reads(
+        "alice"
+    )
     refused(shared, "INSERT INTO draft (body) VALUES ('x')", "one signed-in user")
 
 
@@ -130,7 +136,13 @@ def test_an_instance_for_one_person_or_a_class_has_that_ceiling(hospital):
 def test_a_scan_of_many_people_is_filtered_and_logged_for_each(hospital, table):
     hospital.launch({"app": TUNNEL, "study": {**TUNNEL, "purpose": "research"}}, CROWD)
     agreed = [f"p{number}" for number in range(1, 601) if number % 3]
-    hospital.run("user", "import", "-", "--replace", stdin="name,consents\n" + "".join(f"{name},research\n" for name in agreed))
+    hospital.run(
+        "user",
+        "import",
+        "-",
+        "--replace",
+        stdin="name,consents\n" + "".join(f"{name},research\n" for name in agreed),
+    )
     hospital.run("user", "remove", "p1")
     mia, rita = hospital.session("mia"), hospital.session("rita", "study")
     with mia.transaction():
@@ -151,12 +163,19 @@ def test_a_row_with_several_people_needs_them_all_and_reports_none_otherwise(hos
     assert hospital.tags("alice") == [] and column(hospital.session("alice"), "SELECT id FROM visit") == [3]
     mia = hospital.session("mia")
     assert column(mia, "SELECT id FROM visit WHERE id = 1") == [1]
-    assert hospital.reads("bob") == [("mia", "open rows")] and column(mia, "SELECT count(*) FROM visit") == [3]
+    assert hospital.reads("bob") == [("mia", "open rows")] and column(mia, "SELECT count(*) FROM visit") == [
+        3
+    ]
 
 
 @pytest.mark.parametrize(
     ("kind", "key"),
-    [("uuid", "gen_random_uuid()"), ("text", "E'\\x01,' || n"), ("bigint", "n * 5000000000"), ("smallint", "-n")],
+    [
+        ("uuid", "gen_random_uuid()"),
+        ("text", "E'\\x01,' || n"),
+        ("bigint", "n * 5000000000"),
+        ("smallint", "-n"),
+    ],
 )
 def test_people_may_have_any_usual_kind_of_key(hospital, kind, key):
     change = f"""CREATE TABLE "Person" (key {kind} PRIMARY KEY, "the name" text);
@@ -185,3 +204,52 @@ except ConnectionError:
     result = [text.decode(), ""]
 """.replace(str(hospital.server.programs), "/usr/bin")
     assert hospital.inside(code) == ["alice has asthma\n", ""] and echo.heard == b"before"
+
+
+def test_a_read_is_logged_although_it_ends_the_session(hospital):
+    guess = "set_config('app.x', repeat('x', CASE WHEN body LIKE '%%asthma%%' THEN 70000 ELSE 1 END), false)"
+    refused(
+        hospital.launch().session("mia"),
+        f"SELECT length({guess}) FROM note WHERE id = 1",
+        code="54000",
+        parameters=[],
+    )
+    assert hospital.reads("alice") == [("mia", "open rows")]
+
+
+def test_the_own_row_is_visible_above_the_users_level(hospital):
+    hospital.launch(auth_user={"label": ["confidential"], "person": "username"})
+    assert column(hospital.session("bob"), "SELECT username FROM auth_user") == ["bob"]
+    assert column(hospital.session("mia"), "SELECT count(*) FROM auth_user") == [3]
+    assert hospital.tags("bob") == [] and "confidential" in hospital.tags("mia")
+
+
+@pytest.mark.parametrize("collation", ['"POSIX"', "caseless"])
+def test_names_and_keys_may_have_a_collation_of_their_own(hospital, collation):
+    text = f"text COLLATE {collation}"
+    change = f"""CREATE COLLATION caseless (provider = icu, locale = 'und-u-ks-level2', deterministic = false);
+        CREATE TABLE member (key {text} PRIMARY KEY, name {text}); CREATE TABLE scrap (key {text} PRIMARY KEY);
+        CREATE TABLE post (key {text} PRIMARY KEY, who {text}); CREATE TABLE vote (who {text} REFERENCES member);
+        CREATE TABLE reply (post {text} REFERENCES post);
+        INSERT INTO member VALUES ('a', 'alice'); INSERT INTO post VALUES ('a', 'alice');
+        INSERT INTO vote VALUES ('a'); INSERT INTO reply VALUES ('a')"""
+    people = {"member": "name", "post": "who", "vote": "who", "reply": "post"}
+    tables = {name: {"label": ["medical"], "person": it, "write": ["self"]} for name, it in people.items()}
+    hospital.settings.update(people="member.name", tables={"scrap": {"private": True}, **tables})
+    bob, mia = hospital.launch(change=change).session("bob"), hospital.session("mia")
+    for table in [*people, "scrap"]:
+        bob.execute(f"INSERT INTO {table} VALUES ('b'" + ", 'bob'" * (table in ["member", "post"]) + ")")
+        assert column(bob, f"SELECT * FROM {table}") == ["b"]
+        assert column(mia, f"SELECT * FROM {table} ORDER BY 1") == ([] if table == "scrap" else ["a", "b"])
+    assert len(hospital.run("data", "export", "bob").stdout.splitlines()) == 5
+    hospital.apply().run("data", "erase", "bob", "--databases")
+
+
+def test_a_join_to_one_author_includes_nobody_else_for_a_user_who_may_see_many(hospital):
+    crowd = """INSERT INTO auth_user (username) SELECT 'p' || n FROM generate_series(1, 2000) AS n;
+        UPDATE auth_user SET is_staff = true WHERE id = 2003; UPDATE note SET author_id = 2003;
+        INSERT INTO note (patient_id, author_id) SELECT 4 + n % 1999, 2003 FROM generate_series(1, 20000) AS n;
+        INSERT INTO note (patient_id, author_id) SELECT 1, 2003 FROM generate_series(1, 19); ANALYZE"""
+    mia = hospital.launch(change=crowd).session("mia")
+    join = "SELECT username FROM note JOIN auth_user ON auth_user.id = author_id WHERE patient_id = 1"
+    assert column(mia, join) == ["p2000"] * 20 and hospital.tags("mia") == ["medical:alice"]

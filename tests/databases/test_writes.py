@@ -26,10 +26,12 @@ def test_a_write_needs_a_rule_and_is_in_the_trail(hospital):
     refused(alice, "INSERT INTO attachment (note_id) VALUES (1)", "no `write` rule")
     refused(alice, "INSERT INTO drug (name) VALUES ('x')", "read-only")
     refused(hospital.session("mia"), ADD, "no person", parameters=[None, "about nobody"])
-    refused(alice, "UPDATE note SET patient_id = 2", "not cleared")
+    refused(alice, "UPDATE note SET patient_id = 2 WHERE id > 1", "not cleared")
     assert alice.execute("UPDATE note SET body = 'mine' WHERE id = 2").rowcount == 0
     assert bodies(hospital) == ["feeling better"]
-    assert [(it["user"], it["action"]) for it in hospital.trail("alice", event="write")] == [("alice", "write rows")]
+    assert [(it["user"], it["action"]) for it in hospital.trail("alice", event="write")] == [
+        ("alice", "write rows")
+    ]
     assert {it["user"] for it in hospital.trail("alice", event="refused")} == {"tom", "alice"}
 
 
@@ -44,7 +46,7 @@ def test_a_hidden_person_and_a_missing_one_are_refused_alike(hospital):
     "statement",
     [
         "INSERT INTO note (patient_id, body) SELECT 2, body FROM note WHERE id = 1",
-        "UPDATE note SET patient_id = 2 WHERE id = 1",
+        "UPDATE attachment SET note_id = 2 WHERE id = 1",
         "WITH moved AS (INSERT INTO note (patient_id, body) SELECT 2, body FROM note WHERE id = 1) SELECT 1",
         "INSERT INTO note (patient_id, body) VALUES (2, 'x'); SELECT body FROM note WHERE id = 1",
         "BEGIN; INSERT INTO note (patient_id, body) VALUES (2, 'x'); SELECT body FROM note WHERE id = 1; END",
@@ -58,7 +60,9 @@ def test_one_persons_data_cannot_be_written_into_anothers_row(hospital, statemen
     hospital.launch()
     before = column(hospital.owner, "SELECT note::text FROM note UNION ALL SELECT shift FROM rota")
     command = [f"{hospital.server.programs}/psql", "-XAt", "-v", "VERBOSITY=verbose", hospital.url_for("mia")]
-    done = subprocess.run([*command, "-c", statement, "-c", "SELECT 'goes on'"], capture_output=True, text=True, check=False)
+    done = subprocess.run(
+        [*command, "-c", statement, "-c", "SELECT 'goes on'"], capture_output=True, text=True, check=False
+    )
     assert "ERROR:  42501" in done.stderr and "medical:" in done.stderr and done.stdout.endswith("goes on\n")
     assert column(hospital.owner, "SELECT note::text FROM note UNION ALL SELECT shift FROM rota") == before
 
@@ -130,11 +134,15 @@ def test_a_trigger_runs_under_the_policies_even_during_the_commit(hospital):
 def test_no_instance_sets_the_except_column_or_changes_a_name(hospital):
     hospital.launch()
     alice, mia = hospital.session("alice"), hospital.session("mia")
-    assert alice.execute("UPDATE auth_user SET email = 'a', is_staff = false, username = 'alice' WHERE id = 1").rowcount
+    assert alice.execute(
+        "UPDATE auth_user SET email = 'a', is_staff = false, username = 'alice' WHERE id = 1"
+    ).rowcount
     refused(alice, "UPDATE auth_user SET is_staff = true WHERE id = 1", "`except`")
     refused(alice, "UPDATE auth_user SET username = 'tom' WHERE id = 1", "name or the key")
     refused(alice, "UPDATE auth_user SET email = 'a' WHERE id = 3", "no `write` rule")
-    refused(hospital.session("tom"), "INSERT INTO auth_user (username, is_staff) VALUES ('tom', true)", "`except`")
+    refused(
+        hospital.session("tom"), "INSERT INTO auth_user (username, is_staff) VALUES ('tom', true)", "`except`"
+    )
     mia.execute("SELECT * FROM note WHERE id = 1")
     refused(mia, "UPDATE auth_user SET email = 'asthma' WHERE id = 3", "medical:alice")
 
@@ -147,8 +155,12 @@ def test_an_instance_adds_only_its_own_users_row(hospital):
     refused(tom, "INSERT INTO auth_user (id, username) VALUES (1, 'tom') ON CONFLICT DO NOTHING")
     with tom.transaction():
         [key] = column(tom, "INSERT INTO auth_user (username) VALUES ('tom') RETURNING id")
-        assert column(tom, ADD, [key, "first visit"]) and column(tom, "SELECT body FROM note") == ["first visit"]
-    tom.execute("INSERT INTO auth_user (username) VALUES ('tom') ON CONFLICT (username) DO UPDATE SET email = 'new'")
+        assert column(tom, ADD, [key, "first visit"]) and column(tom, "SELECT body FROM note") == [
+            "first visit"
+        ]
+    tom.execute(
+        "INSERT INTO auth_user (username) VALUES ('tom') ON CONFLICT (username) DO UPDATE SET email = 'new'"
+    )
     assert column(hospital.fresh("tom"), "SELECT body FROM note") == ["first visit"]
     bjorn = hospital.session("Bjørn 100%")
     assert column(bjorn, "INSERT INTO auth_user (username) VALUES (%s) RETURNING id", ["Bj%C3%B8rn 100%25"])
@@ -165,8 +177,17 @@ def test_a_role_rule_adds_people_who_cannot_sign_in(hospital):
     assert hospital.tags("mia") == ["medical:zoe"]
     refused(mia, "INSERT INTO auth_user (username) VALUES ('zoe has flu')", "medical:zoe")
     refused(hospital.fresh("mia"), "INSERT INTO auth_user (username) VALUES ('ALICE')", "has a row already")
-    refused(hospital.fresh("mia"), "INSERT INTO auth_user (username) VALUES (' ')", "cannot be a new person's")
-    assert {row["name"] for row in hospital.listing("user", "list")} == {"alice", "bob", "mia", "rita", "tom", "zoe"}
+    refused(
+        hospital.fresh("mia"), "INSERT INTO auth_user (username) VALUES (' ')", "cannot be a new person's"
+    )
+    assert {row["name"] for row in hospital.listing("user", "list")} == {
+        "alice",
+        "bob",
+        "mia",
+        "rita",
+        "tom",
+        "zoe",
+    }
 
 
 def test_a_reused_or_colliding_name_stays_closed_until_it_is_linked(hospital):
@@ -234,7 +255,10 @@ def test_an_unlabelled_private_row_is_its_users_alone(hospital):
     bob.execute("INSERT INTO session VALUES ('k', 'his') ON CONFLICT DO NOTHING")
     refused(bob, "INSERT INTO session VALUES ('k', 'his') ON CONFLICT (key) DO UPDATE SET data = 'his'")
     assert column(bob, "SELECT data FROM session") == []
-    assert column(hospital.fresh("alice"), "SELECT data FROM session") == ["hers"] and hospital.tags("alice") == []
+    assert (
+        column(hospital.fresh("alice"), "SELECT data FROM session") == ["hers"]
+        and hospital.tags("alice") == []
+    )
     hospital.owner.execute("TRUNCATE session; INSERT INTO session VALUES ('k', 'the owner''s')")
     assert column(hospital.session("alice"), "SELECT data FROM session") == []
 
@@ -243,12 +267,16 @@ def test_two_writers_of_one_private_key_do_not_take_each_others_row(hospital):
     hospital.launch()
     alice, bob = hospital.session("alice", autocommit=False), hospital.session("bob")
     alice.execute("INSERT INTO session VALUES ('k', 'hers')")
-    late = threading.Thread(target=bob.execute, args=["INSERT INTO session VALUES ('k', 'his') ON CONFLICT DO NOTHING"])
+    late = threading.Thread(
+        target=bob.execute, args=["INSERT INTO session VALUES ('k', 'his') ON CONFLICT DO NOTHING"]
+    )
     late.start()
     until(lambda: column(hospital.owner, "SELECT 1 FROM pg_locks WHERE NOT granted"))
     alice.commit()
     late.join()
-    assert column(bob, "SELECT data FROM session") == [] and column(alice, "SELECT data FROM session") == ["hers"]
+    assert column(bob, "SELECT data FROM session") == [] and column(alice, "SELECT data FROM session") == [
+        "hers"
+    ]
 
 
 def test_a_unique_key_error_shows_no_value_needs_a_write_rule_and_is_logged(hospital):
@@ -259,3 +287,105 @@ def test_a_unique_key_error_shows_no_value_needs_a_write_rule_and_is_logged(hosp
     assert error.diag.message_detail is None
     assert "conflicts" in hospital.entries(user="bob", event="refused")[-1]["reason"]
     assert "can learn from a conflict on body" in hospital.run("check").stderr
+
+
+VISITS = """
+CREATE TABLE visit (id serial PRIMARY KEY, patient_id integer REFERENCES auth_user);
+CREATE TABLE finding (visit_id integer, body text);
+ALTER TABLE finding ADD FOREIGN KEY (visit_id) REFERENCES visit DEFERRABLE INITIALLY DEFERRED;
+INSERT INTO auth_user (username) VALUES ('tom');
+INSERT INTO visit (patient_id) VALUES (1), (1);
+INSERT INTO finding VALUES (1, 'alice has asthma');
+SET CONSTRAINTS ALL IMMEDIATE;
+"""
+VISIT_TABLES = {
+    "visit": {"label": [], "person": "patient_id", "write": ["role:porter"]},
+    "finding": {"label": ["medical"], "person": "visit_id"},
+}
+
+
+def test_no_write_makes_other_rows_another_persons(hospital):
+    tom = hospital.launch(change=VISITS, **VISIT_TABLES).session("tom")
+    for statement in [
+        "UPDATE visit SET patient_id = 4",
+        "DELETE FROM visit WHERE id = 1; INSERT INTO visit VALUES (1, 4)",
+        "UPDATE visit SET id = 9 WHERE id = 1; UPDATE visit SET id = 1, patient_id = 4 WHERE id = 2",
+    ]:
+        refused(tom, f"{statement}; SELECT body FROM finding", "cannot change whom rows of")
+    replace = """WITH gone AS (DELETE FROM auth_user WHERE id = 1 RETURNING id)
+        INSERT INTO auth_user (id, username) SELECT id, 'alice' FROM gone; SELECT body FROM finding"""
+    refused(hospital.session("alice"), replace, "cannot change whom rows of")
+    refused(tom, "DELETE FROM visit WHERE id = 1; RESET ALL; INSERT INTO visit VALUES (1, 4)", code="25001")
+    tom.execute(
+        "DELETE FROM visit WHERE id = 2; INSERT INTO visit VALUES (2, 1); UPDATE visit SET patient_id = 4 WHERE id = 2"
+    )
+    tom.execute("DELETE FROM visit WHERE id = 2; INSERT INTO visit VALUES (1, 1) ON CONFLICT DO NOTHING")
+
+
+def test_a_row_that_has_lost_its_parent_stays_hidden(hospital):
+    orphan = """ALTER TABLE finding DROP CONSTRAINT finding_visit_id_fkey; INSERT INTO finding VALUES (7, 'lost');
+        ALTER TABLE finding ADD FOREIGN KEY (visit_id) REFERENCES visit NOT VALID"""
+    tom = hospital.launch(change=VISITS + orphan, **VISIT_TABLES).session("tom")
+    refused(
+        tom, "INSERT INTO visit VALUES (7, 4); SELECT body FROM finding", "cannot change whom rows of finding"
+    )
+
+
+def test_a_cascade_takes_none_of_a_rows_people_away(hospital):
+    letters = """CREATE TABLE letter (visit_id integer REFERENCES visit ON DELETE SET NULL, reader integer REFERENCES auth_user);
+        INSERT INTO letter VALUES (2, 4)"""
+    letter = {"label": ["medical"], "person": ["visit_id", "reader"], "write": ["self"]}
+    tom = hospital.launch(change=VISITS + letters, letter=letter, **VISIT_TABLES).session("tom")
+    refused(tom, "DELETE FROM visit WHERE id = 2; SELECT * FROM letter", "says whom a row is about")
+
+
+def test_what_a_cursor_reads_behind_a_refused_write_is_logged(hospital):
+    mia = hospital.launch().session("mia")
+    mia.execute("BEGIN; DECLARE c SCROLL CURSOR FOR SELECT body FROM note ORDER BY body; SAVEPOINT s")
+    refused(mia, "INSERT INTO note (patient_id) VALUES (NULL); FETCH 1 FROM c")
+    mia.execute("ROLLBACK TO s; MOVE ABSOLUTE 0 IN c")
+    assert column(mia, "FETCH ALL FROM c") == ["alice has asthma", "bob has gout"]
+    assert hospital.reads("alice") == hospital.reads("bob") == [("mia", "search rows")]
+
+
+TAGS = """
+CREATE TABLE tag (id integer PRIMARY KEY);
+CREATE TABLE lab (patient_id integer REFERENCES auth_user, tag_id integer REFERENCES tag ON DELETE SET NULL, body text);
+INSERT INTO tag VALUES (1);
+INSERT INTO lab VALUES (1, 1, 'lab of alice');
+"""
+TAG_TABLES = {
+    "tag": {"label": [], "write": ["role:medic"]},
+    "lab": {"label": ["medical"], "person": "patient_id", "write": ["role:medic"]},
+}
+
+
+def test_a_row_that_an_error_in_a_cascade_quotes_is_logged(hospital):
+    mia = hospital.launch(change=TAGS + "ALTER TABLE lab ALTER tag_id SET NOT NULL", **TAG_TABLES).session(
+        "mia"
+    )
+    refused(mia, "DELETE FROM tag", "lab of alice", code="23502")
+    assert hospital.reads("alice") == [("mia", "open rows")]
+
+
+def test_what_a_trigger_inserts_during_a_cascade_is_judged(hospital):
+    trigger = """CREATE FUNCTION copy() RETURNS trigger LANGUAGE plpgsql
+        AS $$ BEGIN INSERT INTO note (patient_id, body) VALUES (NULL, OLD.body); RETURN NEW; END $$;
+        CREATE TRIGGER copy BEFORE UPDATE ON lab FOR EACH ROW EXECUTE FUNCTION copy()"""
+    refused(
+        hospital.launch(change=TAGS + trigger, **TAG_TABLES).session("mia"),
+        "DELETE FROM tag",
+        "write to note",
+    )
+
+
+@pytest.mark.parametrize("statements", [["{}"], ["BEGIN; {}", "COMMIT"]])
+def test_a_conflict_of_a_deferred_key_is_logged(hospital, statements):
+    bob = hospital.launch(
+        change="ALTER TABLE note ALTER CONSTRAINT note_author_id_fkey INITIALLY DEFERRED"
+    ).session("bob")
+    *first, last = [it.format("INSERT INTO note (patient_id, author_id) VALUES (2, 99)") for it in statements]
+    for statement in first:
+        bob.execute(statement)
+    refused(bob, last, code="23503")
+    until(lambda: hospital.entries(event="refused", user="bob"))

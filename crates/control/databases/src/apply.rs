@@ -94,7 +94,7 @@ impl Owner {
             let login = rows::Roles::new(&self.catalog().await?, &self.settings.rules).login;
             self.drop_roles(&installation.roles, &login, &[]).await?;
             let sql = "SELECT EXISTS (SELECT FROM ppce_rls.private_rows WHERE label IS NOT NULL)
-                OR EXISTS (SELECT FROM ppce_rls.links WHERE closed = 'renamed' OR lower(name) <> lower(user_name))";
+                OR EXISTS (SELECT FROM ppce_rls.links WHERE closed IN ('renamed', 'collision') OR lower(name) <> lower(user_name))";
             let row = self.query_one(sql, &[]).await?;
             if row.get(0) && !purge {
                 self.run("UPDATE ppce_rls.installation SET state = 'removed', roles = '{}'")

@@ -105,6 +105,23 @@ impl Owner {
             .collect())
     }
 
+    /// Fails if a person who has no user could be this one, because their rows would then be overlooked.
+    pub async fn check_is_linked(&self, user: &str) -> Result<(), Error> {
+        let sql = "SELECT name, coalesce(user_name, '') FROM ppce_rls.links
+            WHERE closed IS NOT NULL AND ppce_rls.has_person(key) IS NOT FALSE ORDER BY 1";
+        let is_same =
+            |name: &str| fold(&rows::person_named(name, |name| name == user)) == fold(user);
+        let closed = self.query(sql, &[]).await?;
+        let Some(row) = closed.iter().find(|row| is_same(row.get(0)) || is_same(row.get(1))) else {
+            return Ok(());
+        };
+        let (database, name) = (&self.settings.name, row.get::<_, &str>(0));
+        Err(Error::conflict(format!(
+            "database {database:?} has a person {name:?} who is linked to no user, and who could be {user:?}"
+        ))
+        .with_help(format!("`ppce db link {database}` lists such people, and links each to a user")))
+    }
+
     /// Links the person with exactly this name to a user. `row` chooses among rows with the same name.
     pub async fn link(&self, name: &str, row: Option<&str>, user: &User) -> Result<(), Error> {
         let link = async {

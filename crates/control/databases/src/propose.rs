@@ -213,12 +213,12 @@ fn entry(
             .map(|it| it.name.clone()),
         ..table
     };
-    let text = if others.is_empty() {
-        String::new()
-    } else {
-        format!("the person could also be {}", others.join(" or "))
-    };
-    (Some(table), text)
+    let can_be_null = relation.column(column).is_some_and(|it| !it.is_required);
+    let remarks = [
+        (!others.is_empty()).then(|| format!("the person could also be {}", others.join(" or "))),
+        can_be_null.then(|| format!("a row where {column} is null is hidden from everybody")),
+    ];
+    (Some(table), remarks.into_iter().flatten().collect::<Vec<_>>().join("; "))
 }
 
 fn private(relation: &Relation) -> Option<Private> {

@@ -145,6 +145,21 @@ async fn copy_script(
                 "INSERT INTO {copy} ({stored}) OVERRIDING SYSTEM VALUE SELECT {stored} FROM {source} LIMIT {MAX_COPIED_ROWS};\n"
             );
         }
+        // A default that calls a function of the app's could reach the real tables.
+        let sql = "SELECT DISTINCT attname::text, attnum = ANY (conkey) IS TRUE FROM pg_attrdef AS d
+            JOIN pg_attribute ON attrelid = adrelid AND attnum = adnum
+            JOIN pg_depend ON classid = 'pg_attrdef'::regclass AND objid = d.oid AND refclassid = 'pg_proc'::regclass
+            JOIN pg_proc AS f ON f.oid = refobjid AND provolatile <> 'i'
+            LEFT JOIN pg_constraint ON conrelid = adrelid AND contype = 'p'
+            WHERE adrelid = $1 AND NOT EXISTS (
+                SELECT FROM pg_depend WHERE classid = 'pg_proc'::regclass AND objid = f.oid AND deptype = 'e')";
+        for row in original.query(sql, &[&relation.oid]).await? {
+            let alter = format!("ALTER TABLE {copy} ALTER {}", quote(row.get(0)));
+            tables += &format!("{alter} DROP DEFAULT;\n");
+            if !row.get::<_, bool>(1) {
+                tables += &format!("{alter} DROP NOT NULL;\n");
+            }
+        }
         // A copied default would draw from the real sequence, so each such column gets a new one.
         let sql = "SELECT attname::text, attidentity <> '' FROM pg_attribute
             LEFT JOIN pg_attrdef ON adrelid = attrelid AND adnum = attnum

@@ -48,6 +48,13 @@ impl Database {
         self.tables[write.table].label_for(write.people.iter().filter(|_| !write.is_excepted))
     }
 
+    /// The people whose tags an instance of this user gets by reading the rows of a write.
+    pub fn people_in_label(&self, write: &Write, user: Option<UserId>) -> Vec<UserId> {
+        let is_tagged = self.tables[write.table].is_personal() && !write.is_excepted;
+        let is_own_row = |person: UserId| self.is_people_table(write.table) && Some(person) == user;
+        write.people.iter().copied().filter(|person| is_tagged && !is_own_row(*person)).collect()
+    }
+
     /// Decides as the policies do whether a row about these people is visible, for `ppce explain`.
     pub fn may_read(
         &self,

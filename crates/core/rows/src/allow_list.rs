@@ -28,8 +28,8 @@ enum Access {
     Catalog,
     /// The grants keep an instance out.
     Undeclared,
-    /// It is not declared, and a grant to `PUBLIC` would let an instance in.
-    Public,
+    /// Only this list keeps an instance out, as it must if `PUBLIC` has a grant on an undeclared table.
+    Closed,
 }
 
 struct Overload {
@@ -67,6 +67,8 @@ pub struct Refused {
 impl AllowList {
     pub fn new(schema: &Schema<'_>) -> AllowList {
         let mut list = AllowList::default();
+        // In a scratch copy, the app's own functions could reach the real tables.
+        let is_scratch = !schema.catalog.scratch.is_empty();
         for name in builtins::catalogs() {
             list.relations
                 .insert(name.to_owned(), vec![("pg_catalog".to_owned(), Access::Catalog)]);
@@ -77,13 +79,16 @@ impl AllowList {
                     let all = schema.reached_from(table);
                     let filtered = all.iter().filter(|table| table.rules.is_filtered());
                     let mut calls = all.iter().flat_map(|table| &table.relation.calls);
-                    Access::Declared {
-                        filtered: filtered.map(|table| table.index).collect(),
-                        is_writable: table.rules.is_writable(),
-                        runs_trusted_code: calls.any(|name| schema.rules.functions.contains(name)),
+                    match calls.any(|name| schema.rules.functions.contains(name)) {
+                        true if is_scratch => Access::Closed,
+                        runs_trusted_code => Access::Declared {
+                            filtered: filtered.map(|table| table.index).collect(),
+                            is_writable: table.rules.is_writable(),
+                            runs_trusted_code,
+                        },
                     }
                 }
-                None if relation.is_public => Access::Public,
+                None if relation.is_public => Access::Closed,
                 None => Access::Undeclared,
             };
             let schemas = list.relations.entry(relation.name.clone()).or_default();
@@ -94,7 +99,7 @@ impl AllowList {
                 Class::Safe
             } else if function.schema == "pg_catalog" {
                 Class::Unsafe
-            } else if schema.rules.functions.contains(&function.name) {
+            } else if schema.rules.functions.contains(&function.name) && !is_scratch {
                 Class::Trusted
             } else {
                 Class::Untrusted
@@ -205,7 +210,7 @@ impl AllowList {
                 }
                 Access::Catalog => is_open = true,
                 Access::Undeclared => {}
-                Access::Public => return Err(closed()),
+                Access::Closed => return Err(closed()),
             }
         }
         if !is_open {

@@ -90,6 +90,7 @@ pub struct ForeignKey {
     pub target_columns: Vec<String>,
     /// Whether a change to the target changes or deletes the referring rows.
     pub cascades: bool,
+    pub is_validated: bool,
 }
 
 #[derive(Clone, Debug, Deserialize)]

@@ -30,13 +30,18 @@ impl<'a> Schema<'a> {
                 roles.join(", ")
             )
         };
-        let groups = self.rules.groups();
-        let Some(group) = groups.iter().position(|group| **group == table.rules.rules.categories)
-        else {
+        let Some(group) = self.group_of(table) else {
             let using = match table.rules.private {
                 Some(_) => format!("{} AND {}", begin_scan(index, true), read_private(table, row)),
-                None if table.rules.is_filtered() => begin_scan(index, true),
-                None => "true".to_owned(),
+                None if !table.rules.is_filtered() => "true".to_owned(),
+                None => match &table.sources[..] {
+                    [Source::Key(key, _)] if self.rules.is_people_table(index) => format!(
+                        "CASE WHEN {}::text = (SELECT ppce_rls.own_key({index})) THEN true ELSE {} END",
+                        quote(&key.name),
+                        begin_scan(index, true)
+                    ),
+                    _ => likely(&begin_scan(index, true)),
+                },
             };
             return policy("ppce_all", &self.roles.members, using);
         };
@@ -58,15 +63,24 @@ impl<'a> Schema<'a> {
             // A report of a row brings the table's levels and compartments, but one of no row must too.
             let joins =
                 !is_people && (table.rules.except.is_some() || !table.rules.rules.label.is_empty());
-            if joins || breadth == Breadth::Many {
-                format!("{} AND {test}", begin_scan(index, joins))
-            } else {
-                test
-            }
+            let test = if joins { format!("{} AND {test}", begin_scan(index, true)) } else { test };
+            if breadth == Breadth::Many { likely(&test) } else { test }
         };
-        policy("ppce_one", self.roles.for_one(), personal(Breadth::One))
+        let functions = include_str!("sql/personal.sql")
+            .replace("{table}", &index.to_string())
+            .replace("{group}", &format!("g{group}"))
+            .replace("{is_people}", &self.rules.is_people_table(index).to_string());
+        let members = self.roles.members.join(", ");
+        let granted = ["only_key", "read_only_key", "begin_search", "read_row"];
+        let granted = granted.map(|name| format!("ppce_rls.{name}_{index}")).join(", ");
+        format!("{functions}GRANT EXECUTE ON FUNCTION {granted} TO {members};\n")
+            + &policy("ppce_one", self.roles.for_one(), personal(Breadth::One))
             + &policy("ppce_few", &few, personal(Breadth::Few))
             + &policy("ppce_many", &many, personal(Breadth::Many))
+    }
+
+    fn group_of(&self, table: &Declared<'a>) -> Option<usize> {
+        self.rules.groups().iter().position(|group| **group == table.rules.rules.categories)
     }
 
     /// The condition under which a row about people is visible. It reports them as it passes.
@@ -82,30 +96,36 @@ impl<'a> Schema<'a> {
         let arguments = format!("{index}, 'g{group}', {is_people}");
         let is_search = breadth == Breadth::Many;
         let visible_keys =
-            |kind: &str| format!("ppce_rls.visible_keys({arguments}, '{kind}', {is_search})");
+            |kind: &str| format!("ppce_rls.visible_keys({arguments}, '{kind}', false)");
+        let searched_keys = |kind: &str| format!("ppce_rls.searched_keys({arguments}, '{kind}')");
         let seen = format!("current_setting('ppce.seen_{index}')");
         // No key can contain the character around a mark, because JSON escapes it.
         let read = |text: String, keys: &str| {
             let mark = format!("chr(1) || {text} || chr(1)");
             format!(
-                "(strpos({seen}, {mark}) > 0 OR ppce_rls.read_row({arguments}, {is_search}, {mark}, {keys}))"
+                "(strpos({seen}, {mark}) > 0 OR ppce_rls.read_row_{index}({is_search}, {mark}, {keys}))"
             )
         };
-        // `among` may use an index. `in_bulk` is for a statement that has reported everybody.
+        let is_done = format!("ascii({seen}) = ascii('*')");
+        // `among` may use an index. `in_bulk` is for a statement that has reported everybody. A long scan looks
+        // only once whether it has, because the clock is faster to read than a setting.
         let combine = |among: String, in_bulk: String, read: String| match breadth {
-            Breadth::Many => format!("CASE WHEN {seen} = '*' THEN {in_bulk} ELSE {read} END"),
-            _ => format!("{among} AND {read}"),
+            Breadth::Many => format!(
+                "CASE WHEN clock_timestamp() > (SELECT ppce_rls.begin_search_{index}()) AND (SELECT {is_done}) \
+                 OR {is_done} THEN {in_bulk} ELSE {read} END"
+            ),
+            _ => format!("{among} AND {}", likely(&read)),
         };
         let (column, kind, key_type) = match &table.sources[..] {
             [Source::Key(column, key)] if !key.is_text() => (column, "r", &*key.base_type),
             [Source::Key(column, _)] => (column, "r", "text"),
             [Source::Name(column)] => (column, "n", "text"),
             _ => {
-                let all = visible_keys("");
                 let test = combine(
-                    format!("keys <@ (SELECT {all})"),
+                    format!("keys <@ (SELECT {})", visible_keys("")),
                     format!(
-                        "(SELECT bool_and(key IN (SELECT unnest({all}))) FROM unnest(keys) AS key)"
+                        "(SELECT bool_and(key IN (SELECT {})) FROM unnest(keys) AS key)",
+                        searched_keys("")
                     ),
                     read("to_json(keys)::text".to_owned(), "keys"),
                 );
@@ -117,22 +137,29 @@ impl<'a> Schema<'a> {
         let value = quote(&column.name) + if is_text { "::text" } else { "" };
         let all = format!("{}::{key_type}[]", visible_keys(kind));
         // A user has one row in the people table, but may have several spellings in a column of names.
-        let among = match breadth {
-            Breadth::One if kind == "r" && !is_people => format!("{value} = (SELECT ({all})[1])"),
-            _ => format!("{value} = ANY ((SELECT {all})::{key_type}[])"),
-        };
+        if breadth == Breadth::One && kind == "r" && !is_people {
+            let read = format!("{is_done} OR ppce_rls.read_only_key_{index}({})", as_text(&value));
+            return format!(
+                "{value} = (SELECT ppce_rls.only_key_{index}()::{key_type}) AND {}",
+                likely(&read)
+            );
+        }
+        let among = format!("{value} = ANY ((SELECT {all})::{key_type}[])");
         let collation = if is_text { " COLLATE \"C\"" } else { "" };
-        let mut in_bulk = format!("{value}{collation} IN (SELECT unnest({all}))");
+        let mut in_bulk =
+            format!("{value}{collation} IN (SELECT {}::{key_type})", searched_keys(kind));
         if column.is_integer() {
             let position = match &*column.base_type {
                 "int8" => format!("least(greatest({value}, -1), 2000000000)"),
                 _ => value.clone(),
             };
-            in_bulk = format!("coalesce((SELECT ppce_rls.as_flags({all}))[{position}], {in_bulk})");
+            in_bulk = format!(
+                "coalesce((SELECT ppce_rls.searched_flags({arguments}))[{position}], {in_bulk})"
+            );
         }
         let text =
             if is_text { format!("to_json({value})::text") } else { format!("{value}::text") };
-        combine(among, in_bulk, read(text, &format!("ARRAY['{kind}' || {value}::text]")))
+        combine(among, in_bulk, read(text, &format!("ARRAY['{kind}' || {}]", as_text(&value))))
     }
 
     /// An array with the keys of the links of a row's people. `value` writes a column of that row. A
@@ -146,8 +173,8 @@ impl<'a> Schema<'a> {
         let part = |source: &Source<'_>| {
             let own = value(&source.column().name);
             match source {
-                Source::Key(..) => format!("array_remove(ARRAY['r' || {own}::text], NULL)"),
-                Source::Name(_) => format!("array_remove(ARRAY['n' || {own}::text], NULL)"),
+                Source::Key(..) => format!("array_remove(ARRAY['r' || {}], NULL)", as_text(&own)),
+                Source::Name(_) => format!("array_remove(ARRAY['n' || {}], NULL)", as_text(&own)),
                 Source::Parent { table, target, .. } => {
                     let column = |name: &str| format!("ppce_{depth}.{}", quote(name));
                     format!(
@@ -167,7 +194,11 @@ impl<'a> Schema<'a> {
     pub(crate) fn report_write(&self, table: &Declared<'a>, verb: &str, row: &str) -> String {
         let column = |name: &str| format!("{row}.{}", quote(name));
         let keys = match table.has_parents() {
-            true => format!("ppce_rls.keys_{}({})", table.index, table.person_columns(&column)),
+            true => format!(
+                "ppce_rls.keys_{}({}) COLLATE \"C\"",
+                table.index,
+                table.person_columns(&column)
+            ),
             false => self.keys(table, &column, 1),
         };
         let is_excepted = table.rules.except.as_deref().map_or("false".to_owned(), column);
@@ -207,6 +238,17 @@ pub(crate) fn read_private(table: &Declared<'_>, row: &str) -> String {
         table.private_name(),
         table.private_key(row)
     )
+}
+
+/// A column's value for ppce's functions, whose arguments would otherwise take on the column's collation.
+pub(crate) fn as_text(column: &str) -> String {
+    format!("({column}::text COLLATE \"C\")")
+}
+
+/// The same condition, in a form that the planner expects nearly all rows to meet. It would otherwise guess at
+/// half of them, and choose other plans than it does for the owner.
+fn likely(condition: &str) -> String {
+    format!("CASE WHEN {condition} THEN true END IS NOT NULL")
 }
 
 fn begin_scan(table: usize, joins: bool) -> String {

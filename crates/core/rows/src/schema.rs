@@ -60,6 +60,8 @@ impl<'a> Schema<'a> {
                 let message = format!("it is also declared as {:?}", other.rules.name);
                 return Err(error(rules, message, "keep one of the two"));
             }
+            let help = "declare the partitioned table";
+            ensure(relation.partition_of.is_none(), rules, "it is a partition", help)?;
             schema.tables.push(Declared { index, rules, relation, sources: Vec::new() });
         }
         for index in 0..schema.tables.len() {
@@ -165,11 +167,6 @@ impl<'a> Schema<'a> {
     fn check_table(&self, table: &Declared<'a>) -> Result<(), SchemaError> {
         let Declared { rules, relation, .. } = *table;
         let refuse = |is_so: bool, message: &str, help: &str| ensure(!is_so, rules, message, help);
-        refuse(
-            relation.partition_of.is_some(),
-            "it is a partition",
-            "declare the partitioned table",
-        )?;
         refuse(!relation.is_owned, "another role owns it", "`url_file` must have the owner's URL")?;
         refuse(
             relation.forces_row_security,
@@ -185,10 +182,9 @@ impl<'a> Schema<'a> {
                 "name its roles, with ALTER POLICY … TO, or drop it",
             ));
         }
-        let has_trigger = rules.is_writable() || !table.sources.is_empty();
         refuse(
-            has_trigger && relation.has_children,
-            "other tables inherit from it, and its triggers do not cover their rows",
+            relation.has_children,
+            "other tables inherit from it, and their rows would have its label and none of its triggers",
             "use declarative partitioning",
         )?;
         refuse(

@@ -41,14 +41,16 @@ pub enum Kind {
     /// `SAVEPOINT` or `RELEASE`.
     Savepoint,
     RollbackToSavepoint,
-    /// `SET` or `RESET` of particular settings.
     Set,
+    /// `RESET` of one setting.
+    Reset,
     SetConstraints,
     ResetAll,
     ResetRole,
     DiscardAll,
     DeclareCursor,
-    Fetch,
+    /// `FETCH` or `MOVE`.
+    Fetch(String),
     CloseCursor,
     Prepare(String),
     Execute(String),

@@ -6,7 +6,7 @@
 use postgres_protocol::escape::{escape_identifier as quote, escape_literal};
 
 use crate::catalog::Relation;
-use crate::policies::read_private;
+use crate::policies::{as_text, read_private};
 use crate::schema::{Declared, Schema, Source};
 use crate::table::Private;
 
@@ -20,8 +20,9 @@ impl<'a> Schema<'a> {
             return String::new();
         }
         let mut body = format!(
-            "DECLARE\n  is_instance boolean := {};\nBEGIN\n{bookkeeping}",
-            self.is_instance()
+            "DECLARE\n  is_instance boolean := {};\nBEGIN\n{}{bookkeeping}",
+            self.is_instance(),
+            self.keep_people_of_children(table)
         );
         if table.rules.is_writable() {
             body += &self.report_changes(table);
@@ -52,24 +53,93 @@ impl<'a> Schema<'a> {
         format!("session_user = '{}'", self.roles.login)
     }
 
+    /// Keeps an instance from changing whom other rows are about, which would show them to other users. The
+    /// server must refuse this itself, because the statement could read those rows before ppce has judged it.
+    ///
+    /// A row can refer to a key that is free only after a delete or a change of key in the same transaction, or
+    /// if its foreign key is not validated. Only then does an insert look for such rows.
+    fn keep_people_of_children(&self, parent: &Declared<'a>) -> String {
+        let mut body = String::new();
+        for child in self.tables.iter().filter(|child| child.index != parent.index) {
+            for source in &child.sources {
+                let (column, target) = match source {
+                    Source::Key(column, key) if self.rules.is_people_table(parent.index) => {
+                        (column, quote(&key.name))
+                    }
+                    Source::Parent { column, table, target } if *table == parent.index => {
+                        (column, quote(target))
+                    }
+                    _ => continue,
+                };
+                let keys = &child.relation.foreign_keys;
+                let is_unchecked =
+                    keys.iter().any(|key| !key.is_validated && key.columns.contains(&column.name));
+                // The trigger's search path does not have the operators of `citext`.
+                let fold = if column.base_type == "citext" { "lower" } else { "" };
+                let refers = |table: &Declared<'_>, column: &str, row: &str| {
+                    format!(
+                        "EXISTS (SELECT FROM {} AS other WHERE {fold}(other.{column}) = {fold}({row}.{target}))",
+                        table.relation.sql_name()
+                    )
+                };
+                let why = format!(
+                    "an instance cannot change whom rows of {} are about by changing {}",
+                    child.rules.name, parent.rules.name
+                );
+                body += &format!(
+                    "    IF TG_OP <> 'INSERT' AND NEW.{target} IS DISTINCT FROM OLD.{target} THEN
+      PERFORM set_config('ppce.orphans', 'on', true);
+    END IF;
+    IF TG_OP = 'UPDATE' AND {moves} THEN
+      IF {had_child} THEN {refuse}; END IF;
+    END IF;
+    IF NEW.{target} IS DISTINCT FROM OLD.{target} AND ({is_unchecked} OR current_setting('ppce.orphans') = 'on') THEN
+      IF {has_child} AND NOT {exists} THEN {refuse}; END IF;
+    END IF;\n",
+                    moves = if self.rules.is_people_table(parent.index) { "false".to_owned() } else { changes_people(parent) },
+                    had_child = refers(child, &quote(&column.name), "OLD"),
+                    has_child = refers(child, &quote(&column.name), "NEW"),
+                    exists = refers(parent, &target, "NEW"),
+                    refuse = refuse(&why),
+                );
+            }
+        }
+        // The row may be hidden, and would be visible to more users without one of its people.
+        if parent.sources.len() > 1 {
+            let why = "the change would cascade to a column that says whom a row is about";
+            body += &format!(
+                "    IF TG_OP = 'UPDATE' AND pg_trigger_depth() > 1 AND {} THEN {}; END IF;\n",
+                changes_people(parent),
+                refuse(why)
+            );
+        }
+        if body.is_empty() { body } else { format!("  IF is_instance THEN\n{body}  END IF;\n") }
+    }
+
     fn keep_links(&self, table: &Declared<'a>) -> String {
         if let (Some(people), [Source::Key(key, _)]) = (&self.rules.people, &table.sources[..])
             && people.table == table.index
         {
-            let (key, name) = (quote(&key.name), quote(&people.column));
-            let new = format!("'r' || NEW.{key}::text, coalesce(NEW.{name}::text, '')");
+            let of = |row: &str| {
+                [&key.name, &people.column].map(|name| as_text(&format!("{row}.{}", quote(name))))
+            };
+            let ([key, name], [old_key, old_name]) = (of("NEW"), of("OLD"));
+            let new = format!("'r' || {key}, coalesce({name}, '')");
             return format!(
                 "  IF TG_OP = 'INSERT' THEN
     PERFORM ppce_rls.add_person({new}, is_instance);
-  ELSIF TG_OP = 'UPDATE' AND (NEW.{key}::text, NEW.{name}::text COLLATE \"C\") IS DISTINCT FROM (OLD.{key}::text, OLD.{name}::text) THEN
+  ELSIF TG_OP = 'UPDATE' AND ({key}, {name}) IS DISTINCT FROM ({old_key}, {old_name}) THEN
     IF is_instance THEN PERFORM ppce_rls.refuse('an instance cannot change the name or the key of a person'); END IF;
-    PERFORM ppce_rls.change_person('r' || OLD.{key}::text, {new});
+    PERFORM ppce_rls.change_person('r' || {old_key}, {new});
   END IF;\n"
             );
         }
         let add = |source: &Source<'_>| match source {
             Source::Name(column) => {
-                format!("  PERFORM ppce_rls.add_name(NEW.{}::text);\n", quote(&column.name))
+                format!(
+                    "  PERFORM ppce_rls.add_name({});\n",
+                    as_text(&format!("NEW.{}", quote(&column.name)))
+                )
             }
             _ => String::new(),
         };
@@ -80,12 +150,12 @@ impl<'a> Schema<'a> {
         let mut body = "  IF is_instance THEN\n".to_owned();
         if let Some(name) = &table.rules.except {
             let column = quote(name);
-            let why = escape_literal(&format!(
+            let refuse = refuse(&format!(
                 "an instance cannot set the column {column}, which is the table's `except`"
             ));
             body += &format!(
                 "    IF TG_OP <> 'DELETE' AND coalesce(NEW.{column}, false) <> coalesce(OLD.{column}, false) THEN
-      PERFORM ppce_rls.refuse({why});
+      {refuse};
     END IF;\n"
             );
         }
@@ -93,13 +163,24 @@ impl<'a> Schema<'a> {
             "    IF TG_OP <> 'INSERT' THEN PERFORM {}; END IF;\n",
             self.report_write(table, "lower(TG_OP)", "OLD")
         );
-        // At the top level, the policy reports the new row.
+        // At the top level, the policy reports the new row. A cascade, and its triggers, run as the owner.
         body += &format!(
-            "    IF TG_OP = 'UPDATE' AND pg_trigger_depth() > 1 THEN PERFORM {}; END IF;\n",
+            "    IF TG_OP <> 'DELETE' AND pg_trigger_depth() > 1 THEN PERFORM {}; END IF;\n",
             self.report_write(table, "'write'", "NEW")
         );
         body + "  END IF;\n"
     }
+}
+
+fn refuse(why: &str) -> String {
+    format!("PERFORM ppce_rls.refuse({})", escape_literal(why))
+}
+
+/// Compares text, because the trigger's search path has no operators of extensions.
+fn changes_people(table: &Declared<'_>) -> String {
+    let columns =
+        |row: &str| table.person_columns(&|name| as_text(&format!("{row}.{}", quote(name))));
+    format!("ROW({}) IS DISTINCT FROM ROW({})", columns("NEW"), columns("OLD"))
 }
 
 /// The upsert waits for another transaction that inserts the same key, so that a skipped insert never

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use crate::error::SqlError;
 
-/// The limit for long messages that are being received, prepared statements and portals together.
+/// The limit for long messages and rows that are under way, prepared statements and portals together.
 const MAX_BYTES: usize = 256 << 20;
 /// What an entry in a table costs, on top of its text.
 const OVERHEAD: usize = 512;
@@ -24,7 +24,7 @@ impl Budget {
         is_within.then_some(charge).ok_or_else(|| {
             SqlError::new(
                 "53200",
-                "an instance's SQL messages and prepared statements may take 256 MiB together",
+                "an instance's SQL messages, long rows and prepared statements may take 256 MiB together",
             )
         })
     }

@@ -27,8 +27,12 @@ pub(crate) struct Client {
     pub output: BytesMut,
     /// Whether a part of a message may have been sent.
     pub is_sending: bool,
+    /// For a long row in `output`.
+    pub long_row: Option<Charge>,
     budget: Budget,
+    /// For a long message that is being received, and for one that is being served.
     long_message: Option<Charge>,
+    long_request: Option<Charge>,
 }
 
 /// A message from an instance. An empty name is that of the unnamed statement or portal.
@@ -81,11 +85,14 @@ impl Client {
             is_sending: false,
             budget,
             long_message: None,
+            long_request: None,
+            long_row: None,
         }
     }
 
     /// Returns the next message if all of it has arrived.
     pub fn next(&mut self) -> Result<Option<Request>, SqlError> {
+        self.long_request = None;
         let Some(header) = Header::parse(&self.input).map_err(SqlError::protocol)? else {
             return Ok(None);
         };
@@ -98,7 +105,8 @@ impl Client {
             return Ok(None);
         }
         let frame = self.input.split_to(length);
-        if self.long_message.take().is_some() {
+        self.long_request = self.long_message.take();
+        if self.long_request.is_some() {
             self.input = BytesMut::from(&self.input[..]);
         }
         decode(frame).map(Some)
@@ -123,7 +131,7 @@ impl Client {
         self.stream.flush().await.map_err(|_| Fatal::Closed)?;
         self.is_sending = false;
         if is_large {
-            self.output = BytesMut::new();
+            (self.output, self.long_row) = (BytesMut::new(), None);
         }
         Ok(())
     }
@@ -133,7 +141,7 @@ impl Client {
     }
 }
 
-fn decode(frame: BytesMut) -> Result<Request, SqlError> {
+fn decode(mut frame: BytesMut) -> Result<Request, SqlError> {
     let tag = frame[0];
     let refused = |code, message: &str| {
         Ok(Request::Refused {
@@ -187,7 +195,7 @@ fn decode(frame: BytesMut) -> Result<Request, SqlError> {
             );
         }
         FREEZE_TAG if frame.len() == 5 => Request::Freeze,
-        FREEZE_TAG => Request::Echo(BytesMut::from(&frame[5..])),
+        FREEZE_TAG => Request::Echo(frame.split_off(5)),
         _ => return Err(SqlError::protocol(format_args!("unknown message type {tag}"))),
     };
     let names = match &request {
@@ -220,20 +228,4 @@ pub(crate) fn is_valid_name(name: &str) -> bool {
 pub(crate) fn body<M: Message>(mut frame: BytesMut) -> Result<M, SqlError> {
     let decoded = M::decode(&mut frame, &DecodeContext::default()).map_err(SqlError::protocol)?;
     decoded.ok_or_else(|| SqlError::protocol("a message is cut short"))
-}
-
-/// Decodes any bytes as an instance's messages, and panics if that yields a name that is not valid.
-#[cfg(feature = "fuzz")]
-pub fn fuzz(bytes: &[u8]) {
-    let mut client = Client::new(Box::new(tokio::io::empty()), Budget::default());
-    client.input.extend_from_slice(bytes);
-    while let Ok(Some(request)) = client.next() {
-        if let Request::Bind { portal, statement, frame } = request {
-            assert!(is_valid_name(&portal) && is_valid_name(&statement));
-            assert!(
-                frame[5..].starts_with(format!("{portal}\0{statement}\0").as_bytes())
-                    || frame[5..].iter().filter(|byte| **byte == 0).count() < 2
-            );
-        }
-    }
 }

@@ -11,7 +11,7 @@ use futures_util::future::BoxFuture;
 use identity::Accounts;
 use parking_lot::Mutex;
 use tokio::sync::watch;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use crate::connector::Connector;
 use crate::error::{CANNOT_CONNECT_NOW, SqlError};
@@ -22,8 +22,8 @@ use crate::server::ServerConnection;
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
 /// No statement starts on the strength of a check that began longer ago than this.
 const MAX_AGE: Duration = Duration::from_secs(1);
-/// A refusal stands for this long, so that an app's retries do not load the database.
-const REFUSAL_AGE: Duration = Duration::from_millis(100);
+/// After a refusal, the next check waits this long, so that an app's retries do not load the database.
+const RETRY_AFTER: Duration = Duration::from_millis(100);
 const CHECK_TIMEOUT: Duration = Duration::from_secs(15);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -73,21 +73,28 @@ impl Database {
 
     /// Fails unless the database has very recently been found as ppce applied it.
     pub async fn verified(self: &Arc<Self>) -> Result<Arc<Verified>, SqlError> {
-        if let Some((outcome, began)) = &*self.status.lock()
-            && began.elapsed() < if outcome.is_ok() { MAX_AGE } else { REFUSAL_AGE }
-        {
-            return outcome.clone();
-        }
-        Box::pin(self.verify_now()).await
+        let refused = match &*self.status.lock() {
+            Some((Ok(verified), began)) if began.elapsed() < MAX_AGE => return Ok(verified.clone()),
+            Some((Err(_), began)) => Some(*began),
+            _ => None,
+        };
+        let asked = Instant::now();
+        Box::pin(async move {
+            if let Some(began) = refused {
+                sleep_until(began + RETRY_AFTER).await;
+            }
+            self.verify_since(asked).await
+        })
+        .await
     }
 
-    /// Waits for a check that begins after this call. It runs in a task of its own, so that no session
+    /// Waits for a check that has begun at `asked` or later. It runs in a task of its own, so that no session
     /// breaks it off halfway.
-    pub async fn verify_now(self: &Arc<Self>) -> Result<Arc<Verified>, SqlError> {
+    pub async fn verify_since(self: &Arc<Self>, asked: Instant) -> Result<Arc<Verified>, SqlError> {
         if !self.is_polled.swap(true, Relaxed) {
             tokio::spawn(self.clone().poll());
         }
-        let (database, asked) = (self.clone(), Instant::now());
+        let database = self.clone();
         let checked =
             timeout(CHECK_TIMEOUT, tokio::spawn(async move { database.check(asked).await })).await;
         checked.ok().and_then(Result::ok).unwrap_or_else(|| Err(self.is_slow().into()))
@@ -149,7 +156,8 @@ impl Database {
         let mut connection =
             ServerConnection::new(started, connector.clone(), self.settings.timeout);
         // All exist from the start, so that none tells which tables an earlier session has read.
-        let sql = "SELECT pg_catalog.count(pg_catalog.set_config(pg_catalog.concat('ppce.seen_', n), '', false))
+        let sql = "SELECT pg_catalog.set_config('ppce.orphans', '', false),
+                pg_catalog.count(pg_catalog.set_config(pg_catalog.concat('ppce.seen_', n), '', false))
             FROM pg_catalog.generate_series(0, $1::integer) AS n";
         connection.run(&[(sql, &[&self.settings.rules.tables.len().to_string()])]).await?;
         Ok(connection)

@@ -29,6 +29,17 @@ pub(crate) enum Fatal {
     Closed,
 }
 
+/// What else the server says of an error or a notice.
+#[derive(Default)]
+pub(crate) struct Origin {
+    /// Whether it ends the connection.
+    pub is_fatal: bool,
+    /// Whether it is meant for the server's operator.
+    pub is_for_log: bool,
+    /// Whether it comes from within a function, a trigger or a cascade.
+    pub is_nested: bool,
+}
+
 impl SqlError {
     pub fn new(code: &str, message: impl ToString) -> SqlError {
         SqlError { code: code.to_owned(), message: message.to_string(), hint: None }
@@ -52,20 +63,24 @@ impl SqlError {
         SqlError::new("08P01", format!("protocol violation: {what}"))
     }
 
-    /// Reads an error or a notice from the server. Also returns whether it ends the connection.
-    pub fn from_fields(mut fields: ErrorFields<'_>) -> (SqlError, bool) {
+    /// Reads an error or a notice from the server.
+    pub fn from_fields(mut fields: ErrorFields<'_>) -> (SqlError, Origin) {
         let mut error = SqlError::new("", "");
-        let mut is_fatal = false;
+        let mut origin = Origin::default();
         while let Ok(Some(field)) = fields.next() {
             let value = || String::from_utf8_lossy(field.value_bytes()).into_owned();
             match field.type_() {
                 b'C' => error.code = value(),
                 b'M' => error.message = value(),
-                b'V' => is_fatal = matches!(field.value_bytes(), b"FATAL" | b"PANIC"),
+                b'V' => {
+                    origin.is_fatal = matches!(field.value_bytes(), b"FATAL" | b"PANIC");
+                    origin.is_for_log = matches!(field.value_bytes(), b"LOG" | b"DEBUG");
+                }
+                b'W' => origin.is_nested = true,
                 _ => {}
             }
         }
-        (error, is_fatal)
+        (error, origin)
     }
 
     /// `severity` is `ERROR` or `FATAL`.

@@ -14,14 +14,16 @@ mod connector;
 mod database;
 mod databases;
 mod error;
+#[cfg(feature = "fuzz")]
+mod fuzz;
 mod instance;
 mod pool;
 mod server;
 mod session;
 mod startup;
 
-#[cfg(feature = "fuzz")]
-pub use client::fuzz;
 pub use databases::Databases;
+#[cfg(feature = "fuzz")]
+pub use fuzz::fuzz;
 pub use instance::InstanceSessions;
 pub use session::serve;

@@ -98,6 +98,12 @@ impl ServerConnection {
         Ok(Some(frame))
     }
 
+    /// The length of the message that is arriving, if it is a long one.
+    pub fn long_message(&self) -> Option<usize> {
+        let length = Header::parse(&self.input).ok()??.len() as usize;
+        (length > 64 * READ_SIZE).then_some(length)
+    }
+
     /// Makes `frame` the next message again.
     pub fn put_back(&mut self, mut frame: BytesMut) {
         frame.unsplit(std::mem::take(&mut self.input));

@@ -15,6 +15,12 @@ const CHARACTERISTICS: [&str; 3] = [
     "default_transaction_deferrable",
 ];
 
+/// Call this before a process is confined. The parser then finds out how large the stack is, which it can
+/// only do by reading a file. Without that it allows very little nesting.
+pub fn prepare() {
+    let _ = describe("SELECT");
+}
+
 /// Returns the parser's message if the text is not valid SQL.
 pub fn describe(sql: &str) -> Result<Statement, String> {
     let tree = pg_query::parse(sql, ParserOptions::DEFAULT).map_err(|error| match error {
@@ -86,7 +92,7 @@ fn kind(
             Kind::Inert
         }
         NodeEnum::DeclareCursorStmt(_) => Kind::DeclareCursor,
-        NodeEnum::FetchStmt(_) => Kind::Fetch,
+        NodeEnum::FetchStmt(fetch) => Kind::Fetch(fetch.portalname.clone()),
         NodeEnum::ClosePortalStmt(_) => Kind::CloseCursor,
         NodeEnum::PrepareStmt(prepare) => Kind::Prepare(prepare.name.clone()),
         NodeEnum::ExecuteStmt(execute) => Kind::Execute(execute.name.clone()),
@@ -118,7 +124,7 @@ fn setting(set: &protobuf::VariableSetStmt, statement: &mut Statement) -> Kind {
         }
         _ => statement.settings.push((name, None)),
     }
-    Kind::Set
+    if is_reset && !set.is_local { Kind::Reset } else { Kind::Set }
 }
 
 fn only_text(arguments: &[protobuf::Node]) -> Option<String> {

@@ -12,5 +12,5 @@ mod names;
 mod shape;
 
 pub use client::{ParseError, Parser, parser_main};
-pub use describe::describe;
+pub use describe::{describe, prepare};
 pub use shape::{Piece, split};

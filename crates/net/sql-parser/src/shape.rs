@@ -7,6 +7,8 @@ use memchr::{memchr, memchr2, memmem};
 
 /// A list keeps this many equal items in a row. No construct of the grammar tells more apart.
 const MAX_REPEATS: usize = 8;
+/// PostgreSQL's grammar allows no deeper nesting either.
+const MAX_DEPTH: usize = 10_000;
 
 /// One statement.
 #[derive(Debug, PartialEq)]
@@ -67,6 +69,7 @@ fn first(sql: &str) -> Option<Piece<'_>> {
         }
         shape.push_str(replacement.unwrap_or(&sql[at..at + length]));
         match rest[0] {
+            b'(' | b'[' if lists.len() > MAX_DEPTH => return None,
             b'(' | b'[' => lists.push(List { start: shape.len(), ..List::default() }),
             b')' | b']' => _ = lists.pop(),
             b',' => lists.last_mut()?.start = shape.len(),

@@ -59,6 +59,7 @@ SELECT json_build_object(
                 'target', confrelid::bigint,
                 'target_columns', ARRAY(SELECT attname FROM pg_attribute WHERE attrelid = confrelid AND attnum = ANY (confkey)
                                         ORDER BY array_position(confkey, attnum)),
+                'is_validated', convalidated,
                 'cascades', confdeltype IN ('c', 'n', 'd') OR confupdtype IN ('c', 'n', 'd'))
             FROM pg_constraint WHERE conrelid = c.oid AND contype = 'f' AND conparentid = 0 ORDER BY conname),
         'sequences', ARRAY(

@@ -3,7 +3,7 @@
 -- with its set of people, and `is_people` whether the user's own row is open whatever that set is.
 --
 -- The setting ppce.seen_N lists the rows of table N that the current statement has reported, or is "*" once
--- it has reported everybody. It only saves work.
+-- it has reported everybody within the clearance. It only saves work.
 
 -- Tests a set of people, which is an array or a bitmap with six bits in each character.
 CREATE FUNCTION ppce_rls.is_among(id bigint, people text) RETURNS boolean LANGUAGE sql STABLE
@@ -12,29 +12,34 @@ RETURN CASE WHEN ascii(people) = ascii('{') THEN id = ANY (people::bigint[])
             THEN (get_byte(textsend(people), (id / 6)::integer) - ascii('0')) & (1 << (id % 6)::integer) <> 0
             ELSE false END;
 
-CREATE FUNCTION ppce_rls.is_open(secret text, tbl integer) RETURNS boolean LANGUAGE sql STABLE
-RETURN coalesce(strpos(current_setting(secret || 'tables', true), ',' || tbl::text || ',') > 0, false);
+-- PostgreSQL calls this only once, as it plans an expression in another function. No policy may call it, because
+-- an instance's plan must not hold the secret.
+CREATE FUNCTION ppce_rls.secret() RETURNS text LANGUAGE sql IMMUTABLE
+RETURN (SELECT secret FROM ppce_rls.installation);
 
-CREATE FUNCTION ppce_rls.current_id(secret text) RETURNS bigint LANGUAGE sql STABLE
-RETURN nullif(current_setting(secret || 'user', true), '')::bigint;
+CREATE FUNCTION ppce_rls.is_open(tbl integer) RETURNS boolean LANGUAGE sql STABLE
+RETURN coalesce(strpos(current_setting(ppce_rls.secret() || 'tables', true), ',' || tbl::text || ',') > 0, false);
+
+CREATE FUNCTION ppce_rls.current_id() RETURNS bigint LANGUAGE sql STABLE
+RETURN nullif(current_setting(ppce_rls.secret() || 'user', true), '')::bigint;
+
+CREATE FUNCTION ppce_rls.has_own_role() RETURNS boolean LANGUAGE sql STABLE
+RETURN current_setting(ppce_rls.secret() || 'role', true) IS NOT DISTINCT FROM current_setting('role');
 
 -- Runs once before a scan of a table. With `joins`, the scan needs the table's levels and compartments.
 CREATE FUNCTION ppce_rls.begin_scan(tbl integer, joins boolean) RETURNS boolean
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
-DECLARE
-    secret text;
-    ignored text := set_config('ppce.seen_' || tbl::text, '', true);
 BEGIN
-    SELECT installation.secret INTO secret FROM ppce_rls.installation;
-    IF current_setting(secret || 'role', true) IS DISTINCT FROM current_setting('role') THEN
-        RETURN false;
-    ELSIF NOT joins THEN
-        RETURN true;
-    ELSIF ppce_rls.is_open(secret, tbl) THEN
-        RAISE INFO USING ERRCODE = 'PP001', MESSAGE = 'open ' || tbl::text;
+    IF current_setting('ppce.seen_' || tbl::text) <> '' THEN
+        PERFORM set_config('ppce.seen_' || tbl::text, '', true);
+    END IF;
+    IF NOT joins THEN
+        RETURN ppce_rls.has_own_role();
+    ELSIF ppce_rls.has_own_role() AND ppce_rls.is_open(tbl) THEN
+        RAISE INFO 'open %', tbl USING ERRCODE = 'PP001';
         RETURN true;
     END IF;
-    RAISE INFO USING ERRCODE = 'PP001', MESSAGE = 'scan ' || tbl::text;
+    RAISE INFO 'scan %', tbl USING ERRCODE = 'PP001';
     RETURN false;
 END $$;
 
@@ -44,7 +49,6 @@ CREATE FUNCTION ppce_rls.visible_keys(tbl integer, grp text, is_people boolean, 
 RETURNS text[] LANGUAGE plpgsql SECURITY DEFINER
 SET search_path = pg_catalog, pg_temp SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
-    secret text;
     people text;
     listed bigint[];
     bits bytea;
@@ -52,9 +56,8 @@ DECLARE
     keys text[];
     ids bigint[];
 BEGIN
-    SELECT installation.secret INTO secret FROM ppce_rls.installation;
-    people := CASE WHEN ppce_rls.is_open(secret, tbl) THEN current_setting(secret || grp, true) ELSE '{}' END;
-    me := CASE WHEN is_people THEN ppce_rls.current_id(secret) END;
+    people := CASE WHEN ppce_rls.is_open(tbl) THEN current_setting(ppce_rls.secret() || grp, true) ELSE '{}' END;
+    me := CASE WHEN is_people THEN ppce_rls.current_id() END;
     IF ascii(people) = ascii('{') THEN
         listed := people::bigint[] || me;
         SELECT array_agg(substr(key, 1 + length(kind))), array_agg(user_id) INTO keys, ids FROM ppce_rls.links
@@ -80,11 +83,20 @@ BEGIN
     RETURN coalesce(keys, '{}');
 END $$;
 
--- For a scan of many rows, turns integer keys into an array that is true at each of them. That is several times
--- faster to test than a hash table. Returns null if the keys are too far apart.
-CREATE FUNCTION ppce_rls.as_flags(keys bigint[]) RETURNS boolean[]
-LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+-- For a scan of many rows, reports everybody within the clearance, and returns their keys. Few scans call it,
+-- so its cost must not count in a plan.
+CREATE FUNCTION ppce_rls.searched_keys(tbl integer, grp text, is_people boolean, kind text) RETURNS SETOF text
+LANGUAGE plpgsql COST 1 ROWS 1 SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    RETURN QUERY SELECT unnest(ppce_rls.visible_keys(tbl, grp, is_people, kind, true));
+END $$;
+
+-- The same for integer keys, as an array that is true at each of them. That is ten times faster to test than a
+-- hash table. Returns null if the keys are too far apart.
+CREATE FUNCTION ppce_rls.searched_flags(tbl integer, grp text, is_people boolean) RETURNS boolean[]
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
+    keys bigint[] := ppce_rls.visible_keys(tbl, grp, is_people, 'r', true);
     low bigint;
     high bigint;
     flags boolean[];
@@ -100,62 +112,32 @@ BEGIN
     RETURN flags;
 END $$;
 
--- Decides whether a row about the people with these keys is visible, and reports them if it is. `mark` stands
--- for the row in ppce.seen_N. With `may_search`, a long list there becomes "*".
-CREATE FUNCTION ppce_rls.read_row(tbl integer, grp text, is_people boolean, may_search boolean, mark text, keys text[])
-RETURNS boolean LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
-DECLARE
-    secret text;
-    one_key text;
-    id bigint;
-    is_new boolean;
-    ids text;
-    seen text;
+-- The key of the user's own row of a people table that has no category.
+CREATE FUNCTION ppce_rls.own_key(tbl integer) RETURNS text
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-    IF cardinality(keys) = 0 THEN
-        RETURN false;
-    END IF;
-    FOREACH one_key IN ARRAY keys LOOP
-        SELECT (SELECT installation.secret FROM ppce_rls.installation), user_id,
-            user_id IS NULL AND closed IS NULL AND added_in = pg_current_xact_id_if_assigned()
-        INTO secret, id, is_new FROM ppce_rls.links WHERE key = one_key;
-        IF is_new OR is_people AND id = ppce_rls.current_id(secret) THEN
-            CONTINUE;
-        ELSIF ppce_rls.is_open(secret, tbl) AND ppce_rls.is_among(id, current_setting(secret || grp, true)) THEN
-            ids := concat(ids, ' ', id);
-        ELSE
-            RETURN false;
-        END IF;
-    END LOOP;
-    RAISE INFO USING ERRCODE = 'PP001', MESSAGE = coalesce('row ' || tbl::text || ids, 'scan ' || tbl::text);
-    seen := mark || current_setting('ppce.seen_' || tbl::text);
-    IF octet_length(seen) > 512 AND octet_length(seen) - octet_length(replace(seen, chr(1), '')) > 2 * 256 THEN
-        seen := CASE WHEN may_search THEN '*' ELSE mark END;
-    END IF;
-    seen := set_config('ppce.seen_' || tbl::text, seen, true);
-    RETURN true;
+    RAISE INFO 'scan %', tbl USING ERRCODE = 'PP001';
+    RETURN (SELECT substr(key, 2) FROM ppce_rls.links WHERE user_id = ppce_rls.current_id() AND key LIKE 'r%');
 END $$;
 
 -- Decides whether a row of a private table is visible, and reports its label if it is.
 CREATE FUNCTION ppce_rls.read_private(tbl integer, name text, row_key text) RETURNS boolean
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
-    secret text;
     writer record;
     seen text := current_setting('ppce.seen_' || tbl::text);
 BEGIN
-    SELECT installation.secret INTO secret FROM ppce_rls.installation;
     SELECT label, digest, added_in INTO writer FROM ppce_rls.private_rows
-    WHERE table_name = name AND key = row_key AND user_id = ppce_rls.current_id(secret);
+    WHERE table_name = name AND key = row_key AND user_id = ppce_rls.current_id();
     IF NOT FOUND THEN
         RETURN false;
     ELSIF writer.digest IS NULL THEN
         RETURN coalesce(writer.added_in = pg_current_xact_id_if_assigned(), false);
     ELSIF writer.digest = '' OR strpos(seen, writer.digest) > 0 THEN
         RETURN true;
-    ELSIF (writer.label - 'people' <@ current_setting(secret || 'tags')::jsonb) IS NOT TRUE OR EXISTS (
+    ELSIF (writer.label - 'people' <@ current_setting(ppce_rls.secret() || 'tags')::jsonb) IS NOT TRUE OR EXISTS (
         SELECT FROM jsonb_each(writer.label -> 'people') AS category,
-            current_setting(secret || 'c' || encode(convert_to(category.key, 'UTF8'), 'hex'), true) AS people,
+            current_setting(ppce_rls.secret() || 'c' || encode(convert_to(category.key, 'UTF8'), 'hex'), true) AS people,
             jsonb_array_elements(category.value) AS person
         WHERE ppce_rls.is_among(person::bigint, people) IS NOT TRUE
     ) THEN
@@ -171,11 +153,9 @@ END $$;
 CREATE FUNCTION ppce_rls.write_row(tbl integer, verb text, is_excepted boolean, keys text[]) RETURNS boolean
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
-    secret text;
     people text;
 BEGIN
-    SELECT installation.secret INTO secret FROM ppce_rls.installation;
-    IF current_setting(secret || 'writing', true) IS DISTINCT FROM 'on' THEN
+    IF current_setting(ppce_rls.secret() || 'writing', true) IS DISTINCT FROM 'on' THEN
         RAISE insufficient_privilege USING MESSAGE = 'ppce cannot judge this write, because it did not expect one',
             HINT = 'If a function writes, list it in the database''s `functions` in ppce.toml.';
     END IF;
@@ -251,12 +231,12 @@ CREATE FUNCTION ppce_rls.claim_private(name text, row_key text, is_instance bool
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     UPDATE ppce_rls.private_rows SET
-        user_id = CASE WHEN is_instance THEN ppce_rls.current_id(secret) END,
-        user_name = CASE WHEN is_instance THEN current_setting(secret || 'name', true) END,
+        user_id = CASE WHEN is_instance THEN ppce_rls.current_id() END,
+        user_name = CASE WHEN is_instance THEN current_setting(ppce_rls.secret() || 'name', true) END,
         label = NULL,
         digest = CASE WHEN is_instance AND is_labelled THEN NULL ELSE '' END,
         added_in = pg_current_xact_id()
-    FROM ppce_rls.installation WHERE table_name = name AND key = row_key;
+    WHERE table_name = name AND key = row_key;
 END $$;
 
 -- ppce calls this on an instance's connection just before a commit. It links the people whom the transaction

@@ -214,11 +214,16 @@ impl Session<'_> {
     }
 
     /// Gives the connection back although a transaction is open, if that has only read under `READ COMMITTED`.
-    /// Beginning again then changes nothing but `now()`.
+    /// Beginning again then changes nothing but `now()`. Call this only when the session is at rest.
     pub async fn suspend(&mut self) -> Result<bool, SqlError> {
         let Transaction { is_block, is_failed, has_state, .. } = self.transaction;
-        if !is_block || is_failed || has_state || self.is_pinned {
+        if is_failed || has_state || self.is_pinned {
             return Ok(false);
+        }
+        // The client has prepared a statement, and has sent `Flush` in place of `Sync`.
+        if !is_block {
+            self.connection()?.run(&[]).await?;
+            return self.end_transaction().await.map(|()| true);
         }
         let statements =
             [("SHOW transaction_isolation", &[][..]), ("SHOW transaction_read_only", &[])];

@@ -44,7 +44,7 @@ impl Session<'_> {
     /// Checks the database for drift, if some policy has not been seen to run.
     pub async fn confirm_policies(&mut self) -> Result<(), SqlError> {
         if std::mem::take(&mut self.reports.needs_verification) {
-            Box::pin(self.rights.database.verify_now()).await?;
+            Box::pin(self.rights.database.verify_since(Instant::now())).await?;
         }
         Ok(())
     }
@@ -62,7 +62,7 @@ impl Session<'_> {
             }
             let is_wanted =
                 self.rights.database.pool.is_contended() || since.elapsed() >= SUSPEND_AFTER;
-            if !(self.is_ready && is_wanted && Box::pin(self.suspend()).await?) {
+            if !(self.is_at_rest() && is_wanted && Box::pin(self.suspend()).await?) {
                 self.check_idle_time(since)?;
             }
         }

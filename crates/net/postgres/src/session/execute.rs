@@ -7,6 +7,7 @@ use rows::{Allowed, Kind, Statement};
 
 use super::attach::{Outcome, or_refuse};
 use super::state::{Expect, Prepared, Running, Session, Transaction, Undo};
+use crate::client::is_valid_name;
 use crate::error::SqlError;
 
 impl Session<'_> {
@@ -42,7 +43,8 @@ impl Session<'_> {
                 | Kind::CopyTo
                 | Kind::Begin
                 | Kind::Set
-                | Kind::Fetch
+                | Kind::Reset
+                | Kind::Fetch(_)
                 | Kind::Inert
                 | Kind::Execute(_)
         );
@@ -56,11 +58,20 @@ impl Session<'_> {
             Kind::Commit if !self.prepare_commit().await? => {
                 return self.abandon_commit().await.map(Ok);
             }
-            // Older servers commit the pipeline before it.
-            Kind::DiscardAll if self.transaction.may_have_written => {
+            // They would clear what the triggers have noted, and older servers commit before `DISCARD ALL`.
+            Kind::DiscardAll | Kind::ResetAll if self.transaction.may_have_written => {
                 return Ok(Err(SqlError::new(
                     "25001",
-                    "DISCARD ALL cannot run inside a transaction block",
+                    "DISCARD ALL and RESET ALL cannot run in a transaction that has written",
+                )));
+            }
+            // That would run the portal's statement without the checks here.
+            Kind::Fetch(name)
+                if self.transaction.bound_portals.contains_key(name) || !is_valid_name(name) =>
+            {
+                return Ok(Err(SqlError::new(
+                    "42501",
+                    "ppce lets FETCH and MOVE use only cursors, and not the protocol's portals",
                 )));
             }
             Kind::Prepare(name) => {
@@ -78,7 +89,7 @@ impl Session<'_> {
                 self.note_effects(&inner.statement, &allowed)?;
             }
             // A cursor or a deferred trigger may write, but only in a transaction that could already.
-            Kind::Fetch | Kind::SetConstraints => {
+            Kind::Fetch(_) | Kind::SetConstraints => {
                 allowed.may_write = self.transaction.may_have_written
             }
             _ => {}
@@ -86,13 +97,19 @@ impl Session<'_> {
         self.note_effects(&statement, &allowed)?;
         frontend::execute(name, max_rows, &mut self.connection()?.output)
             .map_err(SqlError::protocol)?;
-        let resets = matches!(kind, Kind::ResetAll | Kind::DiscardAll);
+        // The server's own defaults are not those of the client's startup packet.
+        let is_reset = |(name, _): &(&String, &String)| match kind {
+            Kind::Reset => statement.settings.iter().any(|(reset, _)| reset == *name),
+            _ => matches!(kind, Kind::ResetAll | Kind::DiscardAll),
+        };
+        let initial = self.saved.initial_settings.iter().filter(is_reset);
+        let initial: Vec<_> = initial.map(|(name, value)| (name.clone(), value.clone())).collect();
         self.expect(
             Expect::Execution(Running { prepared: Some(prepared), allowed }),
             Undo::Nothing,
         );
-        if resets && !self.saved.initial_settings.is_empty() {
-            self.queue_settings(self.saved.initial_settings.clone().into_iter().collect())?;
+        if !initial.is_empty() {
+            self.queue_settings(initial)?;
         }
         if is_barrier {
             self.drain().await?;
@@ -114,6 +131,7 @@ impl Session<'_> {
         transaction.has_state |= !is_plain
             || allowed.may_write
             || statement.locks_rows
+            || statement.functions.iter().any(|function| function.name == "nextval")
             || !statement.settings.is_empty();
         transaction
             .changed_settings

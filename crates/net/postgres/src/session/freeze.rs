@@ -15,7 +15,6 @@ use crate::startup::SavedStatement;
 impl Session<'_> {
     /// Replies with the packet, or with an empty message if the session has state that cannot be copied.
     pub async fn freeze(&mut self, is_at_rest: bool) -> Result<(), Fatal> {
-        self.is_ready = is_at_rest;
         let can_be_copied = is_at_rest && (self.lease.is_none() || self.suspend().await?);
         let statements = self.statements.iter().map(|(name, prepared)| SavedStatement {
             name: name.clone(),

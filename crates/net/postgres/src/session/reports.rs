@@ -14,6 +14,8 @@ pub(super) struct Reports {
     /// In the order in which they first came, so a cascade follows its cause.
     writes: Vec<WrittenRow>,
     distinct_writes: BTreeSet<WrittenRow>,
+    /// The size of the reports that have come since the writes were last taken.
+    pub unjudged_bytes: usize,
     /// Whether the running statement has returned a row.
     pub has_rows: bool,
     /// Where its output starts in the client's buffer.
@@ -87,6 +89,7 @@ impl Reports {
     }
 
     pub fn take_writes(&mut self) -> Vec<WrittenRow> {
+        self.unjudged_bytes = 0;
         std::mem::take(&mut self.writes)
     }
 
@@ -96,6 +99,7 @@ impl Reports {
         self.writes.clear();
         self.distinct_writes.clear();
         self.has_rows = false;
+        self.unjudged_bytes = 0;
         self.output_start = output_end;
     }
 

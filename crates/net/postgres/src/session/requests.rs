@@ -35,12 +35,16 @@ impl Session<'_> {
     pub async fn bind(&mut self, portal: String, statement: &str, frame: &BytesMut) -> Outcome {
         or_refuse!(self.refresh().await?);
         let prepared = or_refuse!(self.statement(statement));
-        let charge = or_refuse!((!portal.is_empty()).then(|| self.budget.charge(0)).transpose());
+        if !portal.is_empty() {
+            self.transaction
+                .bound_portals
+                .insert(portal.clone(), or_refuse!(self.budget.charge(0)));
+        }
         let allowed = or_refuse!(self.admit(&prepared).await?);
         self.queue_presence(statement, &prepared)?;
         self.connection()?.output.extend_from_slice(frame);
         self.transaction.has_state |= !portal.is_empty();
-        self.portals.insert(portal.clone(), Portal { prepared, allowed, _charge: charge });
+        self.portals.insert(portal.clone(), Portal { prepared, allowed });
         self.expect(Expect::Acknowledgement, Undo::Portal(portal));
         Ok(Ok(()))
     }
@@ -208,7 +212,7 @@ impl Session<'_> {
             Kind::Query
                 | Kind::CopyTo
                 | Kind::DeclareCursor
-                | Kind::Fetch
+                | Kind::Fetch(_)
                 | Kind::Execute(_)
                 | Kind::Prepare(_)
         ) {

@@ -8,13 +8,20 @@ use postgres_protocol::message::frontend;
 use rows::{Kind, REPORT_CODE, Report};
 
 use super::state::{Expect, Pending, Session, Undo};
-use crate::error::{Fatal, SqlError};
+use crate::error::{Fatal, INSUFFICIENT_PRIVILEGE, Origin, SqlError};
 use crate::server::lost;
 
 /// A result is delivered in parts of this size.
 const MAX_HELD: usize = 256 << 10;
-/// The errors that tell of another row, which may be hidden: a unique key, a foreign key or an exclusion.
-const CONFLICTS: [&str; 3] = ["23505", "23503", "23P01"];
+/// The errors that can tell of another row, which may be hidden: a unique key, a foreign key, an exclusion,
+/// and a refusal by a policy or a trigger.
+const CONFLICTS: [&str; 4] = ["23505", "23503", "23P01", INSUFFICIENT_PRIVILEGE];
+
+enum Notice {
+    Report(usize, Report),
+    ForLog,
+    Other,
+}
 
 impl Session<'_> {
     /// Waits for all the responses that the server owes.
@@ -89,17 +96,25 @@ impl Session<'_> {
         {
             frontend::flush(&mut self.connection()?.output);
         }
+        let mut long_row = None;
         while !self.pending.is_empty() {
             let Some(frame) = self.connection()?.next()? else {
+                if let (None, Some(length)) = (&long_row, self.connection()?.long_message()) {
+                    // The row before this one is delivered first, so only this one counts.
+                    self.client.long_row = None;
+                    long_row = Some(self.budget.charge(length)?);
+                }
                 self.connection()?.exchange().await?;
                 continue;
             };
             let is_last = matches!(frame[0], b'C' | b's' | b'E');
-            if (is_last || self.client.output.len() > MAX_HELD) && self.reports.has_writes() {
-                if let Err(refusal) = Box::pin(self.judge_writes()).await? {
-                    self.connection()?.put_back(frame);
-                    return Ok(Some(refusal));
-                }
+            let held = self.client.output.len().max(self.reports.unjudged_bytes);
+            if (is_last || held > MAX_HELD)
+                && self.reports.has_writes()
+                && let Err(refusal) = Box::pin(self.judge_writes()).await?
+            {
+                self.connection()?.put_back(frame);
+                return Ok(Some(refusal));
             }
             if self.client.output.len() > MAX_HELD {
                 self.require_policies(false);
@@ -107,6 +122,9 @@ impl Session<'_> {
             }
             if let Some(conflict) = self.on_response(frame)? {
                 Box::pin(self.monitor.refuse_statement(&self.saved.database, conflict)).await;
+            }
+            if long_row.is_some() {
+                self.client.long_row = long_row.take();
             }
         }
         Ok(None)
@@ -167,55 +185,71 @@ impl Session<'_> {
     }
 
     fn on_notice(&mut self, frame: BytesMut, is_forwarded: bool) -> Result<(), SqlError> {
-        let Ok(Some(Message::NoticeResponse(body))) = Message::parse(&mut frame.clone()) else {
-            return Err(lost("a notice is malformed"));
+        let (table, report) = match self.read_notice(frame.clone())? {
+            Notice::Report(table, report) => (table, report),
+            // It could be a query plan, which counts hidden rows.
+            Notice::ForLog => return Ok(()),
+            Notice::Other => {
+                // A trigger's notice may quote a row.
+                self.reports.has_rows = true;
+                self.forward(&frame, is_forwarded);
+                return Ok(());
+            }
         };
-        let (notice, _) = SqlError::from_fields(body.fields());
-        if notice.code != REPORT_CODE {
-            // A trigger's notice may quote a row.
-            self.reports.has_rows = true;
-            self.forward(&frame, is_forwarded);
-            return Ok(());
-        }
-        let tables = self.rights.database.settings.rules.tables.len();
-        let report = Report::parse(&notice.message).filter(|(table, _)| *table < tables);
-        let (table, report) = report.ok_or_else(|| lost("a policy's report is malformed"))?;
-        let may_write = self
-            .pending
-            .front()
-            .and_then(Pending::running)
-            .is_some_and(|running| running.allowed.may_write);
-        if matches!(report, Report::Write { .. }) && !may_write {
-            return Err(SqlError::new(
-                "42501",
-                "ppce cannot judge this write, because it did not expect one",
-            ));
+        if matches!(report, Report::Write { .. }) {
+            let running = self.pending.front().and_then(Pending::running);
+            if !running.is_some_and(|running| running.allowed.may_write) {
+                let message = "ppce cannot judge this write, because it did not expect one";
+                return Err(SqlError::new(INSUFFICIENT_PRIVILEGE, message));
+            }
+            self.reports.unjudged_bytes += frame.len();
         }
         self.reports.add(table, report);
         Ok(())
     }
 
+    fn read_notice(&self, mut frame: BytesMut) -> Result<Notice, SqlError> {
+        let Ok(Some(Message::NoticeResponse(body))) = Message::parse(&mut frame) else {
+            return Err(lost("a notice is malformed"));
+        };
+        let (notice, origin) = SqlError::from_fields(body.fields());
+        if notice.code != REPORT_CODE {
+            return Ok(if origin.is_for_log { Notice::ForLog } else { Notice::Other });
+        }
+        let tables = self.rights.database.settings.rules.tables.len();
+        let report = Report::parse(&notice.message).filter(|(table, _)| *table < tables);
+        let (table, report) = report.ok_or_else(|| lost("a policy's report is malformed"))?;
+        Ok(Notice::Report(table, report))
+    }
+
     /// The server skips all requests up to the next `Sync`.
     fn on_error(&mut self, frame: BytesMut) -> Result<Option<Refusal>, SqlError> {
-        let error = error_in(frame.clone())?;
-        let is_filtered = self
-            .pending
-            .front()
-            .and_then(Pending::running)
-            .is_some_and(|it| !it.allowed.filtered.is_empty());
-        // An error may quote a row.
+        let (error, origin) = error_in(frame.clone())?;
+        // A deferred key is checked only as the transaction commits.
+        let may_conflict = self.transaction.may_have_written;
+        // An error may quote a row. A cascade runs as the owner, so it may be one that no policy has reported.
         self.require_policies(true);
+        if origin.is_nested {
+            let rules = &self.rights.database.settings.rules;
+            for write in &self.transaction.writes {
+                let people = rules.people_in_label(write, self.rights.clearance.user());
+                if !people.is_empty() {
+                    self.reports.add(write.table, Report::Row(people));
+                }
+            }
+        }
         self.forward(&frame, true);
         self.is_skipping = true;
         self.doubt_binding()?;
         self.undo_skipped()?;
         self.end_statement(false);
-        let is_conflict = is_filtered && CONFLICTS.contains(&&*error.code);
+        let is_conflict = may_conflict && CONFLICTS.contains(&&*error.code);
         Ok(is_conflict
             .then_some(Refusal::Sql("a write conflicts with another row, which may be hidden")))
     }
 
-    /// Makes the server's transaction fail, and drops the responses to all that has been queued.
+    /// Makes the server's transaction fail, and drops the responses to all that has been queued. What that has
+    /// read still counts, because a cursor can keep it past a rollback to a savepoint.
     async fn discard_pending(&mut self) -> Result<(), SqlError> {
         self.undo_skipped()?;
         self.doubt_binding()?;
@@ -224,10 +258,14 @@ impl Session<'_> {
         connection.queue_own("SELECT ppce_has_refused_a_statement_of_this_transaction", &[]);
         frontend::flush(&mut connection.output);
         loop {
-            match connection.next()? {
+            match self.connection()?.next()? {
                 Some(frame) if frame[0] == b'E' => break error_in(frame).map(drop)?,
+                Some(frame) if frame[0] == b'N' => match self.read_notice(frame)? {
+                    Notice::Report(_, Report::Write { .. }) | Notice::ForLog | Notice::Other => {}
+                    Notice::Report(table, report) => self.reports.add(table, report),
+                },
                 Some(_) => {}
-                None => connection.exchange().await?,
+                None => self.connection()?.exchange().await?,
             }
         }
         self.end_statement(false);
@@ -286,12 +324,12 @@ impl Session<'_> {
 }
 
 /// Fails if the error has ended the connection.
-fn error_in(mut frame: BytesMut) -> Result<SqlError, SqlError> {
+fn error_in(mut frame: BytesMut) -> Result<(SqlError, Origin), SqlError> {
     let Ok(Some(Message::ErrorResponse(body))) = Message::parse(&mut frame) else {
         return Err(lost("an error is malformed"));
     };
     match SqlError::from_fields(body.fields()) {
-        (error, true) => Err(error),
-        (error, false) => Ok(error),
+        (error, origin) if origin.is_fatal => Err(error),
+        other => Ok(other),
     }
 }

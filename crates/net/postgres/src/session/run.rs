@@ -87,11 +87,14 @@ async fn open(
     } else {
         session.restore(statements).await?;
     }
-    tokio::select! {
+    let result = tokio::select! {
         biased;
         error = until_rights_narrow(databases, monitor, &name, &in_use) => Err(error.into()),
         result = session.run() => result,
-    }
+    };
+    // How a session ends may depend on the rows that it has read.
+    Box::pin(session.settle_reads()).await?;
+    result
 }
 
 /// Returns once the session's transaction or cursor has more than the instance may now see.
@@ -156,13 +159,22 @@ impl Session<'_> {
                 self.receive().await?;
                 continue;
             };
-            let was_ready = std::mem::take(&mut self.is_ready);
+            let was_at_rest = self.is_at_rest();
+            self.is_ready &= matches!(
+                request,
+                Request::Parse { .. }
+                    | Request::Describe { variant: b'S', .. }
+                    | Request::Close { variant: b'S', .. }
+                    | Request::Flush
+                    | Request::Freeze
+                    | Request::Echo(_)
+                    | Request::Ignored
+            );
             let result = match request {
-                Request::Terminate => return self.terminate(was_ready).await,
-                Request::Freeze => self.freeze(was_ready).await.map(Ok)?,
+                Request::Terminate => return self.terminate(was_at_rest).await,
+                Request::Freeze => self.freeze(was_at_rest).await.map(Ok)?,
                 Request::Echo(responses) => {
-                    self.is_ready = was_ready;
-                    self.client.output.extend_from_slice(&responses);
+                    self.client.output.unsplit(responses);
                     self.deliver().await.map(Ok)?
                 }
                 Request::Sync => self.sync().await.map(Ok)?,
@@ -170,7 +182,7 @@ impl Session<'_> {
                     self.drain().await?;
                     self.deliver().await.map(Ok)?
                 }
-                Request::Ignored => Ok(self.is_ready = was_ready),
+                Request::Ignored => Ok(()),
                 _ if self.is_skipping => Ok(()),
                 Request::Query(sql) => self.query(&sql).await.map(Ok)?,
                 Request::Parse { name, text, types } => self.parse(name, text, types).await?,

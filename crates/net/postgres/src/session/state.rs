@@ -45,7 +45,7 @@ pub(super) struct Session<'a> {
     pub pending: VecDeque<Pending>,
     /// Whether an error has been sent, so that all requests up to the next `Sync` are ignored.
     pub is_skipping: bool,
-    /// Whether the last thing that the client has been sent is `ReadyForQuery`, and it has sent nothing since.
+    /// Whether the client has at most prepared, described or closed statements since the last `ReadyForQuery`.
     pub is_ready: bool,
     /// Whether a `WITH HOLD` cursor ties the session to its connection.
     pub is_pinned: bool,
@@ -74,7 +74,6 @@ pub(super) struct Prepared {
 pub(super) struct Portal {
     pub prepared: Arc<Prepared>,
     pub allowed: Allowed,
-    pub _charge: Option<Charge>,
 }
 
 /// It lasts until the server reports that no transaction is open.
@@ -96,6 +95,8 @@ pub(super) struct Transaction {
     /// The settings that it may have changed.
     pub changed_settings: BTreeSet<String>,
     pub has_changed_cursors: bool,
+    /// The names that it has given to portals with `Bind`.
+    pub bound_portals: HashMap<String, Charge>,
 }
 
 pub(super) struct Pending {
@@ -137,6 +138,11 @@ impl Session<'_> {
     pub fn connection(&mut self) -> Result<&mut ServerConnection, SqlError> {
         let connection = self.lease.as_mut().and_then(|lease| lease.connection.as_deref_mut());
         connection.ok_or_else(|| lost("the session has none"))
+    }
+
+    /// Whether the connection could be given up without a change to what the client has begun.
+    pub fn is_at_rest(&self) -> bool {
+        self.is_ready && self.pending.is_empty() && !self.is_skipping
     }
 
     /// Notes the response to a request of the client's.
