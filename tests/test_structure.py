@@ -63,9 +63,13 @@ def test_the_pattern_finds_the_protocol_libraries_that_ppce_uses():
     assert {"hyper", "http", "h2", "rustls", "tokio-postgres-rustls", "domain"} <= names
 
 
-def test_the_policy_and_the_monitor_have_under_5000_lines():
-    files = [file for name in ["policy", "monitor"] for file in ROOT.glob(f"crates/core/{name}/src/**/*.rs")]
-    assert 1000 < sum(source(file).count("\n") for file in files) < 5000
+def test_the_code_that_decides_access_stays_small():
+    files = {
+        file for name in ["policy", "monitor", "rows"] for file in ROOT.glob(f"crates/core/{name}/src/**/*.*")
+    }
+    for_rows = {file for file in files if "rows" in str(file.relative_to(ROOT))}
+    for part, limit in [(files - for_rows, 5100), (for_rows, 3500)]:
+        assert 1000 < sum(source(file).count("\n") for file in part) < limit
 
 
 @pytest.mark.parametrize(

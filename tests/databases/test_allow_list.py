@@ -180,7 +180,8 @@ def test_ordinary_sql_is_allowed(hospital):
         "SELECT c.relname FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace",
         "SELECT count(*) FROM information_schema.columns",
         "SELECT set_config('TimeZone', 'UTC', false), current_setting('app.user', true)",
-        "SELECT " + " || ".join(["'a'"] * 300),
+        "SELECT " + " || ".join(["'a'"] * 700),
+        " UNION ALL ".join(["SELECT 1"] * 700),
         "SELECT 1 WHERE 1 IN (" + ", ".join(map(str, range(50_000))) + ")",
     ]:
         assert column(bob, statement)

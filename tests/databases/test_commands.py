@@ -6,7 +6,7 @@ import tomllib
 
 import psycopg
 import pytest
-from harness import probe, until
+from harness import ROOT, probe, until
 from hospital import TUNNEL, column
 
 pytestmark = pytest.mark.both_versions
@@ -263,3 +263,14 @@ def test_a_url_file_may_be_saved_as_windows_does(hospital, encoding):
     url = hospital.owner_url.replace("postgresql:", "postgresql+psycopg:")
     hospital.write().write_secret("clinic.url", f" {url}\r\n".encode(encoding))
     hospital.run("db", "plan", "clinic")
+
+
+def test_links_and_private_rows_of_format_1_still_open(hospital):
+    rows = """UPDATE auth_user SET username = 'alicia' WHERE id = 1; INSERT INTO auth_user (username) VALUES ('Rita'), ('rita');
+        INSERT INTO draft (body) VALUES ('about alice'); INSERT INTO session VALUES ('k', 'v')"""
+    hospital.launch(change=(ROOT / "tests/databases/stored_format_1.sql").read_text() + rows)
+    assert column(hospital.session("alice"), "SELECT body FROM note") == ["alice has asthma"]
+    assert column(hospital.session("bob"), "SELECT data FROM session") == ["v"]
+    assert column(hospital.session("mia"), "SELECT body FROM draft") == ["about alice"]
+    assert hospital.tags("mia") == ["medical:alice"]
+    assert [row["name"] for row in hospital.listing("db", "link", "clinic")] == ["Rita", "rita"]

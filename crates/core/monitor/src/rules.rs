@@ -10,6 +10,8 @@ use parking_lot::Mutex;
 use policy::{AmbiguousPath, Evaluator, Label, Subject, Tag, User, UserId};
 use tokio::sync::watch;
 
+type CategoriesAndPurpose = (BTreeSet<String>, Option<String>);
+
 pub(crate) struct Rules {
     pub config: Arc<Config>,
     /// The apps of `config`, in a form that a permit can keep.
@@ -17,8 +19,8 @@ pub(crate) struct Rules {
     pub people: UserDirectory,
     /// The collections that a command has stored under another label. They are unusable until a reload.
     pub relabelled: BTreeSet<String>,
-    /// For some categories and a purpose, the people whom a reader by role sees. Each change empties it.
-    pub read_by_role: Mutex<HashMap<(BTreeSet<String>, Option<String>), Arc<rows::People>>>,
+    /// The people whom a reader by role sees. Each change empties it.
+    pub read_by_role: Mutex<HashMap<CategoriesAndPurpose, Arc<rows::People>>>,
     /// Counts the changes to the configuration and the users.
     pub version: watch::Sender<u64>,
 }

@@ -83,6 +83,11 @@ fn confine_and_run(child: &mut Child<'_>) -> Result<Infallible, Error> {
     rustix::thread::set_name(role.name()).context("name it")?;
     let limit = Some(MAX_MEMORY);
     setrlimit(Resource::Data, Rlimit { current: limit, maximum: limit }).context("set a limit")?;
+    // A deeply nested statement needs more than the usual stack.
+    if matches!(role, HelperRole::SqlParser) {
+        let _ =
+            setrlimit(Resource::Stack, Rlimit { current: Some(64 << 20), maximum: Some(64 << 20) });
+    }
     child.drop_root()?;
     confine::keep_capabilities(CapabilitySet::empty()).context("drop capabilities")?;
     // SAFETY: an ignored signal runs no code.

@@ -27,6 +27,8 @@ const RETRY_AFTER: Duration = Duration::from_millis(100);
 const CHECK_TIMEOUT: Duration = Duration::from_secs(15);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
+type Outcome = Result<Arc<Verified>, SqlError>;
+
 /// What all databases of a server share.
 pub(crate) struct Environment {
     pub accounts: Accounts,
@@ -42,7 +44,7 @@ pub(crate) struct Database {
     pub environment: Arc<Environment>,
     connector: OnceLock<Arc<Connector>>,
     /// The outcome of the last check, and when that began.
-    status: Mutex<Option<(Result<Arc<Verified>, SqlError>, Instant)>>,
+    status: Mutex<Option<(Outcome, Instant)>>,
     /// Whoever checks holds this lock throughout.
     checker: tokio::sync::Mutex<Option<Checker>>,
     is_polled: AtomicBool,
@@ -72,7 +74,7 @@ impl Database {
     }
 
     /// Fails unless the database has very recently been found as ppce applied it.
-    pub async fn verified(self: &Arc<Self>) -> Result<Arc<Verified>, SqlError> {
+    pub async fn verified(self: &Arc<Self>) -> Outcome {
         let refused = match &*self.status.lock() {
             Some((Ok(verified), began)) if began.elapsed() < MAX_AGE => return Ok(verified.clone()),
             Some((Err(_), began)) => Some(*began),
@@ -90,7 +92,7 @@ impl Database {
 
     /// Waits for a check that has begun at `asked` or later. It runs in a task of its own, so that no session
     /// breaks it off halfway.
-    pub async fn verify_since(self: &Arc<Self>, asked: Instant) -> Result<Arc<Verified>, SqlError> {
+    pub async fn verify_since(self: &Arc<Self>, asked: Instant) -> Outcome {
         if !self.is_polled.swap(true, Relaxed) {
             tokio::spawn(self.clone().poll());
         }
@@ -185,7 +187,7 @@ impl Database {
         self.pool.is_unused() || self.is_polled.swap(true, Relaxed)
     }
 
-    async fn check(&self, asked: Instant) -> Result<Arc<Verified>, SqlError> {
+    async fn check(&self, asked: Instant) -> Outcome {
         let mut checker = self.checker.lock().await;
         if let Some((outcome, _)) = self.status.lock().as_ref().filter(|(_, began)| *began >= asked)
         {

@@ -157,3 +157,37 @@ fn comment(bytes: &[u8]) -> Option<usize> {
     }
     Some(end)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn shapes(sql: &str) -> Vec<String> {
+        split(sql).map(|piece| piece.shape).collect()
+    }
+
+    #[test]
+    fn a_semicolon_in_a_value_a_name_or_a_comment_ends_no_statement() {
+        let sql = "SELECT ';''', E'\\';', $a$;$$;$a$, \";\" /* /* ; */ ; */ -- ;\n; ; END";
+        assert_eq!(shapes(sql), ["SELECT '', e'', $$$$, \";\" /**/ --\n", " END"]);
+    }
+
+    #[test]
+    fn statements_that_differ_in_values_and_lengths_of_lists_have_one_shape() {
+        let insert = |rows: usize| {
+            let rows: Vec<_> = (0..rows).map(|row| format!("({row}, 'a{row}', 0.{row})")).collect();
+            shapes(&format!("INSERT INTO t1 VALUES {}", rows.join(", ")))
+        };
+        assert_eq!(insert(20), insert(2000));
+        assert_ne!(shapes("SELECT f1()"), shapes("SELECT f2()"));
+    }
+
+    #[test]
+    fn doubtful_text_is_left_whole_for_the_parser() {
+        for sql in
+            ["SELECT 'a; END", "SELECT 1'; END", "SELECT $a$; END", "SELECT E'a'\n'\\'; END'"]
+        {
+            assert_eq!(shapes(sql), [sql]);
+        }
+    }
+}

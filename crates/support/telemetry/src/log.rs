@@ -40,7 +40,7 @@ pub enum InvalidFilter {
 }
 
 /// The crates that write to the log.
-const COMPONENTS: [&str; 13] = [
+const COMPONENTS: [&str; 14] = [
     "cluster",
     "dispatcher",
     "dns",
@@ -48,6 +48,7 @@ const COMPONENTS: [&str; 13] = [
     "listener",
     "monitor",
     "portal",
+    "postgres",
     "proxy",
     "runtime",
     "server",

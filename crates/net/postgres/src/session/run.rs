@@ -52,7 +52,10 @@ async fn open(
     let (mut saved, is_new) = match startup::open(client, targets, &instance.budget).await? {
         Opening::New(saved) => (saved, true),
         Opening::Resumed(saved) => (saved, false),
-        Opening::Cancel(key) => return Ok(instance.cancel(key).await),
+        Opening::Cancel(key) => {
+            instance.cancel(key).await;
+            return Ok(());
+        }
     };
     let name = saved.database.clone();
     let statements = std::mem::take(&mut saved.statements);
