@@ -11,6 +11,8 @@ use identity::Accounts;
 use test_server::pluralize;
 
 use super::check::warn_of_schema;
+use tokio::signal::unix::{SignalKind, signal};
+
 use crate::cli::DbCommand;
 use crate::control::ControlClient;
 use crate::{operator, print};
@@ -153,6 +155,8 @@ async fn migrate(config: &Config, owner: Owner, command: &[String]) -> Result<u8
     for (name, value) in database.url.iter().flat_map(|url| url.variables(database.ca.as_deref())) {
         child.env(name, OsStr::from_bytes(&value));
     }
+    // Ctrl-C then ends only the command.
+    let _signals = signal(SignalKind::interrupt())?;
     let status = tasks::blocking(move || child.status()).await;
     if database.rules.tables.is_empty() {
         errln!("database {name} has no `tables` yet; `ppce db init {name}` proposes them");

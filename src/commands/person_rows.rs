@@ -8,7 +8,7 @@ use errors::Error;
 use policy::Label;
 use test_server::pluralize;
 
-use crate::{operator, print};
+use crate::operator;
 
 /// Connects to each database, so that none is left out of a result without an error.
 pub async fn connect(config: &Config, subject: &DataSubject) -> Result<Vec<Owner>, Error> {
@@ -25,17 +25,9 @@ pub async fn connect(config: &Config, subject: &DataSubject) -> Result<Vec<Owner
 }
 
 pub async fn export(config: &Config, owners: &[Owner], subject: &DataSubject) -> Result<(), Error> {
-    let person = print::json(&subject.name)?;
     for owner in owners {
         log(config, owner, subject, (Event::Read, "data export"))?;
-        let database = print::json(&owner.settings.name)?;
-        let print_row = |table: &str, row: &str| {
-            outln!(
-                r#"{{"database":{database},"table":{},"person":{person},"row":{row}}}"#,
-                print::json(&table)?
-            )
-        };
-        owner.export(subject.id, print_row).await?;
+        owner.export((subject.id, &subject.name), None, |line| outln!("{line}")).await?;
     }
     Ok(())
 }

@@ -274,3 +274,21 @@ def test_links_and_private_rows_of_format_1_still_open(hospital):
     assert column(hospital.session("mia"), "SELECT body FROM draft") == ["about alice"]
     assert hospital.tags("mia") == ["medical:alice"]
     assert [row["name"] for row in hospital.listing("db", "link", "clinic")] == ["Rita", "rita"]
+
+
+def test_the_portals_download_has_the_rows_that_are_about_the_user_alone(hospital):
+    letters = """CREATE TABLE letter (one integer REFERENCES auth_user, two integer REFERENCES auth_user);
+        CREATE TABLE grade (who integer REFERENCES auth_user); INSERT INTO grade VALUES (1);
+        INSERT INTO letter VALUES (1, 2), (1, NULL), (NULL, NULL)"""
+    letter = {"label": ["medical"], "person": ["one", "two"]}
+    hospital.launch(
+        change=letters, letter=letter, grade={"label": ["medical", "confidential"], "person": "who"}
+    )
+    lines = [json.loads(line) for line in hospital.portal("/me/data").body.splitlines()]
+    assert [line["table"] for line in lines] == ["attachment", "auth_user", "letter", "note"]
+    assert lines[2]["row"] == {"one": 1, "two": None} and hospital.reads("alice") == [("alice", "download")]
+
+
+def test_ctrl_c_ends_a_migration_and_opens_the_database_again(hospital):
+    hospital.launch().run("db", "migrate", "clinic", "--", "sh", "-c", "kill -INT $PPID $$", status=1)
+    assert column(hospital.session("bob"), "SELECT body FROM note") == ["bob has gout"]

@@ -122,6 +122,19 @@ builtins.at_start = [db.execute(f"SELECT * FROM {name}").fetchall() for name in 
         assert hospital.inside(code, user) == [[[[1, "aspirin"]], [], [], []], [note], "Asia/Tokyo", 1]
 
 
+def test_a_copy_that_was_made_during_a_migration_works_afterwards(hospital, packages):
+    setup = "import builtins, psycopg; builtins.db = psycopg.connect(autocommit=True)"
+    hospital.launch({"app": with_psycopg(packages, copied(setup, per="request", spares=1))})
+    code = """try: result = db.execute("SELECT body FROM note").fetchall()
+except Exception as error: result = error.sqlstate"""
+    assert hospital.inside(code, "bob") == [["bob has gout"]]
+    hospital.owner.execute("UPDATE ppce_rls.installation SET state = 'migrating'")
+    until(lambda: hospital.inside(code, "bob") == "57P03")
+    until(lambda: hospital.ps(state="spare"))
+    hospital.run("db", "apply", "clinic")
+    assert hospital.inside(code, "bob") == [["bob has gout"]]
+
+
 def test_a_spare_reads_only_what_the_apps_label_covers_and_writes_nothing(hospital, packages):
     setup = """import builtins, psycopg
 builtins.db = psycopg.connect(autocommit=True)

@@ -245,11 +245,14 @@ def test_names_and_keys_may_have_a_collation_of_their_own(hospital, collation):
     hospital.apply().run("data", "erase", "bob", "--databases")
 
 
-def test_a_join_to_one_author_includes_nobody_else_for_a_user_who_may_see_many(hospital):
-    crowd = """INSERT INTO auth_user (username) SELECT 'p' || n FROM generate_series(1, 2000) AS n;
-        UPDATE auth_user SET is_staff = true WHERE id = 2003; UPDATE note SET author_id = 2003;
-        INSERT INTO note (patient_id, author_id) SELECT 4 + n % 1999, 2003 FROM generate_series(1, 20000) AS n;
-        INSERT INTO note (patient_id, author_id) SELECT 1, 2003 FROM generate_series(1, 19); ANALYZE"""
+@pytest.mark.parametrize("people", [5, 100, 2000])
+def test_a_join_by_key_includes_nobody_else(hospital, people):
+    crowd = f"""INSERT INTO auth_user (username) SELECT 'p' || n FROM generate_series(1, {people}) AS n;
+        INSERT INTO note (patient_id, author_id) SELECT 4 + n % {people}, 3 FROM generate_series(1, {10 * people}) AS n;
+        INSERT INTO note (patient_id, author_id) SELECT 2, 3 FROM generate_series(1, {people // 100}); ANALYZE"""
     mia = hospital.launch(change=crowd).session("mia")
-    join = "SELECT username FROM note JOIN auth_user ON auth_user.id = author_id WHERE patient_id = 1"
-    assert column(mia, join) == ["p2000"] * 20 and hospital.tags("mia") == ["medical:alice"]
+    join = """SELECT DISTINCT author.username || ' ' || patient.username FROM note
+        JOIN auth_user author ON author.id = author_id JOIN auth_user patient ON patient.id = patient_id"""
+    for condition in ["note.id = 2", "patient_id = 2"][: 1 if people == 5 else 2]:
+        assert column(mia, f"{join} WHERE {condition}") == ["mia bob"]
+        assert hospital.tags("mia") == ["medical:bob"]

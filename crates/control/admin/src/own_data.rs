@@ -16,6 +16,8 @@ pub struct SignInMethods {
     pub has_provider: bool,
 }
 
+const MAX_ROW_BYTES: usize = 64 << 20;
+
 impl PortalHandle {
     pub async fn sessions_of(&self, user: UserId) -> Result<Vec<SessionInfo>, Error> {
         Ok(self.store().search(move |store| store.sessions(user)).await?)
@@ -31,19 +33,20 @@ impl PortalHandle {
         Ok(SignInMethods { has_password, has_provider })
     }
 
-    /// Audit-logs a user's download of their own records, and returns a function that writes them as JSON
+    /// Audit-logs a user's download of their own records and rows, and returns a function that writes them as JSON
     /// Lines. That function blocks, and covers only the collections that the user is cleared for.
     pub async fn download(
         &self,
         caller: &Authenticated,
     ) -> Result<impl FnOnce(&mut dyn Write) -> Result<(), Error> + use<>, Error> {
         let proofs = self.monitor().authorize_download(caller).await?;
+        let rows = self.own_rows(caller).await?;
         let store = self.store().blocking().clone();
         let name = caller.user.name.clone();
         Ok(move |mut to: &mut dyn Write| {
             proofs.iter().try_for_each(|proof| {
                 store.each_record(proof, |key, record| {
-                    Ok(store::write_json_line(
+                    Ok::<_, Error>(store::write_json_line(
                         &mut to,
                         proof.address().collection,
                         Some(&name),
@@ -51,8 +54,41 @@ impl PortalHandle {
                         record,
                     )?)
                 })
-            })
+            })?;
+            Ok(to.write_all(rows.as_bytes())?)
         })
+    }
+
+    /// The rows are held in memory, so that a slow reader keeps no connection to a database.
+    async fn own_rows(&self, caller: &Authenticated) -> Result<String, Error> {
+        /// Each download takes a connection beside those of the pool.
+        static TURN: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
+        let mut rows = String::new();
+        for (database, tables) in self.monitor().authorize_row_download(caller).await? {
+            let add = |line: &str| {
+                rows.extend([line, "\n"]);
+                (rows.len() <= MAX_ROW_BYTES).then_some(()).ok_or_else(|| {
+                    Error::conflict(
+                        "your rows take more than 64 MiB; ask the operator to export them",
+                    )
+                })
+            };
+            let export = async {
+                let _turn = TURN.lock().await;
+                let owner = databases::Owner::connect(&database).await?;
+                owner
+                    .check_links(&identity::Accounts {
+                        store: self.store().blocking().clone(),
+                        by: Actor::System,
+                    })
+                    .await?;
+                owner.verify().await?;
+                owner.export((caller.user.id, &caller.user.name), Some(&tables), add).await
+            };
+            let slow = |_| Error::unavailable("a database does not answer");
+            tokio::time::timeout(database.timeout, export).await.map_err(slow)??;
+        }
+        Ok(rows)
     }
 
     /// Opens a person's data to the caller in an emergency. Returns until when, in milliseconds since 1970.

@@ -214,7 +214,10 @@ fn entry(
         ..table
     };
     let can_be_null = relation.column(column).is_some_and(|it| !it.is_required);
+    let is_about_staff = ACTOR_WORDS.iter().any(|word| relation.name.to_lowercase().contains(word));
     let remarks = [
+        is_about_staff
+            .then(|| "if this is about staff whom every user may see, use label = []".to_owned()),
         (!others.is_empty()).then(|| format!("the person could also be {}", others.join(" or "))),
         can_be_null.then(|| format!("a row where {column} is null is hidden from everybody")),
     ];

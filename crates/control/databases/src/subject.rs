@@ -1,5 +1,6 @@
 //! Exports, counts and erases the rows that are about one person.
 
+use std::collections::BTreeSet;
 use std::pin::pin;
 
 use errors::Error;
@@ -9,19 +10,28 @@ use policy::UserId;
 use crate::owner::Owner;
 
 impl Owner {
-    /// Calls `visit` with the name of the table and the JSON of each row.
+    /// Calls `visit` with a line of JSON for each row. With `only`, it takes just these tables, and no row that is
+    /// about somebody else too.
     pub async fn export(
         &self,
-        person: UserId,
-        mut visit: impl FnMut(&str, &str) -> Result<(), Error>,
+        (person, name): (UserId, &str),
+        only: Option<&BTreeSet<String>>,
+        mut visit: impl FnMut(&str) -> Result<(), Error>,
     ) -> Result<(), Error> {
         let catalog = self.catalog().await?;
         let export = async {
             for rows in self.schema(&catalog)?.rows_about_person() {
+                let condition = match only {
+                    Some(tables) if tables.contains(&rows.table.name) => &rows.sole,
+                    Some(_) => continue,
+                    None => &rows.own,
+                };
                 let sql = format!(
-                    "SELECT to_jsonb(ppce_subject)::text FROM {} WHERE {}",
-                    rows.from, rows.own
+                    "SELECT to_jsonb(ppce_subject)::text FROM {} WHERE {condition}",
+                    rows.from
                 );
+                let [database, table, name] = [&self.settings.name, &rows.table.name, name]
+                    .map(|text| serde_json::json!(text));
                 let failed = |error| self.failed(&error);
                 let mut found = pin!(
                     self.client
@@ -30,7 +40,10 @@ impl Owner {
                         .map_err(failed)?
                 );
                 while let Some(row) = found.try_next().await.map_err(failed)? {
-                    visit(&rows.table.name, row.get(0))?;
+                    let row: &str = row.get(0);
+                    visit(&format!(
+                        r#"{{"database":{database},"table":{table},"person":{name},"row":{row}}}"#
+                    ))?;
                 }
             }
             Ok(())

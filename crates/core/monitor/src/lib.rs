@@ -26,6 +26,7 @@ mod admission;
 mod authenticated;
 mod credentials;
 mod instance;
+mod own_rows;
 mod permit;
 mod placement;
 mod revocation;

@@ -25,7 +25,8 @@ impl<'a> Schema<'a> {
                             key.columns.join(", "),
                             target.rules.name
                         ),
-                        help: "give that table an `except` column, such as is_staff, or add this column to `person`",
+                        help: "if that table is about staff, declare it with `label = []`, or give it an `except` column such \
+                            as is_staff; or add this column to `person`",
                     });
                 }
             }

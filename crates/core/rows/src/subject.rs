@@ -14,6 +14,8 @@ pub struct RowsAbout<'a> {
     pub held: String,
     /// The condition for those that the person may be given. It leaves out private rows with others' data.
     pub own: String,
+    /// The condition for those that are about nobody else.
+    pub sole: String,
 }
 
 impl<'a> Schema<'a> {
@@ -32,6 +34,12 @@ impl<'a> Schema<'a> {
                     "jsonb_path_exists(label, '$.people.*[*] ? (@ {test} $id)', jsonb_build_object('id', $1::bigint))"
                 )
             };
+            let keys = self.keys(table, &|name| format!("ppce_subject.{}", quote(name)), 1);
+            let compare = |operator: &str| {
+                format!(
+                    "({keys}) COLLATE \"C\" {operator} ARRAY(SELECT key FROM ppce_rls.links WHERE user_id = $1)"
+                )
+            };
             let (held, own) = match table.rules.private {
                 Some(Private::Labelled) => (
                     private(&format!("user_id = $1 OR {}", names("=="))),
@@ -42,17 +50,12 @@ impl<'a> Schema<'a> {
                     (private("user_id = $1"), "$1::bigint IS NULL".to_owned())
                 }
                 None if table.sources.is_empty() => continue,
-                None => {
-                    let keys = self.keys(table, &|name| format!("ppce_subject.{}", quote(name)), 1);
-                    let test = format!(
-                        "({keys}) COLLATE \"C\" && ARRAY(SELECT key FROM ppce_rls.links WHERE user_id = $1)"
-                    );
-                    (test.clone(), test)
-                }
+                None => (compare("&&"), compare("&&")),
             };
             all.push(RowsAbout {
                 table: table.rules,
                 from: format!("{} AS ppce_subject", table.relation.sql_name()),
+                sole: format!("{own} AND {}", compare("<@")),
                 held,
                 own,
             });

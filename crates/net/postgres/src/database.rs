@@ -130,11 +130,13 @@ impl Database {
                 return Err(SqlError::new(CANNOT_CONNECT_NOW, &invalid.message));
             }
         };
-        // The policies call a function for some rows, which makes a plan look costly enough to compile.
+        // The policies make a plan look costly enough to compile. A merge join examines the rows next to those
+        // that it needs, which would count as reads of other people.
         let own = [
             ("client_encoding", "UTF8"),
             ("standard_conforming_strings", "on"),
             ("jit", "off"),
+            ("enable_mergejoin", "off"),
             ("application_name", "ppce"),
         ];
         let own = own.map(|(name, value)| (name.to_owned(), value.to_owned()));
@@ -196,7 +198,9 @@ impl Database {
         let began = Instant::now();
         let checked = self.check_with(checker.take()).await;
         let old = self.status.lock().take();
+        // A scratch copy is dropped while its server still runs.
         if let Err(error) = &checked
+            && self.settings.scratch.is_none()
             && !matches!(&old, Some((Err(old), _)) if old.message == error.message())
         {
             tracing::error!("{}", error.clone().prefixed("instances are refused"));

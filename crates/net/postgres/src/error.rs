@@ -106,8 +106,9 @@ impl From<InstanceError> for SqlError {
     fn from(error: InstanceError) -> SqlError {
         let hint = match &error {
             InstanceError::Refused(Refusal::WouldLeak(tag)) if tag.contains(':') => {
-                "The instance has read data that these rows may not hold. With per = \"request\", each request \
-                 starts afresh. If only the person differs, `mixes_people = true` trusts the app with that."
+                "The instance has read data that these rows may not hold, and `ppce audit list` shows in which \
+                 table. It keeps that for one request with per = \"request\", and otherwise for longer. If these \
+                 rows are about another person, `mixes_people = true` trusts the app with that."
             }
             InstanceError::Refused(Refusal::WouldLeak(_)) => {
                 "Add that tag to the table's `label`, or write before the instance reads such data."

@@ -181,10 +181,10 @@ pub(crate) async fn withdraw(
     set_consent(caller, purpose, false).await
 }
 
-/// Download those of the caller's own records that the caller is cleared to read
+/// Download those of the caller's own records and rows that the caller is cleared to read
 #[utoipa::path(
     get, path = "/api/v1/me/data", operation_id = "export_data",
-    responses((status = OK, description = "A record on each line", content_type = "application/jsonl", body = String)),
+    responses((status = OK, description = "A record or a row on each line", content_type = "application/jsonl", body = String)),
 )]
 pub(super) async fn data(caller: Caller) -> Result<Response, ApiError> {
     caller.check_log_share()?;

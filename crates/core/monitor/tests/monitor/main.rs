@@ -15,4 +15,5 @@ mod records;
 mod revocation;
 mod rig;
 mod rights;
+mod rows;
 mod services;

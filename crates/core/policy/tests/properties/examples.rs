@@ -370,3 +370,21 @@ fn names_compare_without_case_and_roles_with_it() {
     assert!(is_among("medic", &roles) && is_among("la\u{308}kare", &roles));
     assert!(!is_among("Medic", &roles) && !is_among("L\u{e4}kare", &roles));
 }
+
+#[test]
+fn an_app_that_mixes_people_must_still_cover_levels_and_categories() {
+    let model = clinic();
+    let (plain, now) = (journal(Per::User, "care"), as_user(&model, MEDIC));
+    let mixing = App { mixes_people: true, ..plain.clone() };
+    let mut flow = flow(&model, &plain, MEDIC, None);
+    let internal = model.policy.label("internal").unwrap();
+    let _effect = flow.raise(&now, &internal.join(&training(0))).unwrap();
+    let others = internal.join(&training(1));
+    assert!(flow.check_covered(&now, &plain, &others).is_err());
+    assert!(flow.check_covered(&now, &mixing, &others).is_ok());
+    let tag = Tag::Personal { category: "diet".into(), person: UserId(0) };
+    let board = Label::from_iter([Tag::Compartment("board".into())]);
+    for label in [training(1).join(&board), internal.join(&Label::from_iter([tag])), internal] {
+        assert!(flow.check_covered(&now, &mixing, &label).is_err());
+    }
+}

@@ -87,3 +87,25 @@ fn an_app_shows_a_persons_data_by_a_record_a_path_or_a_service() {
     model.consents.insert(PERSON.0);
     assert_eq!(model.evaluator().purposes("training", PERSON), Some(vec!["care", "research"]));
 }
+
+#[test]
+fn a_table_is_reached_and_shown_as_a_collection_is_but_has_no_records() {
+    let mut model = clinic();
+    let table = model.policy.collections["sessions"].clone();
+    let other = Collection { categories: set(&[]), ..table.clone() };
+    model.policy.tables = [("db.note".into(), table), ("shop.item".into(), other)].into();
+    let app = |database: &str| App {
+        purpose: Some("care".into()),
+        databases: set(&[database]),
+        ..App::default()
+    };
+    let shows = |model: &Model, database: &str| {
+        model.evaluator().shows(&app(database), &model.users[MEDIC], "training", PERSON)
+    };
+    assert!(shows(&model, "db") && !shows(&model, "shop"));
+    let reach = model.evaluator().reach(&model.users[MEDIC], PERSON, &[]);
+    assert_eq!(Vec::from_iter(reach.collections), ["db.note", "sessions"]);
+    assert_eq!(model.evaluator().own_records(&model.users[PLAYER]).len(), 1);
+    model.users[MEDIC].level = None;
+    assert!(!shows(&model, "db"));
+}

@@ -46,9 +46,10 @@ BEGIN
 END $$;
 
 -- Decides whether a row about the people with these keys is visible, and reports them if it is. `mark` stands
--- for the row in ppce.seen_N. With `may_search`, a long list there becomes "*".
+-- for the row in ppce.seen_N. With `may_search`, a long list there becomes "*". The cost makes the planner
+-- choose the plan that examines the fewest rows, because each counts as read.
 CREATE FUNCTION ppce_rls.read_row_{table}(may_search boolean, mark text, keys text[]) RETURNS boolean
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+LANGUAGE plpgsql COST 4000 SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     people text := current_setting(ppce_rls.secret() || '{group}', true);
     seen text := mark || current_setting('ppce.seen_{table}');

@@ -59,6 +59,10 @@ async fn open(
     };
     let name = saved.database.clone();
     let statements = std::mem::take(&mut saved.statements);
+    // A spare copy may be made while the database is closed, and be used once that is open again.
+    if !is_new && client.input.is_empty() {
+        client.receive().await?;
+    }
     let rights_version = monitor.watch_rights();
     let rights = current_rights(databases, monitor, &name)?;
     let in_use = InUse::default();
