@@ -310,7 +310,8 @@ def test_the_servers_log_messages_reach_no_instance(hospital):
             db.run(f"ALTER DATABASE {hospital.name} SET {setting}")
     bob, notices = hospital.launch().session("bob"), []
     bob.add_notice_handler(lambda notice: notices.append(notice.severity))
-    bob.execute("SET client_min_messages = log; SELECT count(*) FROM note; COMMIT")
+    for statement in ["SET client_min_messages = log", "SELECT count(*) FROM note", "COMMIT"]:
+        bob.execute(statement)
     assert notices == ["WARNING"]
 
 

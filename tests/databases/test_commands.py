@@ -292,3 +292,13 @@ def test_the_portals_download_has_the_rows_that_are_about_the_user_alone(hospita
 def test_ctrl_c_ends_a_migration_and_opens_the_database_again(hospital):
     hospital.launch().run("db", "migrate", "clinic", "--", "sh", "-c", "kill -INT $PPID $$", status=1)
     assert column(hospital.session("bob"), "SELECT body FROM note") == ["bob has gout"]
+
+
+def test_the_policies_of_any_number_of_tables_can_be_replaced_and_removed(hospital):
+    hospital.add_users()
+    for number in range(20):
+        hospital.owner.execute(f"CREATE TABLE part_{number} (parent integer REFERENCES note)")
+        hospital.tables[f"part_{number}"] = {"label": ["medical"], "person": "parent", "write": ["self"]}
+        hospital.apply()
+    hospital.run("db", "remove", "clinic")
+    assert column(hospital.owner, "SELECT to_regnamespace('ppce_rls')") == [None]

@@ -1,11 +1,12 @@
 """Few server connections serve many instances, and nothing passes between them. Copies continue sessions."""
 
 import threading
+import time
 
 import psycopg
 import pytest
 from harness import copied, probe, until
-from hospital import column, refused
+from hospital import TUNNEL, Hospital, column, refused
 
 CLIENT = "import psycopg\n"
 
@@ -131,8 +132,10 @@ except Exception as error: result = error.sqlstate"""
     hospital.owner.execute("UPDATE ppce_rls.installation SET state = 'migrating'")
     until(lambda: hospital.inside(code, "bob") == "57P03")
     until(lambda: hospital.ps(state="spare"))
+    # The spare connects meanwhile.
+    time.sleep(0.5)
     hospital.run("db", "apply", "clinic")
-    assert hospital.inside(code, "bob") == [["bob has gout"]]
+    assert [hospital.inside(code, "bob") for _ in range(4)] == [[["bob has gout"]]] * 4
 
 
 def test_a_spare_reads_only_what_the_apps_label_covers_and_writes_nothing(hospital, packages):
@@ -162,3 +165,27 @@ def test_the_databases_own_address_works_and_leads_to_the_endpoint(hospital, pac
     hospital.launch({"app": with_psycopg(packages, probe())})
     code = f"""{CLIENT}result = psycopg.connect({hospital.owner_url!r}).execute("SELECT body FROM note").fetchall()"""
     assert hospital.inside(code, "bob") == [["bob has gout"]]
+
+
+def test_the_nodes_of_a_cluster_share_links_rights_and_the_trail(nodes, postgres):
+    front, back = nodes.add(Hospital, capacity=0), nodes.add(Hospital)
+    with front.stack:
+        front.create(postgres).add_users()
+        back.policy = front.policy
+        back.write_secret("clinic.url", front.owner_url)
+        back.write({"app": TUNNEL})
+        front.apply({"app": TUNNEL})
+        # `create` has given the node the name of its database.
+        front.name = "a"
+        nodes.start()
+        front.run("relation", "add", "tom", "carer", "alice")
+        tom = front.session("tom")
+        tom.execute("INSERT INTO auth_user (username) VALUES ('tom')")
+        tom.execute("BEGIN; DECLARE c CURSOR FOR SELECT body FROM note")
+        assert column(tom, "FETCH 1 c") == ["alice has asthma"] and front.ps(user="tom")[0]["node"] == "b"
+        assert front.reads("alice") == [("tom", "open rows")]
+        front.run("relation", "remove", "tom", "carer", "alice")
+        with pytest.raises(psycopg.OperationalError):
+            tom.execute("FETCH 1 c")
+        front.run("db", "migrate", "clinic", "--", "true")
+        assert column(front.session("tom"), "SELECT count(*) FROM note") == [0]

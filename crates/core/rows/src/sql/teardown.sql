@@ -4,7 +4,8 @@ DECLARE
     ours oid[] := ARRAY(SELECT oid FROM pg_roles, ppce_rls.installation WHERE rolname = ANY (roles));
     command text;
 BEGIN
-    FOR command IN
+    -- All the commands are written first, because a cascade drops objects that later ones name.
+    FOREACH command IN ARRAY ARRAY(
         SELECT format('DROP POLICY %I ON %s', polname, polrelid::regclass) FROM pg_policy
         WHERE polname IN ('ppce_all', 'ppce_one', 'ppce_few', 'ppce_many', 'ppce_others')
         AND (polroles && ours OR polrelid IN (SELECT unnest(secured::oid[]) FROM ppce_rls.installation))
@@ -30,7 +31,7 @@ BEGIN
         SELECT format(CASE relkind WHEN 'v' THEN 'ALTER VIEW %s RESET (security_invoker)'
                       ELSE 'ALTER TABLE %s DISABLE ROW LEVEL SECURITY' END, oid::regclass)
         FROM pg_class, ppce_rls.installation WHERE oid = ANY (secured::oid[])
-    LOOP
+    ) LOOP
         EXECUTE command;
     END LOOP;
     DROP SCHEMA IF EXISTS ppce_commit CASCADE;
