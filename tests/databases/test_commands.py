@@ -294,11 +294,10 @@ def test_ctrl_c_ends_a_migration_and_opens_the_database_again(hospital):
     assert column(hospital.session("bob"), "SELECT body FROM note") == ["bob has gout"]
 
 
-def test_the_policies_of_any_number_of_tables_can_be_replaced_and_removed(hospital):
-    hospital.add_users()
-    for number in range(20):
-        hospital.owner.execute(f"CREATE TABLE part_{number} (parent integer REFERENCES note)")
-        hospital.tables[f"part_{number}"] = {"label": ["medical"], "person": "parent", "write": ["self"]}
-        hospital.apply()
+def test_many_functions_that_depend_on_each_other_are_removed(hospital):
+    hospital.add_users().apply()
+    for number in range(200):
+        called = f"ppce_rls.extra_{number - 1}()" if number else "1"
+        hospital.owner.execute(f"CREATE FUNCTION ppce_rls.extra_{number}() RETURNS integer RETURN {called}")
     hospital.run("db", "remove", "clinic")
     assert column(hospital.owner, "SELECT to_regnamespace('ppce_rls')") == [None]
