@@ -71,7 +71,7 @@ impl<'a> Schema<'a> {
             .replace("{group}", &format!("g{group}"))
             .replace("{is_people}", &self.rules.is_people_table(index).to_string());
         let members = self.roles.members.join(", ");
-        let granted = ["only_key", "read_only_key", "begin_search", "read_row"];
+        let granted = ["only_key", "read_only_key", "begin_search", "read_row", "read_key"];
         let granted = granted.map(|name| format!("ppce_rls.{name}_{index}")).join(", ");
         format!("{functions}GRANT EXECUTE ON FUNCTION {granted} TO {members};\n")
             + &policy("ppce_one", self.roles.for_one(), personal(Breadth::One))
@@ -100,10 +100,13 @@ impl<'a> Schema<'a> {
         let searched_keys = |kind: &str| format!("ppce_rls.searched_keys({arguments}, '{kind}')");
         let seen = format!("current_setting('ppce.seen_{index}')");
         // No key can contain the character around a mark, because JSON escapes it.
+        let mark = |text: &str| format!("chr(1) || {text} || chr(1)");
+        let unless_seen =
+            |text: &str, call: String| format!("(strpos({seen}, {}) > 0 OR {call})", mark(text));
         let read = |text: String, keys: &str| {
-            let mark = format!("chr(1) || {text} || chr(1)");
-            format!(
-                "(strpos({seen}, {mark}) > 0 OR ppce_rls.read_row_{index}({is_search}, {mark}, {keys}))"
+            unless_seen(
+                &text,
+                format!("ppce_rls.read_row_{index}({is_search}, {}, {keys})", mark(&text)),
             )
         };
         let is_done = format!("ascii({seen}) = ascii('*')");
@@ -157,9 +160,16 @@ impl<'a> Schema<'a> {
                 "coalesce((SELECT ppce_rls.searched_flags({arguments}))[{position}], {in_bulk})"
             );
         }
-        let text =
-            if is_text { format!("to_json({value})::text") } else { format!("{value}::text") };
-        combine(among, in_bulk, read(text, &format!("ARRAY['{kind}' || {}]", as_text(&value))))
+        let read = if is_text {
+            read(
+                format!("to_json({value})::text"),
+                &format!("ARRAY['{kind}' || {}]", as_text(&value)),
+            )
+        } else {
+            let text = format!("{value}::text");
+            unless_seen(&text, format!("ppce_rls.read_key_{index}({is_search}, {text})"))
+        };
+        combine(among, in_bulk, read)
     }
 
     /// An array with the keys of the links of a row's people. `value` writes a column of that row. A

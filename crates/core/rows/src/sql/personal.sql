@@ -1,6 +1,7 @@
 -- The functions for one table about people. They run for nearly every statement, and PostgreSQL prepares each
 -- expression that is reached again in each transaction. So the table's constants are part of their text, and
--- rare cases have a branch of their own.
+-- rare cases have a branch of their own. Those that set no search path, which takes time, name the schema of each
+-- type and function, and use no operator.
 
 -- Begins a scan for a user who may see one person, and returns the key of that person's row of the people table.
 -- It leaves the key and the report in ppce.seen_N, which saves the next function a lookup.
@@ -19,30 +20,28 @@ BEGIN
 END $$;
 
 -- Reports that person, if the row is theirs.
-CREATE FUNCTION ppce_rls.read_only_key_{table}(row_key text) RETURNS boolean
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+CREATE FUNCTION ppce_rls.read_only_key_{table}(row_key text) RETURNS boolean LANGUAGE plpgsql SECURITY DEFINER AS $$
 DECLARE
-    seen text := current_setting('ppce.seen_{table}');
-    id text := split_part(seen, ' ', 1);
+    seen pg_catalog.text := pg_catalog.current_setting('ppce.seen_{table}');
+    id pg_catalog.text := pg_catalog.split_part(seen, ' ', 1);
 BEGIN
-    IF seen COLLATE "C" = id || ' r' || row_key THEN
-        RAISE INFO SQLSTATE 'PP001' USING MESSAGE = 'row {table} ' || id;
-    ELSIF NOT ppce_rls.read_row_{table}(false, '', ARRAY['r' || row_key]) THEN
+    IF pg_catalog.texteq(seen COLLATE pg_catalog."C", pg_catalog.textcat(pg_catalog.textcat(id, ' r'), row_key)) THEN
+        RAISE INFO SQLSTATE 'PP001' USING MESSAGE = pg_catalog.textcat('row {table} ', id);
+    ELSIF NOT ppce_rls.read_row_{table}(false, '', ARRAY[pg_catalog.textcat('r', row_key)]) THEN
         RETURN false;
     END IF;
-    RETURN set_config('ppce.seen_{table}', '*', true) IS NOT NULL;
+    RETURN pg_catalog.set_config('ppce.seen_{table}', '*', true) IS NOT NULL;
 END $$;
 
 -- Begins a scan for a user who may see many people. Returns a time by which a scan of many has found that out.
-CREATE FUNCTION ppce_rls.begin_search_{table}() RETURNS timestamptz
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+CREATE FUNCTION ppce_rls.begin_search_{table}() RETURNS timestamptz LANGUAGE plpgsql SECURITY DEFINER AS $$
 BEGIN
-    IF current_setting('ppce.seen_{table}') <> '' OR NOT ppce_rls.has_own_role() THEN
+    IF pg_catalog.textne(pg_catalog.current_setting('ppce.seen_{table}'), '') OR NOT ppce_rls.has_own_role() THEN
         IF NOT ppce_rls.begin_scan({table}, false) THEN
             PERFORM ppce_rls.refuse('the role is not the one that ppce has set');
         END IF;
     END IF;
-    RETURN clock_timestamp() + interval '15 ms';
+    RETURN pg_catalog.timestamptz_pl_interval(pg_catalog.clock_timestamp(), '15 ms');
 END $$;
 
 -- Decides whether a row about the people with these keys is visible, and reports them if it is. `mark` stands
@@ -81,4 +80,22 @@ BEGIN
         END IF;
     END IF;
     RETURN set_config('ppce.seen_{table}', seen, true) IS NOT NULL;
+END $$;
+
+-- The same for a row with one integer or UUID as its key, with a shortcut for a statement's first row.
+CREATE FUNCTION ppce_rls.read_key_{table}(may_search boolean, value text) RETURNS boolean
+LANGUAGE plpgsql COST 4000 SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    people text := current_setting(ppce_rls.secret() || '{group}', true);
+    id bigint;
+BEGIN
+    IF current_setting('ppce.seen_{table}') = '' THEN
+        SELECT user_id INTO id FROM ppce_rls.links WHERE key = 'r' || value;
+        IF ppce_rls.is_among(id, people) AND ppce_rls.is_open({table}) AND NOT ({is_people} AND id = ppce_rls.current_id())
+        THEN
+            RAISE INFO SQLSTATE 'PP001' USING MESSAGE = 'row {table} ' || id::text;
+            RETURN set_config('ppce.seen_{table}', chr(1) || value || chr(1), true) IS NOT NULL;
+        END IF;
+    END IF;
+    RETURN ppce_rls.read_row_{table}(may_search, chr(1) || value || chr(1), ARRAY['r' || value]);
 END $$;
