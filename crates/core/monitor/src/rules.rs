@@ -21,8 +21,8 @@ pub(crate) struct Rules {
     pub relabelled: BTreeSet<String>,
     /// The people whom a reader by role sees. Each change empties it.
     pub read_by_role: Mutex<HashMap<CategoriesAndPurpose, Arc<rows::People>>>,
-    /// Counts the changes to the configuration and the users.
-    pub version: watch::Sender<u64>,
+    /// Signals each change to the configuration or the users.
+    pub changes: watch::Sender<()>,
 }
 
 impl Rules {
@@ -34,7 +34,7 @@ impl Rules {
             people,
             relabelled: BTreeSet::new(),
             read_by_role: Mutex::default(),
-            version: watch::Sender::new(0),
+            changes: watch::Sender::new(()),
         }
     }
 
@@ -47,7 +47,7 @@ impl Rules {
 
     pub fn note_change(&mut self) {
         self.read_by_role.get_mut().clear();
-        self.version.send_modify(|version| *version += 1);
+        self.changes.send_replace(());
     }
 
     pub fn app(&self, name: &str) -> Option<&Arc<App>> {

@@ -18,8 +18,8 @@ use crate::rules::Rules;
 impl InstanceMonitor {
     /// Signals each change after which [`InstanceMonitor::clearance`] may differ. It also differs once a
     /// spare has been bound.
-    pub fn watch_rights(&self) -> watch::Receiver<u64> {
-        self.monitor.current.read().rules.version.subscribe()
+    pub fn watch_rights(&self) -> watch::Receiver<()> {
+        self.monitor.current.read().rules.changes.subscribe()
     }
 
     /// The current settings of a database that the app uses, and what the instance may see there.

@@ -118,6 +118,14 @@ async fn a_read_fails_outside_the_ceiling_without_the_log_and_under_other_declar
 }
 
 #[tokio::test(start_paused = true)]
+async fn rows_count_as_data_even_if_they_raise_no_label() {
+    let (_rig, ann, _) = start("ann").await;
+    assert!(!ann.has_had_data());
+    ann.note_rows();
+    assert!(ann.has_had_data() && ann.label().is_empty());
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_spare_reads_only_what_is_about_nobody() {
     let (rig, _, database) = start("ann").await;
     let spare = rig.runtime.spare("journal");

@@ -75,12 +75,12 @@ impl Session<'_> {
     }
 
     fn refresh_rights(&mut self) -> Result<(), SqlError> {
-        let has_changed = self.rights_version.has_changed().unwrap_or(true)
+        let has_changed = self.rights_changes.has_changed().unwrap_or(true)
             || self.monitor.is_bound() != self.rights.is_bound;
         if !has_changed && !self.monitor.has_ended() && !self.rights.database.is_retired() {
             return Ok(());
         }
-        self.rights_version.mark_unchanged();
+        self.rights_changes.mark_unchanged();
         let mut new = current_rights(self.databases, self.monitor, &self.saved.database)?;
         let is_same_database = Arc::ptr_eq(&new.database, &self.rights.database);
         if let Some((_, widest)) = &mut *self.in_use.lock() {

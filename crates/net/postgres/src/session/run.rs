@@ -63,7 +63,7 @@ async fn open(
     if !is_new && client.input.is_empty() {
         client.receive().await?;
     }
-    let rights_version = monitor.watch_rights();
+    let rights_changes = monitor.watch_rights();
     let rights = current_rights(databases, monitor, &name)?;
     let in_use = InUse::default();
     let mut session = Session {
@@ -77,7 +77,7 @@ async fn open(
         client,
         saved,
         rights,
-        rights_version,
+        rights_changes,
         lease: None,
         in_use: &in_use,
         statements: Default::default(),

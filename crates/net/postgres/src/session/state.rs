@@ -33,7 +33,7 @@ pub(super) struct Session<'a> {
     /// Its settings, and what the client has been told. The statements are in `statements`.
     pub saved: SavedSession,
     pub rights: Rights,
-    pub rights_version: watch::Receiver<u64>,
+    pub rights_changes: watch::Receiver<()>,
     pub verified: Arc<Verified>,
     pub lease: Option<Lease>,
     pub in_use: &'a InUse,
