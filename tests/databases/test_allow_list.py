@@ -289,10 +289,14 @@ def test_no_sequence_of_messages_commits_an_unjudged_write(hospital):
 
 
 def test_a_statement_that_breaks_the_parser_ends_only_its_own_process(hospital):
+    def nested(depth):
+        return "(SELECT " * depth + "1" + ")" * depth
+
     bob = hospital.launch().session("bob")
-    with pytest.raises(psycopg.Error) as failure:
-        bob.execute("SELECT 1" + " + 1" * 300_000)
-    assert failure.value.sqlstate in ["54001", "42601"] and column(bob, "SELECT 1") == [1]
+    for statement in [nested(3000), nested(9000), "SELECT 1" + " + 1" * 300_000]:
+        with pytest.raises(psycopg.errors.StatementTooComplex, match="too deeply nested for ppce"):
+            bob.execute(statement)
+    assert column(bob, nested(250)) == [1] and column(bob, "SELECT 0" + " + 1" * 500) == [500]
     until(lambda: "ppce-sql" not in map(name_of, descendants(hospital.process.pid)))
 
 

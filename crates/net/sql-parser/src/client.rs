@@ -22,6 +22,9 @@ const MAX_TEXT: usize = 2 << 20;
 /// The cache is emptied when the texts behind it have this many bytes, counting a fixed cost for each.
 const MAX_CACHED: usize = 16 << 20;
 const ENTRY_COST: usize = 512;
+/// How the parser's messages start when a statement is nested too deeply. It returns no SQLSTATE.
+const TOO_DEEP: [&str; 3] =
+    ["stack depth limit exceeded", "parse tree is nested too deeply", "memory exhausted"];
 
 type Spawn = Box<dyn Fn() -> Result<Helper, privsep::Error> + Send + Sync>;
 
@@ -93,7 +96,12 @@ impl Parser {
         let channel = Arc::new(Channel::new(channel).map_err(failed)?);
         rpc::notify(&channel, &text, &[]).map_err(failed)?;
         match timeout(TIMEOUT, rpc::receive::<Result<Statement, String>>(&channel)).await {
-            Ok(Some((_, (result, _)))) => result.map_err(ParseError::Syntax),
+            Ok(Some((_, (Ok(statement), _)))) => Ok(statement),
+            Ok(Some((_, (Err(message), _))))
+                if !TOO_DEEP.iter().any(|start| message.starts_with(start)) =>
+            {
+                Err(ParseError::Syntax(message))
+            }
             _ => Err(ParseError::TooComplex),
         }
     }
