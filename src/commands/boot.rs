@@ -30,6 +30,7 @@ pub async fn run(args: &BootArgs) -> Result<u8, Error> {
     let launcher = Launcher::new(TENDER_LAUNCHER, Ids::for_instances(false)?, Cgroups::default());
     let tender = Tender::spawn(&launcher, false)?;
     tender.boot(Boot {
+        is_rewindable: false,
         image: &image,
         memory,
         millicores: None,

@@ -16,7 +16,7 @@ use monitor::{
 };
 use parking_lot::Mutex;
 use policy::InstanceKey;
-use runtime::{Host, InstanceConnection, Launch, Machine, TrialStart, Version};
+use runtime::{Host, InstanceConnection, Launch, Machine, Obstacle, TrialStart, Version};
 use sandbox::Streams;
 use scheduler::{Ending, FailureKind, Instance, Pool, Reason, Runtime, StartFailure};
 use store::Recorder;
@@ -139,6 +139,17 @@ impl AppVersion {
         }
     }
 
+    fn running(
+        &self,
+        machine: Machine,
+        context: &Arc<InstanceContext>,
+        launched: Instant,
+        home: Option<PathBuf>,
+    ) -> Running {
+        let (services, failure) = (self.services.clone(), self.failure.clone());
+        Running { machine, services, context: context.clone(), launched, home, failure }
+    }
+
     /// Names the pool whose spares are replaced when the template is.
     pub fn set_pool(&self, pool: &Arc<Pool<AppVersion>>) {
         *self.pool.lock() = Arc::downgrade(pool);
@@ -255,14 +266,17 @@ impl Runtime for AppVersion {
             launch.home = Some(Box::pin(context.monitor.open_home()).await.map_err(failed)?);
         }
         let home = launch.home.clone();
-        Ok(Running {
-            machine: self.version.launch(launch).await?,
-            services: self.services.clone(),
-            context: context.clone(),
-            launched,
-            home,
-            failure: self.failure.clone(),
-        })
+        Ok(self.running(self.version.launch(launch).await?, context, launched, home))
+    }
+
+    fn take_over(&self, context: &Arc<InstanceContext>, rewound: &Running) -> Option<Running> {
+        if !rewound.context.monitor.pass_on_to(&context.monitor) {
+            return None;
+        }
+        let private_relay = self.services.monitor.view(|config, _| config.private_relay);
+        let machine = rewound.machine.successor(private_relay)?;
+        context.meter.continue_from(&rewound.context.meter);
+        Some(self.running(machine, context, Instant::now(), None))
     }
 
     fn ended(&self, context: &Arc<InstanceContext>, running: Option<&Running>) {
@@ -280,6 +294,9 @@ impl Runtime for AppVersion {
             context
                 .meter
                 .count_cpu_time(&self.app, running.machine.final_cpu_time().unwrap_or_default());
+            if let Some(result) = running.machine.rewind_result() {
+                METRICS.count_rewind(&self.app, result.map_err(Obstacle::name));
+            }
         }
         context.monitor.mark_gone();
     }

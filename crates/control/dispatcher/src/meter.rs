@@ -43,6 +43,12 @@ impl Meter {
         self.count_cpu_time(app, resources.cpu_time);
     }
 
+    /// Leaves out what has been counted for the earlier instances in the same process.
+    pub fn continue_from(&self, earlier: &Meter) {
+        let readings = Readings { latest: None, ..*earlier.0.lock() };
+        *self.0.lock() = readings;
+    }
+
     /// `total` is all CPU time so far.
     pub fn count_cpu_time(&self, app: &str, total: Duration) {
         let counted = &mut self.0.lock().counted_cpu_time;

@@ -100,6 +100,9 @@ impl scheduler::Machine for Running {
         };
         self.machine.ready(is_spare).await.map_err(hide)?;
         self.failure.lock().take();
+        if self.machine.is_successor() {
+            return Ok(());
+        }
         let took = self.launched.elapsed();
         self.services.sampler.count_start(monitor.app(), took);
         METRICS.count_start(monitor.app(), took.as_secs_f64());
@@ -118,6 +121,15 @@ impl scheduler::Machine for Running {
     async fn cpu_time(&self) -> Duration {
         let Some(pid) = self.machine.pid() else { return Duration::ZERO };
         tasks::blocking(move || sandbox::cpu_time(pid)).await
+    }
+
+    fn may_rewind(&self) -> bool {
+        self.machine.may_rewind()
+    }
+
+    async fn rewind(&self, limit: Duration) {
+        drop(self.services.stops.read().await);
+        self.machine.rewind(limit).await;
     }
 
     async fn terminate(&self) {

@@ -41,6 +41,15 @@ impl<'a> Device<'a> {
         let _ = rustix::io::write(self.fd, &Writer::invalidation(node).0);
     }
 
+    /// Makes the kernel drop an entry, and all that it has cached of what is below that. This waits
+    /// for any operation on `parent`.
+    pub fn forget_entry(&self, parent: u64, name: &str) -> Result<(), Errno> {
+        match rustix::io::write(self.fd, &Writer::entry_invalidation(parent, name).0) {
+            Ok(_) | Err(Errno::NOENT) => Ok(()),
+            Err(errno) => Err(errno),
+        }
+    }
+
     /// Waits up to `limit` for a request, and returns whether one has come.
     pub fn wait(&self, limit: Duration) -> bool {
         let limit = Timespec::try_from(limit).unwrap_or_default();

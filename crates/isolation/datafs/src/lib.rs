@@ -28,4 +28,6 @@ pub const SERVER: sandbox::FileServer = sandbox::FileServer {
     memory: server::MEMORY,
     handshake: server::handshake,
     serve: server::serve,
+    is_unused: server::is_unused,
+    forget: server::forget,
 };

@@ -67,6 +67,16 @@ impl<'a> Nodes<'a> {
         self.children.get(&parent)?.get(name).copied()
     }
 
+    pub fn names_in(&self, parent: u64) -> impl Iterator<Item = &str> {
+        self.children.get(&parent).into_iter().flat_map(BTreeMap::keys).map(String::as_str)
+    }
+
+    /// Wipes the shared memory, so that the next file server knows no node.
+    pub fn wipe(self) {
+        let used = Reader(self.memory).u64().unwrap_or(0) as usize;
+        self.memory.chunks_mut(SLOT).take(used).for_each(|slot| slot.fill(0));
+    }
+
     /// Lists the files in a directory that have been created but not yet saved.
     pub fn unsaved(&self, parent: u64) -> Vec<(String, u64)> {
         let is_new = |id: u64| self.table.get(id as usize).is_some_and(|node| node.open.is_new());

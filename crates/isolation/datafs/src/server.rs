@@ -2,7 +2,9 @@
 
 use std::collections::HashMap;
 use std::io;
+use std::ops::Range;
 use std::os::fd::OwnedFd;
+use std::time::Duration;
 
 use rustix::io::Errno;
 
@@ -12,7 +14,7 @@ use crate::lock_waiters::{self, LockWaiters};
 use crate::monitor::MonitorClient;
 use crate::nodes::{self, Nodes};
 use crate::state::{Access, FlushCause, ServerState};
-use crate::wire::{FuseRequest, IN_HEADER, MAX_TRANSFER, Writer, op};
+use crate::wire::{FuseRequest, IN_HEADER, MAX_TRANSFER, ROOT, Reader, Writer, op};
 
 /// The shared memory that outlives a file server holds a page of settings, the current request, and
 /// the nodes.
@@ -21,8 +23,12 @@ const REQUEST: usize = MAX_TRANSFER + 4096;
 pub(crate) const MEMORY: usize = SETTINGS + REQUEST + nodes::MEMORY;
 /// Offsets in the settings page.
 const MAY_BYPASS: usize = 0;
-const GENERATION: std::ops::Range<usize> = 4..8;
-const WAITING: usize = 8;
+const IS_UNUSED: usize = 1;
+const GENERATION: Range<usize> = 4..8;
+const EPOCH: Range<usize> = 8..12;
+/// The length of the longest request so far.
+const LONGEST: Range<usize> = 12..16;
+const WAITING: usize = 16;
 
 /// How long the kernel may cache an open file's attributes. They change only through this server,
 /// which then tells the kernel.
@@ -42,8 +48,7 @@ pub(crate) fn handshake(device: &OwnedFd, memory: &mut [u8]) -> io::Result<()> {
 pub(crate) fn serve(device: &OwnedFd, memory: &mut [u8], channel: OwnedFd) -> io::Result<()> {
     let (settings, rest) = memory.split_at_mut(SETTINGS);
     let (buffer, table) = rest.split_at_mut(REQUEST);
-    let generation = crate::wire::Reader(&settings[GENERATION]).u32()?.wrapping_add(1);
-    settings[GENERATION].copy_from_slice(&generation.to_ne_bytes());
+    let generation = increment(&mut settings[GENERATION])?;
     let (settings, lock_waiters) = settings.split_at_mut(WAITING);
     let (lock_waiters, orphaned) =
         LockWaiters::new(&mut lock_waiters.as_chunks_mut().0[..lock_waiters::MAX_WAITERS]);
@@ -54,7 +59,9 @@ pub(crate) fn serve(device: &OwnedFd, memory: &mut [u8], channel: OwnedFd) -> io
         listings: HashMap::new(),
         may_bypass: settings[MAY_BYPASS] != 0,
         generation,
+        epoch: Reader(&settings[EPOCH]).u32()?,
         handles: 0,
+        open_handles: 0,
         space: DraftSpace::default(),
         lock_waiters,
     };
@@ -73,13 +80,55 @@ pub(crate) fn serve(device: &OwnedFd, memory: &mut [u8], channel: OwnedFd) -> io
         if !server.lock_waiters.is_empty() && !server.device.wait(lock_waiters::RETRY_INTERVAL) {
             continue;
         }
+        // The init process reads this flag, which the compiler cannot know.
+        std::hint::black_box(&mut *settings)[IS_UNUSED] = (server.open_handles == 0).into();
         match rustix::io::read(server.device.fd, &mut *buffer) {
-            Ok(length) => server.handle(FuseRequest::parse(&buffer[..length])?),
+            Ok(length) => {
+                let longest = Reader(&settings[LONGEST]).u32()?.max(length as u32);
+                settings[LONGEST].copy_from_slice(&longest.to_ne_bytes());
+                std::hint::black_box(&mut *settings)[IS_UNUSED] = 0;
+                server.handle(FuseRequest::parse(&buffer[..length])?)
+            }
             Err(Errno::INTR | Errno::NOENT | Errno::AGAIN) => {}
             Err(error) => return Err(error.into()),
         }
     }
     Ok(())
+}
+
+pub(crate) fn is_unused(memory: &[u8]) -> bool {
+    memory[IS_UNUSED] != 0
+}
+
+pub(crate) fn forget(device: &OwnedFd, memory: &mut [u8]) -> io::Result<()> {
+    let (settings, rest) = memory.split_at_mut(SETTINGS);
+    let (buffer, table) = rest.split_at_mut(REQUEST);
+    let device = Device::new(device);
+    let nodes = Nodes::new(table);
+    nodes.names_in(ROOT).try_for_each(|collection| device.forget_entry(ROOT, collection))?;
+    nodes.wipe();
+    let mut longest = Reader(&settings[LONGEST]).u32()? as usize;
+    // The kernel now reports the nodes that it has dropped. The next file server uses their ids again.
+    while device.wait(Duration::ZERO) {
+        let length = rustix::io::read(device.fd, &mut *buffer)?;
+        longest = longest.max(length);
+        let FuseRequest { opcode, unique, .. } = FuseRequest::parse(&buffer[..length])?;
+        if ![op::FORGET, op::BATCH_FORGET].contains(&opcode) {
+            device.reply(unique, Err(Errno::IO));
+            return Err(io::ErrorKind::ResourceBusy.into());
+        }
+    }
+    buffer[..longest.min(REQUEST)].fill(0);
+    settings[LONGEST].fill(0);
+    settings[IS_UNUSED] = 0;
+    increment(&mut settings[EPOCH]).map(drop)
+}
+
+/// Adds 1 to a setting, and returns its new value.
+fn increment(setting: &mut [u8]) -> io::Result<u32> {
+    let value = Reader(setting).u32()?.wrapping_add(1);
+    setting.copy_from_slice(&value.to_ne_bytes());
+    Ok(value)
 }
 
 impl ServerState<'_> {
@@ -142,7 +191,8 @@ impl ServerState<'_> {
                 self.read_directory(node, fields.u64()?, fields.u64()?, fields.u32()? as usize)?
             }
             op::RELEASEDIR => {
-                self.listings.remove(&fields.u64()?);
+                let handle = self.count_release(fields.u64()?);
+                self.listings.remove(&handle);
                 Writer::default()
             }
             op::CREATE => {
@@ -183,7 +233,10 @@ impl ServerState<'_> {
                 self.interrupt(fields.u64()?);
                 return Ok(None);
             }
-            op::RELEASE => self.release(node, fields.u64()?).map(done)?,
+            op::RELEASE => {
+                let handle = self.count_release(fields.u64()?);
+                self.release(node, handle).map(done)?
+            }
             op::STATFS => Writer::statfs(),
             op::SYMLINK | op::LINK | op::MKNOD => return Err(Errno::PERM),
             // On `ENOSYS`, the kernel manages without the operation.
@@ -191,10 +244,21 @@ impl ServerState<'_> {
         }))
     }
 
+    fn count_release(&mut self, handle: u64) -> u64 {
+        self.open_handles = self.open_handles.saturating_sub(self.is_own(handle).into());
+        handle
+    }
+
     fn entry(&mut self, parent: u64, id: u64, owner: [u32; 2]) -> Result<Writer, Errno> {
         // A collection stays the same for as long as the instance runs, so the kernel may cache it.
         // Every other entry is looked up each time.
-        let seconds = u64::from(parent == crate::wire::ROOT);
-        Ok(Writer::entry(id, &self.nodes.get(id)?.visible_stat(), owner, seconds))
+        let seconds = u64::from(parent == ROOT);
+        Ok(Writer::entry(
+            id,
+            self.epoch.into(),
+            &self.nodes.get(id)?.visible_stat(),
+            owner,
+            seconds,
+        ))
     }
 }

@@ -43,7 +43,11 @@ pub(crate) struct ServerState<'a> {
     pub may_bypass: bool,
     /// How many file servers this mount has had, including this one.
     pub generation: u32,
+    /// How often the instance has been rewound. The kernel never takes a node for one of another epoch.
+    pub epoch: u32,
     pub handles: u32,
+    /// How many of this server's handles have not been released.
+    pub open_handles: usize,
     pub space: DraftSpace,
     pub lock_waiters: LockWaiters<'a>,
 }

@@ -21,6 +21,7 @@ const FATTR_MTIME_NOW: u32 = 1 << 8;
 const NANOS_PER_SECOND: i64 = 1_000_000_000;
 const LK_FLOCK: u32 = 1;
 const NOTIFY_INVAL_INODE: u32 = 2;
+const NOTIFY_INVAL_ENTRY: u32 = 3;
 const ASYNC_READ: u64 = 1;
 const POSIX_LOCKS: u64 = 1 << 1;
 const ATOMIC_O_TRUNC: u64 = 1 << 3;
@@ -200,8 +201,11 @@ impl Writer {
     }
 
     /// `fuse_entry_out`. The kernel may cache the entry for `seconds`.
-    pub fn entry(node: u64, stat: &Stat, owner: [u32; 2], seconds: u64) -> Writer {
-        Writer::default().u64s([node, 0, seconds, seconds]).u32s([0, 0]).attr(node, stat, owner)
+    pub fn entry(node: u64, generation: u64, stat: &Stat, owner: [u32; 2], seconds: u64) -> Writer {
+        Writer::default()
+            .u64s([node, generation, seconds, seconds])
+            .u32s([0, 0])
+            .attr(node, stat, owner)
     }
 
     /// `fuse_attr_out`. The kernel may cache the attributes for `seconds`.
@@ -228,6 +232,13 @@ impl Writer {
             u64::MAX,
             0,
         ])
+    }
+
+    /// `fuse_notify_inval_entry_out` with its header.
+    pub fn entry_invalidation(parent: u64, name: &str) -> Writer {
+        let length = name.len() as u32;
+        let header = Writer::default().u32s([OUT_HEADER as u32 + 17 + length, NOTIFY_INVAL_ENTRY]);
+        header.u64s([0, parent]).u32s([length, 0]).bytes(name.as_bytes()).bytes(&[0])
     }
 
     /// `fuse_open_out`.

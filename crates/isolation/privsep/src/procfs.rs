@@ -15,6 +15,12 @@ const BATCH: u64 = 8192;
 /// A file of `name: value` lines.
 pub struct Fields(pub String);
 
+/// A file that is kept open, because it is read often.
+pub struct OpenText {
+    file: File,
+    buffer: Vec<u8>,
+}
+
 /// An entry of /proc/PID/smaps.
 #[derive(Default)]
 pub struct Mapping {
@@ -97,6 +103,24 @@ impl Fields {
     }
 }
 
+impl OpenText {
+    pub fn open(process: impl Display, name: impl Display) -> io::Result<OpenText> {
+        Ok(OpenText { file: File::open(format!("/proc/{process}/{name}"))?, buffer: vec![0; 256] })
+    }
+
+    /// Returns the present text. The kernel must generate the file as one record, which it returns
+    /// whole if the buffer is large enough.
+    pub fn read(&mut self) -> io::Result<&str> {
+        loop {
+            let length = self.file.read_at(&mut self.buffer, 0)?;
+            if length < self.buffer.len() {
+                return str::from_utf8(&self.buffer[..length]).map_err(io::Error::other);
+            }
+            self.buffer.resize(2 * length, 0);
+        }
+    }
+}
+
 pub fn number(text: Option<&str>, radix: u32) -> io::Result<u64> {
     text.and_then(|text| u64::from_str_radix(text, radix).ok())
         .ok_or_else(|| io::Error::other("/proc is not as expected"))
@@ -118,6 +142,11 @@ pub fn mappings(process: impl Display) -> io::Result<Vec<Mapping>> {
         }
     }
     Ok(all)
+}
+
+/// Returns the range of each mapping, in ascending order. This is much faster than [`mappings`].
+pub fn mapped_ranges(process: impl Display) -> io::Result<Vec<Range<u64>>> {
+    text(process, "maps")?.lines().map(|line| Ok(Mapping::parse(line)?.range)).collect()
 }
 
 impl Mapping {
@@ -175,6 +204,11 @@ impl Page {
     /// copy has written to the page.
     pub fn is_written(self) -> bool {
         self.is_anonymous() && self.bit(56)
+    }
+
+    /// Like [`Page::is_written`], but also true for a page in swap, of which that is not known.
+    pub fn may_be_written(self) -> bool {
+        self.bit(62) || self.is_written()
     }
 
     pub fn is_file_backed(self) -> bool {

@@ -13,6 +13,7 @@ use parking_lot::Mutex;
 use privsep::{Exit, Process};
 use sandbox::{Endpoint, Sandbox, Usage};
 use scheduler::{Diagnosis, Ending, FailureKind};
+use snapshot::Obstacle;
 use tokio::net::TcpStream;
 use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, timeout};
@@ -23,6 +24,7 @@ use crate::helper::InstanceHelper;
 use crate::output::Output;
 use crate::server::RunningServer;
 use crate::spec::{ProgramSpec, VersionSpec};
+use crate::traffic::Traffic;
 use crate::unikernel::RunningUnikernel;
 use crate::{InstanceConnection, Stream};
 
@@ -40,12 +42,19 @@ const OUT_OF_MEMORY_WINDOW: Duration = Duration::from_secs(5);
 /// What one instance runs on.
 pub struct Machine {
     pub(crate) spec: Arc<VersionSpec>,
-    running_program: RunningProgram,
+    pub(crate) running_program: RunningProgram,
     output: Arc<Output>,
     private_relay: bool,
+    pub(crate) is_successor: bool,
+    /// Set once it is being rewound. It has the cause if that is known to have failed.
+    pub(crate) rewind: Mutex<Option<Result<(), Obstacle>>>,
+    /// Whether its sandbox or tender has been rewound, and so is no longer its own.
+    pub(crate) is_rewound: AtomicBool,
+    /// With `rewind`, the connections that a sandbox has made to the server.
+    pub(crate) traffic: Traffic,
     /// A sandbox's instance helper, which is started when the sandbox first connects to ppce.
-    helper: tokio::sync::Mutex<Option<InstanceHelper>>,
-    asked_to_end: AtomicBool,
+    pub(crate) helper: tokio::sync::Mutex<Option<InstanceHelper>>,
+    pub(crate) asked_to_end: AtomicBool,
     exit_code: OnceLock<i32>,
     setup_error: OnceLock<Error>,
     /// When the kernel was last found to have killed a process for lack of memory.
@@ -71,6 +80,10 @@ impl Machine {
     ) -> Machine {
         Machine {
             private_relay,
+            is_successor: false,
+            rewind: Mutex::default(),
+            is_rewound: false.into(),
+            traffic: Traffic::default(),
             helper: tokio::sync::Mutex::default(),
             output: Arc::default(),
             spec,
@@ -93,7 +106,7 @@ impl Machine {
     /// Opens a new connection to the app. This succeeds only if the instance is still alive.
     pub async fn connect(&self) -> io::Result<Stream> {
         match &self.running_program {
-            RunningProgram::Server(running) => running.connect().await.map(Stream::Socket),
+            RunningProgram::Server(running) => running.connect().await,
             RunningProgram::Unikernel(running) => running.connect().await,
         }
     }
@@ -102,7 +115,7 @@ impl Machine {
     /// show that the instance is still alive.
     pub fn take_preopened(&self) -> Option<Stream> {
         match &self.running_program {
-            RunningProgram::Server(_) => None,
+            RunningProgram::Server(running) => running.take_preopened(),
             RunningProgram::Unikernel(running) => running.take_preopened(),
         }
     }
@@ -205,8 +218,13 @@ impl Machine {
                         Box::pin(self.pass_to_helper(address, socket, &handler)).await
                     }
                     Endpoint::Address(address) => {
-                        if let Ok(stream) = TcpStream::from_std(socket.into()) {
-                            connected(address, Stream::Socket(stream));
+                        let stream = if self.spec.workload.rewinds {
+                            self.traffic.track(socket)
+                        } else {
+                            TcpStream::from_std(socket.into()).map(Stream::Socket)
+                        };
+                        if let Ok(stream) = stream {
+                            connected(address, stream);
                         }
                     }
                 };
@@ -231,6 +249,11 @@ impl Machine {
                     .run(&self.output, |port, stream| connected(loopback(port), stream), &handler)
                     .await
             }
+        };
+        let Some(exit) = exit else {
+            self.is_rewound.store(true, Ordering::Relaxed);
+            let _ = self.exit_code.set(0);
+            return Ending { cause: Error::new(Kind::Upstream, "it was rewound"), failure: None };
         };
         let name = match &self.spec.program {
             ProgramSpec::Server(_) if self.is_command() => "the command",
@@ -282,7 +305,12 @@ impl Machine {
     ) {
         let mut helper = self.helper.lock().await;
         if helper.as_ref().is_none_or(InstanceHelper::has_died) {
-            let started = InstanceHelper::start(&self.spec.host, &self.spec.listeners, None);
+            let started = InstanceHelper::start(
+                &self.spec.host,
+                &self.spec.listeners,
+                None,
+                self.spec.workload.rewinds,
+            );
             *helper = match started {
                 Ok((helper, channel)) => {
                     handler(InstanceConnection::Helper(channel));
@@ -349,7 +377,7 @@ impl Machine {
             }
             RunningProgram::Server(running) => running.sandbox.terminate().await,
             // Solo5 has no way to ask a guest to end.
-            RunningProgram::Unikernel(running) => running.process.kill(),
+            RunningProgram::Unikernel(running) => running.tender.process.kill(),
         }
     }
 
@@ -397,7 +425,7 @@ impl Machine {
     fn process(&self) -> &Process {
         match &self.running_program {
             RunningProgram::Server(running) => running.sandbox.process(),
-            RunningProgram::Unikernel(running) => &running.process,
+            RunningProgram::Unikernel(running) => &running.tender.process,
         }
     }
 }

@@ -2,13 +2,16 @@
 //! memory and out of the server's log.
 
 use std::collections::VecDeque;
+use std::io;
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
 use tokio::time::{Instant, sleep_until};
 
 /// How many of the most recent bytes are kept for each instance, and how many more from around failures.
@@ -58,6 +61,16 @@ pub struct Chunk {
     offset: u64,
 }
 
+/// The pipe or socket that an instance writes its output to. A rewound instance takes it over.
+#[derive(Clone)]
+pub(crate) struct OutputSource(Arc<AsyncFd<OwnedFd>>);
+
+impl OutputSource {
+    pub fn new(fd: OwnedFd) -> Option<OutputSource> {
+        privsep::channel::watch(fd).ok().map(|fd| OutputSource(Arc::new(fd)))
+    }
+}
+
 /// Decodes `bytes`, and replaces the control characters that could manipulate a terminal.
 pub fn printable(bytes: &[u8]) -> String {
     let is_unsafe = |c: char| c.is_control() && c != '\n' && c != '\t';
@@ -71,17 +84,10 @@ impl Output {
     }
 
     /// Reads `source` to its end.
-    pub(crate) async fn collect(&self, source: OwnedFd) {
-        let Ok(source) = privsep::channel::watch(source) else { return };
+    pub(crate) async fn collect(&self, source: &OutputSource) {
         let mut window_start = Instant::now();
         let mut count = 0;
-        let read = |fd: &OwnedFd| {
-            let mut buffer = [0; 8 << 10];
-            let len = rustix::io::read(fd, &mut buffer)?;
-            self.push(&buffer[..len]);
-            Ok(len)
-        };
-        while let Ok(len @ 1..) = source.async_io(Interest::READABLE, read).await {
+        while let Ok(len @ 1..) = source.0.async_io(Interest::READABLE, |fd| self.read(fd)).await {
             // A write costs about as much as this many bytes, however short it is.
             count += len.max(256);
             if count >= BYTES_PER_SECOND {
@@ -90,6 +96,23 @@ impl Output {
                 count = 0;
             }
         }
+    }
+
+    /// Reads all that has been written to `source` so far, so that none of it passes for the output of the
+    /// next instance, which has another label.
+    pub(crate) fn drain(&self, source: &OutputSource) -> io::Result<()> {
+        let mut left = rustix::io::ioctl_fionread(&*source.0)?;
+        while left > 0 {
+            left = left.saturating_sub(self.read(source.0.get_ref())?.max(1) as u64);
+        }
+        Ok(())
+    }
+
+    fn read(&self, source: &OwnedFd) -> io::Result<usize> {
+        let mut buffer = [0; 8 << 10];
+        let len = rustix::io::read(source, &mut buffer)?;
+        self.push(&buffer[..len]);
+        Ok(len)
     }
 
     /// Keeps what has just been written, and what follows in the next moment, in preference to later output.

@@ -28,14 +28,16 @@ impl Machine {
     /// neither check, as its template has passed both. The caller must apply a timeout.
     pub async fn ready(&self, spare: bool) -> Result<(), Error> {
         let workload = &self.spec.workload;
-        self.until_listening(spare && workload.warm.is_empty() && workload.ready.is_none()).await;
+        // Warming a rewound unikernel would cost more than its one request gains.
+        let is_warmed = spare && !self.is_successor && !workload.warm.is_empty();
+        self.until_listening(spare && !is_warmed && workload.ready.is_none()).await;
         if let Some(cloning) = workload.cloning().filter(|_| self.is_copy()) {
             return self.run_hooks(&cloning.after_copy).await;
         }
         if let Some(path) = &workload.ready {
             self.until_succeeds(path).await;
         }
-        if spare { self.warm().await.map(drop) } else { Ok(()) }
+        if is_warmed { self.warm().await.map(drop) } else { Ok(()) }
     }
 
     pub async fn is_healthy(&self) -> bool {

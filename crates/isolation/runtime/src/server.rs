@@ -8,27 +8,26 @@ use std::ops::RangeInclusive;
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use config::{API_PORT, Invalid, Server, Workload};
 use egress::Authority;
-use parking_lot::Mutex;
 use privsep::{Context, Error, Exit, Ids, Limits};
 use sandbox::{
-    AppFiles, AppSpec, DATA, Endpoint, Sandbox, SandboxEvent, TemporaryDirectory, ViewPlan,
+    AppFiles, AppSpec, DATA, Endpoint, RewindProgress, Sandbox, SandboxEvent, TemporaryDirectory,
+    ViewPlan,
 };
 use snapshot::Template;
-use tokio::net::TcpStream;
-use tokio::sync::{SetOnce, oneshot, watch};
+use tokio::sync::{SetOnce, watch};
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::command::ResolvedCommand;
 use crate::connection::loopback;
 
 use crate::error::invalid;
-use crate::output::Output;
-use crate::{Host, Launch, container, environment, home, trust};
+use crate::output::{Output, OutputSource};
+use crate::{Host, Launch, Stream, container, environment, home, trust};
 
 /// The range of the delay after an app first listens. See [`RunningServer::ready`].
 const LISTEN_DELAY: RangeInclusive<Duration> =
@@ -51,16 +50,22 @@ pub(crate) struct ServerSpec {
 }
 
 pub(crate) struct RunningServer {
-    pub sandbox: Sandbox,
+    /// A rewound instance takes this over.
+    pub sandbox: Arc<Sandbox>,
     pub is_copy: bool,
+    /// The template of a copy, and when the copy was made.
+    pub origin: Option<(Weak<Template>, Instant)>,
+    /// The latest response to a request for a rewind.
+    pub rewind_progress: watch::Sender<Option<RewindProgress>>,
+    is_rewound: bool,
     /// Whether it runs a command in place of the app.
     pub is_command: bool,
     /// The other end of a command's terminal.
     pub terminal: SetOnce<OwnedFd>,
     /// Stands in for a persistent home, in an instance that has none and must write to `keep`.
     _home: Option<TemporaryDirectory>,
-    /// The pipe that carries the app's output, if the sandbox was prepared before the launch.
-    pipe: Mutex<Option<OwnedFd>>,
+    /// The pipe that carries the app's output, once the sandbox is prepared. It is `None` if there is none.
+    pipe: SetOnce<Option<OutputSource>>,
     /// Set to true each time that the app listens on its port, and to false once the app has ended.
     listening: watch::Sender<bool>,
     connected: AtomicBool,
@@ -175,7 +180,7 @@ impl ServerSpec {
         Ok(RunningServer {
             _home: stand_in,
             is_command: command.is_some(),
-            ..RunningServer::new(sandbox, pipe)
+            ..RunningServer::new(Arc::new(sandbox), pipe.and_then(OutputSource::new))
         })
     }
 
@@ -209,7 +214,7 @@ impl ServerSpec {
         Ok(RunningServer {
             is_copy: true,
             connected: true.into(),
-            ..RunningServer::new(sandbox, pipe)
+            ..RunningServer::new(Arc::new(sandbox), pipe.and_then(OutputSource::new))
         })
     }
 
@@ -280,18 +285,44 @@ impl ServerSpec {
 }
 
 impl RunningServer {
-    fn new(sandbox: Sandbox, pipe: Option<OwnedFd>) -> RunningServer {
+    fn new(sandbox: Arc<Sandbox>, pipe: Option<OutputSource>) -> RunningServer {
         RunningServer {
             sandbox,
             is_copy: false,
+            origin: None,
+            rewind_progress: watch::Sender::default(),
+            is_rewound: false,
             is_command: false,
             terminal: SetOnce::new(),
             _home: None,
-            pipe: Mutex::new(pipe),
+            pipe: SetOnce::new_with(pipe.map(Some)),
             listening: watch::Sender::new(false),
             connected: false.into(),
             other_port: OnceLock::new(),
         }
+    }
+
+    /// Notes the template that this new copy is from.
+    pub fn of(self, template: &Arc<Template>) -> RunningServer {
+        RunningServer { origin: Some((Arc::downgrade(template), Instant::now())), ..self }
+    }
+
+    /// Returns the next instance in the sandbox, which must have been rewound.
+    pub fn successor(&self) -> RunningServer {
+        RunningServer {
+            is_copy: true,
+            origin: self.origin.clone(),
+            is_rewound: true,
+            connected: true.into(),
+            ..RunningServer::new(self.sandbox.clone(), self.pipe.get().cloned().flatten())
+        }
+    }
+
+    /// Takes the connection that a rewound instance has had since it became ready. The app may be blocked
+    /// on that, so it must be used or closed before another.
+    pub fn take_preopened(&self) -> Option<Stream> {
+        let stream = self.is_rewound.then(|| self.sandbox.take_early_connection())??;
+        Some(Stream::Socket(stream)).filter(Stream::is_open)
     }
 
     /// Waits until the app listens on its port.
@@ -310,7 +341,10 @@ impl RunningServer {
 
     /// Connects to the app. Until one connection has succeeded, a refusal means that the app has
     /// yet to open its real socket, so this waits and retries.
-    pub async fn connect(&self) -> io::Result<TcpStream> {
+    pub async fn connect(&self) -> io::Result<Stream> {
+        if let Some(stream) = self.take_preopened() {
+            return Ok(stream);
+        }
         let mut listening = self.listening.subscribe();
         loop {
             match self.sandbox.connect().await {
@@ -320,27 +354,36 @@ impl RunningServer {
                 {
                     listening.changed().await.map_err(|_| error)?;
                 }
-                result => return result.inspect(|_| self.connected.store(true, Ordering::Relaxed)),
+                result => {
+                    let stream = result?;
+                    self.connected.store(true, Ordering::Relaxed);
+                    return Ok(Stream::Socket(stream));
+                }
             }
         }
     }
 
-    /// Handles the sandbox's events and collects its output, until it exits.
+    /// Handles the sandbox's events and collects its output, until it exits. Returns `None` if it has been
+    /// rewound instead.
     pub async fn run<F: Future<Output = ()>>(
         &self,
         output: &Output,
         on_connection: impl Fn(Endpoint, OwnedFd) -> F,
         on_out_of_memory: impl Fn(),
-    ) -> Exit {
-        let (sender, pipe) = oneshot::channel();
+    ) -> Option<Exit> {
         let listen = async {
-            let mut sender = Some(sender);
             loop {
                 match self.sandbox.next_event().await {
-                    SandboxEvent::Prepared(pipe) => {
-                        if let Some(sender) = sender.take() {
-                            let _ = sender.send(pipe);
+                    SandboxEvent::Prepared(pipe) => _ = self.pipe.set(OutputSource::new(pipe)),
+                    SandboxEvent::Rewind(RewindProgress::Done) => {
+                        let pipe = self.pipe.get().and_then(Option::as_ref);
+                        match pipe.map(|pipe| output.drain(pipe)) {
+                            Some(Ok(())) => return None,
+                            _ => self.sandbox.process().kill(),
                         }
+                    }
+                    SandboxEvent::Rewind(progress) => {
+                        _ = self.rewind_progress.send_replace(Some(progress))
                     }
                     SandboxEvent::Restored => {}
                     SandboxEvent::Terminal(terminal) => _ = self.terminal.set(terminal),
@@ -352,22 +395,20 @@ impl RunningServer {
                     }
                     SandboxEvent::Ended(exit) => {
                         self.listening.send_replace(false);
-                        return exit;
+                        let _ = self.pipe.set(None);
+                        return Some(exit);
                     }
                 }
             }
         };
         let collect = async {
-            let prepared = self.pipe.lock().take();
-            let pipe = match prepared {
-                Some(pipe) => Ok(pipe),
-                None => pipe.await,
-            };
-            if let Ok(pipe) = pipe {
+            if let Some(pipe) = self.pipe.wait().await {
                 output.collect(pipe).await;
             }
+            Ok(())
         };
-        let (exit, ()) = tokio::join!(listen, collect);
-        exit
+        // The output of a sandbox that has been rewound does not end.
+        let exit = tokio::try_join!(async { listen.await.ok_or(()) }, collect);
+        exit.ok().map(|(exit, ())| exit)
     }
 }

@@ -17,8 +17,8 @@ pub enum Stream {
     /// A socket of any family that was received from another process, or that leads to an instance
     /// helper.
     Passed(UnixStream),
-    /// A stream through the cluster node that runs the instance.
-    Forwarded(Box<dyn Duplex>),
+    /// Any other, such as a stream through the cluster node that runs the instance.
+    Other(Box<dyn Duplex>),
 }
 
 /// Any bidirectional stream.
@@ -42,7 +42,7 @@ impl Stream {
         match self {
             Stream::Socket(stream) => stream.into_std().map(OwnedFd::from),
             Stream::Passed(stream) => stream.into_std().map(OwnedFd::from),
-            Stream::Link(_) | Stream::Forwarded(_) => Err(io::ErrorKind::Unsupported.into()),
+            Stream::Link(_) | Stream::Other(_) => Err(io::ErrorKind::Unsupported.into()),
         }
     }
 
@@ -53,7 +53,7 @@ impl Stream {
             Stream::Socket(stream) => Box::new(stream),
             Stream::Passed(stream) => Box::new(stream),
             Stream::Link(stream) => Box::new(stream),
-            Stream::Forwarded(stream) => stream,
+            Stream::Other(stream) => stream,
         }
     }
 
@@ -61,7 +61,7 @@ impl Stream {
     pub(crate) fn is_open(&self) -> bool {
         let socket = match self {
             Stream::Link(stream) => return stream.is_open(),
-            Stream::Forwarded(_) => return true,
+            Stream::Other(_) => return true,
             Stream::Socket(stream) => stream.as_fd(),
             Stream::Passed(stream) => stream.as_fd(),
         };
@@ -74,7 +74,7 @@ macro_rules! delegate {
         match $this.get_mut() {
             Stream::Socket(stream) => Pin::new(stream).$method($($argument),*),
             Stream::Passed(stream) => Pin::new(stream).$method($($argument),*),
-            Stream::Forwarded(stream) => Pin::new(stream).$method($($argument),*),
+            Stream::Other(stream) => Pin::new(stream).$method($($argument),*),
             Stream::Link(stream) => Pin::new(stream).$method($($argument),*),
         }
     };

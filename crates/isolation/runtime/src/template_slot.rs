@@ -1,6 +1,6 @@
 //! Holds an app's current template, and makes copies of it.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use privsep::Error;
 use snapshot::Template;
@@ -69,7 +69,7 @@ impl TemplateSlot {
                 Err(error) if !error.exhausted && tries < MAX_TRIES => {
                     self.discard(app, &template, &error.message)
                 }
-                result => return result,
+                result => return result.map(|copy| copy.of(&template)),
             }
         }
     }
@@ -95,6 +95,10 @@ impl TemplateSlot {
         } else {
             None
         }
+    }
+
+    pub fn holds(&self, template: &Weak<Template>) -> bool {
+        matches!(&*self.state.borrow(), SlotState::Ready(current) if Arc::as_ptr(current) == template.as_ptr())
     }
 
     pub fn discard(&self, app: &str, template: &Arc<Template>, why: &str) {

@@ -5,19 +5,23 @@ use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use config::{Invalid, Unikernel, Workload};
 use parking_lot::Mutex;
-use privsep::{Context, Error, Exit, Limits, Process};
+use privsep::{Context, Error, Exit, Limits, channel};
 use rustix::fs::{MemfdFlags, memfd_create};
 use solo5::{Attachment, Boot, DeviceKind, Image, Link, Target, Tender};
+use tokio::io::unix::AsyncFd;
+use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 
 use crate::connection::ServiceListeners;
 use crate::error::invalid;
 use crate::helper::InstanceHelper;
-use crate::output::Output;
+use crate::output::{Output, OutputSource};
+use crate::tender::RunningTender;
 use crate::{Host, InstanceConnection, Stream, open_image};
 
 const BLOCK_SIZE: u16 = 512;
@@ -32,12 +36,17 @@ pub(crate) struct UnikernelSpec {
     millicores: Option<u32>,
     services: ServiceListeners,
     settings: Unikernel,
+    rewinds: bool,
 }
 
 pub(crate) struct RunningUnikernel {
-    pub process: Process,
-    console: Mutex<Option<OwnedFd>>,
+    /// A rewound instance takes this over.
+    pub tender: Arc<RunningTender>,
     net: NetworkStack,
+    /// Asks [`RunningUnikernel::run`] to rewind the guest.
+    pub rewind_wanted: Notify,
+    /// The end of the link, once the guest has been rewound.
+    rewound_link: OnceLock<Arc<AsyncFd<OwnedFd>>>,
     port: u16,
     first: Mutex<Option<FirstConnection>>,
 }
@@ -115,6 +124,7 @@ impl UnikernelSpec {
             millicores: limits.millicores,
             services,
             settings: settings.clone(),
+            rewinds: workload.rewinds,
         })
     }
 
@@ -126,20 +136,26 @@ impl UnikernelSpec {
         // The tender is requested first, so that its fork overlaps with making the link.
         let tender = host.tender(self.millicores.is_some())?;
         let (ours, theirs) = Link::socket_pair().context("make a link")?;
+        let link = self.rewinds.then(|| ours.try_clone()).transpose().context("make a link")?;
         let net = if private_relay {
-            let (helper, channel) = InstanceHelper::start(host, &self.services, Some(ours))?;
-            NetworkStack::InHelper(helper, Mutex::new(Some(channel)))
+            self.start_helper(host, ours)?
         } else {
             NetworkStack::InProcess(
                 Link::new(ours, &self.services.guest_ports()).context("make a link")?,
             )
         };
+        let mut blocks = Vec::new();
         let mut theirs = Some(theirs);
         let mut attachments = Vec::new();
         for device in self.image.devices() {
             attachments.extend(match (device.kind, self.settings.blocks.get(&device.name)) {
                 (DeviceKind::Block, Some(path)) => {
-                    Some(private_copy(path.clone(), self.memory).await?)
+                    let block = private_copy(path.clone(), self.memory).await?;
+                    if self.rewinds {
+                        let copy = block.duplicate().context("copy a block device")?;
+                        blocks.push((path.clone(), File::from(copy)));
+                    }
+                    Some(block)
                 }
                 _ => theirs.take(),
             });
@@ -149,17 +165,48 @@ impl UnikernelSpec {
             image,
             memory: *memory,
             millicores: *millicores,
+            is_rewindable: self.rewinds,
             arguments: &settings.args,
             attachments,
         })?;
         let Tender { process, console } = tender;
-        Ok(RunningUnikernel {
-            process,
-            console: Mutex::new(Some(console)),
+        let console = OutputSource::new(console);
+        let tender = RunningTender { process, console, link, blocks, handle: OnceLock::new() };
+        Ok(self.instance(Arc::new(tender), net))
+    }
+
+    /// Returns the next instance in a tender whose guest has been rewound, and lets that guest boot.
+    pub fn successor(
+        &self,
+        host: &Host,
+        rewound: &RunningUnikernel,
+        private_relay: bool,
+    ) -> Option<RunningUnikernel> {
+        let link = rewound.rewound_link.get()?;
+        let net = if private_relay {
+            self.start_helper(host, link.get_ref().try_clone().ok()?).ok()?
+        } else {
+            NetworkStack::InProcess(Link::on(link.clone(), &self.services.guest_ports()))
+        };
+        Some(self.instance(rewound.tender.clone(), net))
+    }
+
+    fn start_helper(&self, host: &Host, link: OwnedFd) -> Result<NetworkStack, Error> {
+        let tracks_traffic = false;
+        let (helper, channel) =
+            InstanceHelper::start(host, &self.services, Some(link), tracks_traffic)?;
+        Ok(NetworkStack::InHelper(helper, Mutex::new(Some(channel))))
+    }
+
+    fn instance(&self, tender: Arc<RunningTender>, net: NetworkStack) -> RunningUnikernel {
+        RunningUnikernel {
+            tender,
             net,
-            port: settings.port,
+            rewind_wanted: Notify::new(),
+            rewound_link: OnceLock::new(),
+            port: self.settings.port,
             first: Mutex::default(),
-        })
+        }
     }
 
     pub fn port(&self) -> u16 {
@@ -186,17 +233,20 @@ impl PartialEq for UnikernelSpec {
 }
 
 impl RunningUnikernel {
+    /// Runs the link and collects the output, until the guest exits. Returns `None` if it has been rewound
+    /// instead.
     pub async fn run(
         &self,
         output: &Output,
         connected: impl Fn(u16, Stream),
         handler: impl Fn(InstanceConnection),
-    ) -> Exit {
-        let console = self.console.lock().take();
+    ) -> Option<Exit> {
+        let RunningTender { process, console, .. } = &*self.tender;
         let collect = async {
             if let Some(console) = console {
                 output.collect(console).await;
             }
+            Ok(())
         };
         let drive = async {
             match &self.net {
@@ -210,15 +260,38 @@ impl RunningUnikernel {
                     }
                     tokio::select! {
                         () = helper.closed() => {}
-                        _ = self.process.exited() => {}
+                        _ = process.exited() => {}
                     }
                 }
             }
-            // The guest has usually exited by now. If not, it has lost its link and is of no use.
-            self.process.kill();
         };
-        let ((), (), exit) = tokio::join!(drive, collect, self.process.exited());
-        exit
+        let until_exit = async {
+            let must_rewind = tokio::select! {
+                biased;
+                () = self.rewind_wanted.notified() => true,
+                () = drive => false,
+            };
+            if must_rewind && self.rewind(output).await.is_some() {
+                return Err(());
+            }
+            // The guest has usually exited by now. If not, it has lost its link and is of no use.
+            process.kill();
+            Ok(process.exited().await)
+        };
+        // The output of a guest that has been rewound does not end.
+        tokio::try_join!(until_exit, collect).ok().map(|(exit, ())| exit)
+    }
+
+    async fn rewind(&self, output: &Output) -> Option<()> {
+        let link = match &self.net {
+            NetworkStack::InProcess(link) => link.close(),
+            NetworkStack::InHelper(helper, _) => {
+                Box::pin(helper.kill()).await;
+                Arc::new(channel::watch(self.tender.link.as_ref()?.try_clone().ok()?).ok()?)
+            }
+        };
+        self.tender.rewind(&link, output).await.ok()?;
+        self.rewound_link.set(link).ok()
     }
 
     /// Returns after the first TCP handshake, and keeps that connection.
@@ -288,6 +361,7 @@ pub(crate) async fn probe(host: &Host, target: Target) -> Result<(), Error> {
         millicores: None,
         services: ServiceListeners::default(),
         settings,
+        rewinds: false,
     };
     let private_relay = false;
     let running = spec.launch(host, private_relay).await?;
@@ -297,6 +371,7 @@ pub(crate) async fn probe(host: &Host, target: Target) -> Result<(), Error> {
             ready.map_err(|_| Error::new("a unikernel did not answer"))
         }
         exit = running.run(&output, |_, _| {}, drop) => {
+            let exit = exit.map_or("ended".to_owned(), |exit| exit.to_string());
             Err(Error::new(format!("a unikernel {exit}: {}", output.tail().unwrap_or_default())))
         }
     }

@@ -15,7 +15,9 @@ use tokio::net::TcpStream;
 use tokio::sync::{SetOnce, oneshot, watch};
 
 use crate::protocol::{Inspection, Report, Request, StartRequest};
-use crate::{AppSpec, BaseView, Endpoint, ImageRoot, Streams, Usage};
+use crate::{
+    AppSpec, BaseView, Endpoint, FreezeOptions, ImageRoot, RewindProgress, Streams, Usage,
+};
 
 /// How long an early connection stays usable. An older one does not show that the app is still
 /// alive.
@@ -60,6 +62,8 @@ pub enum SandboxEvent {
     ListeningElsewhere(u16),
     /// The instance has opened a connection to the server.
     InstanceConnection(Endpoint, OwnedFd),
+    /// The response to [`Sandbox::rewind_when_idle`] or [`Sandbox::rewind`].
+    Rewind(RewindProgress),
     /// The sandbox has ended, along with every process in it.
     Ended(Exit),
 }
@@ -119,12 +123,8 @@ impl Sandbox {
     }
 
     /// Takes a snapshot of the app, which keeps running.
-    pub async fn freeze(
-        &self,
-        needs_hooks: bool,
-        databases: Vec<std::net::SocketAddr>,
-    ) -> Result<SnapshotHandle, Error> {
-        match self.inspect(&Request::Freeze { needs_hooks, databases }).await? {
+    pub async fn freeze(&self, options: FreezeOptions) -> Result<SnapshotHandle, Error> {
+        match self.inspect(&Request::Freeze(options)).await? {
             (Inspection::Snapshot(info), files_socket) => Ok(SnapshotHandle { info, files_socket }),
             (Inspection::WorkingSet(_), _) => Err(Error::new("its sandbox spoke out of turn")),
         }
@@ -170,6 +170,23 @@ impl Sandbox {
     /// Kills each of the app's processes. The sandbox ends once their writes to /data are saved.
     pub async fn kill_app(&self) {
         let _ = self.channel.send(&Request::Kill, &[]).await;
+    }
+
+    /// Asks for a copy to be rewound once it is idle. [`SandboxEvent::Rewind`] follows. A copy that is
+    /// still busy after `limit` is rewound only with `may_interrupt`.
+    pub async fn rewind_when_idle(&self, limit: Duration, may_interrupt: bool) {
+        self.early_connection.lock().take();
+        let _ = self.channel.send(&Request::RewindWhenIdle { limit, may_interrupt }, &[]).await;
+    }
+
+    /// Has a copy rewound after [`RewindProgress::Idle`]. Its connections must be closed by now.
+    pub async fn rewind(&self) {
+        let _ = self.channel.send(&Request::Rewind, &[]).await;
+    }
+
+    /// Takes the connection that came with the `Listening` event, however old it is.
+    pub fn take_early_connection(&self) -> Option<TcpStream> {
+        TcpStream::from_std(self.early_connection.lock().take()?.0.into()).ok()
     }
 
     /// Connects to the app, with a socket that is created inside the sandbox's network namespace.
@@ -259,6 +276,7 @@ impl Sandbox {
                     }
                 }
                 Report::Healthy => self.healthy_checks.send_modify(|answered| *answered += 1),
+                Report::Rewind(progress) => return SandboxEvent::Rewind(progress),
                 Report::Exited(status) => exit = Some(status),
             }
             if exit.is_some() {

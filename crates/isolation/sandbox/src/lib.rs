@@ -25,7 +25,9 @@ mod view;
 pub use client::{Sandbox, SandboxEvent};
 pub use init::{FileServer, check_fuse, inotify_limits, landlock_version, launcher_main};
 pub use paths::{CA_BUNDLE, DATA, HOME, JAVA_TRUST_STORE, KEPT, SCRATCH_DIRS};
-pub use protocol::{AppSpec, Endpoint, Streams, TerminalSize, Usage};
+pub use protocol::{
+    AppSpec, Endpoint, FreezeOptions, RewindProgress, Streams, TerminalSize, Usage,
+};
 pub use search::{Findings, search};
 pub use usage::{cpu_time, deleted_bytes, has_open, limit_file_size, memory};
 pub use view::{

@@ -12,7 +12,7 @@ use std::time::Duration;
 use privsep::{Error, Exit, Limits};
 use rustix::termios::Winsize;
 use serde::{Deserialize, Serialize};
-use snapshot::SnapshotInfo;
+use snapshot::{Obstacle, SnapshotInfo};
 
 /// Everything that turns a prepared sandbox into an instance of one app.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -53,6 +53,17 @@ pub struct Usage {
     pub scratch: u64,
     /// How many processes the kernel has killed for lack of memory.
     pub oom_kills: u64,
+}
+
+/// How an app is to be frozen.
+#[derive(Serialize, Deserialize)]
+pub struct FreezeOptions {
+    /// Whether its processes must have hooks that reseed their random number generators.
+    pub needs_hooks: bool,
+    /// Whether its copies are to be rewound.
+    pub is_rewindable: bool,
+    /// The addresses of the PostgreSQL endpoint.
+    pub databases: Vec<SocketAddr>,
 }
 
 impl Default for Streams<'_> {
@@ -101,12 +112,17 @@ pub(crate) enum Request {
     /// Like `Stop`, but with SIGKILL. Unlike killing the sandbox, this lets the file server save
     /// the app's open files.
     Kill,
-    /// Asks for a snapshot of the app. `databases` has the addresses of the PostgreSQL endpoint.
-    Freeze { needs_hooks: bool, databases: Vec<SocketAddr> },
+    /// Asks for a snapshot of the app.
+    Freeze(FreezeOptions),
     /// Asks for a [`Usage`].
     Usage,
     /// Asks which pages a copy has touched.
     MeasureWorkingSet,
+    /// Waits until a copy is idle, for at most `limit`, and then rewinds it. If it has connected to the
+    /// server, the response is `Idle` instead. With `may_interrupt`, a busy copy counts as idle in the end.
+    RewindWhenIdle { limit: Duration, may_interrupt: bool },
+    /// Follows `Idle`, once the server has closed the copy's connections.
+    Rewind,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -131,7 +147,21 @@ pub(crate) enum Report {
     /// The response to `Freeze` or `MeasureWorkingSet`. On success it carries a descriptor for the
     /// data.
     Inspected(Result<Inspection, Error>),
+    Rewind(RewindProgress),
     Exited(Exit),
+}
+
+/// The response to a request for a rewind.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub enum RewindProgress {
+    /// The app has done nothing since this time on the monotonic clock.
+    Idle(Duration),
+    /// All later reports are about the next instance.
+    Done,
+    /// The app is still running, and can be asked to end.
+    Refused(Obstacle),
+    /// The app is being killed.
+    Failed(Obstacle),
 }
 
 #[derive(Serialize, Deserialize)]

@@ -15,6 +15,7 @@ mod machine;
 mod pool;
 mod reason;
 mod replicas;
+mod rewound;
 mod scheduler;
 mod settings;
 mod shortage;

@@ -10,7 +10,7 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use crate::backoff::Failure;
 use crate::lifetime::Deadlines;
-use crate::{Ending, FailureKind, Instance, Machine, Reason, Runtime, StartFailure};
+use crate::{Ending, FailureKind, Instance, Machine, Reason, Runtime, StartFailure, rewound};
 
 /// Stands for no limit.
 const FOREVER: Duration = Duration::from_secs(100 * 365 * 86_400);
@@ -24,27 +24,33 @@ const MAX_FAILED_CHECKS: u32 = 3;
 /// Lets the last response reach its client before the teardown competes for a core.
 const TEARDOWN_DELAY: Duration = Duration::from_millis(1);
 
-/// Spawns the lifecycle task of `instance`. The launch waits until all `predecessors` are gone.
-pub(crate) fn spawn<R: Runtime>(
-    instance: Arc<Instance<R>>,
-    runtime: Arc<R>,
-    predecessors: Vec<Arc<Instance<R>>>,
-) {
+/// How long an app may go on working after its response, before it is ended instead of being rewound.
+const MAX_REWIND_WAIT: Duration = Duration::from_secs(1);
+/// A request waits at least this long for a rewind, and at most twice as long, before it gets a new machine.
+const REWIND_PATIENCE: Duration = Duration::from_millis(25);
+
+/// Where an instance's machine comes from.
+pub(crate) enum Origin<R: Runtime> {
+    /// It is launched once all these instances are gone.
+    After(Vec<Arc<Instance<R>>>),
+    /// It is this instance's, once that has been rewound.
+    Rewound(Arc<Instance<R>>),
+}
+
+/// Spawns the lifecycle task of `instance`.
+pub(crate) fn spawn<R: Runtime>(instance: Arc<Instance<R>>, runtime: Arc<R>, origin: Origin<R>) {
     // This is read under the pool's lock, because a spare may be claimed before its task first
     // runs.
     let spare = instance.owner().is_none();
     tokio::spawn(async move {
-        for predecessor in predecessors {
-            predecessor.gone().await;
-        }
-        let ending = match runtime.launch(instance.context(), spare).await {
+        let ending = match instance.obtain_machine(&*runtime, origin, spare).await {
             Err(ending) => ending,
-            Ok(machine) => {
+            Ok((machine, spare)) => {
                 let machine = instance.machine.get_or_init(|| machine);
                 tokio::select! {
                     biased;
                     ending = machine.run() => ending,
-                    never = instance.supervise(machine, &*runtime, spare) => match never {},
+                    never = instance.supervise(machine, &runtime, spare) => match never {},
                 }
             }
         };
@@ -60,8 +66,65 @@ pub(crate) fn spawn<R: Runtime>(
 }
 
 impl<R: Runtime> Instance<R> {
+    /// Returns the machine, and whether it is to be made ready as a spare.
+    async fn obtain_machine(
+        &self,
+        runtime: &R,
+        origin: Origin<R>,
+        mut spare: bool,
+    ) -> Result<(R::Machine, bool), Ending> {
+        match origin {
+            Origin::After(predecessors) => {
+                for predecessor in predecessors {
+                    predecessor.gone().await;
+                }
+            }
+            Origin::Rewound(predecessor) => {
+                if let Some(machine) = self.take_over(runtime, &predecessor).await {
+                    return Ok((machine, self.owner().is_none()));
+                }
+                let mut pool = self.pool.state.lock();
+                if self.owner().is_none() {
+                    pool.retire(self);
+                    self.lifetime.lock().ending = true;
+                    return Err(Ending {
+                        cause: Error::internal("it has no machine"),
+                        failure: None,
+                    });
+                }
+                // It now starts as any other instance that a request waits for.
+                self.mark_reached();
+                spare = false;
+            }
+        }
+        // Few instances of an app with `rewind` are launched, so the future is kept out of their tasks.
+        Box::pin(runtime.launch(&self.context, spare)).await.map(|machine| (machine, spare))
+    }
+
+    /// Returns `None` if the rewind fails, or keeps a request waiting for too long.
+    async fn take_over(&self, runtime: &R, predecessor: &Instance<R>) -> Option<R::Machine> {
+        let lose_patience = async {
+            let mut was_claimed = false;
+            while !was_claimed {
+                was_claimed = self.owner().is_some();
+                sleep(REWIND_PATIENCE).await;
+            }
+        };
+        tokio::select! {
+            biased;
+            _ = predecessor.not_rewound.wait() => None,
+            () = predecessor.gone() => runtime.take_over(&self.context, predecessor.machine()?),
+            () = lose_patience => None,
+        }
+    }
+
     /// Waits for the instance to become ready, and ends it when it is due.
-    async fn supervise(&self, machine: &R::Machine, runtime: &R, spare: bool) -> Infallible {
+    async fn supervise(
+        self: &Arc<Self>,
+        machine: &R::Machine,
+        runtime: &Arc<R>,
+        spare: bool,
+    ) -> Infallible {
         let limit = self.pool.state.lock().settings.start_timeout;
         tokio::select! {
             biased;
@@ -81,14 +144,14 @@ impl<R: Runtime> Instance<R> {
 
     /// Keeps the instance in service until it is due, and then asks it to end. Returns when it is
     /// time to kill the instance.
-    async fn serve(&self, machine: &R::Machine, runtime: &R) {
+    async fn serve(self: &Arc<Self>, machine: &R::Machine, runtime: &Arc<R>) {
         self.lifetime.lock().last_used = Instant::now();
         let _ = self.started.set(Ok(()));
         self.pool.shortage.clear();
         let keeps_home = {
             let mut pool = self.pool.state.lock();
             pool.record_start(self);
-            if self.owner().is_none() {
+            if self.owner().is_none() && self.reserved_for.get().is_none() {
                 self.pool.refill(&mut pool);
             }
             pool.settings.exclusive
@@ -111,8 +174,21 @@ impl<R: Runtime> Instance<R> {
         never = check_health => match never {},
             never = watch_activity => match never {},
         }
+        if machine.may_rewind() && self.pool.add_successor(self, runtime) {
+            let limit = MAX_REWIND_WAIT.min(self.pool.state.lock().settings.stop_timeout / 2);
+            tokio::select! {
+                biased;
+                () = machine.rewind(limit) => {}
+                () = self.until_time_to_kill() => {}
+            }
+            let _ = self.not_rewound.set(());
+        }
         sleep(TEARDOWN_DELAY).await;
         machine.terminate().await;
+        self.until_time_to_kill().await;
+    }
+
+    async fn until_time_to_kill(&self) {
         loop {
             let Some(Deadlines { kill, .. }) = self.lifetime.lock().deadlines else { return };
             tokio::select! {
@@ -183,7 +259,9 @@ impl<R: Runtime> Instance<R> {
         let kill = requested.kill.min(kill_by);
         let may_idle = self.started.initialized() && (self.owner().is_some() || lifetime.extra);
         let unused_since = if lifetime.leases == 0 { lifetime.last_used } else { now };
-        let idle = may_idle.then(|| unused_since + settings.idle);
+        let is_reserved = self.owner().is_none() && self.reserved_for.get().is_some();
+        let idle = if is_reserved { settings.idle.min(rewound::MAX_IDLE) } else { settings.idle };
+        let idle = may_idle.then(|| unused_since + idle);
         let due = idle.map_or(terminate_at, |idle| idle.min(terminate_at));
         if now < due && !lifetime.is_done() {
             return Some(if now < retire_at { due.min(retire_at) } else { due });

@@ -19,6 +19,8 @@ pub(crate) struct Lifetime {
     pub reason: Option<Reason>,
     /// The instance is a spare beyond the number that the app keeps, so it ends when idle.
     pub extra: bool,
+    /// The instance serves one request of a signed-in user, whose next request may get its machine.
+    pub may_rewind: bool,
     pub deadlines: Option<Deadlines>,
     /// The lifecycle task has begun to shut the instance down.
     pub ending: bool,

@@ -22,6 +22,13 @@ pub trait Machine: Send + Sync + 'static {
     /// Returns the CPU time that all the instance's processes have used so far.
     fn cpu_time(&self) -> impl Future<Output = Duration> + Send;
 
+    /// Whether to try [`Machine::rewind`] once the instance has served its one request.
+    fn may_rewind(&self) -> bool;
+
+    /// Returns the machine to the state in which it started, after giving the app up to `limit` to finish its
+    /// work. If that succeeds, [`Machine::run`] returns. This returns only if it fails.
+    fn rewind(&self, limit: Duration) -> impl Future<Output = ()> + Send;
+
     /// Asks the instance to shut down.
     fn terminate(&self) -> impl Future<Output = ()> + Send;
 

@@ -11,6 +11,7 @@ use tokio::sync::Notify;
 use tokio::time::Instant;
 
 use crate::backoff::{Backoff, Failure};
+use crate::lifecycle::Origin;
 use crate::lifetime::{Activity, Deadlines};
 use crate::types::{PoolState, Spares};
 use crate::{Instance, Lease, Pool, Reason, Runtime, Settings, Shortage, State, lifecycle};
@@ -36,6 +37,8 @@ pub enum ClaimError {
 pub(crate) enum Usage {
     Reusable,
     SingleLease,
+    /// Like `SingleLease`, for a request of a signed-in user. Only this gets or leaves a rewound machine.
+    Request,
     /// Like `SingleLease`, for an instance that runs something other than the app, so that no spare will do.
     Command,
 }
@@ -47,6 +50,7 @@ impl<R: Runtime> Pool<R> {
             settings,
             all: HashMap::new(),
             spares: Spares::new(),
+            rewound: HashMap::new(),
             classes: HashMap::new(),
             by_key: HashMap::new(),
             per_user: HashMap::new(),
@@ -83,8 +87,11 @@ impl<R: Runtime> Pool<R> {
                 return Ok(Lease(instance.clone()));
             }
         }
-        let usage =
-            if matches!(key, InstanceKey::Fresh(_)) { Usage::SingleLease } else { Usage::Reusable };
+        let usage = match key {
+            InstanceKey::Fresh(Some(_)) => Usage::Request,
+            InstanceKey::Fresh(None) => Usage::SingleLease,
+            _ => Usage::Reusable,
+        };
         self.take(&mut state, key, usage, adopt)
     }
 
@@ -143,13 +150,20 @@ impl<R: Runtime> Pool<R> {
             return Err(ClaimError::UserFull);
         }
         let predecessors = state.stop_predecessors(key);
-        let spare = if is_command { None } else { state.spares.take() };
-        let is_miss =
-            !is_command && spare.as_ref().is_none_or(|spare| !spare.started.initialized());
+        let spare = match usage {
+            Usage::Command => None,
+            Usage::Request => self.take_rewound(state, key).or_else(|| state.spares.take()),
+            Usage::Reusable | Usage::SingleLease => state.spares.take(),
+        };
+        let is_waited_for = |spare: &Arc<Instance<R>>| {
+            !spare.started.initialized() && spare.reserved_for.get().is_none()
+        };
+        let is_miss = !is_command && spare.as_ref().is_none_or(is_waited_for);
         if is_miss {
             self.record_miss(state);
         }
-        let instance = spare.clone().map_or_else(|| state.add(self, &runtime), Ok)?;
+        let add = || state.add(self, &runtime).inspect_err(|_| state.evict_rewound());
+        let instance = spare.clone().map_or_else(add, Ok)?;
         if is_miss {
             runtime.report_spare_miss();
         }
@@ -162,6 +176,7 @@ impl<R: Runtime> Pool<R> {
             lifetime.leases = 1;
             lifetime.retired = is_single_lease;
             lifetime.extra = false;
+            lifetime.may_rewind = usage == Usage::Request;
         }
         if let Some(user) = counted_user(key) {
             *state.per_user.entry(user).or_default() += 1;
@@ -174,7 +189,7 @@ impl<R: Runtime> Pool<R> {
             _ => _ = state.by_key.insert(key.clone(), instance.clone()),
         }
         match spare {
-            None => lifecycle::spawn(instance.clone(), runtime, predecessors),
+            None => lifecycle::spawn(instance.clone(), runtime, Origin::After(predecessors)),
             Some(_) => {
                 // A spare's task sleeps until `max_age`, and must now watch the shorter `idle`
                 // time.
@@ -213,7 +228,7 @@ impl<R: Runtime> Pool<R> {
     /// Whether an arbitrary new user or visitor could get an instance.
     pub fn has_capacity(&self, is_visitor: bool) -> bool {
         let state = self.state.lock();
-        let PoolState { settings, all, spares, classes, per_user, .. } = &*state;
+        let PoolState { settings, all, spares, rewound, classes, per_user, .. } = &*state;
         if state.runtime.is_none() {
             return false;
         }
@@ -222,7 +237,7 @@ impl<R: Runtime> Pool<R> {
         }
         let visitors = per_user.get(&None).filter(|_| is_visitor);
         let within_caps = visitors.is_none_or(|held| *held < settings.max_per_user)
-            && (all.len() < settings.max_instances || !spares.is_empty());
+            && (all.len() < settings.max_instances || !spares.is_empty() || !rewound.is_empty());
         within_caps && !self.shortage.is_ongoing()
     }
 
@@ -301,7 +316,10 @@ impl<R: Runtime> PoolState<R> {
     /// Takes an instance out of service, so that it gets no further request.
     pub fn retire(&mut self, instance: &Instance<R>) {
         match instance.owner() {
-            None => self.spares.remove(instance.id),
+            None => match instance.reserved_for.get() {
+                Some(key) => self.remove_rewound(key, instance.id),
+                None => self.spares.remove(instance.id),
+            },
             Some(key @ InstanceKey::Class(_)) => {
                 if self.classes.get_mut(key).is_some_and(|replicas| !replicas.remove(instance.id)) {
                     self.classes.remove(key);
@@ -360,6 +378,10 @@ impl<R: Runtime> PoolState<R> {
 
     /// Counts a failure against the instance's key, or against the spares.
     pub fn fail(&mut self, instance: &Instance<R>, failure: Failure) {
+        // What one user's request has done to a machine must not hold up the spares of all.
+        if instance.reserved_for.get().is_some() && instance.is_untried() {
+            return;
+        }
         let now = Instant::now();
         let Some(key) = backoff_key(instance) else {
             return self.spares.backoff.fail(failure, now);

@@ -9,6 +9,7 @@ use telemetry::InstanceId;
 use tokio::time::Instant;
 
 use crate::backoff::Backoff;
+use crate::lifecycle::Origin;
 use crate::types::{PoolState, Spares};
 use crate::{ClaimError, Instance, Pool, Reason, Runtime, Settings, lifecycle};
 
@@ -49,6 +50,10 @@ impl<R: Runtime> Spares<R> {
         self.queue.remove(ready.unwrap_or(0))
     }
 
+    pub fn has_ready(&self) -> bool {
+        self.queue.iter().any(|spare| spare.started.initialized())
+    }
+
     pub fn is_empty(&self) -> bool {
         self.queue.is_empty()
     }
@@ -81,10 +86,11 @@ impl<R: Runtime> Pool<R> {
         }
     }
 
-    /// Ends the spares. New ones take their place.
+    /// Ends the spares and the rewound instances. New spares take their place.
     pub fn replace_spares(self: &Arc<Self>) {
         let mut state = self.state.lock();
-        for spare in state.spares.queue.clone() {
+        let all = state.spares.queue.iter().chain(state.rewound.values().flatten());
+        for spare in Vec::from_iter(all.cloned()) {
             state.stop(&spare, Reason::Replaced, Duration::ZERO, None);
         }
     }
@@ -162,7 +168,7 @@ impl<R: Runtime> Pool<R> {
         spare.lifetime.lock().extra = kind == SpareKind::Extra;
         spare.untried.store(true, Ordering::Relaxed);
         state.spares.queue.push_back(spare.clone());
-        lifecycle::spawn(spare.clone(), runtime, Vec::new());
+        lifecycle::spawn(spare.clone(), runtime, Origin::After(Vec::new()));
         Ok(spare)
     }
 }

@@ -1,7 +1,7 @@
 //! The scheduler's core types, which refer to each other: a pool holds its instances, an instance
 //! points back at its pool, and the runtime is handed each instance that it starts.
 //!
-//! Their methods are in `pool`, `spares`, `replicas`, `instance` and `lifecycle`.
+//! Their methods are in `pool`, `spares`, `rewound`, `replicas`, `instance` and `lifecycle`.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::atomic::AtomicBool;
@@ -33,6 +33,9 @@ pub trait Runtime: Sized + Send + Sync + 'static {
         context: &Self::Context,
         spare: bool,
     ) -> impl Future<Output = Result<Self::Machine, Ending>> + Send;
+
+    /// Launches an instance on the machine of one that is gone. Returns `None` unless that has been rewound.
+    fn take_over(&self, context: &Self::Context, rewound: &Self::Machine) -> Option<Self::Machine>;
 
     /// Called once when an instance is gone, even if it was never launched.
     fn ended(&self, context: &Self::Context, machine: Option<&Self::Machine>);
@@ -66,6 +69,8 @@ pub(crate) struct PoolState<R: Runtime> {
     /// Every instance, including those that are ending.
     pub all: HashMap<InstanceId, Arc<Instance<R>>>,
     pub spares: Spares<R>,
+    /// The instances that have no owner yet, and take over a machine of this key. Oldest first.
+    pub rewound: HashMap<InstanceKey, Vec<Arc<Instance<R>>>>,
     pub classes: HashMap<InstanceKey, Replicas<R>>,
     /// The instances in service whose key belongs to one user.
     pub by_key: HashMap<InstanceKey, Arc<Instance<R>>>,
@@ -107,6 +112,10 @@ pub struct Instance<R: Runtime> {
     pub(crate) pool: Arc<Pool<R>>,
     /// The key that the instance was claimed for. A spare has none.
     pub(crate) owner: OnceLock<InstanceKey>,
+    /// The only key that may claim the instance, if it takes over a rewound machine.
+    pub(crate) reserved_for: OnceLock<InstanceKey>,
+    /// Set when it is clear that the instance's machine is not rewound.
+    pub(crate) not_rewound: SetOnce<()>,
     pub(crate) context: R::Context,
     pub(crate) machine: OnceLock<R::Machine>,
     pub(crate) started: SetOnce<Result<(), StartFailure>>,

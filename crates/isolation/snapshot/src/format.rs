@@ -26,6 +26,8 @@ pub struct SnapshotInfo {
     /// The monotonic clock at the time of the snapshot.
     pub clock: Duration,
     pub address: SocketAddr,
+    /// Whether copies are rewound.
+    pub is_rewindable: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -312,6 +314,13 @@ pub(crate) struct Lock {
     pub start: i64,
     /// A length of 0 extends to the end of the file.
     pub len: i64,
+}
+
+impl Process {
+    /// The lowest address that the program break can have.
+    pub fn heap_start(&self) -> u64 {
+        self.mm_addresses[4]
+    }
 }
 
 impl FileIdentity {

@@ -8,6 +8,8 @@
 //!    fork into that sandbox.
 //! 4. `restore` runs in that fork. It rebuilds everything except memory, confines itself, and jumps
 //!    into the app. The [`hooks`] then reseed the app's random number generators.
+//! 5. With `rewind`, a [`Rewinder`] in that init process returns the copy to the snapshot after each
+//!    request.
 //!
 //! A copy receives only what is in the snapshot, and a snapshot holds no kernel object.
 
@@ -20,8 +22,10 @@ mod kernel_support;
 mod layout;
 mod loaded;
 mod memfd;
+mod ptrace;
 mod restore;
 mod restore_target;
+mod rewind;
 mod sandbox_fds;
 pub mod sql_session;
 mod task;
@@ -34,5 +38,6 @@ pub use freeze::target::FreezeTarget;
 
 pub use kernel_support::check_cloning;
 pub use restore_target::{RestoreTarget, RestoredCopy};
+pub use rewind::{Obstacle, Rewinder};
 pub use template::{SnapshotHandle, Template, template_main};
 pub use working_set::measure_working_set;

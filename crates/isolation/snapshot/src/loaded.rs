@@ -7,6 +7,7 @@ use privsep::seccomp::Program;
 
 use crate::format::Snapshot;
 use crate::layout::Layout;
+use crate::rewind::SnapshotFiles;
 use crate::task::XsaveBlock;
 use crate::working_set::TouchedPages;
 
@@ -16,6 +17,8 @@ pub(crate) struct LoadedSnapshot {
     /// The contents of the snapshot's blobs.
     pub contents: File,
     pub layout: Layout,
+    /// Set if copies are rewound.
+    pub for_rewind: Option<SnapshotFiles>,
     pub ids: Ids,
     pub filter: Program,
     /// For each process, the pages that it faults in ahead of time.

@@ -15,6 +15,8 @@ use rustix::thread::{UnshareFlags, unshare_unsafe};
 use rustix::time::{ClockId, clock_gettime};
 
 use crate::format::SnapshotInfo;
+use crate::rewind::{Handover, Rewinder};
+use crate::sandbox_fds::Status;
 
 /// A sandbox that is about to receive a copy. It holds the descriptors that must be opened while
 /// the host's files are still visible.
@@ -31,6 +33,8 @@ pub struct RestoredCopy {
     /// How many hooks have not yet reported that they have reseeded.
     pending_hooks: usize,
     address: SocketAddr,
+    /// Set if the copy is to be rewound, with the files that came with it.
+    handover: Option<(Handover, Vec<OwnedFd>)>,
 }
 
 impl RestoreTarget {
@@ -64,23 +68,43 @@ impl RestoreTarget {
         };
         let (status, gate) = send_request().context("reach its template")?;
         let mut buffer = [0; 8 << 10];
-        for _ in 0..=self.info.processes {
-            let report = channel::receive::<Result<(), Error>>(&status, &mut buffer)
-                .context("hear from it")?;
-            report
-                .ok_or_else(|| Error::new("it was killed as it was copied, or its template was"))?
-                .0?;
+        let mut handover = None;
+        let mut files = Vec::new();
+        let mut awaited = 1 + self.info.processes;
+        while awaited > 0 {
+            let report =
+                channel::receive::<Status>(&status, &mut buffer).context("hear from it")?;
+            let (report, fds) = report
+                .ok_or_else(|| Error::new("it was killed as it was copied, or its template was"))?;
+            files.extend(fds);
+            match report? {
+                Some(first) => awaited += handover.insert(first).blobs,
+                None => awaited -= 1,
+            }
         }
         Ok(RestoredCopy {
             gate: gate.into(),
             pending_hooks: self.info.hooks,
             address: self.info.address,
+            handover: handover.map(|handover| (handover, files)),
         })
     }
 }
 
 impl RestoredCopy {
-    /// Lets the app run.
+    pub fn is_rewindable(&self) -> bool {
+        self.handover.is_some()
+    }
+
+    /// Lets a rewindable app run. Returns its address too. The caller must have the app's user id.
+    pub fn into_rewinder(self, scratch_dirs: &[&str]) -> Result<(Rewinder, SocketAddr), Error> {
+        let (handover, files) = self.handover.ok_or_else(|| Error::new("it cannot be rewound"))?;
+        let rewinder =
+            Rewinder::start(handover, files, self.gate, self.pending_hooks, scratch_dirs)?;
+        Ok((rewinder, self.address))
+    }
+
+    /// Lets any other app run.
     pub fn release(&self) -> Result<(), Error> {
         self.gate.shutdown(Shutdown::Write).context("release it")
     }

@@ -2,6 +2,13 @@
 
 use std::os::fd::OwnedFd;
 
+use privsep::{Error, channel};
+
+use crate::rewind::Handover;
+
+/// A message on the status socket.
+pub(crate) type Status = Result<Option<Handover>, Error>;
+
 /// The descriptors, in the order in which they are sent.
 pub(crate) struct SandboxFds {
     /// A pidfd of the sandbox's init process, through which its namespaces are joined.
@@ -10,8 +17,7 @@ pub(crate) struct SandboxFds {
     pub time: OwnedFd,
     pub landlock: OwnedFd,
     pub output: OwnedFd,
-    /// The status socket. The template and each new process send one `Result<(), Error>` on it, and
-    /// close it.
+    /// The status socket. The template and each new process send their result on it, and close it.
     pub status: OwnedFd,
     /// The copy's gate. The app may run once this socket reaches end-of-file, and its hooks then
     /// report on it.
@@ -43,4 +49,10 @@ impl SandboxFds {
             unified,
         })
     }
+}
+
+/// Reports a result. If that fails, the sandbox has gone or will find the socket closed.
+pub(crate) fn send_status(socket: &OwnedFd, result: Result<(), Error>) {
+    let status: Status = result.map(|()| None).map_err(Error::truncated);
+    let _ = channel::send(socket, &status, &[]);
 }

@@ -81,6 +81,11 @@ impl Attachment {
         })
     }
 
+    /// Returns a second descriptor for the file or socket.
+    pub fn duplicate(&self) -> std::io::Result<OwnedFd> {
+        self.fd.try_clone()
+    }
+
     pub(crate) fn kind(&self) -> DeviceKind {
         match self.properties {
             DeviceProperties::Block { .. } => DeviceKind::Block,

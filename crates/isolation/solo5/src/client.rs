@@ -24,6 +24,8 @@ pub struct Boot<'a> {
     pub image: &'a Image,
     pub memory: u64,
     pub millicores: Option<u32>,
+    /// Whether the guest can be booted again through a [`RewindHandle`](crate::RewindHandle).
+    pub is_rewindable: bool,
     pub arguments: &'a [String],
     /// One attachment for each of the image's devices, in the same order.
     pub attachments: Vec<Attachment>,
@@ -54,6 +56,7 @@ impl Tender {
         let request = BootRequest {
             layout: boot.image.layout.clone(),
             memory: boot.memory / PAGE * PAGE,
+            is_rewindable: boot.is_rewindable,
             limits: Limits { millicores: boot.millicores, ..Limits::default() },
             command_line: boot.arguments.join(" "),
             devices: attached

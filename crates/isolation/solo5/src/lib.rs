@@ -19,8 +19,10 @@ mod layout;
 mod link;
 mod manifest;
 mod memory;
+mod memory_reset;
 mod process;
 mod protocol;
+mod rewind;
 mod spt;
 
 pub use attachment::Attachment;
@@ -31,3 +33,4 @@ pub use layout::Target;
 pub use link::{Link, Stream};
 pub use manifest::{Device, DeviceKind};
 pub use process::launcher_main;
+pub use rewind::RewindHandle;

@@ -131,6 +131,6 @@ impl Memory<'_> {
     }
 }
 
-fn pointer_to(address: u64) -> *mut c_void {
+pub(crate) fn pointer_to(address: u64) -> *mut c_void {
     std::ptr::with_exposed_provenance_mut(address as usize)
 }

@@ -12,6 +12,7 @@ use crate::manifest::DeviceProperties;
 pub(crate) struct BootRequest {
     pub layout: Layout,
     pub memory: u64,
+    pub is_rewindable: bool,
     pub limits: Limits,
     pub command_line: String,
     pub devices: Vec<(String, DeviceProperties)>,

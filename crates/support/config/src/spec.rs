@@ -310,6 +310,7 @@ pub struct AppSpec {
     pub health: Option<String>,
     pub health_interval: Option<Text>,
     pub clone: Option<bool>,
+    pub rewind: Option<bool>,
     pub accept_repeated_random: Option<bool>,
     pub after_copy: Option<Vec<String>>,
     pub warm: Option<Vec<String>>,

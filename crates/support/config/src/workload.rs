@@ -30,6 +30,8 @@ pub struct Workload {
     pub ready: Option<String>,
     /// The services that the app uses, by their addresses inside an instance.
     pub services: ServiceEndpoints,
+    /// Whether an instance is returned to its first state after a request, for the same user's next one.
+    pub rewinds: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -135,6 +137,7 @@ pub(crate) fn workload(
     let memory = Limit { value: memory.unwrap_or(512 * MIB), written: memory.is_some() };
     let app_port = if let Program::Server(server) = &program { Some(server.port) } else { None };
     Ok(Workload {
+        rewinds: rewinds(spec, policy, &program)?,
         program,
         memory,
         cpu: spec.cpu,
@@ -143,6 +146,26 @@ pub(crate) fn workload(
         ready: paths("ready", spec.ready.iter().cloned().collect())?.pop(),
         services: endpoints(policy, app_port, services, context.databases)?,
     })
+}
+
+fn rewinds(spec: &AppSpec, policy: &policy::App, program: &Program) -> Result<bool, Invalid> {
+    let (cause, help) = match program {
+        _ if spec.rewind != Some(true) => return Ok(false),
+        Program::Backends(_) => ("ppce runs nothing for this app", "remove it"),
+        _ if policy.per != policy::Per::Request => (
+            "only an instance that ends after one request is rewound",
+            "set `per = \"request\"`, or remove `rewind`",
+        ),
+        _ if spec.tcp.is_some() => (
+            "a client over `tcp` is a visitor, and a visitor gets no rewound instance",
+            "remove it",
+        ),
+        Program::Server(Server { cloning: None, .. }) => {
+            ("a server is rewound to its template", "add `clone = true`")
+        }
+        Program::Server(_) | Program::Unikernel(_) => return Ok(true),
+    };
+    Err(Invalid::new("rewind", cause).help(help))
 }
 
 fn server(spec: &AppSpec, context: &Context<'_>, images: &Images) -> Result<Server, Invalid> {

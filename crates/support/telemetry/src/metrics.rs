@@ -22,6 +22,8 @@ pub struct Metrics {
     starts: Family<ByApp, Histogram, fn() -> Histogram>,
     start_failures: Family<ByAppAndReason, Counter>,
     spare_misses: Family<ByApp, Counter>,
+    rewinds: Family<ByApp, Counter>,
+    rewind_fallbacks: Family<ByAppAndReason, Counter>,
     refusals: Family<ByAppAndReason, Counter>,
     handshake_failures: Family<ByReason, Counter>,
     cpu_seconds: Family<ByApp, Counter<f64, AtomicU64>>,
@@ -38,6 +40,8 @@ impl Metrics {
             starts: Family::new_with_constructor(|| Histogram::new(BUCKETS)),
             start_failures: Family::default(),
             spare_misses: Family::default(),
+            rewinds: Family::default(),
+            rewind_fallbacks: Family::default(),
             refusals: Family::default(),
             handshake_failures: Family::default(),
             cpu_seconds: Family::default(),
@@ -73,6 +77,16 @@ impl Metrics {
 
     pub fn count_spare_miss(&self, app: &str) {
         self.spare_misses.get_or_create(&by_app(app)).inc();
+    }
+
+    /// The error is the reason why the instance was ended instead.
+    pub fn count_rewind(&self, app: &str, result: Result<(), &'static str>) {
+        match result {
+            Ok(()) => self.rewinds.get_or_create(&by_app(app)).inc(),
+            Err(reason) => {
+                self.rewind_fallbacks.get_or_create(&by_app_and_reason(app, reason)).inc()
+            }
+        };
     }
 
     /// `app` must be empty or the name of a configured app, so that clients cannot add series.
@@ -111,6 +125,12 @@ impl Metrics {
             "spare_misses",
             "Requests that had to wait for a start, because no spare was ready",
             self.spare_misses.clone(),
+        );
+        registry.register("rewinds", "Instances that were rewound", self.rewinds.clone());
+        registry.register(
+            "rewind_fallbacks",
+            "Instances that were ended instead of being rewound, by reason",
+            self.rewind_fallbacks.clone(),
         );
         registry.register(
             "refusals",

@@ -86,7 +86,7 @@ impl Dispatcher {
                         Some((OpenResponse::Opened { instance, is_waiting }, stream)) => {
                             METRICS.forwarded.inc();
                             *forwarded = Some(Arc::new(Forwarded { instance, key, asked }));
-                            let stream = Stream::Forwarded(Box::new(stream));
+                            let stream = Stream::Other(Box::new(stream));
                             let connection = if is_waiting {
                                 UpstreamConn::Prepared(stream)
                             } else {

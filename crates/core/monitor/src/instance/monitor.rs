@@ -28,6 +28,8 @@ pub struct InstanceMonitor {
     pub(super) app: Arc<str>,
     /// A spare or a template has no binding, and is refused all data and calls.
     pub(super) binding: OnceLock<Binding>,
+    /// The only key that it may be bound to, if it runs in a process that has served that key before.
+    reserved_for: OnceLock<InstanceKey>,
     /// The connections to services that it has made until then. Take this lock after the state's.
     pub(super) spare_permits: Mutex<Vec<Arc<ServicePermit>>>,
     pub(super) has_had_request: AtomicBool,
@@ -139,6 +141,7 @@ impl InstanceFactory {
             id,
             app,
             binding: OnceLock::new(),
+            reserved_for: OnceLock::new(),
             spare_permits: Mutex::default(),
             has_had_request: AtomicBool::new(false),
             ended: SetOnce::new(),
@@ -175,6 +178,19 @@ impl InstanceMonitor {
         let operator = admitted.operator.map(str::to_owned);
         let chain = Chain { key: admission.key().clone(), operator, state: Mutex::new(state) };
         self.set_binding(Binding { chain: Arc::new(chain), callers: Vec::new() });
+    }
+
+    /// Decides whether `successor` may run in this instance's process, once that has been rewound. It may
+    /// if this instance is gone, and both serve one request of the same signed-in user.
+    pub fn pass_on_to(&self, successor: &InstanceMonitor) -> bool {
+        let key = self.binding.get().map(|binding| &binding.chain.key);
+        let Some(key @ InstanceKey::Fresh(Some(_))) = key else { return false };
+        // `bind` holds this lock too.
+        let _unchanging = successor.spare_permits.lock();
+        self.gone.initialized()
+            && self.app == successor.app
+            && successor.reserved_for.get_or_init(|| key.clone()) == key
+            && successor.binding.get().is_none_or(|binding| binding.chain.key == *key)
     }
 
     pub fn is_bound(&self) -> bool {
@@ -275,9 +291,10 @@ impl InstanceMonitor {
         true
     }
 
-    /// Returns false if the instance is bound already.
+    /// Returns false if the instance is bound already, or is reserved for another key.
     pub(super) fn set_binding(self: &Arc<Self>, binding: Binding) -> bool {
-        let is_first = self.binding.set(binding).is_ok();
+        let is_allowed = self.reserved_for.get().is_none_or(|key| *key == binding.chain.key);
+        let is_first = is_allowed && self.binding.set(binding).is_ok();
         if is_first {
             self.register();
         }

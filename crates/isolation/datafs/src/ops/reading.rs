@@ -16,6 +16,7 @@ const BYPASS_FROM: u64 = 32 << 20;
 impl ServerState<'_> {
     pub fn new_handle(&mut self, access: Access) -> u64 {
         self.handles = self.handles.wrapping_add(2);
+        self.open_handles += 1;
         u64::from(self.generation) << 32
             | u64::from(self.handles)
             | u64::from(access == Access::Write)
@@ -228,7 +229,7 @@ impl ServerState<'_> {
         Ok(())
     }
 
-    fn is_own(&self, handle: u64) -> bool {
+    pub fn is_own(&self, handle: u64) -> bool {
         handle >> 32 == self.generation.into()
     }
 

@@ -78,6 +78,9 @@ fn compile_condition(condition: Condition, rest: u8) -> Vec<sock_filter> {
     match condition {
         Condition::Int(n, value) => vec![low(n), jump(BPF_JEQ, value.cast_unsigned(), 0, rest)],
         Condition::BitsClear(n, bits) => vec![low(n), jump(BPF_JSET, bits, rest, 0)],
+        Condition::Within(n, first, last) => {
+            vec![low(n), jump(BPF_JGE, first, 0, rest + 1), jump(BPF_JGT, last, rest, 0)]
+        }
         Condition::Equals(n, value) => vec![
             high(n),
             jump(BPF_JEQ, (value >> 32) as u32, 0, rest + 2),
@@ -108,6 +111,7 @@ fn return_action(action: Action) -> sock_filter {
         Action::Kill => libc::SECCOMP_RET_KILL_PROCESS,
         Action::Fail(errno) => libc::SECCOMP_RET_ERRNO | errno.cast_unsigned(),
         Action::Notify => libc::SECCOMP_RET_USER_NOTIF,
+        Action::Trace => libc::SECCOMP_RET_TRACE,
     };
     sock_filter { code: BPF_RET as u16, jt: 0, jf: 0, k }
 }
@@ -154,6 +158,9 @@ mod tests {
         match *condition {
             Condition::Int(n, value) => arguments[usize::from(n)] as i32 == value,
             Condition::BitsClear(n, bits) => arguments[usize::from(n)] as u32 & bits == 0,
+            Condition::Within(n, first, last) => {
+                (first..=last).contains(&(arguments[usize::from(n)] as u32))
+            }
             Condition::Equals(n, value) => arguments[usize::from(n)] == value,
             Condition::AtMost(n, value) => arguments[usize::from(n)] <= value,
         }
@@ -164,10 +171,11 @@ mod tests {
     }
 
     fn rule() -> impl Strategy<Value = Rule> {
-        let condition = (0..4, 0..3u8, value()).prop_map(|(kind, n, value)| match kind {
+        let condition = (0..5, 0..3u8, value()).prop_map(|(kind, n, value)| match kind {
             0 => Condition::Int(n, value as i32),
             1 => Condition::BitsClear(n, value as u32),
             2 => Condition::Equals(n, value),
+            3 => Condition::Within(n, (value >> 32) as u32, value as u32),
             _ => Condition::AtMost(n, value),
         });
         let action = select(vec![Action::Allow, Action::Kill, Action::Fail(1)]);

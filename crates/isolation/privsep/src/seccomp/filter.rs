@@ -9,6 +9,8 @@ pub enum Action {
     Fail(i32),
     /// Suspends the call, and notifies the process that holds the filter's listener.
     Notify,
+    /// Stops the thread for its tracer. Unlike with `Notify`, no signal can interrupt the wait.
+    Trace,
 }
 
 /// A condition on one system call argument. The first field is the argument's position.
@@ -19,6 +21,8 @@ pub enum Condition {
     Int(u8, i32),
     /// None of these bits is set in the low 32 bits of the argument.
     BitsClear(u8, u32),
+    /// The low 32 bits of the argument are between these two values, or equal to either.
+    Within(u8, u32, u32),
     Equals(u8, u64),
     AtMost(u8, u64),
 }

@@ -131,7 +131,9 @@ pub fn helper() -> Filter {
     // With `MSG_FASTOPEN`, a send would also connect the socket.
     filter.allow_if(SYS_sendto, &[Condition::BitsClear(3, MSG_FASTOPEN.cast_unsigned())]);
     filter.allow_if(SYS_sendmsg, &[Condition::BitsClear(2, MSG_FASTOPEN.cast_unsigned())]);
-    filter.allow_if(SYS_ioctl, &[Condition::Int(1, FIONBIO as i32)]);
+    for request in [FIONBIO, FIONREAD] {
+        filter.allow_if(SYS_ioctl, &[Condition::Int(1, request as i32)]);
+    }
     filter.allow_if(SYS_setsockopt, &[Condition::Int(1, SOL_SOCKET), Condition::Int(2, SO_LINGER)]);
     for command in [F_GETFD, F_GETFL, F_GET_SEALS, F_DUPFD_CLOEXEC] {
         filter.allow_if(SYS_fcntl, &[Condition::Int(1, command)]);

@@ -27,6 +27,14 @@ impl Program {
         Ok(unsafe { OwnedFd::from_raw_fd(fd as i32) })
     }
 
+    /// Returns the instructions as an array of `struct sock_filter`, for another process to install.
+    pub fn to_words(&self) -> Vec<u64> {
+        let word = |&libc::sock_filter { code, jt, jf, k }| {
+            u64::from(code) | u64::from(jt) << 16 | u64::from(jf) << 24 | u64::from(k) << 32
+        };
+        self.0.iter().map(word).collect()
+    }
+
     fn install_with(&self, flags: u64) -> io::Result<i64> {
         let len = u16::try_from(self.0.len()).map_err(io::Error::other)?;
         let program = libc::sock_fprog { len, filter: self.0.as_ptr().cast_mut() };

@@ -4,6 +4,7 @@ use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
+use std::time::Duration;
 
 use privsep::channel::{self, Channel};
 use privsep::rpc::Client as RpcClient;
@@ -30,13 +31,14 @@ impl InstanceHelper {
         host: &Host,
         services: &ServiceListeners,
         link: Option<OwnedFd>,
+        tracks_traffic: bool,
     ) -> Result<(InstanceHelper, OwnedFd), Error> {
         let Helper { process, channel } = host.instance_helper()?;
         let caller = RpcClient::new(Channel::new(channel).context("watch a channel")?);
         let (ours, theirs) = channel::pair(SocketType::SEQPACKET).context("make a channel")?;
         let fds: Vec<_> = [&theirs].into_iter().chain(&link).map(AsFd::as_fd).collect();
         caller
-            .notify(&HelperRequest::Begin { services: services.clone() }, &fds)
+            .notify(&HelperRequest::Begin { services: services.clone(), tracks_traffic }, &fds)
             .context("start its instance helper")?;
         let helper = InstanceHelper { process, caller: caller.clone(), closed: Arc::default() };
         let closed = helper.closed.clone();
@@ -68,6 +70,18 @@ impl InstanceHelper {
             .call(&HelperRequest::CheckReset, &[])
             .await
             .is_none_or(|(response, _)| response != HelperResponse::Done)
+    }
+
+    /// See [`Traffic::close_if_quiet`](crate::traffic::Traffic::close_if_quiet). A dead helper has no
+    /// connections.
+    pub async fn close_if_quiet(&self, idle_since: Option<Duration>) -> bool {
+        let response = self.caller.call(&HelperRequest::CloseIfQuiet(idle_since), &[]).await;
+        response.is_none_or(|(response, _)| response == HelperResponse::Done)
+    }
+
+    pub async fn kill(&self) {
+        self.process.kill();
+        self.process.exited().await;
     }
 
     pub async fn closed(&self) {

@@ -17,6 +17,7 @@ use super::protocol::{HelperRequest, HelperResponse};
 use crate::Stream;
 use crate::connection::{ServiceListener, loopback};
 use crate::relay::{self, CopyError};
+use crate::traffic::Traffic;
 
 /// For this long after a reset, a response that is delimited by the end of its connection counts as
 /// truncated. A client has the same time to read the end of a response.
@@ -26,6 +27,7 @@ const RESET_WINDOW: Duration = Duration::from_secs(60);
 struct HelperState {
     link: Option<Link>,
     last_reset: Mutex<Option<Instant>>,
+    traffic: Traffic,
 }
 
 /// Serves the server's requests until `channel` closes.
@@ -37,7 +39,9 @@ where
     D: Fn(Option<&Arc<ServiceListener>>, Stream) + Send + Sync + 'static,
 {
     let channel = Arc::new(channel);
-    let (_, (HelperRequest::Begin { services }, fds)) = rpc::receive(&channel).await? else {
+    let (_, (HelperRequest::Begin { services, tracks_traffic }, fds)) =
+        rpc::receive(&channel).await?
+    else {
         return None;
     };
     let mut fds = fds.into_iter();
@@ -57,8 +61,14 @@ where
         let state = state.clone();
         let accept = accept.clone();
         async move {
-            let response = match (request, fds.pop().and_then(|socket| Stream::passed(socket).ok()))
-            {
+            let stream = fds.pop().and_then(|socket| {
+                if tracks_traffic { state.traffic.track(socket) } else { Stream::passed(socket) }
+                    .ok()
+            });
+            let response = match (request, stream) {
+                (HelperRequest::CloseIfQuiet(since), _) if state.traffic.close_if_quiet(since) => {
+                    HelperResponse::Done
+                }
                 (HelperRequest::Connect(port), Some(Stream::Passed(socket))) => {
                     state.connect(port, socket).await
                 }

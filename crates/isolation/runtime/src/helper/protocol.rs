@@ -1,6 +1,7 @@
 //! The messages between the server and an instance helper.
 
 use std::net::SocketAddr;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
@@ -10,7 +11,7 @@ use crate::connection::ServiceListeners;
 pub(super) enum HelperRequest {
     /// Carries the helper's channel to the instance monitor, followed by the link if the instance
     /// is a unikernel.
-    Begin { services: ServiceListeners },
+    Begin { services: ServiceListeners, tracks_traffic: bool },
     /// Carries a socket, which the helper connects to this port of the guest.
     Connect(u16),
     /// Carries a connection that a sandbox has made to this address.
@@ -18,6 +19,8 @@ pub(super) enum HelperRequest {
     /// Asks whether the guest has recently reset a connection. A Unix socket cannot pass a reset
     /// on.
     CheckReset,
+    /// See [`Traffic::close_if_quiet`](crate::traffic::Traffic::close_if_quiet).
+    CloseIfQuiet(Option<Duration>),
 }
 
 #[derive(PartialEq, Serialize, Deserialize)]

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use config::format_size;
 use privsep::Error;
+use sandbox::FreezeOptions;
 use snapshot::Template;
 use tokio::time::{Instant, timeout};
 
@@ -95,7 +96,11 @@ impl TemplateBuilder<'_> {
         while freezes < *FREEZES.end() {
             freezes += 1;
             let baseline = self.with_timeout(warm_up(original)).await?;
-            let freeze = sandbox_of(original)?.freeze(self.server.needs_hooks(), self.databases());
+            let freeze = sandbox_of(original)?.freeze(FreezeOptions {
+                needs_hooks: self.server.needs_hooks(),
+                is_rewindable: self.spec.workload.rewinds,
+                databases: self.databases(),
+            });
             let frozen = self.with_timeout(freeze).await;
             let frozen = frozen.map_err(prefix("it cannot be cloned: "))?;
             best = match Template::load(TEMPLATE, &self.server.ids(&self.spec.host), frozen).await {

@@ -28,7 +28,7 @@ const HELP: &str = "install fuse3 or run `sudo modprobe fuse`, and let ppce's us
 /// Prevents a file server that keeps failing to start from using up a core.
 const RESTART_DELAY: Duration = Duration::from_millis(10);
 
-/// The entry points of a file server. Both functions get the FUSE device, and a block of shared
+/// The entry points of a file server. The functions get the FUSE device, and a block of shared
 /// memory that outlives each file server process.
 pub struct FileServer {
     /// The size of the shared memory in bytes. It starts as zeros, and costs nothing until it is
@@ -38,6 +38,11 @@ pub struct FileServer {
     pub handshake: fn(&OwnedFd, &mut [u8]) -> io::Result<()>,
     /// Serves requests. The last argument is the file server's channel to the ppce server.
     pub serve: fn(&OwnedFd, &mut [u8], OwnedFd) -> io::Result<()>,
+    /// Whether the running file server has no open file, and has handled all requests that it has read.
+    pub is_unused: fn(&[u8]) -> bool,
+    /// Has the kernel drop all that it has cached, and wipes the shared memory. This runs in the init
+    /// process, while there is no file server.
+    pub forget: fn(&OwnedFd, &mut [u8]) -> io::Result<()>,
 }
 
 pub(super) struct DataMount {
@@ -72,8 +77,8 @@ impl DataMount {
             )?;
             let access = ProtFlags::READ | ProtFlags::WRITE;
             let kind = MapFlags::SHARED | MapFlags::NORESERVE;
-            // SAFETY: the mapping is new, zeroed and never unmapped. The init process uses it only
-            // here, and afterwards only one file server at a time uses it.
+            // SAFETY: the mapping is new, zeroed and never unmapped. Only one process at a time writes
+            // to it: the file server, or the init process while there is none.
             let memory = unsafe {
                 let start = mmap_anonymous(std::ptr::null_mut(), code.memory, access, kind)?;
                 std::slice::from_raw_parts_mut(start.cast(), code.memory)
@@ -105,6 +110,19 @@ impl DataMount {
             std::thread::sleep(RESTART_DELAY);
         }
         channel
+    }
+
+    /// Whether no file is open or has yet to be saved.
+    pub fn is_unused(&self) -> bool {
+        self.server.is_none() || (self.code.is_unused)(self.memory)
+    }
+
+    /// Ends the file server, and leaves /data as if it had never been used. No file may be open.
+    pub fn forget(&mut self) -> io::Result<()> {
+        let Some((pid, _)) = self.server.take() else { return Ok(()) };
+        kill_process(pid, Signal::KILL)?;
+        reap(pid);
+        (self.code.forget)(&self.device, self.memory)
     }
 
     fn fork(&mut self) -> io::Result<OwnedFd> {

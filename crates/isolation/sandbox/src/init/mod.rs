@@ -12,6 +12,7 @@ mod limits;
 mod listen_call;
 mod network;
 mod report;
+mod rewind;
 mod root;
 mod steps;
 mod supervise;

@@ -36,6 +36,12 @@ pub(super) fn allow_port(port: u16) -> io::Result<()> {
     std::fs::write("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0")
 }
 
+/// Has closed TCP connections vanish at once, instead of staying in TIME-WAIT with the ports that the app
+/// chose for them.
+pub(super) fn forget_closed_connections() -> io::Result<()> {
+    std::fs::write("/proc/sys/net/ipv4/tcp_max_tw_buckets", "0")
+}
+
 /// Listens on an address whose connections are passed to the server. If it is a service's real IP address,
 /// the loopback interface gets that address too. `alias` must differ for each.
 pub(super) fn listen_for_server(address: SocketAddr, alias: usize) -> rustix::io::Result<OwnedFd> {

@@ -88,6 +88,9 @@ fn build_and_run(child: &mut Child<'_>) -> Result<Exit, Error> {
         None => app.join_network(&exits)?,
     };
     network::allow_port(spec.port).context("allow a low port")?;
+    if copy.is_some_and(|info| info.is_rewindable) {
+        network::forget_closed_connections().context("turn TIME-WAIT off")?;
+    }
     let forwarded_ports = open_forwarded_ports(&spec.forwarded)?;
     let rules = rules.finish(spec.plan.has_data)?;
     let restore_target = copy.map(|info| RestoreTarget::new(info, &child.cgroup)).transpose()?;

@@ -18,9 +18,10 @@ use super::files::{self, DataMount};
 use super::listen_call::ListenCall;
 use super::network;
 use super::report::send_report;
+use super::rewind::{ForwardedPorts, RewindableCopy};
 use crate::Endpoint;
 use crate::paths::{DATA, SCRATCH_DIRS};
-use crate::protocol::{Inspection, Report, Request, Usage};
+use crate::protocol::{FreezeOptions, Inspection, Report, Request, RewindProgress, Usage};
 
 /// The init process connects early only if the app listens within this time. For a slower app, the
 /// gain is too small to matter.
@@ -57,6 +58,8 @@ struct Supervisor {
     has_drained: bool,
     exit: Option<Exit>,
     oom_counter: Option<OomCounter>,
+    /// Set for a copy with `rewind`, which is ready each time that its hooks have run.
+    rewindable: Option<RewindableCopy>,
 }
 
 /// Supervises the app. Returns when its main process has exited or, after a `Stop` request, when
@@ -64,7 +67,7 @@ struct Supervisor {
 pub(super) fn run(
     child: &mut Child<'_>,
     app: &AppProcess,
-    WatchedFds { mut start, exits, forwarded_ports, mut files, oom_counter }: WatchedFds<'_>,
+    WatchedFds { start, exits, forwarded_ports, mut files, oom_counter }: WatchedFds<'_>,
     port: u16,
     connect_early: bool,
 ) -> Result<Exit, Error> {
@@ -79,16 +82,28 @@ pub(super) fn run(
         has_drained: false,
         exit: None,
         oom_counter,
+        rewindable: None,
     };
-    if let StartKind::Copy(restored) = &start {
-        restored.release()?;
-        send_report(child, &Report::Restored, None)?;
-        state.announce_if_reseeded(child, restored)?;
-    }
+    let mut start = match start {
+        StartKind::Copy(restored) if restored.is_rewindable() => {
+            state.rewindable = Some(RewindableCopy::start(restored)?);
+            send_report(child, &Report::Restored, None)?;
+            None
+        }
+        StartKind::Copy(restored) => {
+            restored.release()?;
+            send_report(child, &Report::Restored, None)?;
+            state.announce_if_reseeded(child, &restored)?;
+            Some(StartKind::Copy(restored))
+        }
+        cold => Some(cold),
+    };
     loop {
+        state.continue_rewind(child, &forwarded_ports, files.as_mut())?;
         let starting = match &start {
-            StartKind::Cold(listener) => Some(listener.as_fd()),
-            StartKind::Copy(restored) => restored.watched(),
+            Some(StartKind::Cold(listener)) => Some(listener.as_fd()),
+            Some(StartKind::Copy(restored)) => restored.watched(),
+            None => None,
         };
         let others = forwarded_ports
             .iter()
@@ -98,7 +113,8 @@ pub(super) fn run(
             [&child.channel, exits].into_iter().chain(others).map(AsFd::as_fd).chain(starting);
         let mut fds: Vec<PollFd<'_>> =
             all.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
-        rustix::io::retry_on_intr(|| poll(&mut fds, None)).context("wait")?;
+        let timeout = state.rewindable.as_ref().and_then(RewindableCopy::time_to_check);
+        rustix::io::retry_on_intr(|| poll(&mut fds, timeout.as_ref())).context("wait")?;
         let events: Vec<PollFlags> = fds.iter().map(PollFd::revents).collect();
         let has_request = events[0];
         let exited = events[1];
@@ -108,6 +124,7 @@ pub(super) fn run(
         {
             if let Ok(socket) = accept_with(listener, SocketFlags::NONBLOCK | SocketFlags::CLOEXEC)
             {
+                state.rewindable.iter_mut().for_each(|copy| copy.has_connected = true);
                 send_report(
                     child,
                     &Report::InstanceConnection(Endpoint::Address(*address)),
@@ -121,7 +138,7 @@ pub(super) fn run(
         }
         if !exited.is_empty() {
             clear_child_signal(exits);
-            if let Some(exit) = state.reap(app, files.as_ref().and_then(DataMount::server)) {
+            if let Some(exit) = state.reap(app, files.as_ref().and_then(DataMount::server))? {
                 if exit.code() != 0 {
                     send_report(child, &Report::Usage(state.usage()), None)?;
                 }
@@ -130,17 +147,18 @@ pub(super) fn run(
         }
         match &mut start {
             _ if called.is_none_or(|events| !events.contains(PollFlags::IN)) => {}
-            StartKind::Cold(listener) => {
+            None => {}
+            Some(StartKind::Cold(listener)) => {
                 ListenCall::receive(listener).map_or(Ok(()), |call| state.listen(child, call))?;
             }
-            StartKind::Copy(restored) => {
+            Some(StartKind::Copy(restored)) => {
                 restored.read_hook_report()?;
                 state.announce_if_reseeded(child, restored)?;
             }
         }
         if !has_request.is_empty() {
             let request = child.receive()?.0;
-            state.handle_request(child, app, files.as_ref(), &request)?;
+            state.handle_request(child, app, &forwarded_ports, files.as_mut(), &request)?;
         }
     }
 }
@@ -151,28 +169,72 @@ impl Supervisor {
     ///
     /// Processes that outlive the app's main process are killed here if they could have unsaved
     /// files in /data. Otherwise they die with the sandbox.
-    fn reap(&mut self, app: &AppProcess, file_server: Option<Pid>) -> Option<Exit> {
+    fn reap(&mut self, app: &AppProcess, file_server: Option<Pid>) -> Result<Option<Exit>, Error> {
         loop {
-            match wait(WaitOptions::NOHANG) {
-                Ok(Some((pid, status))) if pid == app.pid => {
+            let found = wait(WaitOptions::NOHANG);
+            if let (Ok(Some((pid, status))), Some(copy)) = (found, &mut self.rewindable) {
+                copy.rewinder.handle(pid, status)?;
+            }
+            match found {
+                Ok(Some((pid, status))) if pid == app.pid && !status.stopped() => {
                     self.exit = Some(Exit::from_wait_status(status))
                 }
                 Ok(Some(_)) => {}
-                Ok(None) if self.has_drained => return None,
+                Ok(None) if self.has_drained => return Ok(None),
                 Ok(None)
                     if self.killing
                         || !self.stopping && self.exit.is_some() && file_server.is_some() =>
                 {
                     self.kill_all_but(file_server);
-                    return None;
+                    return Ok(None);
                 }
-                Ok(None) if self.stopping => return None,
+                Ok(None) if self.stopping => return Ok(None),
                 Err(_) if file_server.is_some() && !self.has_drained && files::drain() => {
                     self.has_drained = true
                 }
-                Ok(None) | Err(_) => return self.exit.take(),
+                Ok(None) | Err(_) => return Ok(self.exit.take()),
             }
         }
+    }
+
+    /// Goes on with a rewind that waits for the app, and reports when a rewindable copy is ready.
+    fn continue_rewind(
+        &mut self,
+        child: &Child<'_>,
+        ports: &ForwardedPorts,
+        mut files: Option<&mut DataMount>,
+    ) -> Result<(), Error> {
+        let progress =
+            self.rewindable.as_mut().and_then(|copy| copy.check(ports, files.as_deref_mut()));
+        if let Some(progress) = progress {
+            self.report_rewind(child, progress, files.as_deref())?;
+        }
+        match &self.rewindable {
+            Some(copy) if self.address.is_none() && copy.rewinder.is_reseeded() => {
+                self.announce(child, copy.address)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn report_rewind(
+        &mut self,
+        child: &Child<'_>,
+        progress: RewindProgress,
+        files: Option<&DataMount>,
+    ) -> Result<(), Error> {
+        match progress {
+            RewindProgress::Done => self.address = None,
+            RewindProgress::Failed(_) => self.kill_all_but(files.and_then(DataMount::server)),
+            RewindProgress::Idle(_) | RewindProgress::Refused(_) => {}
+        }
+        send_report(child, &Report::Rewind(progress), None)
+    }
+
+    fn connect(&mut self) -> Result<OwnedFd, Errno> {
+        let socket = network::connect(self.address.ok_or(Errno::NOTCONN)?)?;
+        self.rewindable.iter_mut().for_each(|copy| copy.track(&socket));
+        Ok(socket)
     }
 
     /// Kills every process except init and the file server. A child that is forked meanwhile is
@@ -236,15 +298,18 @@ impl Supervisor {
 
     fn announce(&mut self, child: &Child<'_>, address: SocketAddr) -> Result<(), Error> {
         self.address = Some(address);
-        let early = self.connect_until.take().filter(|until| Instant::now() < *until);
-        send_report(child, &Report::Listening, early.and_then(|_| network::connect(address).ok()))
+        let is_awaited = self.connect_until.take().is_some_and(|until| Instant::now() < until);
+        let is_rewound = self.rewindable.as_ref().is_some_and(|copy| copy.is_rewound);
+        let early = (is_awaited || is_rewound).then(|| self.connect().ok()).flatten();
+        send_report(child, &Report::Listening, early)
     }
 
     fn handle_request(
         &mut self,
         child: &Child<'_>,
         app: &AppProcess,
-        files: Option<&DataMount>,
+        ports: &ForwardedPorts,
+        mut files: Option<&mut DataMount>,
         request: &Request,
     ) -> Result<(), Error> {
         let send_inspection = |result: Result<(Inspection, OwnedFd), Error>| match result {
@@ -253,15 +318,33 @@ impl Supervisor {
             }
             Err(error) => send_report(child, &Report::Inspected(Err(error.truncated())), None),
         };
+        let file_server = files.as_deref().and_then(DataMount::server);
+        if matches!(request, Request::Kill | Request::Stop) {
+            self.rewindable.iter_mut().for_each(RewindableCopy::cancel);
+        }
         match request {
-            Request::Freeze { needs_hooks, databases } => {
+            Request::RewindWhenIdle { limit, may_interrupt } => {
+                self.rewindable
+                    .iter_mut()
+                    .for_each(|copy| copy.wait_until_idle(*limit, *may_interrupt));
+                Ok(())
+            }
+            Request::Rewind => match &mut self.rewindable {
+                Some(copy) => {
+                    let progress = copy.rewind(ports, files.as_deref_mut());
+                    self.report_rewind(child, progress, files.as_deref())
+                }
+                None => Ok(()),
+            },
+            Request::Freeze(FreezeOptions { needs_hooks, is_rewindable, databases }) => {
                 let target = FreezeTarget {
                     pid: app.pid.as_raw_pid(),
                     address: self.address.ok_or_else(|| Error::new("it does not listen"))?,
                     data_dir: files.map(|_| DATA),
                     scratch_dirs: &SCRATCH_DIRS,
-                    file_server: files.and_then(DataMount::server).map(Pid::as_raw_pid),
+                    file_server: file_server.map(Pid::as_raw_pid),
                     needs_hooks: *needs_hooks,
+                    is_rewindable: *is_rewindable,
                     databases: databases.clone(),
                 };
                 send_inspection(
@@ -274,8 +357,7 @@ impl Supervisor {
                     .context("read its page maps")
                     .map(|(cost, working_set)| (Inspection::WorkingSet(cost), working_set)),
             ),
-            Request::Connect => match self.address.ok_or(Errno::NOTCONN).and_then(network::connect)
-            {
+            Request::Connect => match self.connect() {
                 Ok(socket) => send_report(child, &Report::Connected(Ok(())), Some(socket)),
                 Err(errno) => {
                     send_report(child, &Report::Connected(Err(errno.raw_os_error())), None)
@@ -290,7 +372,7 @@ impl Supervisor {
             Request::Usage => send_report(child, &Report::Usage(self.usage()), None),
             Request::Kill if self.has_drained => Ok(()),
             Request::Kill => {
-                self.kill_all_but(files.and_then(DataMount::server));
+                self.kill_all_but(file_server);
                 Ok(())
             }
             Request::Stop => {
@@ -311,8 +393,8 @@ fn is_crashing(app: &AppProcess) -> bool {
     let stat = std::fs::read(format!("/proc/{}/stat", app.pid.as_raw_pid())).unwrap_or_default();
     // The third field and all later ones follow the process name, which may contain any bytes.
     let fields = stat.rsplit(|byte| *byte == b')').next().unwrap_or_default();
-    String::from_utf8_lossy(fields)
-        .split_whitespace()
-        .nth(EXIT_CODE)
-        .is_some_and(|code| code != "0")
+    let fields = String::from_utf8_lossy(fields);
+    // A thread that its tracer has stopped shows the cause of that stop in place of an exit code.
+    !fields.starts_with(" t")
+        && fields.split_whitespace().nth(EXIT_CODE).is_some_and(|code| code != "0")
 }

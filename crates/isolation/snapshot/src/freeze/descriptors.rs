@@ -292,7 +292,7 @@ impl InspectedFd {
     }
 }
 
-fn duplicate_from(pid: i32, number: i32) -> io::Result<OwnedFd> {
+pub(crate) fn duplicate_from(pid: i32, number: i32) -> io::Result<OwnedFd> {
     let process =
         pidfd_open(Pid::from_raw(pid).ok_or(io::ErrorKind::NotFound)?, PidfdFlags::empty())?;
     Ok(pidfd_getfd(process, number, PidfdGetfdFlags::empty())?)

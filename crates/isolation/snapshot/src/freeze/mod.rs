@@ -25,6 +25,7 @@ use rustix::time::{ClockId, clock_gettime};
 use crate::format::{SharedFiles, Snapshot, SnapshotInfo};
 use crate::memfd;
 use descriptors::OpenFileTable;
+pub(crate) use descriptors::duplicate_from;
 use gate::Gate;
 use memory::MemoryCollector;
 use scratch::WritableFiles;
@@ -75,7 +76,8 @@ fn attempt(target: &FreezeTarget) -> Result<(SnapshotInfo, OwnedFd), Error> {
         processes.push(process.map_err(in_process(pid))?);
     }
 
-    let info = SnapshotInfo { processes: processes.len(), hooks, clock, address: target.address };
+    let FreezeTarget { address, is_rewindable, .. } = *target;
+    let info = SnapshotInfo { processes: processes.len(), hooks, clock, address, is_rewindable };
     let WritableFiles { entries, blobs, store, .. } = scratch;
     let OpenFileTable { pairs, open_files, .. } = table;
     let snapshot = Snapshot { processes, files: SharedFiles { entries, blobs, pairs, open_files } };

@@ -14,6 +14,7 @@ use super::trace::{StoppedThreads, Tracee};
 use crate::format::{
     Descriptor, Leadership, Memory, PosixTimer, Process, SelfReportedState, Thread,
 };
+use crate::ptrace;
 use crate::task::{ARCH_GET_XCOMP_PERM, XFEATURE_AMX_TILE_DATA};
 
 const RESOURCES: u64 = 16;
@@ -160,12 +161,12 @@ impl<'a> SyscallInjector<'a> {
             id,
             name: (u128::from(name[1]) << 64 | u128::from(name[0])).to_le_bytes(),
             registers: tracee.registers,
-            xsave: tracee.xsave()?,
+            xsave: ptrace::xsave(id)?,
             blocked: tracee.blocked,
             signal_stack: self.query(tracee, libc::SYS_sigaltstack, &[0, page])?,
             clear_on_exit: self.setting(tracee, libc::PR_GET_TID_ADDRESS)?,
             robust_list: robust_list(id)?,
-            rseq: tracee.rseq()?,
+            rseq: ptrace::rseq(id)?,
         })
     }
 

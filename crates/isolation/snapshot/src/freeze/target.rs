@@ -22,6 +22,8 @@ pub struct FreezeTarget {
     pub file_server: Option<i32>,
     /// Whether the app's processes must have hooks that reseed their random number generators.
     pub needs_hooks: bool,
+    /// Whether copies are to be rewound.
+    pub is_rewindable: bool,
     /// The addresses of the PostgreSQL endpoint. Each copy gets a connection of its own for each to those.
     pub databases: Vec<SocketAddr>,
 }

@@ -304,17 +304,15 @@ fn add_watches(instance: &OwnedFd, watches: &[Watch]) -> io::Result<()> {
 }
 
 fn make_timer(clock: i32, setting: &[i64; 4]) -> io::Result<OwnedFd> {
-    // SAFETY: the new descriptor has no other owner, and the setting is a `struct itimerspec`.
-    unsafe {
-        let timer = OwnedFd::from_raw_fd(check(libc::timerfd_create(clock, 0))?);
-        check(libc::timerfd_settime(
-            timer.as_raw_fd(),
-            0,
-            setting.as_ptr().cast(),
-            std::ptr::null_mut(),
-        ))?;
-        Ok(timer)
-    }
+    // SAFETY: the new descriptor has no other owner.
+    let timer = unsafe { OwnedFd::from_raw_fd(check(libc::timerfd_create(clock, 0))?) };
+    set_timer(&timer, setting).map(|()| timer)
+}
+
+pub(crate) fn set_timer(timer: &OwnedFd, setting: &[i64; 4]) -> io::Result<()> {
+    let (setting, old) = (setting.as_ptr().cast(), std::ptr::null_mut());
+    // SAFETY: the kernel only reads the setting, which is a `struct itimerspec`.
+    check(unsafe { libc::timerfd_settime(timer.as_raw_fd(), 0, setting, old) }).map(drop)
 }
 
 fn make_signals(set: u64) -> io::Result<OwnedFd> {

@@ -10,22 +10,29 @@ mod threads;
 use std::convert::Infallible;
 use std::os::fd::{AsFd, OwnedFd};
 
-use privsep::{Context, Error, channel, confine};
+use privsep::{Context, Error, confine};
 use rustix::process::{DumpableBehavior, set_dumpable_behavior};
 use rustix::thread::{
     CapabilitySet, LinkNameSpaceType, move_into_link_name_space, set_keep_capabilities,
 };
 
 use crate::loaded::LoadedSnapshot;
-use crate::sandbox_fds::SandboxFds;
+use crate::sandbox_fds::{SandboxFds, send_status};
 use crate::task;
 use files::RestoredFds;
+pub(crate) use files::set_timer;
 use threads::ThreadGroup;
 
 pub(crate) fn become_copy(loaded: &LoadedSnapshot, sandbox_fds: &SandboxFds) -> ! {
     let begin = || {
         confine_self(loaded, sandbox_fds)?;
-        RestoredFds::rebuild(loaded, sandbox_fds)
+        let restored_fds = RestoredFds::rebuild(loaded, sandbox_fds)?;
+        if let Some(files) = &loaded.for_rewind {
+            files
+                .hand_over(&sandbox_fds.status, &restored_fds.blobs)
+                .context("prepare it for `rewind`")?;
+        }
+        Ok(restored_fds)
     };
     let restored_fds = begin().unwrap_or_else(|error| fail(&sandbox_fds.status, error));
     let Err(error) = become_process(loaded, &restored_fds, 0);
@@ -33,7 +40,7 @@ pub(crate) fn become_copy(loaded: &LoadedSnapshot, sandbox_fds: &SandboxFds) -> 
 }
 
 fn fail(status: &OwnedFd, error: Error) -> ! {
-    let _ = channel::send(status, &Err::<(), _>(error.truncated()), &[]);
+    send_status(status, Err(error));
     // SAFETY: this ends a fork that has nowhere to return to.
     unsafe { libc::_exit(1) }
 }
@@ -88,9 +95,10 @@ fn become_process(
     process::restore_posix_timers(frozen).context("make its timers")?;
     loaded.filter.install_in_all_threads().context("install a seccomp filter")?;
     let thread_group = thread_group.confine().context("give up its last capability")?;
-    channel::send(&restored_fds.status, &Ok::<(), Error>(()), &[]).context("report")?;
+    send_status(&restored_fds.status, Ok(()));
     descriptors::close_fd(&restored_fds.status).context("close its line")?;
-    // The init process shuts the gate's socket down once every process has reported success.
+    // The init process shuts the gate's socket down once every process has reported success. With
+    // `rewind`, it takes the threads over here instead.
     rustix::io::read(&restored_fds.gate, &mut [0]).context("wait for the others")?;
     descriptors::close_fd(&restored_fds.gate).context("close its gate")?;
     process::restore_death_signal(frozen);

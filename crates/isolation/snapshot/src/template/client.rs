@@ -40,7 +40,8 @@ impl Template {
             let (restore_socket, inbox) = channel::pair(SocketType::SEQPACKET)?;
             rustix::net::shutdown(&inbox, Shutdown::Write)?;
             let channel = Channel::new(ours)?;
-            channel.try_send(ids, &[handle.files_socket.as_fd(), inbox.as_fd()])?;
+            let fds = [handle.files_socket.as_fd(), inbox.as_fd()];
+            channel.try_send(&(ids, handle.info.is_rewindable), &fds)?;
             let process = Some(launcher::execute(argument, theirs)?);
             std::io::Result::Ok(Template {
                 info: handle.info,

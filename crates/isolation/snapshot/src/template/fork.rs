@@ -10,14 +10,14 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd};
 
 use privsep::launcher::CLONE_INTO_CGROUP;
-use privsep::{Context, Error, channel};
+use privsep::{Context, Error};
 use rustix::io::Errno;
 use rustix::process::{Pid, WaitOptions, waitpid};
 use rustix::thread::{ThreadNameSpaceType as Namespace, move_into_thread_name_spaces};
 
 use crate::loaded::LoadedSnapshot;
 use crate::restore;
-use crate::sandbox_fds::SandboxFds;
+use crate::sandbox_fds::{SandboxFds, send_status};
 use crate::task::{self, CloneOptions, Stack};
 
 const HELP: &str = "a container must allow clone3";
@@ -81,7 +81,7 @@ pub(super) fn fork_into(
         run_task(options, outer, outer_task).or_else(|(step, cause)| Err(cause).context(step));
     let result =
         result.map_err(|error: Error| if error.exhausted { error } else { error.help(HELP) });
-    let _ = channel::send(&sandbox_fds.status, &result, &[]);
+    send_status(&sandbox_fds.status, result);
 }
 
 fn join(sandbox_fds: &SandboxFds) -> Result<(), ForkError> {

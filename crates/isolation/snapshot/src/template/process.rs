@@ -12,6 +12,7 @@ use super::fork;
 use crate::format::{Process, Snapshot};
 use crate::layout::Layout;
 use crate::loaded::LoadedSnapshot;
+use crate::rewind::SnapshotFiles;
 use crate::sandbox_fds::SandboxFds;
 use crate::working_set::{TouchedPages, WorkingSet};
 use crate::{memfd, task};
@@ -20,14 +21,14 @@ use crate::{memfd, task};
 /// channel.
 pub fn template_main() -> Result<(), Error> {
     let server = rustix::stdio::stdin();
-    let first =
-        channel::receive::<Ids>(server, &mut vec![0; 16 << 10]).context("hear from the server")?;
-    let Some((ids, Ok([files_socket, restore_socket]))) =
-        first.map(|(ids, fds)| (ids, <[_; 2]>::try_from(fds)))
+    let first = channel::receive::<(Ids, bool)>(server, &mut vec![0; 16 << 10])
+        .context("hear from the server")?;
+    let Some(((ids, is_rewindable), Ok([files_socket, restore_socket]))) =
+        first.map(|(settings, fds)| (settings, <[_; 2]>::try_from(fds)))
     else {
         return Ok(());
     };
-    let loaded = LoadedSnapshot::load(ids, &files_socket);
+    let loaded = LoadedSnapshot::load(ids, is_rewindable, &files_socket);
     drop(files_socket);
     let response = loaded.as_ref().map(|loaded| loaded.layout.bytes).map_err(Clone::clone);
     channel::send(server, &response, &[]).context("report")?;
@@ -35,7 +36,11 @@ pub fn template_main() -> Result<(), Error> {
 }
 
 impl LoadedSnapshot {
-    fn load(ids: Ids, files_socket: &OwnedFd) -> Result<LoadedSnapshot, Error> {
+    fn load(
+        ids: Ids,
+        is_rewindable: bool,
+        files_socket: &OwnedFd,
+    ) -> Result<LoadedSnapshot, Error> {
         // The template sets itself up like the launcher of sandboxes, so that a copy inherits the
         // same state as an executed app.
         launcher::prepare_parent(c"ppce-template").context("prepare the template")?;
@@ -51,17 +56,20 @@ impl LoadedSnapshot {
             }
             let mut files = files.into_iter();
             let mut next = || files.next().ok_or(io::ErrorKind::UnexpectedEof);
-            let snapshot = memfd::unpack::<Snapshot>(next()?)?;
-            let pages = next()?;
-            let contents = next()?;
+            let description = next()?;
+            let snapshot = memfd::unpack::<Snapshot>(&description)?;
+            let pages = File::from(next()?);
+            let contents = File::from(next()?);
+            let for_rewind = is_rewindable.then(|| SnapshotFiles::new(description, &pages));
             io::Result::Ok((
                 snapshot,
-                File::from(pages),
-                File::from(contents),
-                files.collect::<Vec<_>>(),
+                pages,
+                contents,
+                for_rewind.transpose()?,
+                Vec::from_iter(files),
             ))
         };
-        let (snapshot, pages, contents, files) = open().context("open its image")?;
+        let (snapshot, pages, contents, for_rewind, files) = open().context("open its image")?;
         let layout = Layout::load(&snapshot, &pages, &files)?;
         let xsave = |process: &Process| {
             process.threads.iter().map(|thread| task::aligned(&thread.xsave)).collect()
@@ -73,6 +81,7 @@ impl LoadedSnapshot {
             snapshot,
             contents,
             layout,
+            for_rewind,
             ids,
         })
     }
@@ -85,11 +94,11 @@ impl LoadedSnapshot {
                 .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
             rustix::io::retry_on_intr(|| poll(&mut fds, None))?;
             if !fds[0].revents().is_empty() {
-                let Some((_, mut fds)) = channel::receive::<bool>(server, &mut [0; 16])? else {
+                let Some((_, fds)) = channel::receive::<bool>(server, &mut [0; 16])? else {
                     return Ok(());
                 };
                 self.set_working_set(
-                    &fds.pop().map(memfd::unpack).transpose()?.unwrap_or_default(),
+                    &fds.first().map(memfd::unpack).transpose()?.unwrap_or_default(),
                 );
                 continue;
             }

@@ -16,6 +16,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use privsep::channel;
 use rustix::net::{SocketType, sockopt};
+use tokio::io::unix::AsyncFd;
 use tokio::sync::Notify;
 
 use crate::Attachment;
@@ -46,12 +47,20 @@ impl Link {
 
     /// Starts a TCP stack on `end`. The guest may connect only to `forwarded_ports`.
     pub fn new(end: OwnedFd, forwarded_ports: &[u16]) -> io::Result<Link> {
-        let stack = Mutex::new(Stack::new(&end, forwarded_ports));
-        Ok(Link(Arc::new(LinkState {
-            fd: channel::watch(end)?,
-            stack,
-            wake_driver: Notify::new(),
-        })))
+        Ok(Link::on(Arc::new(channel::watch(end)?), forwarded_ports))
+    }
+
+    /// Like [`Link::new`], for an end that [`Link::close`] has returned.
+    pub fn on(fd: Arc<AsyncFd<OwnedFd>>, forwarded_ports: &[u16]) -> Link {
+        let stack = Mutex::new(Stack::new(fd.get_ref(), forwarded_ports));
+        Link(Arc::new(LinkState { fd, stack, wake_driver: Notify::new() }))
+    }
+
+    /// Breaks all connections, and returns the link's end, on which it sends nothing more. The driver
+    /// must have been dropped.
+    pub fn close(&self) -> Arc<AsyncFd<OwnedFd>> {
+        self.0.stack.lock().close();
+        self.0.fd.clone()
     }
 
     /// Connects to a port of the guest. If the guest is still booting, the SYN waits in the socket.

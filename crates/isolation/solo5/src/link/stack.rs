@@ -155,6 +155,9 @@ impl Stack {
     /// Sends the frames that are due. Returns true if the driver must now wake sooner than it
     /// planned.
     pub fn flush(&mut self, fd: &OwnedFd) -> bool {
+        if self.closed {
+            return false;
+        }
         let now = self.now();
         let mut device = EthernetDevice { fd, backlog: &mut self.backlog, received: None };
         device.drain_backlog();
@@ -213,7 +216,7 @@ impl Stack {
     }
 
     /// Aborts all connections. Data that has already arrived can still be read.
-    fn close(&mut self) {
+    pub fn close(&mut self) {
         self.closed = true;
         let sockets =
             self.sockets.iter_mut().filter_map(|(_, socket)| tcp::Socket::downcast_mut(socket));

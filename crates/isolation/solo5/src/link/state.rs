@@ -1,6 +1,7 @@
 //! The state that a link shares with its streams.
 
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
 
 use parking_lot::Mutex;
 use tokio::io::unix::AsyncFd;
@@ -9,7 +10,7 @@ use tokio::sync::Notify;
 use super::stack::Stack;
 
 pub(super) struct LinkState {
-    pub(super) fd: AsyncFd<OwnedFd>,
+    pub(super) fd: Arc<AsyncFd<OwnedFd>>,
     pub(super) stack: Mutex<Stack>,
     /// Tells the driver that it has to wake sooner than it planned.
     pub(super) wake_driver: Notify,

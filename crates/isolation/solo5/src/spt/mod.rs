@@ -1,6 +1,8 @@
 //! The tender for spt images. The guest runs in the tender's own process, under a seccomp filter
 //! that allows only a handful of system calls on the guest's own descriptors.
 
+mod poll_set;
+mod reboot;
 mod x86_64;
 
 use std::convert::Infallible;
@@ -8,36 +10,11 @@ use std::os::fd::{AsRawFd, OwnedFd};
 
 use privsep::seccomp::Condition::Int;
 use privsep::{Context, Error};
-use rustix::event::epoll::{self, EventData, EventFlags};
-use rustix::time::{TimerfdClockId, TimerfdFlags, timerfd_create};
 
 use crate::filter;
 use crate::guest::Guest;
 use crate::memory::{BOOT_INFO, Memory};
-
-/// The epoll token that tells a guest that its timer has expired.
-const TIMER_TOKEN: u64 = 0xffff_fffe;
-
-/// The epoll set and the timer on which a guest waits.
-pub(crate) struct PollSet {
-    set: OwnedFd,
-    timer: OwnedFd,
-}
-
-impl PollSet {
-    pub fn new() -> Result<PollSet, Error> {
-        let set = epoll::create(epoll::CreateFlags::empty()).context("make an epoll set")?;
-        let timer = timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::NONBLOCK)
-            .context("make a timer")?;
-        let events = PollSet { set, timer };
-        events.watch(&events.timer, TIMER_TOKEN).map(|()| events)
-    }
-
-    fn watch(&self, fd: &OwnedFd, token: u64) -> Result<(), Error> {
-        epoll::add(&self.set, fd, EventData::new_u64(token), EventFlags::IN)
-            .context("watch a device")
-    }
-}
+pub(crate) use poll_set::PollSet;
 
 pub(crate) fn run(guest: &Guest, image: OwnedFd, events: &PollSet) -> Result<Infallible, Error> {
     let request = &guest.request;
@@ -49,14 +26,17 @@ pub(crate) fn run(guest: &Guest, image: OwnedFd, events: &PollSet) -> Result<Inf
     memory.write_boot_info(guest, |command_line, manifest| [command_line, manifest, descriptors]);
 
     let mut filter = filter::common(guest);
-    filter.allow_if(libc::SYS_epoll_pwait, &[Int(0, set)]);
     filter.allow_if(libc::SYS_timerfd_settime, &[Int(0, timer)]);
     // Guests need this call for thread-local storage.
     filter.allow_if(libc::SYS_arch_prctl, &[Int(0, x86_64::ARCH_SET_FS)]);
+    if request.is_rewindable {
+        return reboot::run(guest, &memory, events, filter);
+    }
+    filter.allow_if(libc::SYS_epoll_pwait, &[Int(0, set)]);
     // The program is never dropped, because freeing memory may need a system call that the filter
     // forbids.
     let program = filter.compile();
     program.install().context("install the seccomp filter")?;
     // SAFETY: the image and its boot information are in place, and this process is confined.
-    unsafe { x86_64::enter(request.layout.entry, request.memory, BOOT_INFO.start) }
+    unsafe { x86_64::enter(request.layout.entry, request.memory, BOOT_INFO.start, 0..0) }
 }

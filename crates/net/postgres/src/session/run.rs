@@ -7,7 +7,7 @@ use config::DatabaseTarget;
 use monitor::InstanceMonitor;
 use pgwire::messages::response::{ReadyForQuery, TransactionStatus};
 use pgwire::messages::startup::{Authentication, BackendKeyData, ParameterStatus, SecretKey};
-use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio::time::timeout;
 
 use super::attach::{current_rights, lost_rights};
@@ -61,6 +61,8 @@ async fn open(
     let statements = std::mem::take(&mut saved.statements);
     // A spare copy may be made while the database is closed, and be used once that is open again.
     if !is_new && client.input.is_empty() {
+        // An empty write tells a rewindable instance's connection that no response is owed.
+        let _ = client.stream.write(&[]).await;
         client.receive().await?;
     }
     let rights_changes = monitor.watch_rights();
