@@ -61,13 +61,17 @@ pub fn numeric_entries(directory: &str) -> io::Result<Vec<i32>> {
 
 /// Returns the fields of /proc/PID/stat, indexed as in proc(5). A field that is not a number is 0.
 pub fn stat(process: i32) -> io::Result<[u64; 52]> {
-    let text = text(process, "stat")?;
+    text(process, "stat").map(|text| parse_stat(&text))
+}
+
+/// Like [`stat`], for the file's text.
+pub fn parse_stat(text: &str) -> [u64; 52] {
     let mut fields = [0; 52];
     let rest = text.rsplit(')').next().unwrap_or_default().split_whitespace();
     for (field, word) in fields[3..].iter_mut().zip(rest) {
         *field = word.parse().unwrap_or(0);
     }
-    Ok(fields)
+    fields
 }
 
 /// Splits a list of (pid, parent) pairs in two: `first` and its descendants, with parents before
@@ -114,7 +118,12 @@ impl OpenText {
         loop {
             let length = self.file.read_at(&mut self.buffer, 0)?;
             if length < self.buffer.len() {
-                return str::from_utf8(&self.buffer[..length]).map_err(io::Error::other);
+                let text = &mut self.buffer[..length];
+                // A name in it may have any bytes.
+                if !text.is_ascii() {
+                    text.iter_mut().filter(|byte| !byte.is_ascii()).for_each(|byte| *byte = b'?');
+                }
+                return str::from_utf8(text).map_err(io::Error::other);
             }
             self.buffer.resize(2 * length, 0);
         }
@@ -186,27 +195,32 @@ impl Mapping {
 }
 
 impl Page {
+    #[inline]
     fn bit(self, bit: u8) -> bool {
         self.0 >> bit & 1 == 1
     }
 
     /// Whether the page is in memory or in swap.
+    #[inline]
     pub fn is_present(self) -> bool {
         self.bit(63) || self.bit(62)
     }
 
     /// Whether the page is present, and is neither file-backed nor a guard page.
+    #[inline]
     pub fn is_anonymous(self) -> bool {
         self.is_present() && !self.bit(61) && !self.bit(58)
     }
 
     /// Whether the page is anonymous and no other process maps it. In a copy, that means that the
     /// copy has written to the page.
+    #[inline]
     pub fn is_written(self) -> bool {
         self.is_anonymous() && self.bit(56)
     }
 
     /// Like [`Page::is_written`], but also true for a page in swap, of which that is not known.
+    #[inline]
     pub fn may_be_written(self) -> bool {
         self.bit(62) || self.is_written()
     }
@@ -220,7 +234,7 @@ impl Page {
 pub fn page_runs(
     page_map: &File,
     range: &Range<u64>,
-    wanted: fn(Page) -> bool,
+    wanted: impl Fn(Page) -> bool,
 ) -> io::Result<Vec<Range<u64>>> {
     let mut runs = Vec::<Range<u64>>::new();
     let mut buffer = Vec::new();

@@ -82,6 +82,13 @@ pub(crate) fn rseq(id: i32) -> io::Result<[u64; 3]> {
     }
 }
 
+pub(crate) fn read_word(id: i32, address: u64) -> io::Result<u64> {
+    let mut word = 0u64;
+    // SAFETY: the kernel writes one word through the data pointer.
+    unsafe { ptrace(libc::PTRACE_PEEKDATA, id, address as usize, (&raw mut word).cast()) }
+        .map(|_| word)
+}
+
 /// Sets one word of the thread's memory to zero.
 pub(crate) fn clear_word(id: i32, address: u64) -> io::Result<()> {
     // SAFETY: the data is the value to store, and the address is in the other process.

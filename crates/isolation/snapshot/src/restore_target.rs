@@ -99,8 +99,7 @@ impl RestoredCopy {
     /// Lets a rewindable app run. Returns its address too. The caller must have the app's user id.
     pub fn into_rewinder(self, scratch_dirs: &[&str]) -> Result<(Rewinder, SocketAddr), Error> {
         let (handover, files) = self.handover.ok_or_else(|| Error::new("it cannot be rewound"))?;
-        let rewinder =
-            Rewinder::start(handover, files, self.gate, self.pending_hooks, scratch_dirs)?;
+        let rewinder = Rewinder::start(handover, files, self.gate, scratch_dirs)?;
         Ok((rewinder, self.address))
     }
 

@@ -24,6 +24,10 @@ use crate::{Launch, Machine, random};
 /// pays for those page tables.
 const MAX_ROUNDS: usize = 40;
 const MAX_WARM_UP_TIME: Duration = Duration::from_millis(250);
+/// The limits for an app with `rewind`. Its copies serve many requests, so the speed of its code matters more
+/// than the size of its heap.
+const MAX_ROUNDS_FOR_REWIND: usize = 4000;
+const MAX_WARM_UP_TIME_FOR_REWIND: Duration = Duration::from_secs(1);
 /// How many times the app is frozen, to find the freeze that gives the fastest copies.
 const FREEZES: RangeInclusive<usize> = 2..=5;
 const TIMED_COPIES: usize = 2;
@@ -220,9 +224,14 @@ impl TemplateBuilder<'_> {
 
 /// Repeats the `warm` requests, and returns the time of the fastest round.
 async fn warm_up(original: &Machine) -> Result<Duration, Error> {
-    let deadline = Instant::now() + MAX_WARM_UP_TIME;
+    let (rounds, time) = if original.spec.workload.rewinds {
+        (MAX_ROUNDS_FOR_REWIND, MAX_WARM_UP_TIME_FOR_REWIND)
+    } else {
+        (MAX_ROUNDS, MAX_WARM_UP_TIME)
+    };
+    let deadline = Instant::now() + time;
     let mut least = Duration::MAX;
-    for _ in 0..MAX_ROUNDS {
+    for _ in 0..rounds {
         least = least.min(warm_round(original).await?.took);
         if Instant::now() >= deadline {
             break;

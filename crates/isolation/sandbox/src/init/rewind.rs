@@ -19,6 +19,8 @@ use crate::protocol::RewindProgress;
 /// The pause between two checks doubles from the first to the second.
 const FIRST_PAUSE: Duration = Duration::from_micros(30);
 const LONGEST_PAUSE: Duration = Duration::from_millis(5);
+/// How long a copy's processes get to go idle after their hooks, so that the next rewind can leave them out.
+const STARTING_TIMEOUT: Duration = Duration::from_millis(2);
 /// How long the kernel and the file server may take to finish what closing a descriptor has begun.
 const CLOSING_TIMEOUT: Duration = Duration::from_millis(50);
 
@@ -33,17 +35,38 @@ pub(super) struct RewindableCopy {
     /// Whether a connection from the app has been passed to the server since the last rewind.
     pub has_connected: bool,
     pub is_rewound: bool,
-    waiting: Option<Waiting>,
+    /// A rewind that waits for the app to go idle, and whether it may interrupt the app in the end.
+    waiting: Option<(Wait, bool)>,
+    /// Set while a copy with several processes has reseeded, and is given time to go idle.
+    starting: Option<Wait>,
     /// /proc/net/sockstat, and sockstat6 if the kernel has IPv6.
     socket_counts: Vec<OpenText>,
 }
 
-/// A rewind that waits for the app to go idle.
-struct Waiting {
+/// A wait for a condition that must be polled.
+struct Wait {
     next_check: Instant,
     pause: Duration,
     deadline: Instant,
-    may_interrupt: bool,
+}
+
+impl Wait {
+    fn new(limit: Duration) -> Wait {
+        let now = Instant::now();
+        Wait { next_check: now, pause: FIRST_PAUSE, deadline: now + limit }
+    }
+
+    fn time_to_check(&self) -> Duration {
+        self.next_check.saturating_duration_since(Instant::now())
+    }
+
+    /// Plans the next check. Returns false if the time is up.
+    fn go_on(&mut self) -> bool {
+        let now = Instant::now();
+        self.next_check = self.deadline.min(now + self.pause);
+        self.pause = LONGEST_PAUSE.min(2 * self.pause);
+        now < self.deadline
+    }
 }
 
 impl RewindableCopy {
@@ -57,6 +80,7 @@ impl RewindableCopy {
             has_connected: false,
             is_rewound: false,
             waiting: None,
+            starting: None,
             socket_counts: [first].into_iter().chain(OpenText::open("net", "sockstat6")).collect(),
         })
     }
@@ -75,10 +99,23 @@ impl RewindableCopy {
 
     pub fn wait_until_idle(&mut self, limit: Duration, may_interrupt: bool) {
         self.end_request();
-        let now = Instant::now();
-        let deadline = now + limit;
-        self.waiting =
-            Some(Waiting { next_check: now, pause: FIRST_PAUSE, deadline, may_interrupt });
+        self.waiting = Some((Wait::new(limit), may_interrupt));
+    }
+
+    /// Whether a copy that has been started or rewound can take its request.
+    pub fn has_become_ready(&mut self) -> bool {
+        if !self.rewinder.is_reseeded() {
+            return false;
+        }
+        if self.rewinder.may_have_dormant() {
+            let wait = self.starting.get_or_insert_with(|| Wait::new(STARTING_TIMEOUT));
+            if !self.rewinder.is_idle() && wait.go_on() {
+                return false;
+            }
+            self.starting = None;
+            self.rewinder.note_dormant();
+        }
+        true
     }
 
     /// Gives up a rewind that is waiting, because the app is being stopped.
@@ -89,7 +126,8 @@ impl RewindableCopy {
 
     /// How long the event loop may sleep before it must call [`RewindableCopy::check`].
     pub fn time_to_check(&self) -> Option<Timespec> {
-        self.waiting.as_ref()?.next_check.saturating_duration_since(Instant::now()).try_into().ok()
+        let wait = self.waiting.as_ref().map(|(wait, _)| wait).or(self.starting.as_ref())?;
+        wait.time_to_check().try_into().ok()
     }
 
     /// Goes on with a rewind that is waiting. Returns what to report, if there is news.
@@ -98,20 +136,18 @@ impl RewindableCopy {
         ports: &ForwardedPorts,
         files: Option<&mut DataMount>,
     ) -> Option<RewindProgress> {
-        let now = Instant::now();
-        let mut waiting = self.waiting.take_if(|waiting| waiting.next_check <= now)?;
+        let (mut wait, may_interrupt) =
+            self.waiting.take_if(|(wait, _)| wait.time_to_check().is_zero())?;
         if let Some(obstacle) = self.rewinder.obstacle() {
             return Some(RewindProgress::Refused(obstacle));
         }
         let since = Duration::try_from(clock_gettime(ClockId::Monotonic)).unwrap_or_default();
         let is_idle = self.rewinder.is_idle() && !has_new_connection(ports);
-        if !is_idle && now < waiting.deadline {
-            waiting.next_check = waiting.deadline.min(now + waiting.pause);
-            waiting.pause = LONGEST_PAUSE.min(2 * waiting.pause);
-            self.waiting = Some(waiting);
+        if !is_idle && wait.go_on() {
+            self.waiting = Some((wait, may_interrupt));
             return None;
         }
-        Some(match is_idle || waiting.may_interrupt {
+        Some(match is_idle || may_interrupt {
             false => RewindProgress::Refused(Obstacle::Busy),
             true if self.has_connected => RewindProgress::Idle(since),
             true => self.rewind(ports, files),
@@ -174,14 +210,12 @@ fn has_new_connection(ports: &ForwardedPorts) -> bool {
 
 /// Whether a condition holds now or within [`CLOSING_TIMEOUT`].
 fn soon(mut holds: impl FnMut() -> bool) -> bool {
-    let deadline = Instant::now() + CLOSING_TIMEOUT;
-    let mut pause = FIRST_PAUSE;
+    let mut wait = Wait::new(CLOSING_TIMEOUT);
     while !holds() {
-        if Instant::now() >= deadline {
+        if !wait.go_on() {
             return false;
         }
-        std::thread::sleep(pause);
-        pause = LONGEST_PAUSE.min(2 * pause);
+        std::thread::sleep(wait.time_to_check());
     }
     true
 }

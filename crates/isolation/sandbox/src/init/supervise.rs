@@ -209,12 +209,9 @@ impl Supervisor {
         if let Some(progress) = progress {
             self.report_rewind(child, progress, files.as_deref())?;
         }
-        match &self.rewindable {
-            Some(copy) if self.address.is_none() && copy.rewinder.is_reseeded() => {
-                self.announce(child, copy.address)
-            }
-            _ => Ok(()),
-        }
+        let starting = self.rewindable.as_mut().filter(|_| self.address.is_none());
+        let ready = starting.and_then(|copy| copy.has_become_ready().then_some(copy.address));
+        ready.map_or(Ok(()), |address| self.announce(child, address))
     }
 
     fn report_rewind(

@@ -3,10 +3,10 @@
 //! On SIGURG, a hook opens the gate, which is a FIFO, and blocks reading from it. In the original
 //! app the read returns a byte, and the process goes back to work. In a copy the same descriptor is
 //! a socket at end-of-file. The hook then reseeds, writes a byte to report that, and closes the
-//! socket.
+//! socket. A hook in the original app can reject the snapshot, by writing `R` before it closes the gate.
 
 use std::fs::File;
-use std::io::Write;
+use std::io::{Read, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
@@ -82,6 +82,25 @@ impl Gate {
                  SIGURG and a main thread that is not stuck; for others, set `accept_repeated_random = true`",
             )),
         }
+    }
+
+    /// Lets the hooks of these processes go on, and fails if any rejects the snapshot. The threads must run.
+    pub fn open(mut self, pids: &[i32]) -> Result<(), Error> {
+        self.fifo.write_all(&vec![1; pids.len()]).context("open the gate")?;
+        let deadline = Instant::now() + HOOK_TIMEOUT;
+        let is_held = || pids.iter().any(|pid| self.is_held_by(*pid));
+        while is_held() && Instant::now() < deadline {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        let is_late = is_held();
+        let mut left = Vec::new();
+        // The read ends with an error, because the FIFO does not block.
+        let _ = self.fifo.read_to_end(&mut left);
+        if is_late || left.contains(&b'R') {
+            return Err(Error::new("it keeps making pools of random values")
+                .help("have the app create its ID generators as it starts"));
+        }
+        Ok(())
     }
 
     fn is_held_by(&self, pid: i32) -> bool {

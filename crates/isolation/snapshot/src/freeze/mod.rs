@@ -70,7 +70,7 @@ fn attempt(target: &FreezeTarget) -> Result<(SnapshotInfo, OwnedFd), Error> {
     let descriptors_by_process = descriptors_by_process.collect::<Result<Vec<_>, _>>()?;
     let mut memory_collector = MemoryCollector::new(target)?;
     let mut processes = Vec::new();
-    for (pid, descriptors) in pids.into_iter().zip(descriptors_by_process) {
+    for (pid, descriptors) in pids.iter().copied().zip(descriptors_by_process) {
         let memory = memory_collector.add(pid, &mut scratch).map_err(in_process(pid))?;
         let process = process::describe(target, pid, &stopped, memory, descriptors);
         processes.push(process.map_err(in_process(pid))?);
@@ -88,7 +88,9 @@ fn attempt(target: &FreezeTarget) -> Result<(SnapshotInfo, OwnedFd), Error> {
             first.into_iter().chain(memory_collector.files.iter().map(AsFd::as_fd)).collect(),
         )
     };
-    Ok((info, hand_over().context("hand its image over")?))
+    let files_socket = hand_over().context("hand its image over")?;
+    drop(stopped);
+    gate.open(&pids).map(|()| (info, files_socket))
 }
 
 fn in_process(pid: i32) -> impl Fn(Error) -> Error {

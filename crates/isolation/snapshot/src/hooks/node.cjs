@@ -10,6 +10,7 @@ const pools = require('./pools.cjs');
 
 const GATE = '/dev/shm/.ppce-gate';
 const DONE = Buffer.from('1');
+const REJECTED = Buffer.from('R');
 const readBuffer = Buffer.alloc(1);
 const KEY = 'ppce:copies';
 
@@ -119,18 +120,30 @@ function notifyWorkers() {
   channel.close();
 }
 
+/** @returns {boolean} Whether the snapshot that has just been taken renews every pool. */
+function isComplete() {
+  try {
+    return !pools.search();
+  } catch {
+    return false;
+  }
+}
+
 function waitAtGate() {
   if (!existsSync(GATE)) return;
   try {
     const openssl = require(`${__dirname}/openssl.node`);
     // OpenSSL initialises itself at first use. Doing that before the snapshot saves each copy the cost.
     openssl.reseed();
-    const renewPools = pools.prepare();
+    const { renew: renewPools, hasSearched } = pools.prepare();
     const gate = openSync(GATE, 'r+');
     try {
       // This empty write sends nothing, but gets the write path compiled before the snapshot.
       writeSync(gate, DONE, 0, 0);
-      if (readSync(gate, readBuffer, 0, 1, null) > 0) return;
+      if (readSync(gate, readBuffer, 0, 1, null) > 0) {
+        if (!hasSearched && !isComplete()) writeSync(gate, REJECTED, 0, 1);
+        return;
+      }
       if (!openssl.reseed()) throw new Error('OpenSSL could not be reseeded');
       Atomics.add(copies, 0, 1);
       renewPools();
@@ -154,7 +167,7 @@ if (threads.isMainThread) {
   let isRenewed = false;
   /** @template T @param {T} result @returns {T} */
   const renew = (result) => {
-    if (!isRenewed && copies[0] !== 0 && copies[WORKER_HAS_POOL]) pools.prepare()();
+    if (!isRenewed && copies[0] !== 0 && copies[WORKER_HAS_POOL]) pools.prepare().renew();
     isRenewed ||= copies[0] !== 0;
     return result;
   };

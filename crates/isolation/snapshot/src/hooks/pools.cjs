@@ -85,13 +85,36 @@ function allFunctions() {
   }
 }
 
-/** @returns {() => void} The function that each copy must run. The slow work is already done. */
+/**
+ * The functions that had a string pool at the last search, each with its entry in `STRING_POOLS`.
+ * @type {Map<Function, (typeof STRING_POOLS)[number]> | undefined}
+ */
+let stringPools;
+
+/** @returns {boolean} Whether it has found a function that the last search did not. */
+function search() {
+  const known = stringPools;
+  stringPools = new Map();
+  for (const found of allFunctions().filter((value) => typeof value === 'function')) {
+    const text = Function.prototype.toString.call(found);
+    const pool = STRING_POOLS.find((pool) => pool.source.test(text));
+    if (pool) stringPools.set(found, pool);
+  }
+  return [...stringPools.keys()].some((found) => !known?.has(found));
+}
+
+/**
+ * A search collects garbage, which makes V8 forget much of what it has learnt about the app's code, and
+ * each copy would have to learn that again. So only the first snapshot is preceded by one. After a later
+ * one, the caller must reject the snapshot if `search` returns true.
+ * @returns {{ renew: () => void, hasSearched: boolean }} Each copy must run `renew`.
+ */
 function prepare() {
   /** @type {(() => unknown)[]} */
   const steps = [];
-  for (const found of allFunctions().filter((value) => typeof value === 'function')) {
-    const text = Function.prototype.toString.call(found);
-    const { before, after } = STRING_POOLS.find((pool) => pool.source.test(text)) ?? {};
+  const hasSearched = !stringPools;
+  if (hasSearched) search();
+  for (const [found, { before, after }] of stringPools ?? []) {
     before?.(found);
     if (after) steps.push(() => after(found));
   }
@@ -102,7 +125,7 @@ function prepare() {
       if (bytes && tailOf(bytes) === tail) steps.push(() => randomFillSync(bytes));
     }
   }
-  return () => steps.forEach((step) => step());
+  return { renew: () => steps.forEach((step) => step()), hasSearched };
 }
 
-module.exports = { note, prepare };
+module.exports = { note, prepare, search };

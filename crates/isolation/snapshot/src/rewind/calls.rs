@@ -28,10 +28,10 @@ const WITHOUT_EFFECT: &[i64] = &[
     SYS_getrandom,
 ];
 
-/// These calls wait or wake. A rewind interrupts every wait.
+/// These calls wait. A rewind interrupts every wait that a request has begun.
 #[rustfmt::skip]
 const WAITING: &[i64] = &[
-    SYS_futex, SYS_futex_waitv, SYS_nanosleep, SYS_clock_nanosleep, SYS_pause, SYS_rt_sigsuspend,
+    SYS_futex_waitv, SYS_nanosleep, SYS_clock_nanosleep, SYS_pause, SYS_rt_sigsuspend,
     SYS_rt_sigtimedwait, SYS_wait4, SYS_waitid, SYS_poll, SYS_ppoll, SYS_select, SYS_pselect6,
     SYS_epoll_wait, SYS_epoll_pwait, SYS_epoll_pwait2,
 ];
@@ -93,6 +93,13 @@ pub(super) fn filter(process: &Process) -> Filter {
     // These set and get the bases of FS and GS, which are registers.
     allow_values(SYS_arch_prctl, 0, &[0x1001, 0x1002, 0x1003, 0x1004]);
     allow_values(SYS_membarrier, 0, &[MEMBARRIER_CMD_QUERY, MEMBARRIER_CMD_PRIVATE_EXPEDITED]);
+    // Other operations can make a sleeping thread wait for another address.
+    let plain = [FUTEX_WAIT, FUTEX_WAKE, FUTEX_WAIT_BITSET, FUTEX_WAKE_BITSET, FUTEX_WAKE_OP];
+    for flags in
+        [FUTEX_PRIVATE_FLAG, FUTEX_PRIVATE_FLAG | FUTEX_CLOCK_REALTIME, 0, FUTEX_CLOCK_REALTIME]
+    {
+        allow_values(SYS_futex, 1, &plain.map(|operation| operation | flags));
+    }
     // This advice moves pages into or out of memory, and leaves their contents alone.
     let paging = [MADV_WILLNEED, MADV_COLD, MADV_PAGEOUT, MADV_POPULATE_READ, MADV_POPULATE_WRITE];
     allow_values(SYS_madvise, 2, &paging);

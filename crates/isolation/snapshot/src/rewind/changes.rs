@@ -30,6 +30,7 @@ pub(super) struct Changes {
     pub has_set_directory: bool,
     pub has_set_umask: bool,
     pub has_sent_signal: bool,
+    pub has_moved_waiters: bool,
     has_made_unix_socket: bool,
     has_sent_message: bool,
 }
@@ -131,6 +132,7 @@ impl Changes {
             | SYS_rt_sigqueueinfo
             | SYS_rt_tgsigqueueinfo
             | SYS_pidfd_send_signal => self.has_sent_signal = true,
+            SYS_futex => self.has_moved_waiters = true,
             SYS_alarm | SYS_setitimer | SYS_timer_settime => self.has_set_timer = true,
             SYS_chdir | SYS_fchdir => self.has_set_directory = true,
             SYS_umask => self.has_set_umask = true,

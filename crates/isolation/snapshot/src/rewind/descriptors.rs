@@ -83,27 +83,37 @@ impl Descriptors {
         }
     }
 
-    /// Resets the buffers of all files. The new descriptors must be closed by now.
-    pub fn reset_files(&self) -> Result<(), Obstacle> {
+    /// Resets the buffers of all files, and returns which of them it has changed. The new descriptors must
+    /// be closed by now.
+    pub fn reset_files(&self) -> Result<Vec<bool>, Obstacle> {
         let events = self.poll()?;
-        let mut is_changed = false;
+        let mut changed = Vec::with_capacity(self.files.len());
         let mut pairs = vec![[None, None]; self.snapshot.files.pairs.len()];
         for (file, events) in self.files.iter().zip(&events) {
             let is_readable = events.contains(PollFlags::IN);
             if let OpenFileKind::End(pair, end) = file.frozen.kind {
                 pairs[pair][end] = Some((file, is_readable));
             }
-            is_changed |= file.reset(is_readable)?;
+            changed.push(file.reset(is_readable)?);
         }
-        for (pair, ends) in self.snapshot.files.pairs.iter().zip(pairs) {
-            is_changed |= reset_pair(pair, ends)?;
+        let pairs = self.snapshot.files.pairs.iter().zip(pairs);
+        let pairs =
+            pairs.map(|(pair, ends)| reset_pair(pair, ends)).collect::<Result<Vec<_>, _>>()?;
+        for (file, is_changed) in self.files.iter().zip(&mut changed) {
+            *is_changed |= matches!(file.frozen.kind, OpenFileKind::End(pair, _) if pairs[pair]);
         }
-        let events = if is_changed { self.poll()? } else { events };
+        let events = if changed.contains(&true) { self.poll()? } else { events };
         for (file, events) in self.files.iter().zip(events) {
             Obstacle::Descriptor.unless(events == file.events)?;
             file.attributes.iter().try_for_each(|attributes| attributes.restore(&file.fd))?;
         }
-        Ok(())
+        Ok(changed)
+    }
+
+    /// Whether /proc describes each descriptor of the process at `index` as in the new copy.
+    pub fn are_unchanged(&mut self, index: usize) -> bool {
+        let mut descriptions = self.descriptions[index].iter_mut();
+        descriptions.all(|own| own.file.read().is_ok_and(|new| lasting_part(new) == own.old))
     }
 
     /// Resets the offsets and flags of the descriptors of the process at `index`, and adds the steps

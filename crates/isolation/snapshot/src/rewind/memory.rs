@@ -13,7 +13,7 @@ use privsep::procfs::{self, OpenText, PAGE, Page};
 
 use super::changes::Changes;
 use super::obstacle::Obstacle;
-use super::script::Script;
+use super::script::{Script, Step};
 use crate::format::{Process, Region};
 
 /// The end of the address space, unless a program asks for addresses beyond it.
@@ -22,6 +22,11 @@ const LAST_ADDRESS: u64 = (1 << 47) - PAGE;
 const MAX_SCAN_GAP: u64 = 64 * PAGE;
 /// A longer run of pages that must be zero is released, instead of being kept for the next request.
 const MAX_ZEROED: u64 = 4 << 20;
+// Indices in /proc/PID/stat.
+const MINOR_FAULTS: usize = 10;
+const MAJOR_FAULTS: usize = 12;
+const THREADS: usize = 20;
+const SIZE: usize = 23;
 const WRITABLE: u32 = (PROT_READ | PROT_WRITE).cast_unsigned();
 
 pub(super) struct Memory {
@@ -39,7 +44,10 @@ pub(super) struct Memory {
     /// The gaps that have had mappings after an earlier request, and are likely to have some again.
     used_gaps: Vec<Range<u64>>,
     page_map: File,
-    statm: OpenText,
+    stat: OpenText,
+    /// The steps that overwrite the pages that were last found written, and the number of page faults that
+    /// the process had had before. It takes another fault to write to any other page.
+    last_scan: Option<(u64, Vec<Step>)>,
 }
 
 impl Memory {
@@ -74,7 +82,8 @@ impl Memory {
             ),
             used_gaps: Vec::new(),
             page_map: File::open(format!("/proc/{}/pagemap", process.pid))?,
-            statm: OpenText::open(process.pid, "statm")?,
+            stat: OpenText::open(process.pid, "stat")?,
+            last_scan: None,
         })
     }
 
@@ -95,7 +104,9 @@ impl Memory {
         if !self.process.self_reported.keys.is_empty() {
             script.open_keys();
         }
-        if !self.has_its_size()? {
+        let stat = procfs::parse_stat(self.stat.read()?);
+        Obstacle::Failed.unless(stat[THREADS] == self.process.threads.len() as u64)?;
+        if stat[SIZE] != self.size {
             self.used_gaps.iter().for_each(|gap| unmap(gap, script));
         }
         let (remapped, discarded) = (merge(remapped, 0), merge(changes.discarded.clone(), 0));
@@ -112,34 +123,47 @@ impl Memory {
                 self.rebuild(region, &part, script)?;
             }
         }
-        for range in &self.scanned {
-            for run in procfs::page_runs(&self.page_map, range, Page::may_be_written)? {
-                for (region, part) in
-                    self.regions_in(&run).filter(|(region, _)| is_writable(region))
-                {
-                    self.copy_stored(region, &part, script, |rest, script| {
-                        reset(region, rest, script)
-                    });
-                }
+        let faults = stat[MINOR_FAULTS] + stat[MAJOR_FAULTS];
+        match &self.last_scan {
+            Some((before, steps)) if *before == faults => script.extend(steps),
+            _ => {
+                let first = script.steps().len();
+                self.plan_written(script)?;
+                self.last_scan = Some((faults, script.steps()[first..].to_vec()));
             }
         }
         Ok(())
     }
 
-    /// Adds the steps that remove any new mappings that are left. Call this once the steps of
-    /// [`Memory::plan`] have run.
-    pub fn plan_leftovers(&mut self, script: &mut Script) -> Result<(), Obstacle> {
-        if !self.has_its_size()? {
-            self.used_gaps = self.find_used_gaps()?;
-            self.used_gaps.iter().for_each(|gap| unmap(gap, script));
+    fn plan_written(&self, script: &mut Script) -> io::Result<()> {
+        // The init process writes to these pages, and its faults do not count as the app's.
+        let areas = self.process.threads.iter().map(|thread| thread.rseq[0] / PAGE * PAGE);
+        let mut runs: Vec<_> = areas.map(|page| page..page + PAGE).collect();
+        for range in &self.scanned {
+            runs.extend(procfs::page_runs(&self.page_map, range, Page::may_be_written)?);
+        }
+        for run in merge(runs, 0) {
+            for (region, part) in self.regions_in(&run).filter(|(region, _)| is_writable(region)) {
+                self.copy_stored(region, &part, script, |rest, script| reset(region, rest, script));
+            }
         }
         Ok(())
     }
 
+    /// Removes any new mappings that are left once the steps of [`Memory::plan`] have run.
+    pub fn remove_leftovers(&mut self, script: &mut Script) -> Result<(), Obstacle> {
+        if self.has_its_size()? {
+            return Ok(());
+        }
+        self.used_gaps = self.find_used_gaps()?;
+        self.used_gaps.iter().for_each(|gap| unmap(gap, script));
+        script.run(&self.process.threads[0])?;
+        Obstacle::Mapping.unless(self.has_its_size()?)
+    }
+
     /// Once the snapshot's mappings are all in place, this shows that there is no other.
     pub fn has_its_size(&mut self) -> io::Result<bool> {
-        let pages = procfs::number(self.statm.read()?.split(' ').next(), 10)?;
-        Ok(pages * PAGE == self.size)
+        Ok(procfs::parse_stat(self.stat.read()?)[SIZE] == self.size)
     }
 
     fn find_used_gaps(&self) -> io::Result<Vec<Range<u64>>> {

@@ -15,13 +15,14 @@ mod calls;
 mod changes;
 mod descriptors;
 mod handover;
-mod idle;
 mod memory;
 mod obstacle;
 mod rewinder;
 mod scratch;
 mod script;
 mod settings;
+mod sleepers;
+mod thread_watch;
 mod tracer;
 
 pub(crate) use handover::{Handover, SnapshotFiles};

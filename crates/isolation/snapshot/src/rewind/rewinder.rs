@@ -11,14 +11,14 @@ use rustix::process::{Pid, WaitStatus};
 
 use super::descriptors::Descriptors;
 use super::handover::Handover;
-use super::idle::IdleCheck;
 use super::memory::Memory;
 use super::obstacle::Obstacle;
 use super::scratch::Scratch;
 use super::script::{self, ANY_RESULT, Script};
+use super::sleepers::Sleepers;
 use super::tracer::Tracer;
 use super::{calls, settings};
-use crate::format::{Process, Snapshot};
+use crate::format::{OpenFileKind, Process, Snapshot};
 use crate::memfd;
 use crate::ptrace::{self, EFLAGS};
 
@@ -37,9 +37,8 @@ pub struct Rewinder {
     /// None once the copy cannot be rewound, so that closing a descriptor has its usual effect.
     descriptors: Option<Descriptors>,
     scratch: Scratch,
-    idle_check: IdleCheck,
+    sleepers: Sleepers,
     gate: UnixStream,
-    hooks: usize,
     /// How many hooks have not yet reported that they have reseeded.
     pending_hooks: usize,
 }
@@ -50,7 +49,6 @@ impl Rewinder {
         handover: Handover,
         mut files: Vec<OwnedFd>,
         gate: UnixStream,
-        hooks: usize,
         scratch_dirs: &[&str],
     ) -> Result<Rewinder, Error> {
         let record = || {
@@ -64,17 +62,19 @@ impl Rewinder {
             let script_range = handover.script..handover.script + script::SIZE;
             let memory =
                 |process| Memory::new(process, handover.pages.clone(), script_range.clone());
+            let mut tracer = Tracer::attach(snapshot)?;
+            let threads = snapshot.processes.iter().flat_map(|process| &process.threads);
+            tracer.stop(threads.map(|thread| thread.id)).map_err(|_| io::ErrorKind::Interrupted)?;
             io::Result::Ok(Rewinder {
                 snapshot,
-                tracer: Tracer::attach(snapshot)?,
+                tracer,
                 script: Script::new(&File::from(script), handover.script)?,
                 memories: snapshot.processes.iter().map(memory).collect::<io::Result<_>>()?,
                 descriptors: Some(Descriptors::record(snapshot)?),
                 scratch: Scratch::record(scratch_dirs, blobs)?,
-                idle_check: IdleCheck::new(snapshot)?,
+                sleepers: Sleepers::new(snapshot)?,
                 gate,
-                hooks,
-                pending_hooks: hooks,
+                pending_hooks: 0,
             })
         };
         let mut rewinder = record().context("prepare it for `rewind`")?;
@@ -109,57 +109,122 @@ impl Rewinder {
 
     /// Whether every thread is waiting for work.
     pub fn is_idle(&self) -> bool {
-        self.idle_check.is_idle(self.tracer.new_threads())
+        self.sleepers.are_all_idle(self.tracer.new_threads())
+    }
+
+    /// Whether [`Rewinder::note_dormant`] is worth waiting for the copy to go idle.
+    pub fn may_have_dormant(&self) -> bool {
+        self.running_processes().count() > 1
+    }
+
+    /// Notes which processes the next rewind can leave out, unless they run until then. Call this before a
+    /// request can reach the copy.
+    pub fn note_dormant(&mut self) {
+        for index in Vec::from_iter(self.running_processes()) {
+            let is_as_frozen = self.tracer.new_threads().all(|(_, process)| process != index)
+                && !self.tracer.changes[index].has_set_timer
+                && self.memories[index].has_its_size().unwrap_or(false);
+            if is_as_frozen {
+                self.sleepers.note_dormant(index);
+            }
+        }
     }
 
     /// Stops the copy, and returns it to the snapshot. Returns the number of its TCP sockets, all of
     /// which only listen. After a failure, the copy must be killed.
     pub fn reset(&mut self) -> Result<u64, Obstacle> {
-        let Rewinder { snapshot, tracer, script, memories, scratch, .. } = self;
-        let processes = || snapshot.processes.iter().enumerate();
-        tracer.stop_all()?;
-        let descriptors = self.descriptors.as_mut().ok_or(Obstacle::Failed)?;
+        let processes = &self.snapshot.processes;
+        self.sleepers.forget_woken(false);
+        let mut is_reset = vec![false; processes.len()];
+        loop {
+            let was_any_signal_sent = self.stop()?;
+            for index in Vec::from_iter(self.running_processes()) {
+                if !std::mem::replace(&mut is_reset[index], true) {
+                    self.reset_process(index)?;
+                }
+            }
+            // Nothing that can change a file has a new descriptor or mapping any more.
+            if !self.reset_files()? {
+                self.sleepers.forget_dormant();
+                continue;
+            }
+            for (index, thread) in self.sleepers.awake() {
+                let is_main = thread.id == processes[index].pid;
+                settings::check_no_signal(thread.id, is_main, was_any_signal_sent)?;
+            }
+            Obstacle::Busy.unless(!self.sleepers.forget_woken(true))?;
+            return Ok(self.descriptors.as_ref().ok_or(Obstacle::Failed)?.tcp_listeners());
+        }
+    }
 
-        // The exit of a thread writes to memory, so it comes first.
+    /// Lists the processes that are not dormant.
+    fn running_processes(&self) -> impl Iterator<Item = usize> {
+        (0..self.snapshot.processes.len()).filter(|index| !self.sleepers.is_dormant(*index))
+    }
+
+    /// Stops the threads that need a rewind, and ends the new ones. Returns whether any has sent a signal.
+    fn stop(&mut self) -> Result<bool, Obstacle> {
+        let Rewinder { snapshot, tracer, sleepers, script, .. } = self;
+        tracer.stop(sleepers.awake().map(|(_, thread)| thread.id))?;
+        let was_any_sent = tracer.changes.iter().any(|changes| changes.has_sent_signal);
+        // These can change a thread that goes on sleeping, and the exit of a thread can wake any other.
+        let may_have_changed = was_any_sent
+            || tracer.changes.iter().any(|changes| changes.has_moved_waiters)
+            || tracer.new_threads().next().is_some();
+        if may_have_changed {
+            sleepers.forget_all();
+        } else {
+            // A thread may have been woken just before the others stopped.
+            sleepers.forget_woken(true);
+        }
+        tracer.stop(sleepers.awake().map(|(_, thread)| thread.id))?;
+        // The exit of a thread writes to memory, so it comes before that is reset.
         for (id, index) in tracer.new_threads() {
             script.end_thread(id, &snapshot.processes[index].threads[0])?;
         }
-        for (index, process) in processes() {
-            let changes = &tracer.changes[index];
-            descriptors.plan_closing(index, script);
-            memories[index].plan(changes, script)?;
-            settings::plan(process, changes, script);
-            descriptors.plan_rearming(index, script);
-            for thread in &process.threads {
-                if changes.signal_stacks.contains(&thread.id) {
-                    settings::plan_signal_stack(thread, script);
-                }
-                script.run(thread)?;
-            }
-            memories[index].plan_leftovers(script)?;
-            if script.is_due() {
-                script.run(&process.threads[0])?;
-                Obstacle::Mapping.unless(memories[index].has_its_size()?)?;
-            }
-        }
+        tracer.forget_new_threads();
+        Ok(was_any_sent)
+    }
 
-        // No process has a new descriptor or mapping any more, so nothing else can change a file.
-        scratch.reset()?;
-        descriptors.reset_files()?;
-        for (index, process) in processes() {
-            if !descriptors.repair(index, script)? {
+    /// Resets what only the process itself can: its memory and its settings.
+    fn reset_process(&mut self, index: usize) -> Result<(), Obstacle> {
+        let Rewinder { snapshot, tracer, script, memories, descriptors, .. } = self;
+        let descriptors = descriptors.as_ref().ok_or(Obstacle::Failed)?;
+        let process = &snapshot.processes[index];
+        let changes = std::mem::take(&mut tracer.changes[index]);
+        descriptors.plan_closing(index, script);
+        memories[index].plan(&changes, script)?;
+        settings::plan(process, &changes, script);
+        descriptors.plan_rearming(index, script);
+        for thread in &process.threads {
+            if changes.signal_stacks.contains(&thread.id) {
+                settings::plan_signal_stack(thread, script);
+            }
+            script.run(thread)?;
+        }
+        memories[index].remove_leftovers(script)
+    }
+
+    /// Resets the scratch files and all open files. Returns false if a dormant process may depend on what
+    /// had changed, and must be rewound too.
+    fn reset_files(&mut self) -> Result<bool, Obstacle> {
+        let Rewinder { snapshot, sleepers, script, scratch, descriptors, gate, .. } = self;
+        let descriptors = descriptors.as_mut().ok_or(Obstacle::Failed)?;
+        let has_scratch_changed = scratch.reset()?;
+        let changed = descriptors.reset_files()?;
+        for (index, process) in snapshot.processes.iter().enumerate() {
+            if sleepers.is_dormant(index) {
+                let has_changed = process.descriptors.iter().any(|own| changed[own.open_file]);
+                if has_scratch_changed || has_changed || !descriptors.are_unchanged(index) {
+                    return Ok(false);
+                }
+            } else if !descriptors.repair(index, script)? {
                 script.run(&process.threads[0])?;
-                Obstacle::Descriptor.unless(descriptors.repair(index, script)?)?;
+                Obstacle::Descriptor.unless(descriptors.are_unchanged(index))?;
             }
         }
-        let was_any_sent = tracer.changes.iter().any(|changes| changes.has_sent_signal);
-        processes()
-            .try_for_each(|(_, process)| settings::check_no_signal(process, was_any_sent))?;
-        let mut reports =
-            std::iter::repeat_with(|| recv(&self.gate, &mut [0], RecvFlags::DONTWAIT));
-        Obstacle::Descriptor
-            .unless(reports.by_ref().take(MAX_GATE_MESSAGES).any(|report| report.is_err()))?;
-        Ok(descriptors.tcp_listeners())
+        let is_empty = |_| recv(&*gate, &mut [0], RecvFlags::DONTWAIT).is_err();
+        Obstacle::Descriptor.unless((0..MAX_GATE_MESSAGES).any(is_empty)).map(|()| true)
     }
 
     /// Lets a copy that has been reset run from the snapshot's registers. Its hooks then reseed it.
@@ -170,7 +235,6 @@ impl Rewinder {
 
     /// Removes what is left of ppce from the new copy, and has seccomp trace its calls.
     fn confine_and_run(&mut self) -> Result<(), Obstacle> {
-        self.tracer.stop_all()?;
         for (index, process) in self.snapshot.processes.iter().enumerate() {
             let script = &mut self.script;
             self.descriptors.as_ref().ok_or(Obstacle::Failed)?.plan_closing(index, script);
@@ -184,17 +248,22 @@ impl Rewinder {
     }
 
     fn run_from_snapshot(&mut self) -> Result<(), Obstacle> {
-        let threads = || self.snapshot.processes.iter().flat_map(|process| &process.threads);
-        for thread in threads() {
+        for (_, thread) in self.sleepers.awake() {
             let flags = ptrace::registers(thread.id)?[EFLAGS];
             Obstacle::Failed.unless(flags & CPUID_FLAG == 0)?;
             ptrace::set_registers(thread.id, &thread.registers)?;
             ptrace::set_xsave(thread.id, &thread.xsave)?;
             ptrace::set_signal_mask(thread.id, thread.blocked)?;
         }
-        self.tracer.clear();
-        self.pending_hooks = self.hooks;
-        Ok(threads().try_for_each(|thread| ptrace::request(libc::PTRACE_CONT, thread.id, 0))?)
+        let has_hook = |index: &usize| {
+            let mut files =
+                self.snapshot.processes[*index].descriptors.iter().map(|own| own.open_file);
+            files
+                .any(|file| matches!(self.snapshot.files.open_files[file].kind, OpenFileKind::Gate))
+        };
+        self.pending_hooks = self.running_processes().filter(has_hook).count();
+        self.tracer.note_resumed();
+        Ok(self.sleepers.resume()?)
     }
 }
 

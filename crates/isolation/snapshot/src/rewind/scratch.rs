@@ -67,13 +67,16 @@ impl Scratch {
         Ok(Scratch { entries, blobs, buffer: vec![0; CHUNK] })
     }
 
-    /// The app must be stopped, so that no path changes between a check and its use.
-    pub fn reset(&mut self) -> Result<(), Obstacle> {
+    /// Returns whether it has changed more than times. The app must not be running, so that no path changes
+    /// between a check and its use.
+    pub fn reset(&mut self) -> Result<bool, Obstacle> {
         let mut budget = MAX_REMOVED;
+        let mut is_changed = false;
         for Entry { path, attributes, kind } in &self.entries {
             let stat = || statat(CWD, path, AtFlags::SYMLINK_NOFOLLOW);
             let found = stat().map_err(|_| Obstacle::ScratchFile)?;
             if attributes.has_other_mode(&found)? {
+                is_changed = true;
                 chmodat(CWD, path, attributes.mode(), AtFlags::empty())?;
             }
             match kind {
@@ -82,6 +85,7 @@ impl Scratch {
                     let open = |flags| open_at(CWD, path, flags).map(File::from);
                     let file = open(OFlags::RDONLY)?;
                     if !contents.is_in(&file, attributes.size(), &mut self.buffer)? {
+                        is_changed = true;
                         chmodat(CWD, path, Mode::WUSR, AtFlags::empty())?;
                         contents.write(&open(OFlags::WRONLY)?, attributes.size())?;
                         chmodat(CWD, path, attributes.mode(), AtFlags::empty())?;
@@ -95,11 +99,12 @@ impl Scratch {
         }
         for (file, attributes, contents) in &self.blobs {
             if !contents.is_in(file, attributes.size(), &mut self.buffer)? {
+                is_changed = true;
                 contents.write(file, attributes.size())?;
             }
             attributes.restore(file)?;
         }
-        Ok(())
+        Ok(is_changed || budget < MAX_REMOVED)
     }
 }
 

@@ -24,7 +24,7 @@ const STEPS: Range<usize> = DATA.end..SIZE as usize / 8;
 
 /// A step is an operation, six arguments and the expected result. An operation that is not negative
 /// is the number of a system call.
-type Step = [u64; 8];
+pub(super) type Step = [u64; 8];
 const COPY: i64 = -1;
 const ZERO: i64 = -2;
 const OPEN_KEYS: i64 = -3;
@@ -133,14 +133,19 @@ impl Script {
         self.store(&Vec::from_iter(padded.as_chunks().0.iter().copied().map(u64::from_ne_bytes)))
     }
 
-    /// Whether any step has yet to run.
-    pub fn is_due(&self) -> bool {
-        !self.steps.is_empty()
+    /// The steps that have yet to run.
+    pub fn steps(&self) -> &[Step] {
+        &self.steps
+    }
+
+    /// Adds steps that point to no stored data.
+    pub fn extend(&mut self, steps: &[Step]) {
+        self.steps.extend_from_slice(steps);
     }
 
     /// Has a stopped thread run the steps, if there are any, and then forgets them.
     pub fn run(&mut self, thread: &Thread) -> Result<(), Obstacle> {
-        if !self.is_due() {
+        if self.steps.is_empty() {
             return Ok(());
         }
         Obstacle::Failed.unless(self.data.len() <= DATA.len())?;

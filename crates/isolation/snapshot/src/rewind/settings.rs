@@ -49,19 +49,18 @@ pub(super) fn plan_signal_stack(thread: &Thread, script: &mut Script) {
     script.call(SYS_sigaltstack, &[stack, 0]);
 }
 
-/// Fails if a signal is pending for a stopped process or for any of its threads.
+/// Fails if a signal is pending for a stopped thread or, if that is a main thread, for its process.
 ///
 /// Past the limit on queued signals, one that the app has sent may be pending without being queued.
 /// Only /proc shows that, and reading it is slower.
-pub(super) fn check_no_signal(process: &Process, was_any_sent: bool) -> Result<(), Obstacle> {
-    Obstacle::Signal.unless(!ptrace::has_queued_signal(process.pid, true)?)?;
-    for Thread { id, .. } in &process.threads {
-        Obstacle::Signal.unless(!ptrace::has_queued_signal(*id, false)?)?;
-        if was_any_sent {
-            let status = Fields::read(id, "status")?;
-            let pending = status.number("SigPnd", 16)? | status.number("ShdPnd", 16)?;
-            Obstacle::Signal.unless(pending == 0)?;
-        }
+pub(super) fn check_no_signal(id: i32, is_main: bool, was_any_sent: bool) -> Result<(), Obstacle> {
+    let is_queued =
+        ptrace::has_queued_signal(id, false)? || is_main && ptrace::has_queued_signal(id, true)?;
+    Obstacle::Signal.unless(!is_queued)?;
+    if was_any_sent {
+        let status = Fields::read(id, "status")?;
+        Obstacle::Signal
+            .unless(status.number("SigPnd", 16)? | status.number("ShdPnd", 16)? == 0)?;
     }
     Ok(())
 }

@@ -31,7 +31,18 @@ struct TracedThread {
     /// The index of its process in the snapshot.
     process: usize,
     is_new: bool,
+    must_stop: bool,
     is_stopped: bool,
+}
+
+impl TracedThread {
+    fn new(process: usize, is_new: bool) -> TracedThread {
+        TracedThread { process, is_new, must_stop: is_new, is_stopped: false }
+    }
+
+    fn is_awaited(&self) -> bool {
+        self.must_stop && !self.is_stopped
+    }
 }
 
 impl Tracer {
@@ -40,8 +51,7 @@ impl Tracer {
         for (process, frozen) in snapshot.processes.iter().enumerate() {
             for thread in &frozen.threads {
                 ptrace::request(libc::PTRACE_SEIZE, thread.id, OPTIONS)?;
-                threads
-                    .insert(thread.id, TracedThread { process, is_new: false, is_stopped: false });
+                threads.insert(thread.id, TracedThread::new(process, false));
             }
         }
         let changes = snapshot.processes.iter().map(|_| Changes::default()).collect();
@@ -76,17 +86,21 @@ impl Tracer {
         };
     }
 
-    /// Stops every thread where it is about to return from the kernel.
-    pub fn stop_all(&mut self) -> Result<(), Obstacle> {
-        for (id, thread) in &mut self.threads {
-            thread.is_stopped = false;
+    /// Stops these threads and all new ones, each where it is about to return from the kernel.
+    pub fn stop(&mut self, ids: impl Iterator<Item = i32>) -> Result<(), Obstacle> {
+        for id in ids {
+            self.threads.get_mut(&id).ok_or(Obstacle::Exited)?.must_stop = true;
+        }
+        for (id, _) in self.threads.iter().filter(|(_, thread)| thread.is_awaited()) {
             let _ = ptrace::request(libc::PTRACE_INTERRUPT, *id, 0);
         }
-        while self.threads.values().any(|thread| !thread.is_stopped) {
+        while self.threads.values().any(TracedThread::is_awaited) {
             let found = rustix::io::retry_on_intr(|| wait(WaitOptions::empty()))?;
             let (id, status) = found.ok_or(Obstacle::Failed)?;
             let id = id.as_raw_pid();
-            if status.as_raw() >> 8 == libc::PTRACE_EVENT_STOP << 8 | libc::SIGTRAP {
+            if self.threads.get(&id).is_some_and(|thread| !thread.must_stop) {
+                self.handle(id, status);
+            } else if status.as_raw() >> 8 == libc::PTRACE_EVENT_STOP << 8 | libc::SIGTRAP {
                 self.find(id)?.is_stopped = true;
             } else {
                 // Any other stop may have used the interrupt up.
@@ -98,10 +112,16 @@ impl Tracer {
         Ok(())
     }
 
-    /// Forgets the new threads, which must have exited, and all changes.
-    pub fn clear(&mut self) {
+    /// Forgets the new threads, which must have exited.
+    pub fn forget_new_threads(&mut self) {
         self.threads.retain(|_, thread| !thread.is_new);
-        self.changes.fill_with(Changes::default);
+    }
+
+    /// Notes that all threads are about to run.
+    pub fn note_resumed(&mut self) {
+        self.threads
+            .values_mut()
+            .for_each(|thread| *thread = TracedThread::new(thread.process, false));
     }
 
     fn note(&mut self, id: i32, event: i32, signal: i32) -> Result<(), Obstacle> {
@@ -143,7 +163,7 @@ impl Tracer {
             let has_thread = |pid: i32| unsafe { libc::tgkill(pid, id, 0) } == 0;
             let process = processes.position(|process| has_thread(process.pid));
             let process = process.ok_or(Obstacle::ChildProcess)?;
-            self.threads.insert(id, TracedThread { process, is_new: true, is_stopped: false });
+            self.threads.insert(id, TracedThread::new(process, true));
         }
         self.threads.get_mut(&id).ok_or(Obstacle::Failed)
     }

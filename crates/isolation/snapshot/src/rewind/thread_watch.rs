@@ -1,0 +1,88 @@
+//! Reads from /proc what a thread of the app is doing, without stopping it.
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+
+use libc::*;
+
+use crate::format::{Process, Thread};
+use crate::ptrace::RAX;
+
+/// The calls in which a server waits for work.
+#[rustfmt::skip]
+const WAITING_FOR_WORK: &[i64] = &[
+    SYS_epoll_wait, SYS_epoll_pwait, SYS_epoll_pwait2, SYS_poll, SYS_ppoll, SYS_select, SYS_pselect6,
+    SYS_accept, SYS_accept4, SYS_futex, SYS_futex_waitv, SYS_wait4, SYS_waitid, SYS_pause,
+    SYS_rt_sigsuspend, SYS_rt_sigtimedwait,
+];
+const READING: &[i64] = &[SYS_read, SYS_readv, SYS_recvfrom, SYS_recvmsg];
+const SLEEPING: &[i64] = &[SYS_nanosleep, SYS_clock_nanosleep];
+
+pub(super) struct ThreadWatch {
+    /// Has "running", or the number of the thread's system call and its arguments.
+    call: File,
+    /// Has how often the thread has been scheduled, if the kernel counts that.
+    schedule: Option<File>,
+    process: &'static Process,
+    /// Whether it was asleep in the snapshot, as a thread that does periodic work is.
+    may_sleep: bool,
+}
+
+impl ThreadWatch {
+    pub fn of_old(thread: &Thread, process: &'static Process) -> io::Result<ThreadWatch> {
+        Ok(ThreadWatch {
+            schedule: open(process, thread.id, "schedstat").ok(),
+            may_sleep: SLEEPING.contains(&thread.registers[RAX].cast_signed()),
+            ..ThreadWatch::of_new(thread.id, process)?
+        })
+    }
+
+    pub fn of_new(id: i32, process: &'static Process) -> io::Result<ThreadWatch> {
+        let call = open(process, id, "syscall")?;
+        Ok(ThreadWatch { call, schedule: None, process, may_sleep: false })
+    }
+
+    pub fn is_waiting_for_work(&self) -> bool {
+        // The text begins like "0 0x3 0x7f".
+        let mut text = [0; 32];
+        let mut words = read(&self.call, &mut text).split(" 0x");
+        let Some(Ok(call)) = words.next().map(str::parse) else { return false };
+        let first = words.next().and_then(|word| i32::from_str_radix(word, 16).ok());
+        let is_old = || self.process.descriptors.iter().any(|old| Some(old.number) == first);
+        WAITING_FOR_WORK.contains(&call)
+            || READING.contains(&call) && is_old()
+            || SLEEPING.contains(&call) && self.may_sleep
+    }
+
+    /// If the thread is waiting for work, returns how often it has run. So if two calls return the same
+    /// number, it has been asleep all the while.
+    pub fn asleep_after(&self) -> Option<u64> {
+        self.is_waiting_for_work().then(|| self.runs())?
+    }
+
+    /// How often the thread has run.
+    pub fn runs(&self) -> Option<u64> {
+        let mut text = [0; 64];
+        let count = read(self.schedule.as_ref()?, &mut text).trim_end().rsplit(' ').next()?;
+        count.parse().ok().filter(|count| *count > 0)
+    }
+}
+
+/// Returns the CPU time of a process in nanoseconds, as of when each of its threads last stopped running.
+pub(super) fn cpu_time(process: &Process) -> i64 {
+    const WHOLE_PROCESS: i32 = 2;
+    let mut time = timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: the kernel writes one `timespec`.
+    unsafe { clock_gettime(!process.pid << 3 | WHOLE_PROCESS, &raw mut time) };
+    time.tv_sec * 1_000_000_000 + time.tv_nsec
+}
+
+fn open(process: &Process, id: i32, name: &str) -> io::Result<File> {
+    File::open(format!("/proc/{}/task/{id}/{name}", process.pid))
+}
+
+fn read<'a>(file: &File, buffer: &'a mut [u8]) -> &'a str {
+    let length = file.read_at(buffer, 0).unwrap_or(0);
+    str::from_utf8(&buffer[..length]).unwrap_or_default()
+}
