@@ -28,6 +28,7 @@ from harness import (
     until,
 )
 from hospital import Hospital, column
+from rewinding import REWIND, WATCHED, with_outcome
 from servers import nginx
 
 EXAMPLE = ROOT / "examples/journal"
@@ -86,6 +87,19 @@ def test_copies_of_fastapi_with_an_open_pool_leak_only_behind_nginx(hospital, pa
     command = [PYTHON, "-m", "uvicorn", "--port", "{port}", "notes_fastapi:app"]
     app = served(packages, command, {"DRIVER": driver}, **NOTES, per="request", clone=True)
     check_bugs(hospital.launch({"app": app}), app, "app", "/notes/{}".format, "/search")
+
+
+@pytest.mark.parametrize("driver", ["asyncpg", "psycopg"])
+def test_a_rewound_pool_starts_each_request_with_new_sessions_and_a_new_label(hospital, packages, driver):
+    command = [PYTHON, "-m", "uvicorn", "--port", "{port}", "notes_fastapi:app"]
+    app = served(packages, command, {"DRIVER": driver}, **NOTES, **REWIND, clone=True)
+    hospital.policy |= WATCHED
+    hospital.launch({"app": app})
+    results = [with_outcome(hospital, lambda: hospital.ask("app", "/notes/1", "mia").text) for _ in range(6)]
+    assert all("asthma" in text for text, _ in results) and "rewound" in dict(results).values()
+    # Only a new instance logs a read of the same person's rows again.
+    assert len({entry["instance"] for entry in hospital.entries("--person", "alice", event="read")}) == 6
+    assert hospital.ask("app", "/notes/1", "bob").status == 404
 
 
 @pytest.fixture

@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 from clinic import ALL
 from harness import IS_ROOT, ORDINARY, alive, hello, need, program, until
+from rewinding import REWIND, WATCHED, with_outcome
 
 FORBIDDEN, FAULT, INVALID = 128 + signal.SIGSYS, 128 + signal.SIGSEGV, 2
 SMALL = {"memory": "16M"}
@@ -137,6 +138,16 @@ def test_it_has_the_same_link_clock_randomness_and_private_disk(ppce, hvt):
     with socket.create_connection(ppce.address_of("raw")) as client:
         client.sendall(b"GET / HTTP/1.0\r\n\r\n")
         assert client.makefile("rb").read().endswith(b"hello 1")
+
+
+def test_a_rewound_machine_has_nothing_of_the_last_request(ppce, hvt):
+    (ppce.folder / "disk").write_bytes(bytes(1024))
+    hoarder = {"unikernel": hvt("hoarder"), "blocks": {"disk": "disk"}, **SMALL}
+    ppce.serve({"app": hoarder | REWIND, "kept": hoarder}, **WATCHED)
+    places = "data zeros heap stack disk sse x87 mmx cr2 cr8 dr0 gs "
+    assert [ppce.ask("kept").text for _ in range(2)] == ["", places]
+    assert [with_outcome(ppce, lambda: ppce.ask("app").text) for _ in range(4)] == [("", "rewound")] * 4
+    assert [ppce.ask(app, "/lstar").status for app in ["kept", "app"]] == [200, 502]
 
 
 def test_its_label_follows_what_it_reads(clinic, hvt):

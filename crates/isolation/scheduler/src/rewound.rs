@@ -15,7 +15,7 @@ use crate::{Instance, Pool, Reason, Runtime};
 pub(crate) const MAX_IDLE: Duration = Duration::from_secs(10);
 /// If this many of a user's machines are being rewound, a request waits for one, even if a spare is ready.
 /// The cores are then the bottleneck, and another machine would only add to their work.
-const ENOUGH_REWINDING: usize = 4;
+const ENOUGH_REWINDING: usize = 2;
 
 impl<R: Runtime> Pool<R> {
     /// Adds the instance that will take over the machine of one that has served its request. Returns false

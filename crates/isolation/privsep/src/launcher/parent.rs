@@ -23,11 +23,13 @@ pub fn prepare_parent(name: &CStr) -> io::Result<OwnedFd> {
     let core =
         |size| setrlimit(Resource::Core, Rlimit { current: Some(size), maximum: Some(size) });
     core(1).or_else(|_| core(0))?;
-    for signal in 1..32 {
+    // The C library would add an address in this program, which a copy of an app could read.
+    let default = [0u64; 4];
+    for signal in 1..=64 {
         // SAFETY: this restores the default action, so that no Rust signal handler runs in a guest
         // and no app inherits an ignored signal. SIGPIPE is no risk, because this process sends
         // with MSG_NOSIGNAL.
-        unsafe { libc::signal(signal, libc::SIG_DFL) };
+        unsafe { libc::syscall(libc::SYS_rt_sigaction, signal, default.as_ptr(), 0, 8) };
     }
     watch_children()
 }

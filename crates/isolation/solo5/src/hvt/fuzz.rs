@@ -47,6 +47,7 @@ pub fn hypercalls(bytes: &[u8]) {
             limits: Limits::default(),
             command_line: String::new(),
             devices: Vec::new(),
+            is_rewindable: false,
         },
         devices: [net, block].map(|attachment| (attachment.properties, attachment.fd)).into(),
     };
@@ -58,7 +59,7 @@ pub fn hypercalls(bytes: &[u8]) {
     }
     let is_shown = |bytes: &[u8]| bytes.windows(8).any(|window| window == secret);
 
-    let mut calls = Hypercalls::new(&guest, view());
+    let mut calls = Hypercalls::new(&guest, view(), None);
     let mut seen = vec![0; 64 << 10];
     for [port, words @ ..] in bytes.as_chunks::<19>().0 {
         let word = |&[edge, low, high]: &[u8; 3]| {

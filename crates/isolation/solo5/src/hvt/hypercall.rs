@@ -33,14 +33,21 @@ const BAD_ADDRESS: GuestExit =
 
 pub(super) struct Hypercalls<'a> {
     guest: &'a Guest,
-    memory: Memory<'a>,
-    nets: Vec<PollFd<'a>>,
+    pub memory: Memory<'a>,
+    /// The network devices, and last whatever else ends a wait.
+    watched: Vec<PollFd<'a>>,
 }
 
 impl<'a> Hypercalls<'a> {
-    pub fn new(guest: &'a Guest, memory: Memory<'a>) -> Hypercalls<'a> {
-        let nets = guest.nets().map(|(fd, _)| PollFd::new(fd, PollFlags::IN)).collect();
-        Hypercalls { guest, memory, nets }
+    /// A guest's wait ends early when `interrupt` is readable.
+    pub fn new(
+        guest: &'a Guest,
+        memory: Memory<'a>,
+        interrupt: Option<&'a OwnedFd>,
+    ) -> Hypercalls<'a> {
+        let watched = guest.nets().map(|(fd, _)| fd).chain(interrupt);
+        let watched = watched.map(|fd| PollFd::new(fd, PollFlags::IN)).collect();
+        Hypercalls { guest, memory, watched }
     }
 
     pub fn handle(&mut self, port: u16, block: u64) -> Result<(), GuestExit> {
@@ -125,11 +132,11 @@ impl<'a> Hypercalls<'a> {
     /// Waits for a frame. Returns a bit set with the handle of each network device that has one.
     fn wait(&mut self, timeout: Duration) -> u64 {
         let timeout = Timespec::try_from(timeout).ok();
-        if poll(&mut self.nets, timeout.as_ref()).is_err() {
+        if poll(&mut self.watched, timeout.as_ref()).is_err() {
             return 0;
         }
         let ready =
-            self.nets.iter().zip(self.guest.nets()).filter(|(net, _)| !net.revents().is_empty());
+            self.watched.iter().zip(self.guest.nets()).filter(|(net, _)| !net.revents().is_empty());
         ready.map(|(_, (_, handle))| 1 << handle).sum()
     }
 

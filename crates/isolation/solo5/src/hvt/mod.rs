@@ -7,6 +7,7 @@ pub(crate) mod fuzz;
 mod hypercall;
 mod kvm;
 mod paging;
+mod reboot;
 mod x86_64;
 
 use std::convert::Infallible;
@@ -22,6 +23,7 @@ use crate::guest::Guest;
 use crate::memory::Memory;
 use exit::GuestExit;
 use hypercall::Hypercalls;
+use reboot::Reboot;
 
 pub(crate) use kvm::open_kvm;
 
@@ -29,18 +31,21 @@ const KVM_RUN: i32 = 0xae80;
 
 pub(crate) fn run(guest: &Guest, image: OwnedFd, kvm: OwnedFd) -> Result<Infallible, Error> {
     let mut memory = Memory::load(&guest.request, image).context("map the image")?;
-    let (mut processor, hertz) = x86_64::make_machine(kvm, &mut memory)?;
+    let is_rewindable = guest.request.is_rewindable;
+    let (mut processor, hertz) = x86_64::make_machine(kvm, &mut memory, is_rewindable)?;
     memory.write_boot_info(guest, |command_line, manifest| [hertz, command_line, manifest]);
-    let mut hypercalls = Hypercalls::new(guest, memory);
+    let reboot = is_rewindable.then(|| Reboot::new(guest, &memory, &processor)).transpose()?;
+    let mut hypercalls = Hypercalls::new(guest, memory, reboot.as_ref().map(|it| &it.signal));
 
     let mut filter = filter::common(guest);
     filter.allow_if(libc::SYS_ioctl, &[Int(0, processor.as_raw_fd()), Int(1, KVM_RUN)]);
     filter.set(libc::SYS_ppoll, Action::Allow);
+    reboot.iter().for_each(|reboot| reboot.allow(&mut filter, &processor));
     // Once the filter is installed, nothing may be allocated or freed, because that could need a
     // forbidden system call.
     let program = filter.compile();
     program.install().context("install the seccomp filter")?;
-    let Err(exit) = run_until_exit(&mut processor, &mut hypercalls);
+    let Err(exit) = run_until_exit(&mut processor, &mut hypercalls, reboot.as_ref());
     let (status, reason) = match exit {
         GuestExit::Halt(status) => (status, None),
         GuestExit::Fault(reason) => (128 + libc::SIGSEGV, Some(reason)),
@@ -58,6 +63,7 @@ pub(crate) fn run(guest: &Guest, image: OwnedFd, kvm: OwnedFd) -> Result<Infalli
 fn run_until_exit(
     processor: &mut VcpuFd,
     hypercalls: &mut Hypercalls<'_>,
+    reboot: Option<&Reboot<'_>>,
 ) -> Result<Infallible, GuestExit> {
     loop {
         match processor.run() {
@@ -65,7 +71,10 @@ fn run_until_exit(
                 hypercalls.handle(port, u32::from_le_bytes([a, b, c, d]).into())?;
             }
             Ok(VcpuExit::Intr) => {}
-            Err(error) if matches!(error.errno(), libc::EINTR | libc::EAGAIN) => {}
+            Err(error) if error.errno() == libc::EINTR => {
+                reboot.map_or(Ok(()), |it| it.if_asked(processor, &mut hypercalls.memory))?
+            }
+            Err(error) if error.errno() == libc::EAGAIN => {}
             Ok(VcpuExit::IoOut(..) | VcpuExit::IoIn(..)) => return Err(hypercall::UNKNOWN),
             Ok(VcpuExit::Hlt) => return Err(GuestExit::Forbidden("halted its processor")),
             Ok(VcpuExit::Shutdown) => {
