@@ -50,7 +50,11 @@ def new_mapping(pages, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, fd=-1, at=0)
 os.mkdir("/tmp/old")
 Path("/tmp/old/file").write_bytes(b"old" * 3000)
 os.symlink("file", "/tmp/old/link")
-file, deleted, memory_file = os.open("/tmp/old/file", os.O_RDWR), os.open("/tmp", os.O_RDWR | os.O_TMPFILE), os.memfd_create("m")
+file, deleted, memory_file = (
+    os.open("/tmp/old/file", os.O_RDWR),
+    os.open("/tmp", os.O_RDWR | os.O_TMPFILE),
+    os.memfd_create("m"),
+)
 source, directory = os.open(__file__, os.O_RDONLY), os.open("/tmp/old", os.O_RDONLY)
 pipe, full_pipe = os.pipe2(os.O_NONBLOCK), os.pipe2(os.O_NONBLOCK)
 os.write(full_pipe[1], b"unread")
@@ -75,7 +79,10 @@ arena = new_mapping(4 * PAGES)
 ctypes.memset(arena, 7, PAGES * PAGE)
 ctypes.memset(arena + 2 * PAGES * PAGE, 9, PAGE)
 call(10, arena + 2 * PAGES * PAGE, PAGES * PAGE, 1)
-shared, of_file = new_mapping(2, mmap.MAP_SHARED | mmap.MAP_ANONYMOUS), new_mapping(2, mmap.MAP_PRIVATE, source)
+shared, of_file = (
+    new_mapping(2, mmap.MAP_SHARED | mmap.MAP_ANONYMOUS),
+    new_mapping(2, mmap.MAP_PRIVATE, source),
+)
 pool = ThreadPoolExecutor(1)
 pool_thread = pool.submit(threading.get_native_id).result()
 old_fds = sorted(int(name) for name in os.listdir("/proc/self/fd"))[3:-1]
@@ -99,12 +106,16 @@ def attributes(stat):
 
 
 def describe_descriptor(fd):
-    info = re.sub(r"(ino|mnt_id|eventfd-id|sdev|f_handle):\s*\w+|\w+:\w+:\d+ ", "", text(f"/proc/self/fdinfo/{fd}"))
+    info = re.sub(
+        r"(ino|mnt_id|eventfd-id|sdev|f_handle):\s*\w+|\w+:\w+:\d+ ", "", text(f"/proc/self/fdinfo/{fd}")
+    )
     ready = select.poll()
     ready.register(fd)
     found = [re.sub(r"\d+", "", os.readlink(f"/proc/self/fd/{fd}")), sorted(info.splitlines()), ready.poll(0)]
     found += [attributes(os.fstat(fd)), fetched(4, 16, fd, termios.FIONREAD, ...).hex()]
-    found += [call(72, fd, it) for it in [fcntl.F_GETOWN, fcntl.F_GETSIG, fcntl.F_GETPIPE_SZ, fcntl.F_GET_SEALS]]
+    found += [
+        call(72, fd, it) for it in [fcntl.F_GETOWN, fcntl.F_GETSIG, fcntl.F_GETPIPE_SZ, fcntl.F_GET_SEALS]
+    ]
     with suppress(OSError):
         found.append(zlib.crc32(os.pread(fd, 1 << 20, 0)))
     return found
@@ -118,7 +129,9 @@ def describe_socket(it):
 def describe_mappings():
     """Lists each run of pages with the same flags. Where the kernel has split one does not show."""
     runs = []
-    for start, end, rest, flags in re.findall(r"(?m)^(\w+)-(\w+) (.*)\n(?:.*\n)*?VmFlags:(.*)", text("/proc/self/smaps")):
+    for start, end, rest, flags in re.findall(
+        r"(?m)^(\w+)-(\w+) (.*)\n(?:.*\n)*?VmFlags:(.*)", text("/proc/self/smaps")
+    ):
         kind = [rest.split()[0], rest.split()[4:], sorted({*flags.split()} - {"ac", "sd"})]
         if runs and runs[-1][1:] == [start, *kind]:
             runs[-1][1] = end
@@ -141,7 +154,10 @@ def describe_files(path):
 def describe_thread():
     fields = ["Name", "Umask", "Sig", "ShdPnd", "Cpus_allowed:", "Seccomp", "THP", "Speculation", "VmLck"]
     status = [it for it in lines("/proc/thread-self/status", *fields) if not it.startswith("SigQ")]
-    settings = [call(157, name, 0, 0, 0, 0) for name in [3, 7, 30, 34]] + [call(135, 0xFFFFFFFF), call(252, 1, 0)]
+    settings = [call(157, name, 0, 0, 0, 0) for name in [3, 7, 30, 34]] + [
+        call(135, 0xFFFFFFFF),
+        call(252, 1, 0),
+    ]
     return [status, settings, os.nice(0), os.sched_getscheduler(0), fetched(24, 131, 0, ...).hex()]
 
 
@@ -186,7 +202,9 @@ def scramble(seed):
         return PAGE * rng.randrange(1, 8)
 
     def path():
-        return pick([*SCRATCH, "/tmp/old", "/tmp/old"]).encode() + pick([b"", b"/file", b"/link", b"/a", b"/a/b"])
+        return pick([*SCRATCH, "/tmp/old", "/tmp/old"]).encode() + pick(
+            [b"", b"/file", b"/link", b"/a", b"/a/b"]
+        )
 
     def data():
         return rng.randbytes(256)
@@ -219,7 +237,13 @@ def scramble(seed):
         lambda: call(72, fd(), pick([6, 37]), struct.pack("hhqqi4x", 1, 0, small(), small(), 0)),
         lambda: call(91, fd(), rng.randrange(0o777)),
         lambda: call(280, fd(), 0, words(small(), 0, small(), 0), 0),
-        lambda: call(233, poller.fileno(), pick([1, 2, 3]), fd(), struct.pack("=Iq", pick([1, 4, 1 << 31 | 1]), small())),
+        lambda: call(
+            233,
+            poller.fileno(),
+            pick([1, 2, 3]),
+            fd(),
+            struct.pack("=Iq", pick([1, 4, 1 << 31 | 1]), small()),
+        ),
         lambda: poller.poll(0),
         lambda: call(286, timer, 0, words(small(), 0, 9999, 0), 0),
         lambda: call(289, signals, data(), 8, 0),

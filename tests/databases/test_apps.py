@@ -96,7 +96,7 @@ def test_a_rewound_pool_starts_each_request_with_new_sessions_and_a_new_label(ho
     hospital.policy |= WATCHED
     hospital.launch({"app": app})
     results = [with_outcome(hospital, lambda: hospital.ask("app", "/notes/1", "mia").text) for _ in range(6)]
-    assert all("asthma" in text for text, _ in results) and "rewound" in dict(results).values()
+    assert all("asthma" in text and outcome in ["rewound", "age"] for text, outcome in results), results
     # Only a new instance logs a read of the same person's rows again.
     assert len({entry["instance"] for entry in hospital.entries("--person", "alice", event="read")}) == 6
     assert hospital.ask("app", "/notes/1", "bob").status == 404

@@ -226,12 +226,14 @@ def test_a_scratch_copy_runs_none_of_the_apps_functions(hospital):
 
 
 def test_leaktest_plants_rows_in_a_scratch_copy_and_finds_a_table_that_is_open(hospital):
-    setup = """import subprocess, builtins
-builtins.notes = lambda: subprocess.check_output(["psql", "-Atc", "SELECT body FROM note WHERE id = 1"]).decode()"""
+    setup = """import subprocess, builtins, sys
+builtins.notes = lambda: subprocess.check_output(["psql", "-Atc", "SELECT body FROM note WHERE id = 1"]).decode()
+sys.modules["__main__"].Handler.on_note = lambda it: it.answer(b"") if notes() else it.send_error(404)"""
     app = {**TUNNEL, **probe(), "env": {"SETUP": setup}}
     bob = hospital.launch({"app": TUNNEL, "tried": app}).session("bob")
     before, roles_before = dump(hospital), roles(hospital)
-    words = ["leaktest", "tried", "--path", "POST /run result = notes()"]
+    # The second user gets a 404 for the first user's note, as they should.
+    words = ["leaktest", "tried", "--path", "POST /run result = notes()", "--path", "/note"]
     [report] = hospital.listing(*words)
     assert report["result"] == "pass" and report["configured"]["tables"] == 7
     assert report["shared"]["in_answers"] and "clinic.note" in report["shared"]["in_tables"]

@@ -21,7 +21,18 @@ from isolation.test_copy_random import (
 PYTHON = os.path.realpath(sys.executable)
 SERVERS = {
     "gunicorn": [PYTHON, "-m", "gunicorn", "--bind", "127.0.0.1:{port}", "with_flask:app"],
-    "threads": [PYTHON, "-m", "gunicorn", "--bind", "127.0.0.1:{port}", "--threads", "4", "--workers", "2", "with_flask:app"],
+    "threads": [
+        PYTHON,
+        "-m",
+        "gunicorn",
+        "--bind",
+        "127.0.0.1:{port}",
+        "--threads",
+        "4",
+        "--workers",
+        "2",
+        "with_flask:app",
+    ],
     "uvicorn": [PYTHON, "-m", "uvicorn", "--port", "{port}", "with_fastapi:app"],
 }
 
@@ -51,7 +62,7 @@ def test_a_sandbox_serves_one_user_again_and_never_another(unprivileged):
 
 def test_users_at_once_never_share_a_sandbox_or_find_a_marker(unprivileged):
     ppce = unprivileged.serve({"app": rewinding(spares=1, max_spares=4)}, **WATCHED)
-    code = f"result = [{SANDBOX}, 'marker' in globals(), os.listdir('/tmp')]; marker = open('/tmp/marker', 'w')"
+    code = f"result = [{SANDBOX}, 'marker' in globals(), os.path.exists('/tmp/marker')]; marker = open('/tmp/marker', 'w')"
     with ThreadPoolExecutor(6) as pool:
         results = list(pool.map(lambda user: (user, *ppce.inside(code, user)), ["alice", "bob"] * 150))
     assert not any(in_memory or in_files for _, _, in_memory, in_files in results)
@@ -84,7 +95,9 @@ def test_each_request_has_its_own_output(ppce):
     ppce.serve({"app": rewinding()}, **WATCHED)
 
     def say(word):
-        return with_outcome(ppce, lambda: ppce.ask("app", "/run", "alice", "POST", f"print({word!r}, flush=True)"))
+        return with_outcome(
+            ppce, lambda: ppce.ask("app", "/run", "alice", "POST", f"print({word!r}, flush=True)")
+        )
 
     [(first, outcome), (second, _)] = say("first"), say("second")
     logs = [ppce.run("logs", answer.instance).stdout for answer in [first, second]]
@@ -104,7 +117,10 @@ def test_node_draws_new_random_numbers(unprivileged, node, packages, setup):
     setup = setup.replace("kept.draw = ", "delete sources['new worker']; kept.draw = ")
     app = node_app(node, "", mounts=packages, env={"SETUP": setup, "NODE_PATH": packages[1]}, **REWIND)
     ppce = unprivileged.serve({"app": app}, **WATCHED)
-    assert repeated(rewound(ppce, lambda: ppce.ask("app", method="POST", body="return kept.draw()").json)) == set()
+    assert (
+        repeated(rewound(ppce, lambda: ppce.ask("app", method="POST", body="return kept.draw()").json))
+        == set()
+    )
 
 
 @pytest.mark.parametrize("name", [*SERVERS, "express"])
@@ -119,7 +135,7 @@ def test_real_servers_are_rewound(unprivileged, packages, node, name):
 @pytest.mark.both_relays
 def test_the_label_the_cache_and_the_logged_reads_are_forgotten(clinic):
     need_fuse()
-    clinic.open({"app": rewinding(**ALL)}, **WATCHED)
+    clinic.open({"app": rewinding(files=True, **ALL)}, **WATCHED)
     read = "result = open('/data/sessions/alice/one').read()"
     assert run(clinic, read, "mia") == ("secret of sessions/alice", "rewound")
     assert with_outcome(clinic, lambda: clinic.label("mia")) == ([], "rewound")
@@ -136,7 +152,7 @@ def test_the_label_the_cache_and_the_logged_reads_are_forgotten(clinic):
 
 def test_a_listing_and_a_missing_name_are_not_remembered(clinic):
     need_fuse()
-    clinic.open({"app": rewinding(**READS)}, **WATCHED)
+    clinic.open({"app": rewinding(files=True, **READS)}, **WATCHED)
     code = "result = [os.listdir('/data/sessions/alice'), os.path.exists('/data/sessions/alice/two')]"
     assert run(clinic, code) == ([["one"], False], "rewound")
     clinic.load({"sessions/alice/two": ""})
@@ -145,7 +161,7 @@ def test_a_listing_and_a_missing_name_are_not_remembered(clinic):
 
 def test_a_file_that_is_left_open_is_saved_and_one_that_is_mapped_is_gone(clinic):
     need_fuse()
-    clinic.open({"app": rewinding(**ALL)}, **WATCHED)
+    clinic.open({"app": rewinding(files=True, **ALL)}, **WATCHED)
     code = """
 os.chdir('/data/sessions/alice'); os.write(os.open('two', os.O_WRONLY | os.O_CREAT), b'unclosed')
 kept = mmap.mmap(os.open('one', os.O_RDONLY), 0, mmap.MAP_PRIVATE); kept[0]
@@ -179,13 +195,14 @@ def test_an_app_that_stays_busy_is_stopped_as_any_other_and_holds_up_no_request(
     clinic.open({"app": rewinding(finish, **ALL)}, **WATCHED)
     slow = clinic.inside(f"result = {SANDBOX}" + LATER.format("time.sleep(2)"))
     assert clinic.inside(f"result = {SANDBOX}") != slow
-    until(lambda: "busy" in outcomes(clinic))
+    until(lambda: outcomes(clinic).total() == 2)
     assert clinic.get("sessions/alice/three") == "late"
+    assert outcomes(clinic) == {"busy": 1, "rewound": 1}
 
 
 @pytest.mark.both_relays
 def test_a_connection_to_a_service_does_not_outlast_its_instance(ppce, echo):
-    services = {"echo": {"tcp": echo.address, "port": 7000, "label": []}}
+    services = {"echo": {"address": echo.address, "port": 7000, "label": []}}
     ppce.serve({"app": rewinding(TALK, uses=["echo"])}, services=services, **WATCHED)
     code = "it = dial(7000); result = [talk(it, 'word'), open('/proc/net/tcp').read().count(':1B58')]"
     assert rewound(ppce, lambda: ppce.inside(code)) == (["WORD", 3],) * 5

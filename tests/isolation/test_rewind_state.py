@@ -4,7 +4,7 @@ import os
 from collections import Counter
 
 from harness import IN_VM
-from rewinding import SANDBOX, WATCHED, outcomes, rewinding, run, with_outcome
+from rewinding import WATCHED, outcomes, rewinding, run, with_outcome
 
 SETUP = "import resource, select; from kernel_state import *"
 # For each outcome, the places that lead to it, each with the code that leaves a marker there.
@@ -110,17 +110,16 @@ class Subject:
         self.ppce = ppce.serve({"app": rewinding(SETUP)}, **WATCHED)
         self.new = self.describe()
 
-    def describe(self, before="pass"):
-        # The code has the same length each time, so that the probe allocates the same.
-        code = f"{before:200}\nresult = [describe(), {SANDBOX}]"
-        (state, self.sandbox), _ = run(self.ppce, code)
-        return state
+    def describe(self):
+        return run(self.ppce, "result = describe()")[0]
 
     def after(self, code):
         """Runs the code. Returns what became of its instance, and how the next differs from a new copy."""
         while True:
             request = code.encode()
-            _, outcome = with_outcome(self.ppce, lambda it=request: self.ppce.ask("app", "/run", "alice", "POST", it))
+            _, outcome = with_outcome(
+                self.ppce, lambda it=request: self.ppce.ask("app", "/run", "alice", "POST", it)
+            )
             if outcome != "age":
                 return outcome, differences(self.describe(), self.new)
 

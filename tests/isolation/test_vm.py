@@ -14,6 +14,7 @@ SELECTION = {
     "root": [
         "tests/vm",
         NAMESPACES,
+        "tests/isolation/test_rewind.py::test_the_label_the_cache_and_the_logged_reads_are_forgotten[shared]",
         "tests/isolation/test_files.py::test_writing_follows_the_write_rule_up_to_the_close",
         "tests/isolation/test_copy_objects.py::test_a_copy_has_no_way_to_its_template_or_to_ppce",
         "tests/isolation/test_copy_objects.py::test_timers_watches_and_unread_messages_are_as_the_template_left_them",
@@ -33,6 +34,7 @@ SELECTION = {
         "tests/isolation/test_app_settings.py::test_runtimes_see_the_limits",
         "tests/isolation/test_app_settings.py::test_each_instance_of_a_writable_app_has_its_own_layer",
         "tests/isolation/test_images.py::test_what_one_instance_writes_no_other_sees",
+        "tests/isolation/test_rewind_state.py::test_no_place_keeps_a_marker_for_the_next_request",
         "tests/net/test_private_relay.py::test_it_needs_no_root_and_leaves_nothing_behind",
     ],
 }

@@ -137,3 +137,15 @@ def test_it_does_not_pass_what_it_cannot_see_into(clinic, echo):
     clinic.write({"app": keeper("global", calls=["inner"]), "inner": probe(uses=["db"])}, services=services)
     text = clinic.run("leaktest", "app", status=1).stdout
     assert "Passed" not in text and "cannot see into its services" in text and "the service db" in text
+
+
+@pytest.mark.parametrize(
+    "app",
+    [keeper("global tmp shared", "random", clone=True), {"unikernel": "builtin:leaky"}],
+    ids=["copy", "unikernel"],
+)
+def test_it_searches_the_rewound_instances(unprivileged, app):
+    result = report(unprivileged, {**app, "per": "request", "rewind": True})
+    assert result["result"] == "pass" and result["shared"]["in_memory"]
+    assert result["rewind"]["rewound"] >= 2 and result["rewind"]["searches"] >= 2
+    assert "After the requests, the marker was not found in" in unprivileged.run("leaktest", "app").stdout

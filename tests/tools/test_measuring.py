@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 from control.test_portal_pages import check
-from harness import alive, descendants, hello, probe, until
+from harness import alive, copied, descendants, hello, probe, until
 
 QUICK = ["--duration", "200ms"]
 
@@ -83,3 +83,14 @@ def test_an_interrupted_measurement_leaves_nothing(ppce):
         assert process.wait(30) == 1 and "interrupted" in process.stderr.read()
     until(lambda: not any(map(alive, started)))
     assert not list(ppce.folder.glob("apps/ppce-trial-*"))
+
+
+def test_bench_says_how_often_a_rewind_falls_back_and_why(ppce):
+    ppce.configure({"app": copied(per="request", rewind=True)})
+    rewinds = report(ppce, "bench", "--connections", 2)["rewinds"]
+    assert rewinds["rewound"] > sum(it["count"] for it in rewinds["fallbacks"])
+    text = ppce.run("bench", "app", *QUICK, "--path", "POST /run import os; os.system('true')").stdout
+    assert (
+        "0 of " in text
+        and "because the app started a process or executed a program (`child_process`)" in text
+    )

@@ -44,8 +44,30 @@ fn hoard() -> String {
     note("heap", in_memory(8 << 20));
     note("stack", in_memory((16 << 20) - 60_000));
     note("disk", on_disk());
-    note("sse", swap!(0x7f80, "push 0", "stmxcsr [rsp]", "mov rax, [rsp]", "mov [rsp], rsi", "ldmxcsr [rsp]", "pop rdx"));
-    note("x87", swap!(0xf7f, "push 0", "fnstcw [rsp]", "mov rax, [rsp]", "mov [rsp], rsi", "fldcw [rsp]", "pop rdx"));
+    note(
+        "sse",
+        swap!(
+            0x7f80,
+            "push 0",
+            "stmxcsr [rsp]",
+            "mov rax, [rsp]",
+            "mov [rsp], rsi",
+            "ldmxcsr [rsp]",
+            "pop rdx"
+        ),
+    );
+    note(
+        "x87",
+        swap!(
+            0xf7f,
+            "push 0",
+            "fnstcw [rsp]",
+            "mov rax, [rsp]",
+            "mov [rsp], rsi",
+            "fldcw [rsp]",
+            "pop rdx"
+        ),
+    );
     note("mmx", swap!(MARKER, "movq rax, mm3", "movq mm3, rsi", "emms"));
     if cfg!(feature = "hvt") {
         note("cr2", swap!(MARKER, "mov rax, cr2", "mov cr2, rsi"));
@@ -65,7 +87,9 @@ ppce_guest::__image!(
     serve(|request| {
         match request.path() {
             // This register is not reset, so it may not be used.
-            "/lstar" => unsafe { asm!("wrmsr", in("ecx") 0xc000_0082u32, in("eax") 7, in("edx") 0) },
+            "/lstar" => unsafe {
+                asm!("wrmsr", in("ecx") 0xc000_0082u32, in("eax") 7, in("edx") 0)
+            },
             // These would change how the signal for a rewind is handled.
             "/mask" => _ = call(14, [0, (&raw const DATA).addr(), 0, 8]),
             _ => {}

@@ -40,11 +40,15 @@ pub(crate) fn sender(user: Option<UserId>, from: IpAddr) -> u64 {
 }
 
 /// The number of requests that one counts as. A new instance takes about that much more of the machine.
-pub(crate) fn cost(app: &App, key: &InstanceKey) -> u32 {
-    match (key, &app.workload.program) {
-        (InstanceKey::Fresh(_), Program::Unikernel(_)) => 10,
-        (InstanceKey::Fresh(_), _) => 50,
-        _ => 1,
+pub(crate) fn cost(app: &App, key: &InstanceKey, has_rewound: impl FnOnce() -> bool) -> u32 {
+    if !matches!(key, InstanceKey::Fresh(_)) {
+        return 1;
+    }
+    let is_unikernel = matches!(app.workload.program, Program::Unikernel(_));
+    match (is_unikernel, app.workload.rewinds && has_rewound()) {
+        (true, true) => 3,
+        (true, false) | (false, true) => 10,
+        (false, false) => 50,
     }
 }
 

@@ -42,6 +42,11 @@ impl Dispatcher {
         all
     }
 
+    /// How an app's rewinds have gone in this process.
+    pub fn rewinds(&self, app: &str) -> telemetry::RewindCounts {
+        telemetry::metrics::METRICS.rewinds(app, &runtime::Obstacle::REASONS)
+    }
+
     /// This node's instances, including those that are ending.
     pub fn all_local_instances(&self) -> Vec<InstanceInfo> {
         self.describe(&self.scheduler.instances())

@@ -323,8 +323,13 @@ impl Dispatch for Opening<'_> {
             return Ok(());
         }
         let sender = fair_rate::sender(user, self.target.from);
-        let cost = key.map_or(1, |key| fair_rate::cost(app, key));
-        let rate = self.dispatcher.snapshot.read().config.fair_rate;
+        let snapshot = self.dispatcher.snapshot.read();
+        let has_rewound = |key| {
+            let source = snapshot.served(self.target.app).map(|served| &served.source);
+            matches!(source, Some(Ok(UpstreamSource::Instances(_, pool))) if pool.has_rewound(key))
+        };
+        let cost = key.map_or(1, |key| fair_rate::cost(app, key, || has_rewound(key)));
+        let rate = snapshot.config.fair_rate;
         match self.dispatcher.fair_rate.take(sender, cost, rate, Instant::now()) {
             Ok(None) => Ok(()),
             Ok(Some(until)) => Err(Obstacle::RateLimited(until)),

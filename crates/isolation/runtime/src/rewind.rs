@@ -36,7 +36,7 @@ impl Machine {
                 RunningProgram::Server(running) => {
                     let is_abrupt = self.spec.workload.cloning().is_some_and(|it| it.ends_abruptly);
                     let limit = (!is_abrupt).then_some(limit);
-                    running.rewind(limit, |since| self.close_if_quiet(since)).await
+                    running.rewind(limit, |since| self.is_quiet(since)).await
                 }
                 RunningProgram::Unikernel(running) => {
                     running.rewind_wanted.notify_one();
@@ -53,10 +53,10 @@ impl Machine {
         }
     }
 
-    async fn close_if_quiet(&self, idle_since: Option<Duration>) -> bool {
+    async fn is_quiet(&self, idle_since: Duration) -> bool {
         match &*self.helper.lock().await {
-            Some(helper) => Box::pin(helper.close_if_quiet(idle_since)).await,
-            None => self.traffic.close_if_quiet(idle_since),
+            Some(helper) => Box::pin(helper.is_quiet(idle_since)).await,
+            None => self.traffic.is_quiet(idle_since),
         }
     }
 

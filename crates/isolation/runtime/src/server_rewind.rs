@@ -24,11 +24,11 @@ impl RunningServer {
     /// [`RunningServer::run`] returns.
     ///
     /// `limit` is how long the app may stay busy, or `None` if no work of its own needs to finish.
-    /// `close_if_quiet` closes the connections that the app has made, unless it waits on one.
+    /// `is_quiet` tells whether the app, idle since the given time, waits on none of its connections.
     pub async fn rewind<F: Future<Output = bool>>(
         &self,
         limit: Option<Duration>,
-        close_if_quiet: impl Fn(Option<Duration>) -> F,
+        is_quiet: impl Fn(Duration) -> F,
     ) -> Obstacle {
         let deadline = Instant::now() + limit.unwrap_or(LOG_TIME);
         let mut progress = self.rewind_progress.subscribe();
@@ -40,7 +40,7 @@ impl RunningServer {
                 Some(RewindProgress::Refused(obstacle) | RewindProgress::Failed(obstacle)) => {
                     return obstacle;
                 }
-                Some(RewindProgress::Idle(since)) if close_if_quiet(limit.map(|_| since)).await => {
+                Some(RewindProgress::Idle(since)) if is_quiet(since).await => {
                     self.sandbox.rewind().await;
                 }
                 _ if Instant::now() >= deadline => return Obstacle::Busy,

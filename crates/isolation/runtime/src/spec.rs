@@ -46,5 +46,5 @@ impl VersionSpec {
 #[derive(PartialEq)]
 pub(crate) enum ProgramSpec {
     Server(Box<ServerSpec>),
-    Unikernel(UnikernelSpec),
+    Unikernel(Box<UnikernelSpec>),
 }

@@ -53,19 +53,13 @@ impl Traffic {
         })))
     }
 
-    /// Shuts all connections down and returns true, unless the instance, which has been idle since this
-    /// time, has something to wait for or to react to. With `None`, that does not matter.
-    pub fn close_if_quiet(&self, idle_since: Option<Duration>) -> bool {
+    /// Whether an instance that has been idle since this time has nothing to wait for or to react to.
+    pub fn is_quiet(&self, idle_since: Duration) -> bool {
         let state = self.0.lock();
-        let sockets = || state.sockets.iter().filter_map(Weak::upgrade);
         let has_unread = |socket: Arc<UnixStream>| rustix::io::ioctl_fionread(&*socket) != Ok(0);
-        let is_quiet = idle_since.is_none_or(|since| {
-            state.awaited == 0 && state.last_sent < since && !sockets().any(has_unread)
-        });
-        if is_quiet {
-            sockets().for_each(|socket| _ = shutdown(&*socket, Shutdown::Both));
-        }
-        is_quiet
+        state.awaited == 0
+            && state.last_sent < idle_since
+            && !state.sockets.iter().filter_map(Weak::upgrade).any(has_unread)
     }
 }
 
@@ -129,6 +123,7 @@ impl AsyncWrite for TrackedStream {
 
 impl Drop for TrackedStream {
     fn drop(&mut self) {
+        // The init process has a duplicate, so closing the socket would not be enough.
         let _ = shutdown(&*self.socket, Shutdown::Write);
         self.note_sent();
     }

@@ -49,28 +49,25 @@ impl Version {
             &workload.services,
             authority.as_ref().map(|authority| &authority.identity),
         );
-        let program = match &workload.program {
-            Program::Server(server) => {
-                need("memory", workload.memory.written)?;
-                ProgramSpec::Server(Box::new(ServerSpec::new(
-                    host,
-                    server,
-                    &workload,
-                    limits,
-                    authority.as_deref(),
-                )?))
-            }
-            Program::Unikernel(unikernel) => ProgramSpec::Unikernel(UnikernelSpec::new(
-                host,
-                unikernel,
-                &workload,
-                limits,
-                listeners.clone(),
-            )?),
-            Program::Backends(_) => {
-                return Err(Invalid::new("backends", "ppce runs nothing for this app"));
-            }
-        };
+        let program =
+            match &workload.program {
+                Program::Server(server) => {
+                    need("memory", workload.memory.written)?;
+                    ProgramSpec::Server(Box::new(ServerSpec::new(
+                        host,
+                        server,
+                        &workload,
+                        limits,
+                        authority.as_deref(),
+                    )?))
+                }
+                Program::Unikernel(unikernel) => ProgramSpec::Unikernel(Box::new(
+                    UnikernelSpec::new(host, unikernel, &workload, limits, listeners.clone())?,
+                )),
+                Program::Backends(_) => {
+                    return Err(Invalid::new("backends", "ppce runs nothing for this app"));
+                }
+            };
         let spec = Arc::new(VersionSpec {
             host: host.clone(),
             app: app.name.clone(),

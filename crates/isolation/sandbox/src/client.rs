@@ -179,7 +179,7 @@ impl Sandbox {
         let _ = self.channel.send(&Request::RewindWhenIdle { limit, may_interrupt }, &[]).await;
     }
 
-    /// Has a copy rewound after [`RewindProgress::Idle`]. Its connections must be closed by now.
+    /// Has a copy rewound after [`RewindProgress::Idle`].
     pub async fn rewind(&self) {
         let _ = self.channel.send(&Request::Rewind, &[]).await;
     }

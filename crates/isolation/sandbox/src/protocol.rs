@@ -119,9 +119,9 @@ pub(crate) enum Request {
     /// Asks which pages a copy has touched.
     MeasureWorkingSet,
     /// Waits until a copy is idle, for at most `limit`, and then rewinds it. If it has connected to the
-    /// server, the response is `Idle` instead. With `may_interrupt`, a busy copy counts as idle in the end.
+    /// server, the response is `Idle` instead. With `may_interrupt`, the copy is rewound in any case.
     RewindWhenIdle { limit: Duration, may_interrupt: bool },
-    /// Follows `Idle`, once the server has closed the copy's connections.
+    /// Follows `Idle`, once the server has found the copy's connections quiet.
     Rewind,
 }
 

@@ -10,7 +10,7 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use crate::backoff::Failure;
 use crate::lifetime::Deadlines;
-use crate::{Ending, FailureKind, Instance, Machine, Reason, Runtime, StartFailure, rewound};
+use crate::{Ending, FailureKind, Instance, Machine, Reason, Runtime, StartFailure};
 
 /// Stands for no limit.
 const FOREVER: Duration = Duration::from_secs(100 * 365 * 86_400);
@@ -28,6 +28,9 @@ const TEARDOWN_DELAY: Duration = Duration::from_millis(1);
 const MAX_REWIND_WAIT: Duration = Duration::from_secs(1);
 /// A request waits at least this long for a rewind, and at most twice as long, before it gets a new machine.
 const REWIND_PATIENCE: Duration = Duration::from_millis(25);
+
+/// How long a rewound instance waits for its user's next request, unless the app's `idle` is shorter.
+const MAX_REWOUND_IDLE: Duration = Duration::from_secs(10);
 
 /// Where an instance's machine comes from.
 pub(crate) enum Origin<R: Runtime> {
@@ -260,7 +263,7 @@ impl<R: Runtime> Instance<R> {
         let may_idle = self.started.initialized() && (self.owner().is_some() || lifetime.extra);
         let unused_since = if lifetime.leases == 0 { lifetime.last_used } else { now };
         let is_reserved = self.owner().is_none() && self.reserved_for.get().is_some();
-        let idle = if is_reserved { settings.idle.min(rewound::MAX_IDLE) } else { settings.idle };
+        let idle = if is_reserved { settings.idle.min(MAX_REWOUND_IDLE) } else { settings.idle };
         let idle = may_idle.then(|| unused_since + idle);
         let due = idle.map_or(terminate_at, |idle| idle.min(terminate_at));
         if now < due && !lifetime.is_done() {

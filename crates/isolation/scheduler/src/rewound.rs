@@ -11,8 +11,6 @@ use crate::lifecycle::{self, Origin};
 use crate::types::PoolState;
 use crate::{Instance, Pool, Reason, Runtime};
 
-/// How long such an instance waits for its user's next request, unless the app's `idle` is shorter.
-pub(crate) const MAX_IDLE: Duration = Duration::from_secs(10);
 /// If this many of a user's machines are being rewound, a request waits for one, even if a spare is ready.
 /// The cores are then the bottleneck, and another machine would only add to their work.
 const ENOUGH_REWINDING: usize = 2;
@@ -47,6 +45,11 @@ impl<R: Runtime> Pool<R> {
         state.rewound.entry(key.clone()).or_default().push(successor.clone());
         lifecycle::spawn(successor, runtime.clone(), Origin::Rewound(finished.clone()));
         true
+    }
+
+    /// Whether an instance is reserved for `key`. Its machine may still be being rewound.
+    pub fn has_rewound(&self, key: &InstanceKey) -> bool {
+        self.state.lock().rewound.contains_key(key)
     }
 
     /// Takes an instance that is reserved for `key`, unless a spare would serve the request sooner.
@@ -85,6 +88,8 @@ impl<R: Runtime> PoolState<R> {
         if let Some(oldest) = firsts.min_by_key(|instance| instance.lifetime.lock().since).cloned()
         {
             self.stop(&oldest, Reason::Surplus, Duration::ZERO, None);
+            // The request that needs its place waits only for an instance that is ending.
+            oldest.lifetime.lock().ending = true;
         }
     }
 }

@@ -40,9 +40,14 @@ struct Fake {
     exhausted: bool,
     computes: Duration,
     launched: AtomicUsize,
+    /// How long a rewind takes, if there are any.
+    rewind: Option<Duration>,
 }
 
 struct FakeMachine {
+    /// Stays the same through rewinds.
+    number: usize,
+    rewind: Option<Duration>,
     start: Duration,
     ignores_sigterm: bool,
     born: Instant,
@@ -50,6 +55,22 @@ struct FakeMachine {
     warmed: AtomicBool,
     terminated: SetOnce<Instant>,
     exit: SetOnce<Option<FailureKind>>,
+}
+
+impl Fake {
+    fn machine(&self, number: usize) -> FakeMachine {
+        FakeMachine {
+            number,
+            rewind: self.rewind,
+            start: self.start,
+            ignores_sigterm: self.ignores_sigterm,
+            born: Instant::now(),
+            computes: self.computes,
+            warmed: AtomicBool::new(false),
+            terminated: SetOnce::new(),
+            exit: SetOnce::new_with(self.broken.load(SeqCst).then_some(Some(FailureKind::Failed))),
+        }
+    }
 }
 
 impl Runtime for Fake {
@@ -62,23 +83,18 @@ impl Runtime for Fake {
     fn report_spare_miss(&self) {}
 
     async fn launch(&self, (): &(), _: bool) -> Result<FakeMachine, Ending> {
-        self.launched.fetch_add(1, SeqCst);
+        let number = self.launched.fetch_add(1, SeqCst);
         if self.exhausted {
             return Err(Ending {
                 cause: Error::internal(""),
                 failure: Some(FailureKind::Exhausted),
             });
         }
-        let exit = SetOnce::new_with(self.broken.load(SeqCst).then_some(Some(FailureKind::Failed)));
-        Ok(FakeMachine {
-            start: self.start,
-            ignores_sigterm: self.ignores_sigterm,
-            born: Instant::now(),
-            computes: self.computes,
-            warmed: AtomicBool::new(false),
-            terminated: SetOnce::new(),
-            exit,
-        })
+        Ok(self.machine(number))
+    }
+
+    fn take_over(&self, (): &(), rewound: &FakeMachine) -> Option<FakeMachine> {
+        (!rewound.terminated.initialized()).then(|| self.machine(rewound.number))
     }
 
     fn ended(&self, (): &(), _: Option<&FakeMachine>) {}
@@ -99,6 +115,17 @@ impl Machine for FakeMachine {
         sleep(self.start).await;
         self.warmed.store(spare, SeqCst);
         Ok(())
+    }
+
+    fn may_rewind(&self) -> bool {
+        self.rewind.is_some()
+    }
+
+    async fn rewind(&self, limit: Duration) {
+        if tokio::time::timeout(limit, sleep(self.rewind.unwrap())).await.is_ok() {
+            let _ = self.exit.set(None);
+            std::future::pending().await
+        }
     }
 
     async fn terminate(&self) {
@@ -177,6 +204,32 @@ async fn time_to_end(lease: Lease<Fake>) -> u64 {
     drop(lease);
     instance.gone().await;
     start.elapsed().as_secs()
+}
+
+/// Makes one request as each of the users in turn, and returns the machines that have served them.
+async fn machines_of(fixture: &Fixture, users: &[i64]) -> Vec<usize> {
+    let mut machines = Vec::new();
+    for user in users {
+        machines.push(fixture.get(Per::Request, *user).await.ready().await.unwrap().number);
+        sleep(SECOND / 1000).await;
+    }
+    machines
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_rewound_machine_serves_only_its_user_and_ends_when_idle() {
+    let fixture = Fixture::new(Fake { rewind: Some(SECOND / 100), ..Fake::default() }, SETTINGS);
+    assert_eq!(machines_of(&fixture, &[1, 1, 2, 1, 2, 3]).await, [0, 0, 1, 0, 1, 2]);
+    sleep(11 * SECOND).await;
+    assert!(fixture.scheduler.instances().is_empty());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_request_does_not_wait_for_a_slow_rewind() {
+    let fixture = Fixture::new(Fake { rewind: Some(SECOND / 2), ..Fake::default() }, SETTINGS);
+    let start = Instant::now();
+    assert_eq!(machines_of(&fixture, &[1, 1]).await, [0, 1]);
+    assert!(start.elapsed() < SECOND / 10);
 }
 
 #[tokio::test(start_paused = true)]

@@ -9,6 +9,8 @@ mod ids;
 pub mod log;
 pub mod metrics;
 mod requests;
+mod rewinds;
 
 pub use ids::{InstanceId, RequestId};
 pub use requests::{BUCKETS, RequestCounts, RequestMetrics};
+pub use rewinds::{Fallback, RewindCounts};

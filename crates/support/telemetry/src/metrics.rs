@@ -11,6 +11,7 @@ use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::Registry;
 
 use crate::requests::BUCKETS;
+use crate::rewinds::{Fallback, RewindCounts};
 
 pub static METRICS: LazyLock<Metrics> = LazyLock::new(Metrics::new);
 
@@ -87,6 +88,18 @@ impl Metrics {
                 self.rewind_fallbacks.get_or_create(&by_app_and_reason(app, reason)).inc()
             }
         };
+    }
+
+    /// Sums up an app's rewinds so far. `reasons` has each reason for a fallback, with its meaning.
+    pub fn rewinds(&self, app: &str, reasons: &[(&'static str, &'static str)]) -> RewindCounts {
+        let fallback = |&(reason, meaning): &(&'static str, &'static str)| {
+            let count = self.rewind_fallbacks.get(&by_app_and_reason(app, reason))?.get();
+            Some(Fallback { reason, meaning, count })
+        };
+        RewindCounts {
+            rewound: self.rewinds.get(&by_app(app)).map_or(0, |counter| counter.get()),
+            fallbacks: reasons.iter().filter_map(fallback).collect(),
+        }
     }
 
     /// `app` must be empty or the name of a configured app, so that clients cannot add series.

@@ -36,8 +36,11 @@ pub async fn bench(run: BenchRun) -> Result<BenchReport, Error> {
             Err(error) => return Err(error),
         }
     }
-    let step = async |server: &TestServer| measure_under_load(&driver, server).await;
-    let (throughput, load) = servers
+    let step = async |server: &TestServer| {
+        let (throughput, load) = measure_under_load(&driver, server).await?;
+        Ok((throughput, load, server.server.dispatcher.rewinds(&tested.app.name)))
+    };
+    let (throughput, load, rewinds) = servers
         .with_server(tested, tested.unrestricted_spec(), tested.config.prepared, step)
         .await?;
     Ok(BenchReport {
@@ -45,6 +48,7 @@ pub async fn bench(run: BenchRun) -> Result<BenchReport, Error> {
         starts: measured,
         throughput,
         load,
+        rewinds: tested.app.workload.rewinds.then_some(rewinds),
         notes: driver.log.take_notes(),
     })
 }

@@ -8,7 +8,6 @@ use measure::{Client, Conditions, Load, LoadResult, RawRequest, Throughput};
 use test_server::{AppUnderTest, RequestTemplate, TestServer};
 
 use crate::cores::CpuSample;
-use crate::instances::wait_for_starts;
 use crate::progress::StepLog;
 
 /// How long a response may take, in addition to the app's `start_timeout`.
@@ -123,7 +122,7 @@ impl LoadDriver {
         requests: &[RawRequest],
         connections: usize,
     ) -> Result<Throughput, Error> {
-        wait_for_starts(server).await;
+        server.wait_for_starts().await;
         let load = || self.load(requests, connections, None);
         Load { duration: self.options.step_duration / 4, ..load() }.run().await?;
         let before = CpuSample::now()?;

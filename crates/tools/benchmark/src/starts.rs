@@ -9,7 +9,7 @@ use policy::Per;
 use test_server::TestServer;
 
 use crate::driver::LoadDriver;
-use crate::instances::{mean, memory_of_each, wait_for_starts};
+use crate::instances::{mean, memory_of_each};
 use crate::run::ServerFactory;
 
 /// Memory is measured with this many instances running, because instances share pages. This is also the
@@ -99,7 +99,7 @@ async fn time_first_requests(driver: &LoadDriver, server: &TestServer) -> Result
             let _ = dispatcher.stop_instance(&oldest.id.to_string(), drain, &server.operator).await;
         }
         let request = driver.add_user(server).await?;
-        wait_for_starts(server).await;
+        server.wait_for_starts().await;
         latencies.add(driver.time_request(&request).await?);
     }
     Ok(latencies.summary())

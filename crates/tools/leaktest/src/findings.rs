@@ -109,8 +109,14 @@ impl LeakFindings {
     /// Records the requests that failed or were redirected. Read-only rounds do not count, because a
     /// request there may fail for lack of something that a skipped request would have created.
     fn check_statuses(&mut self, requests: &[RequestTemplate], sessions: &SessionPair<'_>) {
-        let counted = || sessions.responses().filter(|response| response.round == Round::All);
-        for RecordedResponse { request_index, status, .. } in counted() {
+        let is_counted = |response: &&RecordedResponse| response.round == Round::All;
+        let counted = || sessions.responses().filter(is_counted);
+        // A request for something of the first user's is rightly refused to the second. If it fails for
+        // the first user too, that is still a problem.
+        let is_not_refused = |response: &&RecordedResponse| !matches!(response.status, 403 | 404);
+        let second = sessions.second.responses.iter().filter(is_not_refused);
+        let checked = sessions.first.responses.iter().chain(second).filter(is_counted);
+        for RecordedResponse { request_index, status, .. } in checked {
             let request = &requests[*request_index];
             if *status >= 400 {
                 let mut problem = format!("{request} was answered with status {status}");
@@ -130,6 +136,6 @@ impl LeakFindings {
 }
 
 /// Whether a word was found in an instance's memory or files.
-fn contains(instance: &Findings, word: usize) -> bool {
+pub(crate) fn contains(instance: &Findings, word: usize) -> bool {
     instance.in_memory.contains(&word) || instance.in_files.iter().any(|(found, _)| *found == word)
 }

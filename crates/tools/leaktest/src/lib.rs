@@ -10,6 +10,7 @@ mod csrf;
 mod findings;
 mod random;
 mod report;
+mod rewind;
 mod run;
 mod session;
 mod tables;

@@ -11,6 +11,7 @@ use test_server::{RequestTemplate, pluralize};
 
 use crate::findings::LeakFindings;
 use crate::random::RandomComparison;
+use crate::rewind::RewindFindings;
 
 /// The most items that a list in the report names.
 const MAX_LISTED: usize = 5;
@@ -27,6 +28,7 @@ pub struct Report {
     shared: LeakFindings,
     configured: LeakFindings,
     random: RandomComparison,
+    rewind: Option<RewindFindings>,
     #[serde(skip)]
     notes: Vec<String>,
     /// Whether the test ran without problems, apart from being unable to search the app's services.
@@ -49,6 +51,7 @@ impl Report {
         shared: LeakFindings,
         mut configured: LeakFindings,
         random: RandomComparison,
+        rewind: Option<RewindFindings>,
     ) -> Report {
         let is_complete_except_services = configured.problems.is_empty();
         for service in &configured.services {
@@ -57,7 +60,8 @@ impl Report {
                  searched"
             ));
         }
-        let result = if configured.has_leak() || !random.repeated.is_empty() {
+        let is_kept = rewind.as_ref().is_some_and(|rewind| !rewind.kept_after.is_empty());
+        let result = if configured.has_leak() || !random.repeated.is_empty() || is_kept {
             Verdict::Leak
         } else if configured.problems.is_empty() {
             Verdict::Pass
@@ -76,13 +80,16 @@ impl Report {
             shared,
             configured,
             random,
+            rewind,
             notes,
             is_complete_except_services,
         }
     }
 
     fn advice(&self) -> &'static str {
-        if !self.configured.has_leak() {
+        if !self.configured.has_leak() && self.random.repeated.is_empty() {
+            "Next: turn `rewind` off, and report this as a fault in ppce."
+        } else if !self.configured.has_leak() {
             "Next: have the app reseed what makes those values after each copy, or turn `clone` off."
         } else if !self.configured.in_tables.is_empty() {
             "Next: give those tables a `person` and a category in their `label`, and see who may read that category."
@@ -109,6 +116,9 @@ impl fmt::Display for Report {
             }
             Verdict::Leak if configured.has_leak() => {
                 "Failed.** As configured, one user's data is within reach of another."
+            }
+            Verdict::Leak if random.repeated.is_empty() => {
+                "Failed.** As configured, a rewound instance keeps data of its last request."
             }
             Verdict::Leak => "Failed.** As configured, two users get the same random values.",
             Verdict::Incomplete if self.is_complete_except_services => {
@@ -184,6 +194,10 @@ impl fmt::Display for Report {
                 list(&random.repeated)
             ),
         }?;
+        if let Some(RewindFindings { counts, searches, kept_after }) = &self.rewind {
+            let found = cell(kept_after, pluralize(*searches, "waiting instance"));
+            writeln!(f, "\n{counts}\nAfter the requests, the marker was {found}.")?;
+        }
         writeln!(f, "\n## Notes\n")?;
         self.notes.iter().try_for_each(|note| writeln!(f, "- {note}"))?;
         write!(

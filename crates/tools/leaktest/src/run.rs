@@ -1,5 +1,7 @@
 //! Runs a leak test from start to end.
 
+use std::collections::BTreeSet;
+
 use config::AppSpec;
 use errors::Error;
 use policy::Per;
@@ -73,8 +75,11 @@ async fn test_both(
     send_two_rounds(configured, &mut on_configured.second).await?;
     let random = random::compare(requests, &on_configured, &on_shared);
 
+    let mut problems = BTreeSet::new();
+    let rewind = configured.finish_rewinds(&mut problems).await;
     let mut configured_findings =
         look_for_leaks(configured, requests, users, on_configured).await?;
+    configured_findings.problems.extend(problems);
     // Both users' instances reach the same services, which may keep anything and give it to anybody.
     configured_findings.services = configured.services();
     let shared_findings = look_for_leaks(shared, requests, users, on_shared).await?;
@@ -82,7 +87,7 @@ async fn test_both(
     if shared_findings.tables > 0 && shared_findings.in_tables.is_empty() {
         configured_findings.problems.insert("no table has taken a row with the marker".to_owned());
     }
-    Ok(Report::new(&tested.app, requests, shared_findings, configured_findings, random))
+    Ok(Report::new(&tested.app, requests, shared_findings, configured_findings, random, rewind))
 }
 
 async fn send_two_rounds(target: &Target<'_>, session: &mut Session<'_>) -> Result<(), Error> {

@@ -1,5 +1,6 @@
 //! A test server that sends users' requests to the app, and keeps every instance alive to be searched.
 
+use std::cell::{OnceCell, RefCell};
 use std::collections::{BTreeSet, HashMap};
 use std::io;
 use std::path::Path;
@@ -7,7 +8,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use config::{AppSpec, Config};
-use dispatcher::PausedStops;
+use dispatcher::{InstanceInfo, InstanceState, PausedStops};
 use errors::{Error, Kind};
 use http::Response;
 use http::header::{AUTHORIZATION, CONTENT_TYPE, COOKIE, HOST};
@@ -16,6 +17,7 @@ use sandbox::Findings;
 use test_server::{AppUnderTest, DemoServer, Launch, RequestTemplate, TestServer, send_request};
 
 use crate::findings::LeakFindings;
+use crate::rewind::{RewindFindings, RewindSearches};
 use crate::session::{RecordedResponse, Round, Session};
 use crate::tables::{self, Policies};
 use crate::users::TestUsers;
@@ -28,8 +30,9 @@ const MAX_RESPONSE_BYTES: usize = 64 << 20;
 
 pub(crate) struct Target<'a> {
     test_server: TestServer,
-    /// No instance is stopped while this is held.
-    paused_stops: PausedStops,
+    /// No instance is stopped or rewound once this is set.
+    paused_stops: OnceCell<PausedStops>,
+    rewind_searches: RefCell<RewindSearches>,
     requests: &'a [RequestTemplate],
     users: &'a TestUsers,
     /// Each user's bearer token, by name.
@@ -69,8 +72,50 @@ impl<'a> Target<'a> {
             Ok(problems) => problems,
             Err(error) => return test_server.close().await.and(Err(error)),
         };
-        let paused_stops = test_server.server.dispatcher.pause_stops().await;
-        Ok(Target { test_server, paused_stops, requests, users, tokens, demo, unplanted })
+        let target = Target {
+            test_server,
+            paused_stops: OnceCell::new(),
+            rewind_searches: RefCell::default(),
+            requests,
+            users,
+            tokens,
+            demo,
+            unplanted,
+        };
+        if !target.test_server.app.workload.rewinds {
+            target.keep_instances().await;
+        }
+        Ok(target)
+    }
+
+    /// Keeps each later instance alive, so that it can be searched.
+    async fn keep_instances(&self) {
+        let _ = self.paused_stops.set(self.test_server.server.dispatcher.pause_stops().await);
+    }
+
+    /// For an app with `rewind`, ends the rewinding, and returns what was found in rewound instances.
+    pub async fn finish_rewinds(&self, problems: &mut BTreeSet<String>) -> Option<RewindFindings> {
+        if self.paused_stops.get().is_some() {
+            return None;
+        }
+        self.keep_instances().await;
+        let counts = self.test_server.server.dispatcher.rewinds(&self.test_server.app.name);
+        Some(RewindFindings::evaluate(counts, self.rewind_searches.take(), problems))
+    }
+
+    /// Lets the last request's instance be rewound, and searches all that wait for a request.
+    async fn search_rewound(&self) -> io::Result<Vec<Findings>> {
+        self.test_server.wait_for_starts().await;
+        let all = || self.test_server.server.dispatcher.local_instances(None);
+        let mut findings = Vec::new();
+        for instance in all().iter().filter(|instance| instance.state == InstanceState::Spare) {
+            match self.search_instance(instance) {
+                // It has been replaced meanwhile.
+                Err(_) if all().iter().all(|other| other.id != instance.id) => {}
+                found => findings.push(found?),
+            }
+        }
+        Ok(findings)
     }
 
     /// Sends one round of requests as the session's user, and records the responses in the session.
@@ -92,6 +137,12 @@ impl<'a> Target<'a> {
                 }
                 (status, text) = self.exchange(&request, session).await?;
             }
+            if self.paused_stops.get().is_none() {
+                // The instance is not kept.
+                session.instances.clear();
+                let found = self.search_rewound().await;
+                self.rewind_searches.borrow_mut().push((template.to_string(), found));
+            }
             let anonymized = self.anonymize(&text);
             session.responses.push(RecordedResponse {
                 request_index,
@@ -110,23 +161,23 @@ impl<'a> Target<'a> {
         let mut wanted = Vec::from_iter(session.instances.clone());
         let mut findings = Vec::new();
         while let Some(id) = wanted.pop() {
-            let ended = || io::Error::other("it has ended by itself");
             let index = unsearched.iter().position(|instance| instance.id.to_string() == id);
             let instance = unsearched.swap_remove(index.ok_or_else(ended)?);
-            let pid = instance.pid.ok_or_else(ended)?;
             let callees = unsearched.iter().filter(|other| other.caller == Some(instance.id));
             wanted.extend(callees.map(|callee| callee.id.to_string()));
-            let app = self.demo.config.apps.get(&instance.app);
-            let server = app.and_then(|app| app.workload.server());
-            let own =
-                server.filter(|server| server.writable).and_then(|server| server.dir.as_ref());
-            let own = own.map(|dir| dir.canonicalize()).transpose()?;
-            let scratch =
-                sandbox::SCRATCH_DIRS.map(Path::new).into_iter().filter(|_| server.is_some());
-            let directories: Vec<&Path> = scratch.chain(own.as_deref()).collect();
-            findings.push(sandbox::search(pid, &directories, &self.users.search_words())?);
+            findings.push(self.search_instance(&instance)?);
         }
         Ok(findings)
+    }
+
+    fn search_instance(&self, instance: &InstanceInfo) -> io::Result<Findings> {
+        let app = self.demo.config.apps.get(&instance.app);
+        let server = app.and_then(|app| app.workload.server());
+        let own = server.filter(|server| server.writable).and_then(|server| server.dir.as_ref());
+        let own = own.map(|dir| dir.canonicalize()).transpose()?;
+        let scratch = sandbox::SCRATCH_DIRS.map(Path::new).into_iter().filter(|_| server.is_some());
+        let directories: Vec<&Path> = scratch.chain(own.as_deref()).collect();
+        sandbox::search(instance.pid.ok_or_else(ended)?, &directories, &self.users.search_words())
     }
 
     /// Returns the services that the app and its callees use.
@@ -194,4 +245,8 @@ impl<'a> Target<'a> {
         }
         text
     }
+}
+
+fn ended() -> io::Error {
+    io::Error::other("it has ended by itself")
 }

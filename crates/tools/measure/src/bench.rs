@@ -2,6 +2,7 @@
 
 use charts::{Bars, Chart, Mark, Series, figure};
 use serde::Serialize;
+use telemetry::RewindCounts;
 
 use crate::latency::Latency;
 use crate::layout::{Conditions, ReportLayout, Section, size};
@@ -16,6 +17,8 @@ pub struct BenchReport {
     /// Requests per second, with every connection kept busy.
     pub throughput: f64,
     pub load: Vec<LoadResult>,
+    /// For an app with `rewind`, what became of the instances under load.
+    pub rewinds: Option<RewindCounts>,
     pub notes: Vec<String>,
 }
 
@@ -61,7 +64,7 @@ impl BenchReport {
             title: format!("Benchmark of the app {:?}", self.conditions.app),
             lead: vec![self.conditions.sentence()],
             sections: vec![self.starts(), self.load()],
-            notes: self.notes.clone(),
+            notes: self.rewinds.iter().map(ToString::to_string).chain(self.notes.clone()).collect(),
         }
     }
 

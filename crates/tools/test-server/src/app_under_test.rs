@@ -69,6 +69,7 @@ impl AppUnderTest {
             home: spec.home.filter(|_| per == Per::User),
             home_quota: spec.home_quota.clone().filter(|_| per == Per::User),
             keep: spec.keep.clone().filter(|_| per == Per::User),
+            rewind: spec.rewind.filter(|_| per == Per::Request),
             writes: spec.writes.clone().filter(|_| per != Per::Class),
             replicas: None,
             max_replicas: None,

@@ -3,16 +3,21 @@
 use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use audit::Actor;
 use config::{App, AppSpec, Config};
 use databases::Scratch;
+use dispatcher::InstanceState;
 use errors::Error;
 use identity::{Fields, Secret, TokenOptions};
 use server::Server;
 
 use crate::app_under_test::AppUnderTest;
 use crate::demo_server::DemoServer;
+
+/// This pause also lets the server replace what a start has used up, and clean up ended instances.
+const POLL_INTERVAL: Duration = Duration::from_millis(15);
 
 pub struct TestServer {
     pub server: Server,
@@ -80,6 +85,21 @@ impl TestServer {
     pub async fn close(self) -> Result<(), Error> {
         self.server.close().await;
         Scratch::remove_all(self.scratches).await
+    }
+
+    /// Waits until no instance is starting, or until the app's `start_timeout` has passed.
+    pub async fn wait_for_starts(&self) {
+        let deadline = Instant::now() + self.app.lifetimes.start_timeout;
+        let is_any_starting = || {
+            let instances = self.server.dispatcher.local_instances(None);
+            instances.iter().any(|instance| instance.state == InstanceState::Starting)
+        };
+        loop {
+            tokio::time::sleep(POLL_INTERVAL).await;
+            if Instant::now() > deadline || !is_any_starting() {
+                return;
+            }
+        }
     }
 
     /// Adds a made-up user, and returns a bearer token for that user.

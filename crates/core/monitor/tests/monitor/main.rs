@@ -13,6 +13,7 @@ mod model;
 mod real_store;
 mod records;
 mod revocation;
+mod rewinding;
 mod rig;
 mod rights;
 mod rows;

@@ -72,10 +72,10 @@ impl InstanceHelper {
             .is_none_or(|(response, _)| response != HelperResponse::Done)
     }
 
-    /// See [`Traffic::close_if_quiet`](crate::traffic::Traffic::close_if_quiet). A dead helper has no
+    /// See [`Traffic::is_quiet`](crate::traffic::Traffic::is_quiet). A dead helper has no
     /// connections.
-    pub async fn close_if_quiet(&self, idle_since: Option<Duration>) -> bool {
-        let response = self.caller.call(&HelperRequest::CloseIfQuiet(idle_since), &[]).await;
+    pub async fn is_quiet(&self, idle_since: Duration) -> bool {
+        let response = self.caller.call(&HelperRequest::IsQuiet(idle_since), &[]).await;
         response.is_none_or(|(response, _)| response == HelperResponse::Done)
     }
 

@@ -66,7 +66,7 @@ where
                     .ok()
             });
             let response = match (request, stream) {
-                (HelperRequest::CloseIfQuiet(since), _) if state.traffic.close_if_quiet(since) => {
+                (HelperRequest::IsQuiet(since), _) if state.traffic.is_quiet(since) => {
                     HelperResponse::Done
                 }
                 (HelperRequest::Connect(port), Some(Stream::Passed(socket))) => {

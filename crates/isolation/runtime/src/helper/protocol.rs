@@ -19,8 +19,8 @@ pub(super) enum HelperRequest {
     /// Asks whether the guest has recently reset a connection. A Unix socket cannot pass a reset
     /// on.
     CheckReset,
-    /// See [`Traffic::close_if_quiet`](crate::traffic::Traffic::close_if_quiet).
-    CloseIfQuiet(Option<Duration>),
+    /// See [`Traffic::is_quiet`](crate::traffic::Traffic::is_quiet).
+    IsQuiet(Duration),
 }
 
 #[derive(PartialEq, Serialize, Deserialize)]

@@ -23,6 +23,7 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(5);
 const STARTING_TIMEOUT: Duration = Duration::from_millis(2);
 /// How long the kernel and the file server may take to finish what closing a descriptor has begun.
 const CLOSING_TIMEOUT: Duration = Duration::from_millis(50);
+const MAX_OUTGOING: usize = 256;
 
 pub(super) type ForwardedPorts = [(SocketAddr, OwnedFd)];
 
@@ -32,8 +33,10 @@ pub(super) struct RewindableCopy {
     pub address: SocketAddr,
     /// A duplicate of the server's end of the latest connection to the app.
     request_socket: Option<OwnedFd>,
-    /// Whether a connection from the app has been passed to the server since the last rewind.
-    pub has_connected: bool,
+    /// A duplicate of the server's end of each open connection from the app.
+    outgoing: Vec<OwnedFd>,
+    /// Whether there has been any such connection since the last rewind.
+    has_connected: bool,
     pub is_rewound: bool,
     /// A rewind that waits for the app to go idle, and whether it may interrupt the app in the end.
     waiting: Option<(Wait, bool)>,
@@ -77,6 +80,7 @@ impl RewindableCopy {
             rewinder,
             address,
             request_socket: None,
+            outgoing: Vec::new(),
             has_connected: false,
             is_rewound: false,
             waiting: None,
@@ -88,6 +92,15 @@ impl RewindableCopy {
     /// Notes a new connection to the app. The server is done with any earlier one.
     pub fn track(&mut self, socket: &OwnedFd) {
         self.request_socket = socket.try_clone().ok();
+    }
+
+    /// Notes a connection from the app. If it cannot be kept, it is found open after the rewind.
+    pub fn track_outgoing(&mut self, socket: &OwnedFd) {
+        self.has_connected = true;
+        self.outgoing.retain(|socket| !is_closed(socket));
+        if self.outgoing.len() < MAX_OUTGOING {
+            self.outgoing.extend(socket.try_clone());
+        }
     }
 
     /// Closes the request's connection, even if the server still has it open.
@@ -149,7 +162,7 @@ impl RewindableCopy {
         }
         Some(match is_idle || may_interrupt {
             false => RewindProgress::Refused(Obstacle::Busy),
-            true if self.has_connected => RewindProgress::Idle(since),
+            true if self.has_connected && !may_interrupt => RewindProgress::Idle(since),
             true => self.rewind(ports, files),
         })
     }
@@ -171,6 +184,8 @@ impl RewindableCopy {
         files: Option<&mut DataMount>,
     ) -> Result<(), Obstacle> {
         let listeners = self.rewinder.reset()? + ports.len() as u64;
+        // An app that was still running would close its end, and a pool's descriptor cannot be restored.
+        self.outgoing.drain(..).for_each(|socket| _ = shutdown(socket, Shutdown::Both));
         if let Some(files) = files {
             Obstacle::Busy.unless(soon(|| files.is_unused()))?;
             files.forget()?;
@@ -201,6 +216,11 @@ impl RewindableCopy {
         }
         Some(total)
     }
+}
+
+/// Whether both ends have closed a connection.
+fn is_closed(socket: &OwnedFd) -> bool {
+    poll(&mut [PollFd::new(socket, PollFlags::empty())], Some(&Timespec::default())) == Ok(1)
 }
 
 fn has_new_connection(ports: &ForwardedPorts) -> bool {

@@ -124,7 +124,7 @@ pub(super) fn run(
         {
             if let Ok(socket) = accept_with(listener, SocketFlags::NONBLOCK | SocketFlags::CLOEXEC)
             {
-                state.rewindable.iter_mut().for_each(|copy| copy.has_connected = true);
+                state.rewindable.iter_mut().for_each(|copy| copy.track_outgoing(&socket));
                 send_report(
                     child,
                     &Report::InstanceConnection(Endpoint::Address(*address)),

@@ -101,10 +101,9 @@ fn restore_and_confine_thread(thread: &Thread) -> io::Result<()> {
     unsafe {
         check(libc::prctl(libc::PR_SET_NAME, name.as_ptr()))?;
         libc::syscall(libc::SYS_set_tid_address, *clear_on_exit);
-        if flags & libc::SS_DISABLE == 0 {
-            let stack = [base, u64::from(flags.cast_unsigned()), size];
-            check(libc::syscall(libc::SYS_sigaltstack, stack.as_ptr(), 0u64))?;
-        }
+        // A thread that has no such stack must not keep the one that it inherits from ppce.
+        let stack = [base, u64::from(flags.cast_unsigned()), size];
+        check(libc::syscall(libc::SYS_sigaltstack, stack.as_ptr(), 0u64))?;
         if *head != 0 {
             check(libc::syscall(libc::SYS_set_robust_list, *head, *len))?;
         }

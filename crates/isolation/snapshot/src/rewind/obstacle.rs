@@ -7,46 +7,37 @@ use serde::{Deserialize, Serialize};
 /// Why an instance is replaced instead of being rewound. It says nothing of the request's data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Obstacle {
-    /// The copy's clock has moved too far from the snapshot's.
     Age,
-    /// The app was still working long after its response.
     Busy,
-    /// The app started a process, or executed a program.
     ChildProcess,
-    /// A thread or process of the snapshot exited, or the instance crashed.
     Exited,
-    /// A descriptor of the snapshot was closed, or changed in a way that cannot be undone.
     Descriptor,
-    /// A mapping of a file, of shared memory or of ppce's own was changed.
     Mapping,
-    /// A scratch file of the snapshot was removed or renamed, or there are too many new ones.
     ScratchFile,
-    /// A signal is pending, or the app was stopped by one.
     Signal,
-    /// A connection would have outlasted the rewind.
     Connection,
-    /// The app made a system call whose effects ppce does not undo.
     SystemCall,
-    /// A step of the rewind failed, or took too long.
     Failed,
 }
 
 impl Obstacle {
-    /// The value of the label `reason` in the metrics.
+    /// For each variant in order, its value of the label `reason` in the metrics, and what that means.
+    pub const REASONS: [(&str, &str); 11] = [
+        ("age", "the copy had reached the age at which it is replaced"),
+        ("busy", "the app was still working long after its response"),
+        ("child_process", "the app started a process or executed a program"),
+        ("exited", "a thread or process of the template exited, or the instance crashed"),
+        ("descriptor", "the app closed, locked or reconfigured a descriptor of the template"),
+        ("mapping", "the app changed the template's mapping of a file or of shared memory"),
+        ("scratch_file", "the app removed or renamed a file of the template, or made too many"),
+        ("signal", "a signal was pending, or had stopped the app"),
+        ("connection", "a connection would have outlasted the rewind"),
+        ("system_call", "the app made a system call whose effects ppce does not undo"),
+        ("failed", "a step of the rewind failed or took too long"),
+    ];
+
     pub fn name(self) -> &'static str {
-        match self {
-            Obstacle::Age => "age",
-            Obstacle::Busy => "busy",
-            Obstacle::ChildProcess => "child_process",
-            Obstacle::Exited => "exited",
-            Obstacle::Descriptor => "descriptor",
-            Obstacle::Mapping => "mapping",
-            Obstacle::ScratchFile => "scratch_file",
-            Obstacle::Signal => "signal",
-            Obstacle::Connection => "connection",
-            Obstacle::SystemCall => "system_call",
-            Obstacle::Failed => "failed",
-        }
+        Obstacle::REASONS[self as usize].0
     }
 
     /// Fails with this obstacle unless `holds`.

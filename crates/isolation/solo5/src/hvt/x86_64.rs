@@ -85,7 +85,11 @@ impl FirstState {
 ///
 /// The processor's descriptor keeps the machine alive, so all others are closed. No descriptor is
 /// left with which the machine could be changed, or another created.
-pub(super) fn make_machine(kvm: OwnedFd, memory: &mut Memory<'_>, is_rewindable: bool) -> Result<(VcpuFd, u64), Error> {
+pub(super) fn make_machine(
+    kvm: OwnedFd,
+    memory: &mut Memory<'_>,
+    is_rewindable: bool,
+) -> Result<(VcpuFd, u64), Error> {
     // SAFETY: ownership of the descriptor passes to `Kvm`.
     let kvm = unsafe { Kvm::from_raw_fd(kvm.into_raw_fd()) };
     let machine = kvm.create_vm().context("make a virtual machine")?;
