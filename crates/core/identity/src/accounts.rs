@@ -68,7 +68,7 @@ impl Accounts {
             if let Some(exposure) =
                 Exposure::of(&self.store, &self.by, config, id, |_| Some(person))?
             {
-                change.log(exposure.of_new_rights());
+                change.log(exposure.of_new_rights()?);
             }
             Ok::<_, Error>(())
         })?;
@@ -106,9 +106,9 @@ impl Accounts {
                 person.map(|person| Person { user: validated.applied_to(person.user), ..person })
             };
             if let Some(exposure) = Exposure::of(&self.store, &self.by, config, id, apply)? {
-                change.log(exposure.of_new_rights());
+                change.log(exposure.of_new_rights()?);
                 if validated.fields.password.is_some() {
-                    change.log(exposure.of_new_password());
+                    change.log(exposure.of_new_password()?);
                 }
             }
             Ok(())

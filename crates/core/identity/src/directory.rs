@@ -89,12 +89,6 @@ impl UserDirectory {
         self.by_id.get(&id)
     }
 
-    /// Makes the directory show a person as they will be after a change that is not yet committed.
-    pub fn preview(&mut self, person: Person) {
-        self.by_name.insert(person.folded.clone(), person.user.id);
-        self.by_id.insert(person.user.id, person);
-    }
-
     pub fn find(&self, name: &str) -> Result<&User, Error> {
         self.user(self.id_of(name)).ok_or_else(|| Error::NoUser(name.to_owned()))
     }

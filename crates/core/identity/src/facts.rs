@@ -44,7 +44,7 @@ impl Accounts {
                 && let Some(exposure) =
                     Exposure::of(&self.store, &self.by, config, user.id, relate)?
             {
-                change.log(exposure.of_new_rights());
+                change.log(exposure.of_new_rights()?);
             }
             Ok(changed)
         })

@@ -98,6 +98,8 @@ pub enum Assignment {
     },
     /// Another node, whose own monitor admits the request again.
     OtherNode,
+    /// The cache of `static`, which holds only responses from instances that had no user.
+    Cache,
 }
 
 /// The result of one attempt under the lock.
@@ -189,8 +191,8 @@ impl RequestGate {
         for _ in 0..MAX_LOOK_UPS {
             let epoch = {
                 let cache = &monitor.current.read().credentials;
-                if let Some(entry) = cache.get(Some(credential)) {
-                    return use_entry(monitor, entry, Some(credential))?
+                if let Some(entry) = cache.get(Some(credential), &*monitor.clock) {
+                    return use_entry(monitor, entry, Some(credential))
                         .map(Authenticated)
                         .ok_or(Rejection::BadCredential);
                 }
@@ -204,7 +206,8 @@ impl RequestGate {
                 tracing::error!("{error}");
                 Rejection::StoreDown
             })?;
-            let identity = found.ok_or(Rejection::BadCredential)?;
+            let identity = found.filter(|it| !it.has_expired(&*monitor.clock));
+            let identity = identity.ok_or(Rejection::BadCredential)?;
             // The user may have been added or changed since the last poll.
             if monitor.current.read().rules.people.user(identity.user.id) != Some(&identity.user) {
                 Box::pin(self.0.refresh()).await.map_err(|_| Rejection::StoreDown)?;
@@ -230,10 +233,10 @@ fn try_admit<D: Dispatch>(
         return Ok(Attempt::Waiting(Wait::Cluster));
     }
     let app = rules.app(request.app).ok_or(Rejection::NoSuchApp)?;
-    let Some(cache_entry) = current.credentials.get(request.credential) else {
+    let Some(cache_entry) = current.credentials.get(request.credential, &*monitor.clock) else {
         return Ok(Attempt::Waiting(Wait::LookUp));
     };
-    let identity = use_entry(monitor, cache_entry, request.credential)?;
+    let identity = use_entry(monitor, cache_entry, request.credential);
     let user = identity.as_ref().map(|identity| &identity.user);
     let subject = rules.subject_of(app, request.path).map_err(|_| Rejection::AmbiguousPath)?;
 
@@ -310,7 +313,7 @@ fn try_admit<D: Dispatch>(
             }
             assigned_backend = Some(backend);
         }
-        Assignment::OtherNode => {}
+        Assignment::OtherNode | Assignment::Cache => {}
     }
     let level = admitted.level().to_owned();
     let slot = cache_entry.lock().streams.insert(ActiveStream {
@@ -339,12 +342,12 @@ fn try_admit<D: Dispatch>(
     })
 }
 
-/// Returns the identity in a cache entry unless it has expired, and notes the use of a token.
+/// Returns the identity in a cache entry, and notes the use of a token.
 fn use_entry(
     monitor: &Monitor,
     entry: &Mutex<CacheEntry>,
     credential: Option<&Credential>,
-) -> Result<Option<Arc<Identity>>, Rejection> {
+) -> Option<Arc<Identity>> {
     let mut entry = entry.lock();
     if let Some(Credential::Token(digest)) = credential {
         let now = monitor.clock.now();
@@ -353,10 +356,7 @@ fn use_entry(
             monitor.token_uses.lock().insert(*digest, now);
         }
     }
-    match &entry.identity {
-        Some(identity) if identity.has_expired(&*monitor.clock) => Err(Rejection::BadCredential),
-        identity => Ok(identity.clone()),
-    }
+    entry.identity.clone()
 }
 
 fn app_entry(app: &App, event: Event, action: &str) -> Entry {

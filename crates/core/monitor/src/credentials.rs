@@ -48,19 +48,21 @@ pub(crate) struct ActiveStream {
 }
 
 impl CredentialCache {
-    pub fn get(&self, credential: Option<&Credential>) -> Option<&Arc<Mutex<CacheEntry>>> {
-        match credential {
-            Some(credential) => self.entries.get(credential),
-            None => Some(&self.visitors),
-        }
+    /// An entry that has expired is left out, because its session may have been extended.
+    pub fn get(
+        &self,
+        credential: Option<&Credential>,
+        clock: &dyn Clock,
+    ) -> Option<&Arc<Mutex<CacheEntry>>> {
+        let entry = credential.map_or(Some(&self.visitors), |it| self.entries.get(it));
+        entry.filter(|entry| !entry.lock().has_expired(clock))
     }
 
     pub fn insert(&mut self, credential: Credential, identity: Identity) {
         if self.entries.len() >= MAX_ENTRIES {
             self.drop_unused();
         }
-        let entry = CacheEntry { identity: Some(Arc::new(identity)), ..CacheEntry::default() };
-        self.entries.entry(credential).or_insert_with(|| Arc::new(Mutex::new(entry)));
+        self.entries.entry(credential).or_default().lock().identity = Some(Arc::new(identity));
     }
 
     /// Drops the entries without a stream, and returns the other credentials, to be looked up again.
@@ -82,11 +84,10 @@ impl CredentialCache {
         }
     }
 
+    /// Lists the credentials that have expired, and under which a stream is open.
     pub fn expired(&self, clock: &dyn Clock) -> Vec<Credential> {
-        let has_expired = |entry: &CacheEntry| {
-            entry.identity.as_ref().is_some_and(|identity| identity.has_expired(clock))
-        };
-        let expired = self.entries.iter().filter(|(_, entry)| has_expired(&entry.lock()));
+        let is_due = |entry: &CacheEntry| !entry.streams.is_empty() && entry.has_expired(clock);
+        let expired = self.entries.iter().filter(|(_, entry)| is_due(&entry.lock()));
         expired.map(|(credential, _)| credential.clone()).collect()
     }
 
@@ -114,6 +115,10 @@ impl CredentialCache {
 }
 
 impl CacheEntry {
+    fn has_expired(&self, clock: &dyn Clock) -> bool {
+        self.identity.as_ref().is_some_and(|identity| identity.has_expired(clock))
+    }
+
     fn abort_streams(&self) {
         for (_, stream) in &self.streams {
             stream.abort.abort();

@@ -115,7 +115,9 @@ impl Administration {
         let monitor = &self.monitor;
         let expired = monitor.current.read().credentials.expired(&*monitor.clock);
         for credential in expired {
-            monitor.current.write().credentials.update(&credential, None);
+            let renewed = monitor.storage.identify(credential.clone()).await?;
+            let renewed = renewed.filter(|identity| !identity.has_expired(&*monitor.clock));
+            monitor.current.write().credentials.update(&credential, renewed);
         }
         let revision =
             timeout(monitor.placement.database_timeout(), monitor.storage.revision()).await;
@@ -124,13 +126,15 @@ impl Administration {
         if Some(revision) == seen && !monitor.current.read().rules.people.has_ended() {
             return Ok(None);
         }
+        let keeps_credentials = match seen {
+            Some(seen) => monitor.storage.has_only_new_facts(seen, revision).await?,
+            None => false,
+        };
         let (since, in_use, config) = {
             let mut current = monitor.current.write();
-            (
-                current.rules.people.revision,
-                current.credentials.invalidate(),
-                current.rules.config.clone(),
-            )
+            let in_use =
+                if keeps_credentials { Vec::new() } else { current.credentials.invalidate() };
+            (current.rules.people.revision, in_use, current.rules.config.clone())
         };
         let changes = monitor.storage.changes(since, in_use, config).await?;
         {

@@ -54,6 +54,9 @@ pub trait Storage: Send + Sync {
         config: Arc<Config>,
     ) -> Pending<'_, Changes>;
 
+    /// See [`Store::has_only_new_facts`].
+    fn has_only_new_facts(&self, from: i64, to: i64) -> Pending<'_, bool>;
+
     fn identify(&self, credential: Credential) -> Pending<'_, Option<Identity>>;
 
     /// Stores the collections' labels. No write runs from before that until the result is dropped.
@@ -109,6 +112,10 @@ impl Storage for AsyncStore {
                 homes_set_aside: store.homes_set_aside()?,
             })
         }))
+    }
+
+    fn has_only_new_facts(&self, from: i64, to: i64) -> Pending<'_, bool> {
+        Box::pin(self.run(move |store| store.has_only_new_facts(from, to)))
     }
 
     fn identify(&self, credential: Credential) -> Pending<'_, Option<Identity>> {

@@ -18,7 +18,8 @@ const ROW_OVERHEAD: i64 = 1024;
 pub struct Change<'a> {
     pub(crate) db: &'a Connection,
     entries: Vec<Entry>,
-    has_revised: Cell<bool>,
+    /// The revision that this transaction has made for [`Change::touch`].
+    touch_revision: Cell<Option<i64>>,
     /// The files of new bodies.
     pub(crate) added: Vec<String>,
     /// The files of bodies that are no longer needed after the commit.
@@ -68,7 +69,7 @@ impl<'a> Change<'a> {
         Change {
             db,
             entries: Vec::new(),
-            has_revised: Cell::new(false),
+            touch_revision: Cell::new(None),
             added: Vec::new(),
             obsolete: Vec::new(),
             state,
@@ -120,18 +121,20 @@ impl<'a> Change<'a> {
 
     /// Raises the store's revision, which makes running servers reload what they have cached.
     pub(crate) fn revise(&self) -> Result<(), Error> {
-        if self.has_revised.replace(true) {
-            return Ok(());
-        }
         self.run("UPDATE revision SET n = n + 1", &[]).map(drop)
     }
 
-    /// Makes running servers reload a user, and the facts about that user.
+    /// Makes running servers reload a user, and the facts about that user. The revision that this makes
+    /// stands for nothing else, which [`Store::has_only_new_facts`] relies on.
     pub(crate) fn touch(&self, user: UserId) -> Result<(), Error> {
-        self.revise()?;
-        let sql = "INSERT INTO changed SELECT ?, n FROM revision WHERE true
+        let revision = match self.touch_revision.get() {
+            Some(revision) => revision,
+            None => self.db.number("UPDATE revision SET n = n + 1 RETURNING n", &[])?,
+        };
+        self.touch_revision.set(Some(revision));
+        let sql = "INSERT INTO changed VALUES (?, ?)
                    ON CONFLICT (user) DO UPDATE SET revision = excluded.revision";
-        self.run(sql, &[&user]).map(drop)
+        self.run(sql, values![user, revision]).map(drop)
     }
 
     /// Counts a row that is added (`sign` is 1) or deleted (-1), and whose body has this size.

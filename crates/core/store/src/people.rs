@@ -10,8 +10,6 @@ use crate::sql::{Row, values};
 use crate::store::{Store, revision};
 use crate::users::{USER, user};
 
-const SINCE: &str = "(SELECT user FROM changed WHERE revision > ?)";
-
 /// A user, with the facts about them.
 #[derive(Clone, Debug)]
 pub struct Person {
@@ -35,18 +33,40 @@ impl Store {
         &self,
         since: Option<i64>,
     ) -> Result<(i64, BTreeMap<UserId, Option<Person>>), Error> {
+        self.people_where("revision > ?", since.unwrap_or(-1))
+    }
+
+    pub fn person(&self, id: UserId) -> Result<Option<Person>, Error> {
+        Ok(self.people_where("user = ?", id.0)?.1.remove(&id).flatten())
+    }
+
+    /// Whether all that has changed between two revisions is new users, relations, consents, aliases and
+    /// emergencies. No credential then stands for another identity than before.
+    pub fn has_only_new_facts(&self, from: i64, to: i64) -> Result<bool, Error> {
+        let sql =
+            "SELECT count(DISTINCT revision) FROM changed WHERE revision > ? AND revision <= ?";
+        Ok(self.db.read(|db| db.number(sql, values![from, to]))? == to - from)
+    }
+
+    /// `condition` is on the table `changed`, and has `value` as its parameter.
+    fn people_where(
+        &self,
+        condition: &str,
+        value: i64,
+    ) -> Result<(i64, BTreeMap<UserId, Option<Person>>), Error> {
+        let chosen = format!("(SELECT user FROM changed WHERE {condition})");
         self.db.snapshot(|db| {
             let mut people = BTreeMap::new();
             let each =
                 |sql: String, visit: &mut dyn FnMut(UserId, &Row<'_>) -> Result<(), Error>| {
-                    db.each(&sql, &[&since.unwrap_or(-1)], |row| visit(row.user(0)?, row))
+                    db.each(&sql, &[&value], |row| visit(row.user(0)?, row))
                 };
-            each(format!("SELECT user FROM {SINCE} AS since"), &mut |id, _| {
+            each(format!("SELECT user FROM {chosen} AS chosen"), &mut |id, _| {
                 people.insert(id, None);
                 Ok(())
             })?;
             each(
-                format!("SELECT {USER}, folded FROM users WHERE id IN {SINCE}"),
+                format!("SELECT {USER}, folded FROM users WHERE id IN {chosen}"),
                 &mut |id, row| {
                     let person = Person {
                         user: user(row)?,
@@ -61,7 +81,7 @@ impl Store {
                 },
             )?;
             let mut add = |sql: &str, add: fn(&mut Person, &Row<'_>) -> Result<(), Error>| {
-                each(format!("{sql} IN {SINCE}"), &mut |id, row| {
+                each(format!("{sql} IN {chosen}"), &mut |id, row| {
                     people
                         .get_mut(&id)
                         .and_then(Option::as_mut)

@@ -57,13 +57,14 @@ impl Change<'_> {
 
     /// Removes a user's link to a provider, and ends their sessions and access tokens from it.
     pub fn unlink(&self, issuer: &str, user: UserId) -> Result<(), Error> {
-        self.run("DELETE FROM subjects WHERE issuer = ? AND user = ?", values![issuer, user.0])?;
+        let sql = "DELETE FROM subjects WHERE issuer = ? AND user = ?";
+        let was_linked = self.run(sql, values![issuer, user.0])? > 0;
         self.run(
             "DELETE FROM sessions WHERE user = ? AND id IN (SELECT session FROM grants)",
             &[&user],
         )?;
-        self.run("DELETE FROM access_tokens WHERE user = ?", &[&user])?;
-        self.revise()
+        let had_tokens = self.run("DELETE FROM access_tokens WHERE user = ?", &[&user])? > 0;
+        if was_linked || had_tokens { self.revise() } else { Ok(()) }
     }
 
     pub fn set_managed(
@@ -120,11 +121,14 @@ impl Change<'_> {
             ],
         )?;
         let Some(expires) = expires else { return Ok(()) };
-        self.run(
-            "UPDATE sessions SET expires = ? WHERE id = ? AND expires > ?",
-            values![expires, provider_session.session, clock::now()],
-        )?;
-        self.revise()
+        // A server looks a credential up again when it expires, so only an earlier end needs a revision.
+        let session = provider_session.session;
+        let later = "SELECT 1 FROM sessions WHERE id = ? AND expires > ?";
+        if self.db.exists(later, values![session, expires])? {
+            self.revise()?;
+        }
+        let sql = "UPDATE sessions SET expires = ? WHERE id = ? AND expires > ?";
+        self.run(sql, values![expires, session, clock::now()]).map(drop)
     }
 
     pub fn add_access_token(

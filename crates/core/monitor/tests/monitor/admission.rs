@@ -176,6 +176,25 @@ async fn a_credential_ends_at_the_second_of_its_expiry() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_credential_that_was_extended_without_a_revision_keeps_its_streams() {
+    let rig = Rig::new().await;
+    let extend = || rig.data().tokens.insert(token("ann"), (id("ann"), Some(rig.clock.now() + 10)));
+    extend();
+    let stream = rig.open("ann", "chart").await;
+    for is_polled_first in [true, false] {
+        sleep(9000 * MS).await;
+        extend();
+        sleep(1000 * MS).await;
+        assert!(is_polled_first || rig.rejection("ann", "chart", "/").await.is_none());
+        rig.admin.refresh().await.unwrap();
+        assert!(!stream.connection.is_aborted());
+    }
+    sleep(9000 * MS).await;
+    rig.admin.refresh().await.unwrap();
+    assert!(stream.connection.is_aborted());
+}
+
+#[tokio::test(start_paused = true)]
 async fn the_use_of_a_token_is_noted_once_a_minute() {
     let rig = Rig::new().await;
     let start = rig.clock.now();

@@ -140,6 +140,10 @@ impl Storage for FakeStore {
         })
     }
 
+    fn has_only_new_facts(&self, from: i64, to: i64) -> Pending<'_, bool> {
+        Box::pin(std::future::ready(Ok(from == to)))
+    }
+
     fn identify(&self, credential: Credential) -> Pending<'_, Option<Identity>> {
         self.0.lock().look_ups += 1;
         self.query(move |data| data.identify(&credential))

@@ -87,3 +87,29 @@ async fn a_user_is_admitted_writes_reads_and_is_revoked_on_sqlite() {
             && storage.has_log_share(&|| (Author::User(ann.id), Share::Ordinary))
     );
 }
+
+#[test]
+fn only_a_change_that_leaves_all_credentials_alone_counts_as_new_facts() {
+    let state = tempfile::tempdir().unwrap();
+    let store = OperatorStore::open(state.path()).unwrap().restricted();
+    let accounts = Accounts { store: store.clone(), by: Actor::System };
+    let config = config(CONFIG);
+    let [ann, bob] = ["ann", "bob"].map(|it| accounts.add(it, Fields::default(), &config).unwrap());
+    let (secret, _) = accounts.create_token_for(&ann, TokenOptions::default()).unwrap();
+    let are_facts = |change: &dyn Fn()| {
+        let before = store.revision().unwrap();
+        change();
+        store.has_only_new_facts(before, store.revision().unwrap()).unwrap()
+    };
+    let consent = |user| _ = accounts.set_consent(user, "research", true).unwrap();
+    assert!(are_facts(&|| [&ann, &bob].into_iter().for_each(consent)));
+    assert!(!are_facts(&|| {
+        consent(&bob);
+        accounts.revoke_token(secret.expose()).unwrap();
+    }));
+    let disable = store::UserChange { disabled: Some(true), ..Default::default() };
+    let in_one = |change: &mut store::Change<'_>| {
+        change.set_consent(bob.id, "research", false).and(change.change_user(ann.id, &disable))
+    };
+    assert!(!are_facts(&|| store.change(in_one).unwrap()));
+}
