@@ -38,6 +38,7 @@ fn main() -> ExitCode {
     let result = match std::env::args_os().nth(1).as_ref().and_then(|word| word.to_str()) {
         Some(SANDBOX_LAUNCHER) => launched(sandbox::launcher_main(datafs::SERVER)),
         Some(TEMPLATE) => launched(snapshot::template_main()),
+        Some(sandbox::HOME_MOUNT) => launched(sandbox::home_mount_main()),
         Some(TENDER_LAUNCHER) => launched(solo5::launcher_main()),
         Some(HELPER_LAUNCHER) => {
             proxy::prepare_relays();

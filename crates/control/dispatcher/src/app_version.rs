@@ -22,7 +22,9 @@ use scheduler::{Ending, FailureKind, Instance, Pool, Reason, Runtime, StartFailu
 use store::Recorder;
 use telemetry::InstanceId;
 use telemetry::metrics::METRICS;
+use tokio::sync::SetOnce;
 
+use crate::asset_cache::{AssetCache, new_cache};
 use crate::callees::Callees;
 use crate::command::CommandLaunch;
 use crate::connections::ConnectionLimit;
@@ -64,6 +66,7 @@ pub(crate) struct AppVersion {
     pub version: Version,
     keeps_home: bool,
     pub start_queue: StartQueue,
+    pub assets: Arc<AssetCache>,
     pool: Arc<Mutex<Weak<Pool<AppVersion>>>>,
     /// Why the last start failed, unless one has succeeded since.
     failure: Arc<Mutex<Option<Error>>>,
@@ -92,7 +95,7 @@ pub(crate) struct Running {
     pub services: Arc<InstanceServices>,
     pub context: Arc<InstanceContext>,
     pub launched: Instant,
-    pub home: Option<PathBuf>,
+    pub home: SetOnce<PathBuf>,
     pub failure: Arc<Mutex<Option<Error>>>,
 }
 
@@ -133,6 +136,7 @@ impl AppVersion {
             version,
             keeps_home: app.keeps_home(),
             start_queue: StartQueue::default(),
+            assets: Arc::new(new_cache()),
             pool: Arc::default(),
             failure: Arc::default(),
             needs_trial: needs_trial.into(),
@@ -147,6 +151,7 @@ impl AppVersion {
         home: Option<PathBuf>,
     ) -> Running {
         let (services, failure) = (self.services.clone(), self.failure.clone());
+        let home = SetOnce::new_with(home);
         Running { machine, services, context: context.clone(), launched, home, failure }
     }
 
@@ -198,7 +203,12 @@ impl AppVersion {
         let services = self.services.clone();
         let serve = move |connection| (services.on_connection)(context.clone(), connection);
         let pool = self.pool.clone();
+        let assets = self.assets.clone();
+        if renew {
+            assets.clear();
+        }
         let replace_spares = move || {
+            assets.clear();
             let pool = pool.lock().upgrade();
             if let Some(pool) = pool {
                 pool.replace_spares();
@@ -258,12 +268,11 @@ impl Runtime for AppVersion {
                 .as_ref()
                 .map_or(Streams::Given(&streams), |(size, _)| Streams::Terminal(*size));
         }
-        if self.keeps_home && command.is_none_or(|command| command.with_home) {
-            let failed = |error| Ending {
-                cause: Error::wrap(Kind::Unavailable, error).prefixed("cannot open its home"),
-                failure: Some(FailureKind::Exhausted),
-            };
-            launch.home = Some(Box::pin(context.monitor.open_home()).await.map_err(failed)?);
+        let wants_home = self.keeps_home && command.is_none_or(|command| command.with_home);
+        if wants_home && command.is_none() && (is_spare || self.version.is_cloned()) {
+            launch.awaits_home = true;
+        } else if wants_home && context.monitor.is_bound() {
+            launch.home = Some(Box::pin(context.open_home()).await?);
         }
         let home = launch.home.clone();
         Ok(self.running(self.version.launch(launch).await?, context, launched, home))
@@ -351,6 +360,13 @@ impl Runtime for AppVersion {
 }
 
 impl InstanceContext {
+    pub async fn open_home(&self) -> Result<PathBuf, Ending> {
+        self.monitor.open_home().await.map_err(|error| Ending {
+            cause: Error::wrap(Kind::Unavailable, error).prefixed("cannot open its home"),
+            failure: Some(FailureKind::Exhausted),
+        })
+    }
+
     /// Binds the instance to whom it was claimed for.
     pub fn bind(&self, admitted: &Admitted<'_>, ownership: &Option<Arc<KeyOwnership>>) {
         self.ownership.lock().clone_from(ownership);

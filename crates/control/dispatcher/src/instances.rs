@@ -112,11 +112,9 @@ impl Dispatcher {
             )));
         };
         let Some(user) = user else {
-            if served.app.keeps_home() {
-                return Err(Error::invalid(format!(
-                    "app {name:?} keeps homes, so it has no spares"
-                ))
-                .with_help("name a user"));
+            if !served.app.may_have_spares() {
+                return Err(Error::invalid(format!("app {name:?} keeps homes, and has no spares"))
+                    .with_help("name a user"));
             }
             let spare = pool.start_spare().map_err(|why| at_limit(name, why))?;
             return self.until_started(&spare, None, by).await;

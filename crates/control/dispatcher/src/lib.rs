@@ -12,6 +12,8 @@
 mod app_version;
 mod applied;
 mod apps;
+mod asset_cache;
+mod assets;
 mod backends;
 mod callees;
 mod capacity;
@@ -54,6 +56,7 @@ mod usage;
 
 pub use app_version::PausedStops;
 pub use apps::{add_app_to_store, remove_app_from_store};
+pub use asset_cache::{AssetKey, CachedAsset};
 pub use backends::BackendInfo;
 pub use callees::{CallCounts, CallTotals};
 pub use capacity::max_connections;

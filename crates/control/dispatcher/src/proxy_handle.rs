@@ -11,6 +11,7 @@ use telemetry::{InstanceId, RequestMetrics};
 use tokio::net::TcpStream;
 use tokio::sync::{OwnedSemaphorePermit, watch};
 
+use crate::asset_cache::{AssetKey, CachedAsset};
 use crate::denied::{Cause, Denied};
 use crate::dispatcher::Dispatcher;
 use crate::open::{Opened, Opening};
@@ -49,6 +50,17 @@ impl ProxyHandle {
         opened.inspect_err(|denied| {
             self.report(target.app, denied.cause(), denied.status(), opening.instance)
         })
+    }
+
+    /// Admits a request under `static`, and returns its response. With `None`, call [`ProxyHandle::open`].
+    pub async fn asset(
+        &self,
+        credential: Option<&Credential>,
+        app: &str,
+        from: IpAddr,
+        key: &AssetKey,
+    ) -> Option<Arc<CachedAsset>> {
+        self.0.asset(credential, app, from, key).await
     }
 
     /// Finds whom a credential stands for. An access token that is new is verified first.

@@ -12,26 +12,25 @@ use crate::refusals;
 
 impl Running {
     async fn enforce_quota(&self) -> std::convert::Infallible {
-        if let Some(home) = &self.home {
-            // The launcher reports the pid a moment after the launch.
-            let pid = loop {
-                match self.machine.pid() {
-                    Some(pid) => break pid,
-                    None => tokio::time::sleep(Duration::from_millis(1)).await,
-                }
-            };
-            let watch = QuotaWatch {
-                monitor: &self.services.monitor,
-                instance: &self.context.monitor,
-                file_limit: &self.context.file_limit,
-                full_homes: &self.services.full_homes,
-                home,
-                pid,
-            };
-            Box::pin(watch.run()).await;
-            if let Some(instance) = self.context.instance.upgrade() {
-                instance.stop(Reason::OverQuota, Duration::ZERO, Some(Duration::ZERO));
+        let home = self.home.wait().await;
+        // The launcher reports the pid a moment after the launch.
+        let pid = loop {
+            match self.machine.pid() {
+                Some(pid) => break pid,
+                None => tokio::time::sleep(Duration::from_millis(1)).await,
             }
+        };
+        let watch = QuotaWatch {
+            monitor: &self.services.monitor,
+            instance: &self.context.monitor,
+            file_limit: &self.context.file_limit,
+            full_homes: &self.services.full_homes,
+            home,
+            pid,
+        };
+        Box::pin(watch.run()).await;
+        if let Some(instance) = self.context.instance.upgrade() {
+            instance.stop(Reason::OverQuota, Duration::ZERO, Some(Duration::ZERO));
         }
         std::future::pending().await
     }
@@ -121,6 +120,23 @@ impl scheduler::Machine for Running {
     async fn cpu_time(&self) -> Duration {
         let Some(pid) = self.machine.pid() else { return Duration::ZERO };
         tasks::blocking(move || sandbox::cpu_time(pid)).await
+    }
+
+    async fn attach_home(&self) -> Result<(), Ending> {
+        if !self.machine.awaits_home() {
+            return Ok(());
+        }
+        let home = self.context.open_home().await?;
+        // The error may name a file that the app has chosen after reading the home.
+        self.machine.attach_home(home.clone()).await.map_err(|error| {
+            self.machine.output().note(&error);
+            Ending {
+                cause: Error::new(Kind::Upstream, "it could not be given its home"),
+                failure: None,
+            }
+        })?;
+        let _ = self.home.set(home);
+        Ok(())
     }
 
     fn may_rewind(&self) -> bool {

@@ -232,10 +232,10 @@ impl VirtualHost {
         !self.apps.is_empty()
     }
 
-    /// Starts a spare for each of its apps that has scaled to zero. An app with homes has no spares.
+    /// Starts a spare for each of its apps that has scaled to zero.
     pub fn wake(&self) {
-        let without_homes = self.apps.iter().filter(|served| !served.app.keeps_home());
-        for (_, pool) in without_homes.filter_map(ServedApp::instances) {
+        let with_spares = self.apps.iter().filter(|served| served.app.may_have_spares());
+        for (_, pool) in with_spares.filter_map(ServedApp::instances) {
             pool.wake();
         }
     }

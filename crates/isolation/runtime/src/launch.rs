@@ -14,6 +14,9 @@ pub struct Launch<'a> {
     pub private_relay: bool,
     /// The directory on the host that holds a persistent `$HOME`.
     pub home: Option<PathBuf>,
+    /// Whether the app starts before it has a user, and is to be given that user's persistent home later.
+    /// This holds for every copy of an app that keeps homes.
+    pub awaits_home: bool,
     pub streams: Streams<'a>,
     /// What a sandbox runs in place of the app's own command.
     pub command: Option<&'a [String]>,

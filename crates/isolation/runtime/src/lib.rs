@@ -4,6 +4,7 @@
 
 #![forbid(unsafe_code)]
 
+mod asset;
 mod command;
 mod connection;
 mod container;
@@ -13,6 +14,7 @@ pub mod helper;
 mod home;
 mod host;
 mod image;
+mod late_home;
 mod launch;
 mod load;
 mod machine;
@@ -35,6 +37,7 @@ mod unikernel;
 mod version;
 mod warm;
 
+pub use asset::{Asset, MAX_ASSET};
 pub use connection::{InstanceConnection, ServiceListener};
 pub use host::{HELPER_LAUNCHER, Host, SANDBOX_LAUNCHER, TEMPLATE, TENDER_LAUNCHER};
 pub use image::{Builtin, Builtins, open_image};

@@ -27,6 +27,11 @@ impl Machine {
     /// Returns when the instance can take requests and, if it is a spare, has been warmed. A copy needs
     /// neither check, as its template has passed both. The caller must apply a timeout.
     pub async fn ready(&self, spare: bool) -> Result<(), Error> {
+        self.until_responding(spare).await?;
+        self.check_home().await
+    }
+
+    async fn until_responding(&self, spare: bool) -> Result<(), Error> {
         let workload = &self.spec.workload;
         // Warming a rewound unikernel would cost more than its one request gains.
         let is_warmed = spare && !self.is_successor && !workload.warm.is_empty();

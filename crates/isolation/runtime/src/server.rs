@@ -9,7 +9,7 @@ use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use config::{API_PORT, Invalid, Server, Workload};
 use egress::Authority;
@@ -42,6 +42,8 @@ pub(crate) struct ServerSpec {
     name: String,
     /// Whether the app may be frozen only if its runtime has hooks that reseed each copy.
     needs_hooks: bool,
+    keeps_home: bool,
+    loaded: LoadTime,
     pub files: AppFiles,
     /// Keeps the copy of `dir` that is under each instance's writable layer.
     _copy: Option<Arc<TemporaryDirectory>>,
@@ -60,6 +62,8 @@ pub(crate) struct RunningServer {
     is_rewound: bool,
     /// Whether it runs a command in place of the app.
     pub is_command: bool,
+    /// Whether it was started without the persistent home that it is to have.
+    pub awaits_home: bool,
     /// The other end of a command's terminal.
     pub terminal: SetOnce<OwnedFd>,
     /// Stands in for a persistent home, in an instance that has none and must write to `keep`.
@@ -70,6 +74,15 @@ pub(crate) struct RunningServer {
     listening: watch::Sender<bool>,
     connected: AtomicBool,
     other_port: OnceLock<u16>,
+}
+
+/// A moment before the app was loaded, by the coarse clock of files too. It tells no two versions apart.
+struct LoadTime(SystemTime);
+
+impl PartialEq for LoadTime {
+    fn eq(&self, _: &LoadTime) -> bool {
+        true
+    }
 }
 
 impl ServerSpec {
@@ -128,6 +141,7 @@ impl ServerSpec {
             port,
             forwarded: workload.services.keys().copied().chain([loopback(API_PORT)]).collect(),
             home: None,
+            late_home: None,
             scratch: server.scratch,
             limits: Limits { processes: Some(server.processes), ..limits },
         };
@@ -137,6 +151,8 @@ impl ServerSpec {
             run,
             name: command[0].clone(),
             needs_hooks,
+            keeps_home: server.home,
+            loaded: LoadTime(SystemTime::now() - Duration::from_secs(1)),
             files,
             _copy: copy,
             _image: image,
@@ -146,28 +162,16 @@ impl ServerSpec {
     pub async fn launch(
         &self,
         host: &Host,
-        Launch { awaited, home, streams, command, term, .. }: Launch<'_>,
+        Launch { awaited, home, awaits_home, streams, command, term, .. }: Launch<'_>,
     ) -> Result<RunningServer, Error> {
         let needs_stand_in = home.is_none() && !self.run.plan.kept.is_empty();
         let stand_in = needs_stand_in.then(|| host.base.temporary_directory());
         let home = home.or_else(|| Some(stand_in.as_ref()?.0.join("home")));
-        if let Some(home) = home.clone() {
-            let ViewPlan { image, image_home, .. } = &self.run.plan;
-            let skeleton = image
-                .as_ref()
-                .zip(image_home.as_ref())
-                .map(|(image, home)| image.path.join(home.strip_prefix("/").unwrap_or(home)));
-            let ids = host.ids.clone();
-            let kept = self.run.plan.kept.clone();
-            let step = format!("make {}", home.display());
-            let make = move || {
-                home::make(&home, skeleton.as_deref(), ids.file_owner())?;
-                home::seed_kept(&home, &kept, &ids)
-            };
-            tasks::blocking(make).await.context(step)?;
+        if let Some(home) = &home {
+            self.make_home(host, home.clone()).await?;
         }
         let (sandbox, pipe) = host.sandbox(self.run.plan.image.as_ref())?;
-        let mut run = Cow::Borrowed(&self.run);
+        let mut run = self.with_late_home(awaits_home);
         if home.is_some() {
             run.to_mut().home = home;
         }
@@ -180,8 +184,45 @@ impl ServerSpec {
         Ok(RunningServer {
             _home: stand_in,
             is_command: command.is_some(),
+            awaits_home,
             ..RunningServer::new(Arc::new(sandbox), pipe.and_then(OutputSource::new))
         })
+    }
+
+    /// Creates a persistent home, or brings it up to date.
+    async fn make_home(&self, host: &Host, home: PathBuf) -> Result<(), Error> {
+        let ViewPlan { image, image_home, .. } = &self.run.plan;
+        let skeleton = image
+            .as_ref()
+            .zip(image_home.as_ref())
+            .map(|(image, home)| image.path.join(home.strip_prefix("/").unwrap_or(home)));
+        let ids = host.ids.clone();
+        let kept = self.run.plan.kept.clone();
+        let step = format!("make {}", home.display());
+        let make = move || {
+            home::make(&home, skeleton.as_deref(), ids.file_owner())?;
+            home::seed_kept(&home, &kept, &ids)
+        };
+        tasks::blocking(make).await.context(step)
+    }
+
+    /// Gives a persistent home to an instance that awaits one.
+    pub async fn attach_home(
+        &self,
+        host: &Host,
+        running: &RunningServer,
+        home: PathBuf,
+    ) -> Result<(), Error> {
+        self.make_home(host, home.clone()).await?;
+        running.sandbox.attach_home(&self.run, &home).await
+    }
+
+    fn with_late_home(&self, awaits_home: bool) -> Cow<'_, AppSpec> {
+        let mut run = Cow::Borrowed(&self.run);
+        if awaits_home {
+            run.to_mut().late_home = Some(self.loaded.0);
+        }
+        run
     }
 
     /// Starts an instance as a copy of `template`. Returns when the copy no longer depends on the
@@ -193,7 +234,7 @@ impl ServerSpec {
         awaited: bool,
     ) -> Result<RunningServer, Error> {
         let (sandbox, mut pipe) = host.sandbox(self.run.plan.image.as_ref())?;
-        sandbox.copy(&self.run, awaited, template).await?;
+        sandbox.copy(&self.with_late_home(self.keeps_home), awaited, template).await?;
         let restored = async {
             loop {
                 match sandbox.next_event().await {
@@ -213,6 +254,7 @@ impl ServerSpec {
         // A copy listens from the start, so a refused connection is a real failure.
         Ok(RunningServer {
             is_copy: true,
+            awaits_home: self.keeps_home,
             connected: true.into(),
             ..RunningServer::new(Arc::new(sandbox), pipe.and_then(OutputSource::new))
         })
@@ -293,6 +335,7 @@ impl RunningServer {
             rewind_progress: watch::Sender::default(),
             is_rewound: false,
             is_command: false,
+            awaits_home: false,
             terminal: SetOnce::new(),
             _home: None,
             pipe: SetOnce::new_with(pipe.map(Some)),

@@ -134,7 +134,8 @@ impl Version {
         TrialStart { timeout, as_spare, private_relay }: TrialStart,
         handler: impl Fn(InstanceConnection),
     ) -> Result<bool, Error> {
-        let launch = Launch { private_relay, ..Launch::default() };
+        let awaits_home = as_spare && self.spec.workload.server().is_some_and(|it| it.home);
+        let launch = Launch { private_relay, awaits_home, ..Launch::default() };
         let machine = self.launch(launch).await.map_err(|ending| ending.cause)?;
         let result = tokio::select! {
             biased;

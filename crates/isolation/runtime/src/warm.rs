@@ -6,8 +6,10 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use http::header::{ETAG, HOST, USER_AGENT};
-use http::{Request, StatusCode};
+use http::request::Builder;
+use http::{Request, Response, StatusCode};
 use http_body_util::{BodyExt, Empty};
+use hyper::body::Incoming;
 use hyper_util::rt::TokioIo;
 
 use crate::Stream;
@@ -15,6 +17,8 @@ use crate::Stream;
 const HEALTH_TIMEOUT: Duration = Duration::from_secs(5);
 /// How many bytes of a response are kept.
 const MAX_TEXT: usize = 1 << 20;
+
+pub(crate) type BoxError = Box<dyn Error + Send + Sync>;
 
 pub(crate) struct AppResponse {
     pub status: StatusCode,
@@ -44,27 +48,37 @@ pub async fn is_healthy(
     tokio::time::timeout(HEALTH_TIMEOUT, check).await.unwrap_or(false)
 }
 
+/// Requests `path` without a user, and has `read` take the response.
+pub(crate) async fn exchange<T>(
+    connect: impl Future<Output = io::Result<Stream>>,
+    request: Builder,
+    host: &str,
+    read: impl AsyncFnOnce(Response<Incoming>) -> Result<T, BoxError>,
+) -> Result<T, BoxError> {
+    let stream = TokioIo::new(connect.await?);
+    // The request looks like the gateway's, so that the same code is warmed. Dropping the sender
+    // closes the connection.
+    let mut builder = hyper::client::conn::http1::Builder::new();
+    let (mut sender, connection) = builder.title_case_headers(true).handshake(stream).await?;
+    let request = request
+        .header(HOST, host)
+        .header("x-forwarded-for", "127.0.0.1")
+        .header("x-forwarded-proto", "http")
+        .header("x-forwarded-host", host);
+    let request = request.body(Empty::<Bytes>::new())?;
+    let exchange = async move { read(sender.send_request(request).await?).await };
+    tokio::join!(exchange, connection).0
+}
+
 /// Requests `path` without a user, and reads the response to its end.
 pub(crate) async fn request(
     connect: impl Future<Output = io::Result<Stream>>,
     agent: &str,
     host: &str,
     path: &str,
-) -> Result<AppResponse, Box<dyn Error + Send + Sync>> {
-    let stream = TokioIo::new(connect.await?);
-    // The request looks like the gateway's, so that the same code is warmed. Dropping the sender
-    // closes the connection.
-    let mut builder = hyper::client::conn::http1::Builder::new();
-    let (mut sender, connection) = builder.title_case_headers(true).handshake(stream).await?;
-    let request = Request::get(path)
-        .header(HOST, host)
-        .header(USER_AGENT, agent)
-        .header("x-forwarded-for", "127.0.0.1")
-        .header("x-forwarded-proto", "http")
-        .header("x-forwarded-host", host);
-    let request = request.body(Empty::<Bytes>::new())?;
-    let exchange = async move {
-        let (head, mut body) = sender.send_request(request).await?.into_parts();
+) -> Result<AppResponse, BoxError> {
+    let read = async |response: Response<Incoming>| {
+        let (head, mut body) = response.into_parts();
         // Hashes of the body are left out: they look random, but repeat whenever the body does.
         let values = head
             .headers
@@ -81,6 +95,5 @@ pub(crate) async fn request(
         }
         Ok(AppResponse { status: head.status, text: String::from_utf8_lossy(&bytes).into_owned() })
     };
-    let (response, _) = tokio::join!(exchange, connection);
-    response
+    exchange(connect, Request::get(path).header(USER_AGENT, agent), host, read).await
 }

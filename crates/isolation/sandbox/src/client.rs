@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
+use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
@@ -17,6 +18,7 @@ use tokio::sync::{SetOnce, oneshot, watch};
 use crate::protocol::{Inspection, Report, Request, StartRequest};
 use crate::{
     AppSpec, BaseView, Endpoint, FreezeOptions, ImageRoot, RewindProgress, Streams, Usage,
+    home_mount,
 };
 
 /// How long an early connection stays usable. An older one does not show that the app is still
@@ -126,7 +128,7 @@ impl Sandbox {
     pub async fn freeze(&self, options: FreezeOptions) -> Result<SnapshotHandle, Error> {
         match self.inspect(&Request::Freeze(options)).await? {
             (Inspection::Snapshot(info), files_socket) => Ok(SnapshotHandle { info, files_socket }),
-            (Inspection::WorkingSet(_), _) => Err(Error::new("its sandbox spoke out of turn")),
+            _ => Err(Error::new("its sandbox spoke out of turn")),
         }
     }
 
@@ -135,8 +137,20 @@ impl Sandbox {
     pub async fn measure_working_set(&self) -> Result<(Duration, OwnedFd), Error> {
         match self.inspect(&Request::MeasureWorkingSet).await? {
             (Inspection::WorkingSet(cost), working_set) => Ok((cost, working_set)),
-            (Inspection::Snapshot(_), _) => Err(Error::new("its sandbox spoke out of turn")),
+            _ => Err(Error::new("its sandbox spoke out of turn")),
         }
+    }
+
+    /// Fails if the app could not be given a persistent home, because it has files open in its own.
+    pub async fn check_home(&self) -> Result<(), Error> {
+        self.inspect(&Request::CheckHome).await.map(drop)
+    }
+
+    /// Gives a persistent home to an app that was started with [`AppSpec::late_home`].
+    pub async fn attach_home(&self, spec: &AppSpec, home: &Path) -> Result<(), Error> {
+        let (_, namespace) = self.inspect(&Request::CheckHome).await?;
+        home_mount::mount(home, spec.plan.home_paths().collect(), namespace).await?;
+        self.inspect(&Request::EnterHome).await.map(drop)
     }
 
     async fn inspect(&self, request: &Request) -> Inspected {

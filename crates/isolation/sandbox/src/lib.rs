@@ -15,6 +15,7 @@
 mod client;
 #[cfg(feature = "fuzz")]
 pub mod fuzz;
+mod home_mount;
 mod init;
 mod paths;
 mod protocol;
@@ -23,6 +24,7 @@ mod usage;
 mod view;
 
 pub use client::{Sandbox, SandboxEvent};
+pub use home_mount::{HOME_MOUNT, home_mount_main};
 pub use init::{FileServer, check_fuse, inotify_limits, landlock_version, launcher_main};
 pub use paths::{CA_BUNDLE, DATA, HOME, JAVA_TRUST_STORE, KEPT, SCRATCH_DIRS};
 pub use protocol::{

@@ -7,7 +7,7 @@ use std::ffi::OsString;
 use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
 use std::path::PathBuf;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use privsep::{Error, Exit, Limits};
 use rustix::termios::Winsize;
@@ -26,6 +26,9 @@ pub struct AppSpec {
     pub forwarded: Vec<SocketAddr>,
     /// The directory on the host that is mounted as `$HOME`, if the home is persistent.
     pub home: Option<PathBuf>,
+    /// Set if a persistent home is mounted only once the app runs. The files of the app's image are older
+    /// than this time.
+    pub late_home: Option<SystemTime>,
     /// How many bytes /tmp, /dev/shm and a non-persistent `$HOME` may hold together.
     pub scratch: u64,
     pub limits: Limits,
@@ -118,6 +121,10 @@ pub(crate) enum Request {
     Usage,
     /// Asks which pages a copy has touched.
     MeasureWorkingSet,
+    /// Asks whether the app could be given a persistent home.
+    CheckHome,
+    /// Says that the home has been mounted.
+    EnterHome,
     /// Waits until a copy is idle, for at most `limit`, and then rewinds it. If it has connected to the
     /// server, the response is `Idle` instead. With `may_interrupt`, the copy is rewound in any case.
     RewindWhenIdle { limit: Duration, may_interrupt: bool },
@@ -144,8 +151,8 @@ pub(crate) enum Report {
     Terminal,
     /// The response to `Usage`. It also comes unasked if the app fails.
     Usage(Usage),
-    /// The response to `Freeze` or `MeasureWorkingSet`. On success it carries a descriptor for the
-    /// data.
+    /// The response to `Freeze`, `MeasureWorkingSet`, `CheckHome` or `EnterHome`. On success it carries a
+    /// descriptor.
     Inspected(Result<Inspection, Error>),
     Rewind(RewindProgress),
     Exited(Exit),
@@ -169,4 +176,5 @@ pub(crate) enum Inspection {
     Snapshot(SnapshotInfo),
     /// Holds an estimate of the time that it takes to fault in the working set.
     WorkingSet(Duration),
+    MountNamespace,
 }

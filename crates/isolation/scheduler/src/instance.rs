@@ -51,6 +51,8 @@ impl<R: Runtime> Instance<R> {
             owner: OnceLock::new(),
             reserved_for: OnceLock::new(),
             not_rewound: SetOnce::new(),
+            home_holders: SetOnce::new(),
+            has_home: SetOnce::new(),
             machine: OnceLock::new(),
             started: SetOnce::new(),
             gone: SetOnce::new(),
@@ -89,6 +91,9 @@ impl<R: Runtime> Instance<R> {
             Some(Err(_)) => State::Ending,
             None => State::Starting,
             Some(Ok(())) if self.owner().is_none() => State::Spare,
+            Some(Ok(())) if self.home_holders.initialized() && !self.has_home.initialized() => {
+                State::Starting
+            }
             Some(Ok(())) if lifetime.leases > 0 => State::Serving,
             Some(Ok(())) if lifetime.retired => State::Ending,
             Some(Ok(())) => State::Idle,
@@ -98,12 +103,15 @@ impl<R: Runtime> Instance<R> {
     /// Waits until the instance has started. All callers share one start.
     pub async fn ready(&self) -> Result<&R::Machine, StartFailure> {
         self.started.wait().await.clone()?;
+        if self.home_holders.initialized() {
+            self.has_home.wait().await.clone()?;
+        }
         Ok(self.machine.get().expect("an instance that has started has a machine"))
     }
 
     /// Returns why the start failed, if it did.
     pub fn failure(&self) -> Option<FailureKind> {
-        self.started.get()?.as_ref().err().map(|failure| failure.kind)
+        self.has_home.get().or(self.started.get())?.as_ref().err().map(|failure| failure.kind)
     }
 
     /// Whether the instance began as a spare and no request has reached it. If such an instance is

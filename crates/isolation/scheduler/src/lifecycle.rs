@@ -167,6 +167,7 @@ impl<R: Runtime> Instance<R> {
         };
         let watch_activity = async {
             if keeps_home {
+                Box::pin(self.attach_home(machine, runtime)).await;
                 Box::pin(self.watch_activity(machine)).await
             } else {
                 std::future::pending().await
@@ -189,6 +190,25 @@ impl<R: Runtime> Instance<R> {
         sleep(TEARDOWN_DELAY).await;
         machine.terminate().await;
         self.until_time_to_kill().await;
+    }
+
+    /// Gives the machine its owner's home, once it has an owner and no other instance has that home.
+    async fn attach_home(&self, machine: &R::Machine, runtime: &R) {
+        for holder in self.home_holders.wait().await {
+            if let Some(holder) = holder.upgrade() {
+                holder.gone().await;
+            }
+        }
+        // One user's home may be the cause of a failure, which then must not hold up the spares of all.
+        self.mark_reached();
+        let limit = self.pool.state.lock().settings.start_timeout;
+        let (kind, cause) = match timeout(limit, machine.attach_home()).await {
+            Ok(Ok(())) => return drop(self.has_home.set(Ok(()))),
+            Ok(Err(ending)) => (ending.failure.unwrap_or(FailureKind::Failed), ending.cause),
+            Err(_) => (FailureKind::TimedOut, Error::new(Kind::Timeout, "it did not get its home")),
+        };
+        self.fail_start(kind, cause, runtime);
+        machine.kill();
     }
 
     async fn until_time_to_kill(&self) {
@@ -310,12 +330,16 @@ impl<R: Runtime> Instance<R> {
             }
             runtime.report_failed_start(self.id(), &failure);
         }
+        let _ = self.has_home.set(Err(failure.clone()));
         let _ = self.started.set(Err(failure));
     }
 
     /// Retires an instance that has exited, and counts an unexpected exit towards the backoff.
     fn record_exit(&self, ending: &Ending, runtime: &R) {
-        if !self.started.initialized() {
+        // No claim may come between the check and the end.
+        self.pool.state.lock().retire(self);
+        let awaits_home = self.home_holders.initialized() && !self.has_home.initialized();
+        if !self.started.initialized() || awaits_home {
             return self.fail_start(
                 ending.failure.unwrap_or(FailureKind::Failed),
                 ending.cause.clone(),

@@ -22,6 +22,9 @@ pub trait Machine: Send + Sync + 'static {
     /// Returns the CPU time that all the instance's processes have used so far.
     fn cpu_time(&self) -> impl Future<Output = Duration> + Send;
 
+    /// Gives the machine its owner's home, unless it was launched with that. No other machine has the home.
+    fn attach_home(&self) -> impl Future<Output = Result<(), Ending>> + Send;
+
     /// Whether to try [`Machine::rewind`] once the instance has served its one request.
     fn may_rewind(&self) -> bool;
 

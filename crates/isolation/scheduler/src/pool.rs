@@ -170,6 +170,9 @@ impl<R: Runtime> Pool<R> {
 
         assert!(instance.owner.set(key.clone()).is_ok(), "a claimed instance was among the spares");
         adopt(instance.context());
+        if state.holds_home(key) {
+            let _ = instance.home_holders.set(predecessors.iter().map(Arc::downgrade).collect());
+        }
         {
             let mut lifetime = instance.lifetime.lock();
             lifetime.since = now;

@@ -116,6 +116,10 @@ pub struct Instance<R: Runtime> {
     pub(crate) reserved_for: OnceLock<InstanceKey>,
     /// Set when it is clear that the instance's machine is not rewound.
     pub(crate) not_rewound: SetOnce<()>,
+    /// Set at the claim if its owner has a home, with the instances that may still have that home.
+    pub(crate) home_holders: SetOnce<Vec<Weak<Instance<R>>>>,
+    /// Whether it has been given that home.
+    pub(crate) has_home: SetOnce<Result<(), StartFailure>>,
     pub(crate) context: R::Context,
     pub(crate) machine: OnceLock<R::Machine>,
     pub(crate) started: SetOnce<Result<(), StartFailure>>,

@@ -117,6 +117,10 @@ impl Machine for FakeMachine {
         Ok(())
     }
 
+    async fn attach_home(&self) -> Result<(), Ending> {
+        Ok(())
+    }
+
     fn may_rewind(&self) -> bool {
         self.rewind.is_some()
     }

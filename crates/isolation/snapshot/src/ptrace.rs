@@ -89,10 +89,10 @@ pub(crate) fn read_word(id: i32, address: u64) -> io::Result<u64> {
         .map(|_| word)
 }
 
-/// Sets one word of the thread's memory to zero.
-pub(crate) fn clear_word(id: i32, address: u64) -> io::Result<()> {
+pub(crate) fn write_word(id: i32, address: u64, word: u64) -> io::Result<()> {
+    let word = std::ptr::without_provenance_mut(word as usize);
     // SAFETY: the data is the value to store, and the address is in the other process.
-    unsafe { ptrace(libc::PTRACE_POKEDATA, id, address as usize, std::ptr::null_mut()) }.map(drop)
+    unsafe { ptrace(libc::PTRACE_POKEDATA, id, address as usize, word) }.map(drop)
 }
 
 /// Whether a signal is queued for the thread or, with `of_process`, for its process.

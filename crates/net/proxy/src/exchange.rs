@@ -23,7 +23,7 @@ use crate::request_body::RequestBody;
 use crate::response_body::BodySource;
 use crate::tunnel::Tunnel;
 use crate::upstream::{PooledUpstream, http_handshake};
-use crate::{inbound, outbound, strict};
+use crate::{assets, inbound, outbound, strict};
 
 /// One request to an app, and its response.
 pub(crate) struct Exchange<'a> {
@@ -111,6 +111,47 @@ impl Exchange<'_> {
         Ok((permit, UpstreamSender { sender, may_be_stale }))
     }
 
+    /// Returns the response to a request under `static`, unless the user's own instance is to give it.
+    pub async fn respond_from_cache(
+        &self,
+        head: &Parts,
+        path: &str,
+    ) -> Option<Response<BodySource>> {
+        let key = assets::key(head, path)?;
+        let credential = self.presented.map(|presented| &presented.credential);
+        let monitor = &self.connection.monitor;
+        let cached = monitor.asset(credential, &self.app.name, self.endpoints.peer, key).await?;
+        let cache = self.browser_cache(head);
+        let (mut head, body) = assets::respond(head, &cached)?.into_parts();
+        let route = &self.app.route;
+        outbound::rewrite(&mut head, &self.inner_address(None), route, cached.instance, cache)
+            .ok()?;
+        (!route.strict || strict::confine(&mut head.headers, self.endpoints))
+            .then(|| Response::from_parts(head, body))
+    }
+
+    fn browser_cache(&self, head: &Parts) -> BrowserCache {
+        let in_browser = |presented: &PresentedCredential| {
+            matches!(presented.credential, Credential::Cookie { .. }) || web::is_browser(head)
+        };
+        if !self.presented.is_some_and(in_browser) {
+            BrowserCache::Unrestricted
+        } else if web::is_static_asset(head) {
+            BrowserCache::StaticAsset
+        } else {
+            BrowserCache::NoStore
+        }
+    }
+
+    fn inner_address<'a>(&'a self, backend: Option<&'a str>) -> InnerAddress<'a> {
+        InnerAddress {
+            app: self.app,
+            backend,
+            endpoints: self.endpoints,
+            domain: &self.config.domain,
+        }
+    }
+
     fn report_bad_gateway(&self, cause: Cause, permit: &RequestPermit) {
         self.connection.monitor.report(Report::Request {
             app: self.app.name.to_string(),
@@ -136,16 +177,7 @@ impl Exchange<'_> {
             self.report_bad_gateway(cause, permit);
             Problem::new(StatusCode::BAD_GATEWAY, text).to_response_as(format)
         };
-        let in_browser = |presented: &PresentedCredential| {
-            matches!(presented.credential, Credential::Cookie { .. }) || web::is_browser(&head)
-        };
-        let cache = if !self.presented.is_some_and(in_browser) {
-            BrowserCache::Unrestricted
-        } else if web::is_static_asset(&head) {
-            BrowserCache::StaticAsset
-        } else {
-            BrowserCache::NoStore
-        };
+        let cache = self.browser_cache(&head);
         let upgrade =
             head.extensions.remove::<OnUpgrade>().filter(|_| inbound::is_websocket(&head.headers));
         let mut response = loop {
@@ -198,15 +230,10 @@ impl Exchange<'_> {
                 instance: permit.instance(),
             });
         }
-        let inner = InnerAddress {
-            app: self.app,
-            permit: &permit,
-            endpoints: self.endpoints,
-            domain: &self.config.domain,
-        };
-        outbound::rewrite(&mut head, &inner, cache).map_err(|_| {
-            failed(Cause::InvalidResponse, "The app's answer is malformed.", &permit)
-        })?;
+        let inner = self.inner_address(permit.backend());
+        outbound::rewrite(&mut head, &inner, permit.route(), permit.instance(), cache).map_err(
+            |_| failed(Cause::InvalidResponse, "The app's answer is malformed.", &permit),
+        )?;
         if permit.route().strict && !strict::confine(&mut head.headers, self.endpoints) {
             return Err(failed(
                 Cause::ForbiddenRedirect,

@@ -3,15 +3,14 @@
 use dispatcher::RouteInfo;
 use web::Endpoints;
 
-use crate::permit::RequestPermit;
-
 /// What an instance's own address is called in a sandbox, and in a unikernel.
 const OWN_HOSTS: [&str; 7] =
     ["127.0.0.1", "localhost", "[::1]", "0.0.0.0", "[::]", "ppce", "10.0.0.2"];
 
 pub(crate) struct InnerAddress<'a> {
     pub app: &'a RouteInfo,
-    pub permit: &'a RequestPermit,
+    /// The address of the backend, if the response is from one.
+    pub backend: Option<&'a str>,
     pub endpoints: &'a Endpoints,
     /// The portal's host.
     pub domain: &'a str,
@@ -35,8 +34,7 @@ impl InnerAddress<'_> {
             || host == *public_host && !is_public_port;
         let address = format!("{host}:{port}");
         let is_inner = is_own_host && Some(port) == self.app.inner_port
-            || [self.permit.backend(), self.app.route.local_host.as_deref()]
-                .contains(&Some(&address));
+            || [self.backend, self.app.route.local_host.as_deref()].contains(&Some(&address));
         let slash = if rest.starts_with('/') { "" } else { "/" };
         is_inner.then(|| self.endpoints.url(public_host, &format!("{slash}{rest}")))
     }

@@ -12,6 +12,7 @@
 
 mod access_log;
 mod address_limit;
+mod assets;
 mod client;
 mod client_socket;
 mod connection;

@@ -4,7 +4,9 @@
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use dispatcher::{Cause, Denied, GatewayConfig, Routes, UpstreamConn, UpstreamPermit};
+use dispatcher::{
+    AssetKey, CachedAsset, Cause, Denied, GatewayConfig, Routes, UpstreamConn, UpstreamPermit,
+};
 use http::request::Parts;
 use http::{Response, StatusCode};
 use identity::Credential;
@@ -92,6 +94,22 @@ impl MonitorClient {
                 let (delegated, conn) = broker.open(request, client, stream).await?;
                 Ok((RequestPermit::Remote(delegated), conn, upstream))
             }
+        }
+    }
+
+    /// See [`dispatcher::ProxyHandle::asset`].
+    pub async fn asset(
+        &self,
+        credential: Option<&Credential>,
+        app: &str,
+        from: IpAddr,
+        key: AssetKey,
+    ) -> Option<Arc<CachedAsset>> {
+        match self {
+            MonitorClient::Local(state) => {
+                state.proxy_handle.asset(credential, app, from, &key).await
+            }
+            MonitorClient::Remote(broker) => broker.asset(credential, app, key).await,
         }
     }
 

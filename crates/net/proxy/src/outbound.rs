@@ -6,6 +6,7 @@ use http::header::REFRESH;
 use http::header::{CACHE_CONTROL, Entry, LOCATION, SET_COOKIE, VARY};
 use http::response::Parts;
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode, Version};
+use telemetry::InstanceId;
 use web::forward::{INSTANCE, set_websocket_upgrade, strip};
 use web::{Endpoints, cookies};
 
@@ -30,12 +31,13 @@ pub(crate) enum BrowserCache {
 pub(crate) fn rewrite(
     head: &mut Parts,
     inner: &InnerAddress<'_>,
+    route: &Route,
+    instance: InstanceId,
     cache: BrowserCache,
 ) -> Result<(), http::Error> {
-    let InnerAddress { endpoints, permit, .. } = inner;
+    let endpoints = inner.endpoints;
     head.version = Version::HTTP_11;
     let headers = &mut head.headers;
-    let route = permit.route();
     strip(headers, |name| {
         // Proxies and CDNs obey these before Cache-Control.
         name.starts_with("x-ppce-")
@@ -76,7 +78,7 @@ pub(crate) fn rewrite(
         let (delay, to) = value.split_at(start.map_or(value.len(), |start| start + 4));
         Some([delay, &public(to)].concat())
     })?;
-    headers.insert(INSTANCE, HeaderValue::from_bytes(&permit.instance().to_hex())?);
+    headers.insert(INSTANCE, HeaderValue::from_bytes(&instance.to_hex())?);
     Ok(())
 }
 

@@ -193,6 +193,11 @@ async fn to_app(
             .map_err(reject)?;
     let exchange =
         Exchange { connection, client, config, app, endpoints, presented: presented.as_ref() };
+    if app.route.is_static(path)
+        && let Some(response) = Box::pin(exchange.respond_from_cache(&head, path)).await
+    {
+        return Ok(response);
+    }
     match exchange.open(path, RequestKind::of(&head, &body)).await {
         Err(Denied::Starting) => Err(web::starting(&app.name)),
         Ok((permit, sender)) => exchange.forward(permit, sender, head, path, body).await,

@@ -74,10 +74,13 @@ impl App {
             return Err(Invalid::new("home", "a home belongs to one user")
                 .help("set `per = \"user\"`, or remove `home`"));
         }
-        if app.keeps_home() && app.lifetimes.max_spares > 0 {
-            let key = if app.lifetimes.spares > 0 { "spares" } else { "max_spares" };
-            return Err(Invalid::new(key, "a spare starts before it has a user or a home")
-                .help(format!("remove `{key}` or `home`")));
+        let keeps_others = app.workload.server().is_some_and(|server| !server.keep.is_empty());
+        if keeps_others && app.may_have_spares() {
+            return Err(Invalid::new(
+                "keep",
+                "a spare or a copy starts before it has a user's files",
+            )
+            .help("remove `keep`, or remove `clone`, `spares` and `max_spares`"));
         }
         Ok(app)
     }
@@ -109,6 +112,12 @@ impl App {
             .into_iter()
             .flat_map(|server| server.env.values())
             .filter_map(Value::file)
+    }
+
+    /// Whether an instance may start before it has a user. An app that keeps homes must ask for that, because
+    /// it then starts without its home.
+    pub fn may_have_spares(&self) -> bool {
+        !self.keeps_home() || self.lifetimes.max_spares > 0 || self.workload.cloning().is_some()
     }
 
     pub fn keeps_home(&self) -> bool {

@@ -24,10 +24,6 @@ impl Cloning {
         if spec.clone != Some(true) {
             return Ok(None);
         }
-        if spec.home == Some(true) {
-            return Err(Invalid::new("clone", "a template starts before it has a user or a home")
-                .help("remove `clone` or `home`"));
-        }
         let per_request =
             spec.per.as_deref().is_some_and(|per| per.eq_ignore_ascii_case("request"));
         let has_effects = [&spec.writes, &spec.uses, &spec.calls]

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::error::Invalid;
 use crate::http_service::Url;
 use crate::spec::AppSpec;
-use crate::{names, tcp};
+use crate::{names, tcp, values};
 
 /// Where an app is served, and how its requests and responses are rewritten.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -27,6 +27,8 @@ pub struct Route {
     pub origins: Vec<String>,
     /// With `local_host`, the loopback address and port that the app is given as its `Host`.
     pub local_host: Option<String>,
+    /// The paths in `static`, as the app receives them.
+    pub static_paths: Vec<String>,
 }
 
 impl Route {
@@ -63,10 +65,12 @@ impl Route {
             .help("remove one of the two"));
         }
         let local_host = format!("127.0.0.1:{}", spec.port.unwrap_or(8000));
+        let strip_path = spec.strip_path.unwrap_or(true);
         Ok(Route {
             host,
             path: path.to_owned(),
-            strip_path: spec.strip_path.unwrap_or(true),
+            strip_path,
+            static_paths: static_paths(spec, if strip_path { "" } else { path })?,
             share_origin: spec.share_origin.unwrap_or(false),
             tcp: tcp::address(spec)?,
             user_header: (spec.user_header.as_deref())
@@ -78,10 +82,32 @@ impl Route {
         })
     }
 
+    /// Whether a path, as the app would receive it, is under `static`.
+    pub fn is_static(&self, path: &str) -> bool {
+        self.static_paths.iter().any(|listed| {
+            path == listed || listed.ends_with('/') && path.starts_with(listed.as_str())
+        })
+    }
+
     /// The `Host` of the requests that ppce itself sends to the app.
     pub fn inner_host(&self) -> &str {
         self.local_host.as_ref().unwrap_or(&self.host)
     }
+}
+
+fn static_paths(spec: &AppSpec, prefix: &str) -> Result<Vec<String>, Invalid> {
+    let listed = values::paths("static", spec.static_paths.clone().unwrap_or_default())?;
+    if !listed.is_empty() && spec.backends.is_some() {
+        return Err(Invalid::new("static", "ppce starts no instance of an app with `backends`")
+            .help("remove it"));
+    } else if let Some(path) = listed.iter().find(|path| path.contains(['*', '?', '#'])) {
+        return Err(Invalid::new("static", format!("{path:?} is not a plain path"))
+            .help("write a directory such as \"/static/\", or a file such as \"/favicon.ico\""));
+    } else if listed.iter().any(|path| path == "/") {
+        return Err(Invalid::new("static", "with \"/\", no page would be the user's own")
+            .help("list the directories of the assets, such as \"/static/\""));
+    }
+    Ok(listed.iter().map(|path| format!("{prefix}{path}")).collect())
 }
 
 fn origin(text: &str) -> Result<String, Invalid> {

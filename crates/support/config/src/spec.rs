@@ -314,6 +314,8 @@ pub struct AppSpec {
     pub accept_repeated_random: Option<bool>,
     pub after_copy: Option<Vec<String>>,
     pub warm: Option<Vec<String>>,
+    #[serde(rename = "static")]
+    pub static_paths: Option<Vec<String>>,
     pub idle: Option<Text>,
     pub max_age: Option<Text>,
     pub start_timeout: Option<Text>,

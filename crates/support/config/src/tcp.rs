@@ -21,6 +21,7 @@ pub(crate) fn address(spec: &AppSpec) -> Result<Option<SocketAddr>, Invalid> {
         ("origins", spec.origins.is_some()),
         ("local_host", spec.local_host.is_some()),
         ("warm", has_any(&spec.warm)),
+        ("static", has_any(&spec.static_paths)),
         ("after_copy", has_any(&spec.after_copy)),
     ];
     if let Some((key, _)) = for_http.into_iter().find(|(_, set)| *set) {

@@ -29,7 +29,9 @@ pub(crate) struct StartResult {
 /// Returns the reason why an app cannot start in this way, if there is one.
 pub(crate) fn why_unsupported(app: &App, kind: StartKind) -> Option<&'static str> {
     match kind {
-        StartKind::Spare | StartKind::Cloned if app.keeps_home() => Some("the app keeps homes"),
+        StartKind::Spare | StartKind::Cloned if !app.may_have_spares() => {
+            Some("the app keeps homes, and has neither `spares` nor `clone`")
+        }
         StartKind::Prepared if app.workload.image().is_some() => {
             Some("a sandbox for an image is made as it is needed")
         }

@@ -25,8 +25,8 @@ impl InstanceMonitor {
                 return Err(InstanceError::Unavailable(format!("it is on node {node:?}")));
             }
             let opened = self.with(|context, state| {
-                // The instance has not started, so it has no connection for the effect to close.
-                let _effect = state.flow.raise(&context.ceiling, &home.label)?;
+                let effect = state.flow.raise(&context.ceiling, &home.label)?;
+                state.close_services(|permit| effect.disconnect.contains(&permit.service));
                 state.has_had_data = true;
                 state.home = Some(OpenHome { id: home.id, durable_label: home.label.clone() });
                 Ok(state.flow.label().clone())

@@ -47,11 +47,14 @@ impl LandlockRules {
     /// was at its path when it was made, so a persistent home needs another.
     pub fn with_own_directories(self, spec: &AppSpec) -> Result<LandlockRules, Error> {
         let kept = spec.plan.kept.iter().map(|kept| &*kept.target).chain([Path::new(HOME)]);
+        // No rule can be added once the app runs, so a home that comes later needs one on its parent.
+        let parents = spec.plan.home_paths().filter_map(Path::parent);
         let all = spec
             .plan
             .writable_directories()
             .map(|path| &**path)
-            .chain(kept.filter(|_| spec.home.is_some()));
+            .chain(kept.filter(|_| spec.home.is_some()))
+            .chain(parents.filter(|_| spec.late_home.is_some()));
         all.into_iter().try_fold(self, |rules, path| rules.allow(path, full_access()))
     }
 

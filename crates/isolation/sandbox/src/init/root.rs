@@ -18,7 +18,7 @@ use crate::paths::{EMPTY, HOME, KEPT};
 use crate::view::{LayerEntry, MountAction, MountStep, RootSpec};
 
 const DEVICES: [&str; 6] = ["null", "zero", "full", "random", "urandom", "tty"];
-const NOSUID_NODEV: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
+pub(crate) const NOSUID_NODEV: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
 const MAX_TERMINALS: u32 = 64;
 
 /// A root under construction. Until it is entered, the process's working directory is the stage.
@@ -64,6 +64,10 @@ impl Root {
     pub fn add_app_view(&mut self, spec: &AppSpec, ids: &Ids) -> Result<(), Error> {
         spec.plan.steps.iter().try_for_each(|step| self.apply_step(step, ids))?;
         spec.home.iter().try_for_each(|home| mount_home(home, spec)).context("mount its home")?;
+        if spec.late_home.is_some() {
+            let mut paths = spec.plan.home_paths().map(staged_path);
+            paths.try_for_each(fs::create_dir_all).context("make its home")?;
+        }
         let limit = || {
             let stage = rustix::fs::statvfs(".")?;
             let size = (stage.f_blocks - stage.f_bfree) * stage.f_bsize + spec.scratch;
@@ -212,12 +216,7 @@ fn mount_home(home: &Path, spec: &AppSpec) -> io::Result<()> {
         )?;
         bind(Path::new(&format!("/proc/self/fd/{}", source.as_raw_fd())), &kept.target)?;
     }
-    spec.plan
-        .image_home
-        .as_deref()
-        .into_iter()
-        .chain([Path::new(HOME)])
-        .try_for_each(|target| bind(home, target))
+    spec.plan.home_paths().try_for_each(|target| bind(home, target))
 }
 
 /// Creates the scratch directories. A `writable` root keeps the /tmp of its image, with the files
@@ -300,7 +299,7 @@ fn bind_file(source: &Path, at: &Path) -> io::Result<()> {
 
 /// Adds flags to a bind mount. The flags that the mount inherited from the host are locked, so they
 /// must be repeated.
-fn add_mount_flags(at: &Path, flags: MountFlags) -> io::Result<()> {
+pub(crate) fn add_mount_flags(at: &Path, flags: MountFlags) -> io::Result<()> {
     let no_exec = rustix::fs::statvfs(at)?.f_flag.contains(StatVfsMountFlags::NOEXEC);
     let locked = if no_exec { MountFlags::NOEXEC } else { MountFlags::empty() };
     Ok(mount_remount(at, MountFlags::BIND | flags | locked, "")?)

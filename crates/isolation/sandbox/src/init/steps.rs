@@ -15,6 +15,7 @@ use snapshot::RestoreTarget;
 use super::app::AppProcess;
 use super::files::{DataMount, FileServer};
 use super::landlock_rules::LandlockRules;
+use super::late_home::LateHome;
 use super::report::send_report;
 use super::root::{self, Root};
 use super::supervise::{self, StartKind, WatchedFds};
@@ -97,6 +98,7 @@ fn build_and_run(child: &mut Child<'_>) -> Result<Exit, Error> {
 
     // Stage 3: leave the host's files behind, and execute the app or restore a copy of it.
     root.enter()?;
+    let late_home = LateHome::new(&spec)?;
     if let Some(size) = terminal {
         let controller = terminal::open(size, child.ids).context("make its terminal")?;
         send_report(child, &Report::Terminal, Some(controller))?;
@@ -120,7 +122,8 @@ fn build_and_run(child: &mut Child<'_>) -> Result<Exit, Error> {
     drop_privileges(child)?;
 
     // Stage 4: supervise the app.
-    let watched = WatchedFds { start, exits: &exits, forwarded_ports, files, oom_counter };
+    let watched =
+        WatchedFds { start, exits: &exits, forwarded_ports, files, oom_counter, late_home };
     supervise::run(child, &app, watched, spec.port, connect_early)
 }
 

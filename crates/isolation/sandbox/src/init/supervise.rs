@@ -15,6 +15,7 @@ use snapshot::{FreezeTarget, RestoredCopy, freeze, measure_working_set};
 
 use super::app::AppProcess;
 use super::files::{self, DataMount};
+use super::late_home::LateHome;
 use super::listen_call::ListenCall;
 use super::network;
 use super::report::send_report;
@@ -35,6 +36,7 @@ pub(super) struct WatchedFds<'a> {
     pub forwarded_ports: Vec<(SocketAddr, OwnedFd)>,
     pub files: Option<DataMount>,
     pub oom_counter: Option<OomCounter>,
+    pub late_home: Option<LateHome>,
 }
 
 /// How the app was started, which decides how the init process learns that it is ready.
@@ -58,6 +60,8 @@ struct Supervisor {
     has_drained: bool,
     exit: Option<Exit>,
     oom_counter: Option<OomCounter>,
+    /// Set until the app has been given its persistent home, if that comes after its start.
+    late_home: Option<LateHome>,
     /// Set for a copy with `rewind`, which is ready each time that its hooks have run.
     rewindable: Option<RewindableCopy>,
 }
@@ -67,7 +71,7 @@ struct Supervisor {
 pub(super) fn run(
     child: &mut Child<'_>,
     app: &AppProcess,
-    WatchedFds { start, exits, forwarded_ports, mut files, oom_counter }: WatchedFds<'_>,
+    WatchedFds { start, exits, forwarded_ports, mut files, oom_counter, late_home }: WatchedFds<'_>,
     port: u16,
     connect_early: bool,
 ) -> Result<Exit, Error> {
@@ -82,6 +86,7 @@ pub(super) fn run(
         has_drained: false,
         exit: None,
         oom_counter,
+        late_home,
         rewindable: None,
     };
     let mut start = match start {
@@ -354,6 +359,15 @@ impl Supervisor {
                     .context("read its page maps")
                     .map(|(cost, working_set)| (Inspection::WorkingSet(cost), working_set)),
             ),
+            Request::CheckHome | Request::EnterHome => {
+                let file_server = file_server.map(Pid::as_raw_pid);
+                let namespace = match request {
+                    Request::CheckHome => self.late_home.as_ref().map(|it| it.check(file_server)),
+                    _ => self.late_home.take().map(|it| it.enter(file_server)),
+                };
+                let namespace = namespace.unwrap_or_else(|| Err(Error::new("it awaits no home")));
+                send_inspection(namespace.map(|fd| (Inspection::MountNamespace, fd)))
+            }
             Request::Connect => match self.connect() {
                 Ok(socket) => send_report(child, &Report::Connected(Ok(())), Some(socket)),
                 Err(errno) => {

@@ -49,6 +49,11 @@ pub struct KeptDirectory {
 }
 
 impl ViewPlan {
+    /// The paths at which a persistent home is mounted.
+    pub(crate) fn home_paths(&self) -> impl Iterator<Item = &std::path::Path> {
+        self.image_home.as_deref().into_iter().chain([crate::paths::HOME.as_ref()])
+    }
+
     /// The directories that the app may write to, besides those that every app may.
     pub(crate) fn writable_directories(&self) -> impl Iterator<Item = &PathBuf> {
         let layers =

@@ -13,7 +13,7 @@ mod scratch;
 pub(crate) mod sockets;
 pub(crate) mod target;
 mod timers;
-mod trace;
+pub(crate) mod trace;
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};

@@ -10,7 +10,7 @@ use privsep::{Context, Error};
 
 use super::target::FreezeTarget;
 use super::timers;
-use super::trace::{StoppedThreads, Tracee};
+use super::trace::{StoppedThreads, Tracee, find_syscall};
 use crate::format::{
     Descriptor, Leadership, Memory, PosixTimer, Process, SelfReportedState, Thread,
 };
@@ -119,13 +119,8 @@ fn leadership(pid: i32, stat: &[u64; 52]) -> Result<Leadership, Error> {
 impl<'a> SyscallInjector<'a> {
     fn new(pid: i32, leader: &'a Tracee, layout: &Memory) -> io::Result<SyscallInjector<'a>> {
         let memory = File::open(format!("/proc/{pid}/mem"))?;
-        let absent = || io::Error::other("it has no vDSO");
-        let (_, vdso) =
-            layout.kernel.iter().find(|(name, _)| name == "[vdso]").ok_or_else(absent)?;
-        let mut code = vec![0; (vdso.end - vdso.start) as usize];
-        memory.read_exact_at(&mut code, vdso.start)?;
-        let found = code.windows(2).position(|bytes| bytes == [0x0f, 0x05]).ok_or_else(absent)?;
-        let syscall_address = vdso.start + found as u64;
+        let vdso = layout.kernel.iter().find(|(name, _)| name == "[vdso]");
+        let syscall_address = find_syscall(&memory, vdso.map(|(_, range)| range))?;
         let kind = (libc::MAP_PRIVATE | libc::MAP_ANONYMOUS) as u64;
         let page = leader.call(
             syscall_address,

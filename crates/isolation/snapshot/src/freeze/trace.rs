@@ -1,7 +1,10 @@
 //! Stops the app's threads with ptrace, and makes system calls in them.
 
 use std::collections::BTreeMap;
+use std::fs::File;
 use std::io;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
 
 use privsep::{Context, Error, procfs};
 
@@ -14,7 +17,7 @@ const MAX_THREADS: usize = 4096;
 pub(super) struct StoppedThreads(pub BTreeMap<i32, Tracee>);
 
 /// A stopped thread. It runs again when this value is dropped.
-pub(super) struct Tracee {
+pub(crate) struct Tracee {
     id: i32,
     /// The thread's registers, adjusted so that an interrupted system call is restarted.
     pub registers: Registers,
@@ -47,7 +50,7 @@ impl StoppedThreads {
 }
 
 impl Tracee {
-    fn stop(id: i32) -> io::Result<Tracee> {
+    pub fn stop(id: i32) -> io::Result<Tracee> {
         ptrace::request(libc::PTRACE_SEIZE, id, libc::PTRACE_O_TRACESYSGOOD)?;
         ptrace::request(libc::PTRACE_INTERRUPT, id, 0)?;
         loop {
@@ -97,6 +100,16 @@ impl Drop for Tracee {
         let _ = ptrace::set_signal_mask(self.id, self.blocked);
         let _ = ptrace::request(libc::PTRACE_DETACH, self.id, 0);
     }
+}
+
+/// Returns the address of a `syscall` instruction in a process's vDSO. `memory` is its /proc/PID/mem.
+pub(crate) fn find_syscall(memory: &File, vdso: Option<&Range<u64>>) -> io::Result<u64> {
+    let absent = || io::Error::other("it has no vDSO");
+    let vdso = vdso.ok_or_else(absent)?;
+    let mut code = vec![0; (vdso.end - vdso.start) as usize];
+    memory.read_exact_at(&mut code, vdso.start)?;
+    let found = code.windows(2).position(|bytes| bytes == [0x0f, 0x05]).ok_or_else(absent)?;
+    Ok(vdso.start + found as u64)
 }
 
 /// Adjusts the registers to restart an interrupted system call, as the kernel does when there is no

@@ -221,5 +221,5 @@ impl Script {
 fn prepare(id: i32, rseq_area: u64) -> io::Result<()> {
     const CURRENT_SEQUENCE: u64 = 8;
     ptrace::set_signal_mask(id, u64::MAX)?;
-    if rseq_area != 0 { ptrace::clear_word(id, rseq_area + CURRENT_SEQUENCE) } else { Ok(()) }
+    if rseq_area != 0 { ptrace::write_word(id, rseq_area + CURRENT_SEQUENCE, 0) } else { Ok(()) }
 }

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use dispatcher::{Cause, Denied, GatewayConfig, Routes, UpstreamConn};
+use dispatcher::{AssetKey, CachedAsset, Cause, Denied, GatewayConfig, Routes, UpstreamConn};
 use identity::Credential;
 use monitor::AbortHandle;
 use parking_lot::Mutex;
@@ -169,6 +169,20 @@ impl BrokerClient {
     pub async fn acme_proof(&self, token: &str) -> Option<String> {
         match self.call(BrokerRequest::AcmeProof(token.to_owned())).await? {
             BrokerMessage::AcmeProof(proof) => proof,
+            _ => None,
+        }
+    }
+
+    pub async fn asset(
+        &self,
+        credential: Option<&Credential>,
+        app: &str,
+        key: AssetKey,
+    ) -> Option<Arc<CachedAsset>> {
+        let request =
+            BrokerRequest::Asset { credential: credential.cloned(), app: app.into(), key };
+        match self.call(request).await? {
+            BrokerMessage::Asset(asset) => asset,
             _ => None,
         }
     }

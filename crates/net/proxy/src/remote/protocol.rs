@@ -1,12 +1,12 @@
-//! The messages between a private relay and its broker. They never carry an HTTP request or
-//! response.
+//! The messages between a private relay and its broker. They never carry a client's HTTP request, or a
+//! response that is a user's own.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::sync::Arc;
 
 use config::Route;
-use dispatcher::{Denied, GatewayConfig, Routes};
+use dispatcher::{AssetKey, CachedAsset, Denied, GatewayConfig, Routes};
 use http::HeaderName;
 use identity::Credential;
 use monitor::Principal;
@@ -51,6 +51,12 @@ pub(crate) enum BrokerRequest {
     Identify(Credential),
     /// Admits a request, and opens a stream to its instance.
     Open(OpenStream),
+    /// Admits a request under `static`, and asks for its response.
+    Asset {
+        credential: Option<Credential>,
+        app: String,
+        key: AssetKey,
+    },
     /// Gives up a stream and its permit.
     Release(u64),
     HasCrashed(u64),
@@ -83,6 +89,7 @@ pub(crate) enum BrokerMessage {
     /// A stream's id and permit. It comes with a socket, unless it is the stream that the relay
     /// offered for reuse.
     Opened(u64, Box<PermitInfo>),
+    Asset(Option<Arc<CachedAsset>>),
     Denied(Denied),
     Flag(bool),
     AcmeProof(Option<String>),

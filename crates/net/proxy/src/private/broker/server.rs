@@ -123,6 +123,16 @@ impl RelayBroker {
                 BrokerMessage::User(id)
             }
             BrokerRequest::Open(request) => return self.streams.open(&self.session, request).await,
+            BrokerRequest::Asset { credential, app, key } => {
+                let (handle, credential) = (&state.proxy_handle, credential.as_ref());
+                if matches!(self.session.listener_kind, ListenerKind::Tcp(_)) {
+                    return Err(Denied::NotAllowed);
+                } else if let Some(credential) = credential {
+                    self.session.bind(handle.user_of(credential).await?, Some(credential))?;
+                }
+                let from = self.session.peer.to_canonical();
+                BrokerMessage::Asset(handle.asset(credential, &app, from, &key).await)
+            }
             BrokerRequest::Release(id) => {
                 self.streams.release(id);
                 BrokerMessage::Done
