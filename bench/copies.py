@@ -15,8 +15,8 @@ from pathlib import Path
 from instances import memory_in_use
 from load import offer, plot, soak_with
 from peers import CORES
-from report import Row
-from rig import ROOT, Bench, Ppce, in_turn, wait_for, wrk
+from report import Row, beside_baseline
+from rig import ROOT, Bench, Ppce, in_turn, rates_in_turn, wait_for, wrk
 
 TOOLS = Path(sys.executable).parent
 MODULES = ROOT / ".tools/node/node_modules"
@@ -58,7 +58,7 @@ def apps(bench: Bench) -> list[App]:
         App("Flask (werkzeug)", werkzeug, on_demand=0.06),
         App("FastAPI", run(TOOLS / "uvicorn", "--port", "{port}", "with_fastapi:app"), on_demand=0.06),
         App("Express", express, on_demand=0.08),
-        App("Django", run(TOOLS / "python", "with_django.py", "runserver", "--noreload", "{port}")),
+        App("Django", run(TOOLS / "gunicorn", "--bind", "127.0.0.1:{port}", "with_django:application")),
         App("Datasette", run(TOOLS / "datasette", "some.db", "-p", "{port}", dir=data), "/"),
     ]
     return [app for app in every if re.search(bench.apps, app.name, re.IGNORECASE)]
@@ -124,18 +124,14 @@ def settle(ppce: Ppce) -> float:
 
 
 def copy_rate(bench: Bench) -> Iterator[Row]:
-    for app in apps(bench):
-        rates, half = [], bench.seconds // 2
-        # The peer goes before and after, so that a drift in the machine's speed falls on both alike.
-        for kind, seconds in [(app.cold(), half), (app.cloned(), bench.seconds), (app.cold(), half)]:
-            with bench.ppce().serving(PREPARED, **kind) as ppce:
-                ppce.first_byte(0, app.path)
-                rates.append(wrk(ppce.port, ppce.headers(), 2 * CORES, seconds, path=app.path))
-        ours, peer = rates[1], (rates[0] + rates[2]) / 2
-        path = f"{app.name}: fresh instances a second, for {bench.seconds} s"
-        yield Row(
-            path, f"{ours:,.0f}", f"cold {peer:.1f}", ours / peer, app.target(20), higher_is_better=True
-        )
+    for app in apps(bench)[: 1 if bench.is_quick else None]:
+        with ExitStack() as stack:
+            rigs = [bench.ppce(binary=binary) for binary in bench.builds()]
+            servers = [stack.enter_context(ppce.serving(PREPARED, **app.cloned())) for ppce in rigs]
+            for server in servers:
+                server.first_byte(0, app.path)
+            rates = rates_in_turn(bench, *(server.load(2 * CORES, app.path) for server in servers))
+        yield beside_baseline(f"{app.name}: copies a second", rates, 1.7)
 
 
 def copy_memory(bench: Bench) -> Iterator[Row]:
@@ -197,10 +193,7 @@ def copy_soak(bench: Bench) -> Iterator[Row]:
             soak_with(ppce, app.path, requests, 2 * CORES, seen)
             wait_for(lambda: len(ppce.ps("spare")) == 16)
             time.sleep(1)
-            own = [ppce.pid, *children(ppce.pid)]
-            # The template is frozen, and so large that it would hide any growth.
-            memory = sum(written_memory(it) for it in own if name_of(it) != "ppce-template")
-            return memory / 1e6, sum(len(os.listdir(f"/proc/{it}/fd")) for it in own)
+            return own_usage(ppce)
 
         (memory, descriptors), (later, open_later) = after(count // 10), after(count - count // 10)
     path = f"{app.name}: after {len(seen):,} requests, ppce's"
@@ -208,6 +201,14 @@ def copy_soak(bench: Bench) -> Iterator[Row]:
     yield Row(
         f"{path} descriptors", f"{open_later}", f"at a tenth {descriptors}", open_later / descriptors, 1
     )
+
+
+def own_usage(ppce: Ppce) -> tuple[float, int]:
+    """The memory in MB and the descriptors of the server and its launchers."""
+    own = [ppce.pid, *children(ppce.pid)]
+    # The template is frozen, and so large that it would hide any growth.
+    memory = sum(written_memory(it) for it in own if name_of(it) != "ppce-template")
+    return memory / 1e6, sum(len(os.listdir(f"/proc/{it}/fd")) for it in own)
 
 
 def children(pid: int) -> list[int]:

@@ -1,19 +1,22 @@
 """The parts that measure records and the audit log."""
 
+import base64
+import itertools
 import json
 import os
 import random
 import shutil
-import statistics
 import subprocess
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 
 import reader
-from report import Row
-from rig import HELLO, ROOT, Bench, Ppce, in_turn, wrk
+import small_files as files_app
+from report import Row, beside_baseline
+from rig import HELLO, ROOT, Bench, Ppce, in_turn, rates_in_turn, wrk
 from stopwatch import time_fsync
 
 POLICY = """
@@ -29,12 +32,15 @@ WRITER = {**READER, "unikernel": GUESTS / "write-one", "writes": ["records"]}
 CLIENTS = 32
 
 
-def with_records(bench: Bench, people: int, each: int = 1, tokens: int = CLIENTS) -> Ppce:
+def with_records(
+    bench: Bench, people: int, each: int = 1, tokens: int = CLIENTS, binary: Path | None = None
+) -> Ppce:
     """An installation where each person has records of about 200 bytes, and the first have tokens."""
-    ppce = bench.ppce(min(people, tokens), POLICY)
+    ppce = bench.ppce(min(people, tokens), POLICY, binary)
     ppce.run("user", "import", "-", stdin="\n".join(["name", *map(str, range(tokens, people))]))
     rows = (f"records/{person}/{key},{'synthetic ' * 20}" for key in range(each) for person in range(people))
-    ppce.run("data", "import", "-", stdin="\n".join(["address,text", *rows]))
+    if each:
+        ppce.run("data", "import", "-", stdin="\n".join(["address,text", *rows]))
     return ppce
 
 
@@ -60,18 +66,17 @@ def read(bench: Bench) -> Iterator[Row]:
 
 
 def reads(bench: Bench) -> Iterator[Row]:
-    seconds = max(bench.seconds // 6, 2)
-    with with_records(bench, CLIENTS).serving(0, **READER) as ppce:
-        rates = [wrk(ppce.port, ppce.headers(), CLIENTS, seconds, ppce.tokens) for _ in range(5)]
-        ours = statistics.median(rates)
-        if entries(ppce) < 0.98 * sum(rates) * seconds:
+    def load(ppce: Ppce, seconds: int) -> float:
+        before, rate = entries(ppce), wrk(ppce.port, ppce.headers(), CLIENTS, seconds, ppce.tokens)
+        if entries(ppce) - before < 0.98 * rate * seconds:
             raise RuntimeError("not every read is on record")
-    with open(bench.folder / "fsyncs", "ab") as file:
-        fsyncs = 5000 / sum(time_fsync(file.fileno()) for _ in range(5000))
-    path, target = f"Audited reads a second, {CLIENTS} clients", round(min(10 * fsyncs, 10_000))
-    yield Row(
-        path, f"{ours:,.0f}", f"bare fsyncs {fsyncs:,.0f}", ours, target, "a second", higher_is_better=True
-    )
+        return rate
+
+    with ExitStack() as stack:
+        rigs = [with_records(bench, CLIENTS, binary=binary) for binary in bench.builds()]
+        servers = [stack.enter_context(ppce.serving(0, **READER)) for ppce in rigs]
+        rates = rates_in_turn(bench, *(partial(load, ppce) for ppce in servers))
+    yield beside_baseline(f"Audited reads a second, {CLIENTS} clients", rates, 2)
 
 
 def files(bench: Bench) -> Iterator[Row]:
@@ -100,6 +105,34 @@ def files(bench: Bench) -> Iterator[Row]:
                 higher_is_better=True,
             )
     plain.unlink()
+
+
+def small_files(bench: Bench) -> Iterator[Row]:
+    """Each pass has a new instance, and is timed by the client, so it includes the wait for the disk."""
+    (app := bench.folder / "small-files").mkdir()
+    shutil.copy(files_app.__file__, app)
+    ppce = with_records(bench, files_app.COUNT, 0, tokens=1)
+    text = base64.b64encode(files_app.CONTENT).decode()
+    rows = (
+        json.dumps({"address": f"records/{it}/chart.txt", "body_base64": text})
+        for it in range(files_app.COUNT)
+    )
+    ppce.run("data", "import", "-", stdin="\n".join(rows))
+    ppce.run("user", "set", "0", "--role", "medic")
+    access = {"reads": ["records"], "writes": ["records"], "files": True}
+    with ppce.serving(0, command=["/usr/bin/python3", "small_files.py"], dir=app, **access):
+        passes = itertools.count()
+
+        def take(directory: str, action: str) -> float:
+            ppce.run("restart", "app")
+            ppce.first_byte(0, "/tmp/records?seed")
+            return ppce.first_byte(0, f"{directory.format(next(passes))}?{action}")
+
+        for name, action, under, target in [("Making", "make", "/0/{}", 25), ("Reading", "read", "", 20)]:
+            takers = [partial(take, f"/{root}/records{under}", action) for root in ["tmp", "data"]]
+            peer, ours = in_turn(max(bench.samples // 50, 5), *takers)
+            path = f"{name} {files_app.COUNT:,} files of 4 kB under /data"
+            yield Row(path, str(ours), f"/tmp {peer}", ours.median / peer.median, target)
 
 
 def scale(bench: Bench) -> Iterator[Row]:

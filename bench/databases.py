@@ -42,7 +42,7 @@ def databases(bench: Bench) -> Iterator[Row]:
 
 def with_people(bench: Bench, policy: str, signed_in: range) -> Ppce:
     """An installation with all the patients and the medic. `tokens` ends with the medic's."""
-    ppce = bench.ppce(0, f'log_level = "warn"\n{policy}')
+    ppce = bench.ppce(0, policy)
     patients = (f"{number}," for number in range(PEOPLE))
     ppce.run("user", "import", "-", stdin="\n".join(["name,roles", *patients, "medic,medic"]))
     with ThreadPoolExecutor(4) as pool:

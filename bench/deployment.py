@@ -3,7 +3,6 @@
 import shutil
 import socket
 import ssl
-import statistics
 import subprocess
 import tarfile
 import time
@@ -14,7 +13,7 @@ from pathlib import Path
 
 from peers import CORES, Runc, nginx, oauth2_proxy
 from report import Row
-from rig import Bench, Ppce, in_turn, trusting_all, wrk
+from rig import Bench, Ppce, in_turn, rates_in_turn, trusting_all, wrk
 
 
 def certificate(bench: Bench) -> tuple[Path, Path]:
@@ -51,24 +50,32 @@ def tls(bench: Bench) -> Iterator[Row]:
         in_turn(10, *takers)
         new_shared, new_private = in_turn(bench.samples, *takers)
 
-        port, cookie = stack.enter_context(oauth2_proxy(bench.tiny, bench.folder, files))
-        targets = [*((ppce.port, ppce.headers()) for ppce in servers), (port, [f"Cookie: {cookie}"])]
+        targets = [(ppce.port, ppce.headers()) for ppce in servers]
         for workers in sorted({1, CORES}):
             (folder := bench.folder / f"nginx-tls-{workers}").mkdir()
             targets.append(
                 (stack.enter_context(nginx(bench.tiny, folder, workers, files)), servers[0].headers())
             )
-        seconds = max(bench.seconds // 6, 2)
-        rounds = [[wrk(*target, 32, seconds, scheme="https") for target in targets] for _ in range(5)]
-    shared, private, proxy, *others = (statistics.median(rates) for rates in zip(*rounds, strict=True))
+        loads = (partial(wrk, *target, 32, scheme="https") for target in targets)
+        shared, private, *others = rates_in_turn(bench, *loads)
     for path, ours, name, peer, target in [
-        ("Warm requests a second over TLS", shared, "nginx", max(others), 0.8),
-        ("The same, beside an auth proxy", shared, "oauth2-proxy", proxy, 3),
-        ("The same, with the private relay", private, "shared", shared, 0.7),
+        ("Warm requests a second over TLS", shared, "nginx", max(others), 1),
+        ("The same, with the private relay", private, "shared", shared, 0.75),
     ]:
         yield Row(path, f"{ours:,.0f}", f"{name} {peer:,.0f}", ours / peer, target, higher_is_better=True)
     path = "New TLS connection, with the private relay"
     yield Row(path, str(new_private), f"shared {new_shared}", new_private.median / new_shared.median, 1.5)
+
+
+def auth_proxy(bench: Bench) -> Iterator[Row]:
+    files = certificate(bench)
+    with ExitStack() as stack:
+        ppce = with_tls(bench, stack, files, "shared")
+        port, cookie = stack.enter_context(oauth2_proxy(bench.tiny, bench.folder, files))
+        targets = [(ppce.port, ppce.headers()), (port, [f"Cookie: {cookie}"])]
+        ours, peer = rates_in_turn(bench, *(partial(wrk, *it, 32, scheme="https") for it in targets))
+    path = "Warm requests a second over TLS, beside an auth proxy"
+    yield Row(path, f"{ours:,.0f}", f"oauth2-proxy {peer:,.0f}", ours / peer, 3, higher_is_better=True)
 
 
 def image(bench: Bench) -> Iterator[Row]:

@@ -3,7 +3,6 @@
 import random
 import re
 import sqlite3
-import statistics
 import sys
 import time
 from collections.abc import Iterator
@@ -13,14 +12,14 @@ from pathlib import Path
 
 from peers import CORES, Bwrap, nginx
 from report import Row
-from rig import HELLO, Bench, Ppce, in_turn, wait_for, wrk
+from rig import HELLO, Bench, Ppce, in_turn, rates_in_turn, wait_for, wrk
 
 
 def starts(bench: Bench) -> Iterator[Row]:
     paths: list[tuple[str, float, int, dict[str, object]]] = [
         ("New unikernel, nothing prepared", 0.2, 0, {"unikernel": HELLO}),
         ("New unikernel, from spares", 0.10, 0, {"unikernel": HELLO, "spares": 8}),
-        ("New sandbox, nothing prepared", 0.7, 0, {"command": [bench.tiny]}),
+        ("New sandbox, nothing prepared", 0.6, 0, {"command": [bench.tiny]}),
         ("New sandbox, prepared", 0.35, 8, {"command": [bench.tiny]}),
     ]
     with ExitStack() as stack:
@@ -76,10 +75,7 @@ def warm(bench: Bench) -> Iterator[Row]:
             (folder := bench.folder / f"nginx-{workers}").mkdir()
             ports.append(stack.enter_context(nginx(bench.tiny, folder, workers)))
         ppce.first_byte()
-        rounds = [
-            [wrk(port, ppce.headers(), 32, max(bench.seconds // 6, 2)) for port in ports] for _ in range(5)
-        ]
-    ours, *peers = (statistics.median(rates) for rates in zip(*rounds, strict=True))
+        ours, *peers = rates_in_turn(bench, *(partial(wrk, port, ppce.headers(), 32) for port in ports))
     path, peer = "Warm requests a second, 32 connections", max(peers)
     yield Row(path, f"{ours:,.0f}", f"nginx {peer:,.0f}", ours / peer, 1, higher_is_better=True)
 

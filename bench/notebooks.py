@@ -26,8 +26,8 @@ NAVIGATE = {"Accept": "text/html", "Sec-Fetch-Mode": "navigate", "Sec-Fetch-Dest
 class Browser:
     """Keeps cookies, follows redirects, and asks again while it is told to wait."""
 
-    def __init__(self) -> None:
-        self.url = ""
+    def __init__(self, headers: dict[str, str] | None = None) -> None:
+        self.url, self.headers = "", NAVIGATE | (headers or {})
         self.cookies: dict[str, dict[tuple[str, str], str]] = {}
 
     def go(self, url: str, form: dict[str, str] | None = None) -> str:
@@ -35,7 +35,7 @@ class Browser:
             self.url, parts = url, urlsplit(url)
             held = self.cookies.setdefault(parts.netloc, {})
             sent = (pair for (_, path), pair in sorted(held.items()) if parts.path.startswith(path))
-            headers = {**NAVIGATE, "Host": parts.netloc, "Cookie": "; ".join(sent)}
+            headers = {**self.headers, "Host": parts.netloc, "Cookie": "; ".join(sent)}
             headers |= {"Content-Type": "application/x-www-form-urlencoded"} if form else {}
             with closing(http.client.HTTPConnection("127.0.0.1", parts.port, timeout=120)) as connection:
                 target = url.partition(parts.netloc)[2]
@@ -108,14 +108,13 @@ def notebooks(bench: Bench) -> Iterator[Row]:
     example = tomllib.loads((ROOT / "examples/jupyterlab.toml").read_text())["apps"]["lab"]
     command, count = [TOOLS / "jupyter-lab", *example["command"][1:]], max(bench.samples // 100, 3)
     with (
-        with_passwords(bench, count + 1).serving(8, command=command, spares=1, warm=["/lab"]) as spare,
-        with_passwords(bench, count + 1).serving(8, command=command, home=True) as home,
+        with_passwords(bench, count + 1).serving(8, **{**example, "command": command}) as home,
         jupyterhub(bench.folder / "hub") as hub,
     ):
-        added: list[list[int]] = [[], [], []]
+        added: list[list[int]] = [[], []]
 
         def at_rest() -> int:
-            wait_for(lambda: spare.ps("spare"))
+            wait_for(lambda: len(home.ps("spare")) == example["spares"])
             time.sleep(1.5)
             return memory_in_use()
 
@@ -124,18 +123,14 @@ def notebooks(bench: Bench) -> Iterator[Row]:
             rises.append(at_rest() - before)
             return took
 
-        doors = [
-            (hub, "username"),
-            *((f"http://app.localhost:{it.port}/lab", "name") for it in [spare, home]),
-        ]
+        doors = [(hub, "username"), (f"http://app.localhost:{home.port}/lab", "name")]
         takers = [partial(sign_in, *door, iter(range(count + 1))) for door in doors]
         for take in takers:
             take()
-        peer, *ours = in_turn(count, *(partial(weighed, *pair) for pair in zip(takers, added, strict=True)))
-    for way, times, target in zip(["from a spare", "with a kept home"], ours, [20, 1.5], strict=True):
-        path, faster = f"Signing in to JupyterLab, {way}", peer.median / times.median
-        yield Row(path, str(times), f"JupyterHub {peer}", faster, target, "× faster", higher_is_better=True)
-    theirs, _, own = (sum(rises) / count / 1e6 for rises in added)
+        peer, ours = in_turn(count, *(partial(weighed, *pair) for pair in zip(takers, added, strict=True)))
+    path, faster = "Signing in to JupyterLab, with a kept home", peer.median / ours.median
+    yield Row(path, str(ours), f"JupyterHub {peer}", faster, 20, "× faster", higher_is_better=True)
+    theirs, own = (sum(rises) / count / 1e6 for rises in added)
     yield Row(
         "Memory for each user, with a kept home",
         f"{own:.0f} MB",

@@ -64,3 +64,11 @@ def chart(rows: list[Row], file: Path) -> None:
 def save(figure: Figure, file: Path) -> None:
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "ppce"}):
         figure.savefig(file, metadata={"Date": None})
+
+
+def beside_baseline(path: str, rates: list[float], target: float) -> Row:
+    """`rates` has this build's, and that of `--baseline` if there is one."""
+    ours, *others = rates
+    if not others:
+        return Row(path, f"{ours:,.0f}", "no `--baseline`", ours, None, "a second")
+    return Row(path, f"{ours:,.0f}", f"baseline {others[0]:,.0f}", ours / others[0], target, "×", True)

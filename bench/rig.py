@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -53,6 +54,13 @@ def in_turn(count: int, *takers: Callable[[], float], pause: float = PAUSE) -> l
             time.sleep(pause)
             taken.append(take())
     return [Times.of(taken) for taken in samples]
+
+
+def rates_in_turn(bench: "Bench", *loads: Callable[[int], float]) -> list[float]:
+    """The median of five rounds of each load, which runs for the seconds that it is given."""
+    seconds = max(bench.seconds // 6, 1)
+    rounds = [[load(seconds) for load in loads] for _ in range(5)]
+    return [statistics.median(rates) for rates in zip(*rounds, strict=True)]
 
 
 def wrk(
@@ -144,6 +152,11 @@ class Ppce:
     def request(self, user: int, path: str, host: str = "app.localhost") -> bytes:
         return "\r\n".join([f"GET {path} HTTP/1.1", *self.headers(user, host), "", ""]).encode()
 
+    def load(
+        self, connections: int, path: str = "/", headers: list[str] | None = None
+    ) -> Callable[[int], float]:
+        return partial(wrk, self.port, headers or self.headers(), connections, path=path)
+
     def first_byte(self, user: int = 0, path: str = "/", host: str = "app.localhost") -> float:
         return time_request(self.port, self.request(user, path, host))
 
@@ -152,6 +165,7 @@ class Ppce:
     ) -> tuple[int, bytes]:
         with closing(http.client.HTTPConnection("127.0.0.1", self.port)) as connection:
             headers = dict(line.split(": ") for line in self.headers(user, host))
+            headers |= {"Content-Type": "application/json"} if body.startswith("{") else {}
             connection.request(method, path, body or None, headers)
             answer = connection.getresponse()
             return answer.status, answer.read()
@@ -163,7 +177,7 @@ class Ppce:
     def serving(self, prepared: int = 0, **app: object) -> Iterator["Ppce"]:
         settings = "".join(f"{key} = {toml(value)}\n" for key, value in app.items())
         self.file.write_text(
-            f'listen = "127.0.0.1:0"\nprepared = {prepared}\n{self.policy}\n[apps.app]\n{settings}'
+            f'listen = "127.0.0.1:0"\nlog_level = "error"\nprepared = {prepared}\n{self.policy}\n[apps.app]\n{settings}'
         )
         with subprocess.Popen([*self.command, "serve"], stdout=subprocess.PIPE) as server:
             try:
@@ -179,7 +193,7 @@ class Bench:
         self, binary: Path, folder: Path, quick: bool, apps: str, chart: Path, baseline: Path | None
     ) -> None:
         self.apps, self.chart, self.baseline = apps, chart, baseline
-        self.binary, self.folder, self.made = binary, folder, 0
+        self.binary, self.folder, self.made, self.is_quick = binary, folder, 0, quick
         self.samples, self.seconds, self.crowd = (150, 3, 500) if quick else (1000, 30, 5000)
         self.tiny = self.compile("tiny")
 
@@ -188,6 +202,10 @@ class Bench:
         subprocess.run(["cc", "-O2", "-static", "-s", "-o", built, ROOT / f"bench/{name}.c"], check=True)
         return built
 
-    def ppce(self, users: int = 1, policy: str = "") -> Ppce:
+    def builds(self) -> list[Path]:
+        """This build of ppce, and the one from `--baseline` if there is one."""
+        return [self.binary, *filter(None, [self.baseline])]
+
+    def ppce(self, users: int = 1, policy: str = "", binary: Path | None = None) -> Ppce:
         self.made += 1
-        return Ppce(self.binary, self.folder / str(self.made), users, policy)
+        return Ppce(binary or self.binary, self.folder / str(self.made), users, policy)

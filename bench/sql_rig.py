@@ -71,12 +71,15 @@ class Server:
     def url(self, database: str) -> str:
         return f"postgresql://owner:{PASSWORD}@127.0.0.1:{self.port}/{database}?sslmode=disable"
 
-    def policy(self) -> str:
+    def url_file(self) -> Path:
         (file := self.folder / "clinic.url").write_text(self.url("clinic"))
         file.chmod(0o600)
+        return file
+
+    def policy(self) -> str:
         return f"""{CATEGORY}
             [databases.clinic]
-            url_file = "{file}"
+            url_file = "{self.url_file()}"
             people = "auth_user.username"
             [databases.clinic.tables]{TABLES}"""
 
@@ -115,20 +118,25 @@ class Server:
 
 
 @contextmanager
-def filled_server(folder: Path) -> Iterator[Server]:
+def empty_server(folder: Path) -> Iterator[Server]:
     """The owner has CREATEROLE and is no superuser. Every later connection needs a SCRAM password."""
     folder.mkdir()
     with postgres(folder / "data") as url, psycopg.connect(url, autocommit=True) as superuser:
-        server = Server(folder, superuser)
         superuser.execute(f"CREATE ROLE owner LOGIN CREATEROLE PASSWORD '{PASSWORD}'")
         superuser.execute("CREATE DATABASE plain OWNER owner")
         (folder / "data/pg_hba.conf").write_text("host all all 127.0.0.1/32 scram-sha-256\n")
         superuser.execute("SELECT pg_reload_conf()")
+        yield Server(folder, superuser)
+
+
+@contextmanager
+def filled_server(folder: Path) -> Iterator[Server]:
+    with empty_server(folder) as server:
         with psycopg.connect(server.url("plain"), autocommit=True) as owner:
             owner.execute(SCHEMA)
             owner.execute("VACUUM (FREEZE, ANALYZE)")
-        superuser.execute("CREATE DATABASE clinic OWNER owner TEMPLATE plain")
-        superuser.execute("CHECKPOINT")
+        server.superuser.execute("CREATE DATABASE clinic OWNER owner TEMPLATE plain")
+        server.superuser.execute("CHECKPOINT")
         yield server
 
 

@@ -68,7 +68,7 @@ def test_the_code_that_decides_access_stays_small():
         file for name in ["policy", "monitor", "rows"] for file in ROOT.glob(f"crates/core/{name}/src/**/*.*")
     }
     for_rows = {file for file in files if "rows" in str(file.relative_to(ROOT))}
-    for part, limit in [(files - for_rows, 5100), (for_rows, 3500)]:
+    for part, limit in [(files - for_rows, 5250), (for_rows, 3500)]:
         assert 1000 < sum(source(file).count("\n") for file in part) < limit
 
 

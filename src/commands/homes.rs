@@ -33,7 +33,8 @@ struct HomeRow {
 pub async fn run(mut config: Config, command: HomeCommand) -> Result<(), Error> {
     let accounts = operator::accounts(&config)?;
     let homes = accounts.store.homes()?;
-    let people = UserDirectory::load(&accounts.store)?;
+    let named = homes.iter().flat_map(|home| home.label.people().into_iter().chain([home.user]));
+    let people = UserDirectory::load_some(&accounts.store, named)?;
     match command {
         HomeCommand::List(format) => list(homes, &people, format.json),
         HomeCommand::Delete { id } => {

@@ -5,6 +5,7 @@ use errors::Error;
 use identity::UserDirectory;
 use policy::UserId;
 use serde::Serialize;
+use store::Store;
 
 use crate::cli::{
     ConsentArgs, ConsentCommand, EmergencyCommand, ListFilter, RelationArgs, RelationCommand,
@@ -85,7 +86,7 @@ pub async fn emergency(config: &Config, command: EmergencyCommand) -> Result<(),
 }
 
 fn list_relations(config: &Config, filter: &ListFilter) -> Result<(), Error> {
-    let (people, is_wanted) = load_people(config, filter)?;
+    let (people, is_wanted) = load_people(config, filter, UserDirectory::load)?;
     let rows: Vec<_> = people
         .relations()
         .filter(|(user, _, person)| is_wanted(user.id) || is_wanted(person.id))
@@ -101,7 +102,7 @@ fn list_relations(config: &Config, filter: &ListFilter) -> Result<(), Error> {
 }
 
 fn list_consents(config: &Config, filter: &ListFilter) -> Result<(), Error> {
-    let (people, is_wanted) = load_people(config, filter)?;
+    let (people, is_wanted) = load_people(config, filter, UserDirectory::load)?;
     let mut rows = Vec::new();
     for person in people.people(None).filter(|person| is_wanted(person.user.id)) {
         let name = &person.user.name;
@@ -113,7 +114,8 @@ fn list_consents(config: &Config, filter: &ListFilter) -> Result<(), Error> {
 }
 
 fn list_emergencies(config: &Config, filter: &ListFilter) -> Result<(), Error> {
-    let (people, is_wanted) = load_people(config, filter)?;
+    let load_all = |store: &Store| UserDirectory::load_some(store, store.in_emergencies()?);
+    let (people, is_wanted) = load_people(config, filter, load_all)?;
     let mut rows = Vec::new();
     for holder in people.people(None) {
         for (person, until) in &holder.emergencies {
@@ -131,13 +133,18 @@ fn list_emergencies(config: &Config, filter: &ListFilter) -> Result<(), Error> {
     })
 }
 
-/// Returns all users, and a predicate that says whether the filter selects a user.
+/// Returns the users who may be listed, and a predicate that says whether the filter selects a user.
 fn load_people(
     config: &Config,
     filter: &ListFilter,
+    load_all: fn(&Store) -> Result<UserDirectory, store::Error>,
 ) -> Result<(UserDirectory, impl Fn(UserId) -> bool + use<>), Error> {
     let accounts = accounts(config)?;
     let only =
         filter.name.as_ref().map(|name| accounts.find(name)).transpose()?.map(|user| user.id);
-    Ok((UserDirectory::load(&accounts.store)?, move |id| only.is_none_or(|only| only == id)))
+    let people = match only {
+        Some(id) => UserDirectory::load_around(&accounts.store, id)?,
+        None => load_all(&accounts.store)?,
+    };
+    Ok((people, move |id| only.is_none_or(|only| only == id)))
 }

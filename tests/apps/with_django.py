@@ -2,6 +2,7 @@ import sys
 
 from django.conf import settings
 from django.core.management import execute_from_command_line
+from django.core.wsgi import get_wsgi_application
 from django.http import HttpResponse
 from django.middleware.csrf import get_token
 from django.urls import path
@@ -29,6 +30,8 @@ urlpatterns = [
     path("", lambda request: HttpResponse(cache.setdefault("page", request.headers["X-Ppce-User"]))),
     path("hello", lambda _: HttpResponse("hello")),
 ]
+
+application = get_wsgi_application()
 
 if __name__ == "__main__":
     execute_from_command_line(sys.argv)

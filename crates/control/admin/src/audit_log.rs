@@ -104,7 +104,7 @@ impl PortalHandle {
         })
         .await?;
         let entry = filter.person.into_iter().fold(by.manages(action, terms), Entry::about);
-        self.store().recorder().flush().await?;
+        self.store().flush().await?;
         self.store().recorder().record(vec![entry]).await?;
         Ok(LogSelection { store, filter, query, trail_of: None })
     }
@@ -149,7 +149,7 @@ impl PortalHandle {
     }
 
     pub async fn log_head(&self) -> Result<Head, Error> {
-        let _ = self.store().recorder().flush().await;
+        let _ = self.store().flush().await;
         Ok(self.store().run(|store| store.log().head()).await?)
     }
 
@@ -166,7 +166,7 @@ impl PortalHandle {
         })?;
         // A log that cannot be written must still be open to a check.
         self.store().recorder().note(by.entry(Event::Manage, "audit verify"));
-        let _ = self.store().recorder().flush().await;
+        let _ = self.store().flush().await;
         let verify = move |store: &Store| {
             let _permit = permit;
             match store.log().verify(&kept, |_, _| {}) {

@@ -6,7 +6,7 @@
 use config::Config;
 use dispatcher::HeldLabel;
 use errors::Error;
-use identity::UserDirectory;
+use identity::{Accounts, UserDirectory};
 use import::Address;
 use monitor::MAX_CALL_DEPTH;
 use policy::{
@@ -60,6 +60,42 @@ pub fn home_labels(store: &Store, user: UserId) -> Result<Vec<HeldLabel>, store:
     Ok(homes.map(held).collect())
 }
 
+/// A table, as its database and its index there.
+type Table<'a> = (&'a rows::Database, usize);
+
+impl Explain<'_> {
+    /// Loads the users whom the explanation depends on, or may name.
+    pub fn load_people(
+        &self,
+        config: &Config,
+        accounts: &Accounts,
+        held: &[HeldLabel],
+    ) -> Result<UserDirectory, Error> {
+        let mut ids = vec![accounts.find(self.user)?.id];
+        if let Some(name) = self.address(config)?.0.person {
+            ids.push(accounts.find(&name)?.id);
+        }
+        for HeldLabel { person, label, .. } in held {
+            ids.extend(store::decode_label(label)?.people().into_iter().chain(person.map(UserId)));
+        }
+        Ok(UserDirectory::load_some(&accounts.store, ids)?)
+    }
+
+    fn address<'c>(&self, config: &'c Config) -> Result<(Address, Option<Table<'c>>), Error> {
+        let (address, table) = match find_table(config, self.address)? {
+            Some((address, database, index)) => (address, Some((database, index))),
+            None => (Address::parse(self.address, &config.policy)?, None),
+        };
+        if address.is_personal && address.person.is_none() {
+            return Err(Error::invalid(format!(
+                "name a person too: {}/PERSON",
+                address.collection
+            )));
+        }
+        Ok((address, table))
+    }
+}
+
 impl PortalHandle {
     pub async fn explain(&self, asked: &Explain<'_>) -> Result<Explanation, Error> {
         let user = self.view(|_, people| people.find(asked.user).map(|user| user.id))?;
@@ -76,13 +112,7 @@ pub fn explain(
     held: &[HeldLabel],
     asked: &Explain<'_>,
 ) -> Result<Explanation, Error> {
-    let (address, table) = match find_table(config, asked.address)? {
-        Some((address, database, index)) => (address, Some((database, index))),
-        None => (Address::parse(asked.address, &config.policy)?, None),
-    };
-    if address.is_personal && address.person.is_none() {
-        return Err(Error::invalid(format!("name a person too: {}/PERSON", address.collection)));
-    }
+    let (address, table) = asked.address(config)?;
     let user = people.find(asked.user)?;
     let person = address.person.as_ref().map(|name| people.find(name)).transpose()?;
     let person = person.map(|person| person.id);

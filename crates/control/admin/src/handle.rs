@@ -105,6 +105,11 @@ impl PortalHandle {
         self.0.monitor.view(view)
     }
 
+    /// See [`UserDirectory::load_around`]. A search of all users in memory would hold up other requests.
+    pub async fn people_around(&self, id: policy::UserId) -> Result<UserDirectory, Error> {
+        Ok(self.store().search(move |store| UserDirectory::load_around(store, id)).await?)
+    }
+
     /// Whether a user may use an app, on a path that names nobody or that names the user.
     pub fn admits(&self, app: &App, user: &User) -> bool {
         self.view(|config, facts| {

@@ -24,6 +24,9 @@ impl PortalHandle {
     /// The releases by name.
     pub async fn releases(&self) -> Result<Vec<ReleaseStatus>, Error> {
         let config = self.snapshot().config.clone();
+        if config.releases.is_empty() {
+            return Ok(Vec::new());
+        }
         let describe_all = move |store: &Store| {
             let all_spent = store.spent()?;
             let spent = |id| all_spent.get(&id).copied().unwrap_or_default();

@@ -65,6 +65,8 @@ pub(crate) struct AppVersion {
     app: Arc<str>,
     pub version: Version,
     keeps_home: bool,
+    /// Set for an app with `/data`, unless private relays get the sockets to its instances.
+    holds_output: bool,
     pub start_queue: StartQueue,
     pub assets: Arc<AssetCache>,
     pool: Arc<Mutex<Weak<Pool<AppVersion>>>>,
@@ -130,7 +132,10 @@ impl AppVersion {
         version: Version,
         needs_trial: bool,
     ) -> AppVersion {
+        let private_relay = services.monitor.view(|config, _| config.private_relay);
         AppVersion {
+            holds_output: !private_relay
+                && app.workload.server().is_some_and(|server| server.files),
             services,
             app: app.name.as_str().into(),
             version,
@@ -227,12 +232,13 @@ impl Runtime for AppVersion {
         id: InstanceId,
         instance: Weak<Instance<AppVersion>>,
     ) -> Arc<InstanceContext> {
+        let stopper = Box::new(Stopper(instance.clone()));
+        let monitor = self.services.factory.create(id, self.app.clone(), stopper);
+        if self.holds_output {
+            monitor.note_output_is_held();
+        }
         Arc::new(InstanceContext {
-            monitor: self.services.factory.create(
-                id,
-                self.app.clone(),
-                Box::new(Stopper(instance.clone())),
-            ),
+            monitor,
             instance,
             command: OnceLock::new(),
             meter: Meter::default(),

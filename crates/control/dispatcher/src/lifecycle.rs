@@ -20,11 +20,12 @@ use store::AsyncStore;
 use telemetry::RequestMetrics;
 use tokio::sync::{Semaphore, watch};
 
-use crate::app_version::InstanceServices;
+use crate::app_version::{InstanceContext, InstanceServices};
 use crate::applied::Applied;
 use crate::capacity::max_tcp_connections;
 use crate::dispatcher::Dispatcher;
 use crate::fair_rate::FairRate;
+use crate::held_output::hold_connection;
 use crate::instance_handle::InstanceHandle;
 use crate::node::Hosting;
 use crate::pending_starts::PendingStarts;
@@ -59,8 +60,9 @@ impl Dispatcher {
         store.recorder().note(Actor::System.manages("serve", config.file.to_string_lossy()));
         let dispatcher = Arc::new_cyclic(|dispatcher: &Weak<Dispatcher>| {
             let dispatcher = dispatcher.clone();
-            let on_connection = Box::new(move |context, connection| {
+            let on_connection = Box::new(move |context: Arc<InstanceContext>, connection| {
                 if let Some(dispatcher) = dispatcher.upgrade() {
+                    let connection = hold_connection(&context.monitor, connection);
                     handler(InstanceHandle::new(dispatcher, context), connection);
                 }
             });
@@ -132,7 +134,7 @@ impl Dispatcher {
             instance.gone().await;
         }
         self.store_token_uses().await;
-        let _ = self.store.recorder().flush().await;
+        let _ = self.store.flush().await;
         if let Some(node) = &self.node {
             node.leave().await;
         }

@@ -205,6 +205,7 @@ impl Dispatcher {
         by: &Actor,
         is_continued: bool,
     ) -> Result<(), Error> {
+        monitor.settle_reads().await.map_err(|error| Error::wrap(Kind::Unavailable, error))?;
         let label = monitor.label();
         let key = (monitor.id(), format!("{by:?}"));
         let is_logged =

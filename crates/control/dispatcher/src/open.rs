@@ -17,6 +17,7 @@ use crate::app_version::{AppVersion, CONNECT_TIMEOUT};
 use crate::denied::{Cause, Denied};
 use crate::dispatcher::Dispatcher;
 use crate::fair_rate;
+use crate::held_output::hold;
 use crate::node::Locality;
 use crate::pending_starts::{PROGRESS_DELAY, Resumed};
 use crate::snapshot::UpstreamSource;
@@ -190,11 +191,13 @@ impl<'a> Opening<'a> {
         if self.target.repeatable
             && let Some(stream) = machine.take_preopened()
         {
+            let stream = hold(&lease.context().monitor, stream);
             return Ok(Opened::Ready(permit, UpstreamConn::Prepared(stream)));
         }
         Err(match timeout(CONNECT_TIMEOUT, machine.connect()).await {
             Ok(Ok(stream)) => {
                 lease.mark_reached();
+                let stream = hold(&lease.context().monitor, stream);
                 return Ok(Opened::Ready(permit, UpstreamConn::New(stream)));
             }
             Ok(Err(error)) if is_gone(&error) => {

@@ -10,6 +10,9 @@ use store::{Person, Store};
 
 use crate::error::Error;
 
+/// Loading one user costs about ten times as much as that user's share of loading all.
+const MAX_LOADED_SINGLY: usize = 2000;
+
 /// All users and the facts about them, in memory, so that no decision waits for a database.
 #[derive(Clone)]
 pub struct UserDirectory {
@@ -42,8 +45,29 @@ impl UserDirectory {
         Ok(directory)
     }
 
+    /// Loads at least these users, for a question that concerns nobody else.
+    pub fn load_some(
+        store: &Store,
+        ids: impl IntoIterator<Item = UserId>,
+    ) -> Result<UserDirectory, store::Error> {
+        let ids = BTreeSet::from_iter(ids);
+        if ids.len() > MAX_LOADED_SINGLY {
+            return UserDirectory::load(store);
+        }
+        let people = ids.into_iter().map(|id| store.person(id).map(|person| (id, person)));
+        let mut directory = UserDirectory::new(Arc::new(SystemClock));
+        directory.update((0, people.collect::<Result<_, _>>()?));
+        Ok(UserDirectory { revision: None, ..directory })
+    }
+
+    /// Loads a user, and all who have a relation or an emergency with that user.
+    pub fn load_around(store: &Store, id: UserId) -> Result<UserDirectory, store::Error> {
+        UserDirectory::load_some(store, store.linked_to(id)?.into_iter().chain([id]))
+    }
+
     /// Applies the changes that [`Store::people`] has found since this directory's revision.
     pub fn update(&mut self, (revision, changed): (i64, BTreeMap<UserId, Option<Person>>)) {
+        self.by_id.reserve(changed.len().saturating_sub(self.by_id.len()));
         // The changes are in the order of ids, so a name is released before it is taken again.
         for (id, person) in changed {
             if let Some(old) = self.by_id.remove(&id) {

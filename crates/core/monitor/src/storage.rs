@@ -67,6 +67,9 @@ pub trait Storage: Send + Sync {
 
     fn commit(&self, edit: PendingEdit) -> BoxFuture<'_, Result<Option<Meta>, EditError>>;
 
+    /// Makes the deferred edits durable.
+    fn sync_edits(&self) -> Pending<'_, ()>;
+
     /// The user's current home in an app. If there is none, a new and empty one is registered.
     fn home(&self, app: Arc<str>, user: UserId) -> Pending<'_, Home>;
 
@@ -74,7 +77,7 @@ pub trait Storage: Send + Sync {
 
     fn set_home_aside(&self, home: Home, entry: Entry) -> Pending<'_, ()>;
 
-    /// Queues audit entries at once. The future completes when they are durable.
+    /// Queues audit entries at once. The future completes when they and all earlier ones are durable.
     fn record(&self, entries: Vec<Entry>) -> BoxFuture<'static, Result<(), AuditError>>;
 
     /// Writes the audit entries of a refusal, if the log can be written.
@@ -85,6 +88,9 @@ pub trait Storage: Send + Sync {
 
     /// Whether the audit log has been failing for so long that no more entries may be noted.
     fn is_log_backed_up(&self) -> bool;
+
+    /// Whether the log is keeping up, and its last write has succeeded.
+    fn is_log_healthy(&self) -> bool;
 
     /// Whether an author may add to the audit log today. `author` is called only if the answer may be no.
     fn has_log_share(&self, author: &dyn Fn() -> (Author, Share)) -> bool;
@@ -131,7 +137,8 @@ impl Storage for AsyncStore {
     }
 
     fn read(&self, proof: ReadProof, query: Query) -> Pending<'static, QueryResult> {
-        Box::pin(self.look_up(move |store| match query {
+        let is_one_row = matches!(query, Query::Record(_) | Query::Look(_));
+        let read = move |store: &Store| match query {
             Query::Record(key) => store.record(&proof, &key).map(QueryResult::Record),
             Query::Look(key) => store.look(&proof, &key).map(QueryResult::Look),
             Query::Keys { under, after, limit } => {
@@ -140,11 +147,16 @@ impl Storage for AsyncStore {
             Query::Children { under, after, limit } => {
                 store.children(&proof, under.as_ref(), &after, limit).map(QueryResult::Children)
             }
-        }))
+        };
+        if is_one_row { Box::pin(self.look_up_row(read)) } else { Box::pin(self.look_up(read)) }
     }
 
     fn commit(&self, edit: PendingEdit) -> BoxFuture<'_, Result<Option<Meta>, EditError>> {
         Box::pin(AsyncStore::commit(self, edit))
+    }
+
+    fn sync_edits(&self) -> Pending<'_, ()> {
+        Box::pin(self.write_or_time_out(Store::sync))
     }
 
     fn home(&self, app: Arc<str>, user: UserId) -> Pending<'_, Home> {
@@ -178,6 +190,10 @@ impl Storage for AsyncStore {
 
     fn is_log_backed_up(&self) -> bool {
         self.recorder().is_backed_up()
+    }
+
+    fn is_log_healthy(&self) -> bool {
+        !self.recorder().is_failing() && !self.is_log_backed_up()
     }
 
     fn has_log_share(&self, author: &dyn Fn() -> (Author, Share)) -> bool {

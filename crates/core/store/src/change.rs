@@ -8,8 +8,9 @@ use audit::Entry;
 use policy::UserId;
 
 use crate::error::Error;
-use crate::sql::{Connection, Values, values};
+use crate::sql::{Connection, Durability, Values, values};
 use crate::store::Store;
+use crate::unlogged;
 
 /// The bytes that a row counts as, besides its body. The migration to format 5 has the same number.
 const ROW_OVERHEAD: i64 = 1024;
@@ -40,21 +41,39 @@ impl Store {
         &self,
         work: impl FnOnce(&mut Change<'_>) -> Result<T, E>,
     ) -> Result<T, E> {
+        self.change_with(Durability::Now, work)
+    }
+
+    /// Like [`Store::change`]. A deferred transaction, with its entries, is durable after [`Store::sync`].
+    pub(crate) fn change_with<T, E: From<Error>>(
+        &self,
+        durability: Durability,
+        work: impl FnOnce(&mut Change<'_>) -> Result<T, E>,
+    ) -> Result<T, E> {
         let mut added = Vec::new();
         let mut obsolete = Vec::new();
         let mut committing = false;
-        let result = self.db.write(|db| {
+        let result = self.db.write_with(durability, |db| {
             let mut change = Change::new(db, (!self.db.is_shared()).then_some(&*self.state));
             let result =
                 work(&mut change).and_then(|value| Ok(change.save_usage().map(|()| value)?));
             added = change.added;
             obsolete = change.obsolete;
             let result = result?;
-            self.log.append(&change.entries)?;
+            match durability {
+                Durability::Now => {
+                    let mut entries = unlogged::take(db)?;
+                    entries.append(&mut change.entries);
+                    self.log.append(&entries)?;
+                }
+                Durability::Deferred => unlogged::add(db, &change.entries)?,
+            }
             committing = true;
             Ok(result)
         });
         match &result {
+            // A crash could bring back the rows that name these files.
+            Ok(_) if !obsolete.is_empty() && self.sync().is_err() => {}
             Ok(_) => self.remove_bodies(obsolete),
             Err(_) if !committing => self.remove_bodies(added),
             // A commit that reports failure may still have reached the disk, so a sweep decides.

@@ -34,6 +34,7 @@ mod secrets;
 mod sql;
 mod store;
 mod sweep;
+mod unlogged;
 mod users;
 mod version;
 
@@ -56,6 +57,7 @@ pub use records::{
     RecordSet, is_content_type,
 };
 pub use reservation::{Quota, Reservation};
+pub use sql::Durability;
 pub use sql::{Postgres, SERVER_LOCK, SERVER_PREFIX};
 pub use store::{ClusterNode, Store};
 pub use users::{Account, UserChange};

@@ -10,6 +10,8 @@ use crate::sql::{Row, values};
 use crate::store::{Store, revision};
 use crate::users::{USER, user};
 
+type Visit<'a> = dyn FnMut(UserId, &Row<'_>) -> Result<(), Error> + 'a;
+
 /// A user, with the facts about them.
 #[derive(Clone, Debug)]
 pub struct Person {
@@ -33,11 +35,24 @@ impl Store {
         &self,
         since: Option<i64>,
     ) -> Result<(i64, BTreeMap<UserId, Option<Person>>), Error> {
-        self.people_where("revision > ?", since.unwrap_or(-1))
+        self.people_where(since.map(|since| ("revision > ?", since)))
     }
 
     pub fn person(&self, id: UserId) -> Result<Option<Person>, Error> {
-        Ok(self.people_where("user = ?", id.0)?.1.remove(&id).flatten())
+        Ok(self.people_where(Some(("user = ?", id.0)))?.1.remove(&id).flatten())
+    }
+
+    /// The users who have a relation or an emergency with this one, in either direction.
+    pub fn linked_to(&self, id: UserId) -> Result<Vec<UserId>, Error> {
+        let sql = "SELECT user FROM relations WHERE person = ?1 UNION SELECT person FROM relations WHERE user = ?1
+            UNION SELECT user FROM emergencies WHERE person = ?1 UNION SELECT person FROM emergencies WHERE user = ?1";
+        self.db.read(|db| db.all(sql, &[&id], |row| row.user(0)))
+    }
+
+    /// The users at either end of an emergency, which may have expired.
+    pub fn in_emergencies(&self) -> Result<Vec<UserId>, Error> {
+        let sql = "SELECT user FROM emergencies UNION SELECT person FROM emergencies";
+        self.db.read(|db| db.all(sql, &[], |row| row.user(0)))
     }
 
     /// Whether all that has changed between two revisions is new users, relations, consents, aliases and
@@ -48,59 +63,59 @@ impl Store {
         Ok(self.db.read(|db| db.number(sql, values![from, to]))? == to - from)
     }
 
-    /// `condition` is on the table `changed`, and has `value` as its parameter.
+    /// `choice` is a condition on the table `changed`, with its parameter. Without one, this loads everybody.
     fn people_where(
         &self,
-        condition: &str,
-        value: i64,
+        choice: Option<(&str, i64)>,
     ) -> Result<(i64, BTreeMap<UserId, Option<Person>>), Error> {
-        let chosen = format!("(SELECT user FROM changed WHERE {condition})");
         self.db.snapshot(|db| {
             let mut people = BTreeMap::new();
-            let each =
-                |sql: String, visit: &mut dyn FnMut(UserId, &Row<'_>) -> Result<(), Error>| {
-                    db.each(&sql, &[&value], |row| visit(row.user(0)?, row))
-                };
-            each(format!("SELECT user FROM {chosen} AS chosen"), &mut |id, _| {
+            // `column` has the id of the user whom a row belongs to.
+            let each = |sql: &str, column: &str, visit: &mut Visit<'_>| {
+                let visit = |row: &Row<'_>| visit(row.user(0)?, row);
+                let Some((condition, value)) = choice else { return db.each(sql, &[], visit) };
+                let chosen =
+                    format!("{sql} WHERE {column} IN (SELECT user FROM changed WHERE {condition})");
+                db.each(&chosen, &[&value], visit)
+            };
+            each("SELECT user FROM changed", "user", &mut |id, _| {
                 people.insert(id, None);
                 Ok(())
             })?;
-            each(
-                format!("SELECT {USER}, folded FROM users WHERE id IN {chosen}"),
-                &mut |id, row| {
-                    let person = Person {
-                        user: user(row)?,
-                        folded: row.get(5)?,
-                        aliases: BTreeSet::new(),
-                        relations: BTreeMap::new(),
-                        consents: BTreeSet::new(),
-                        emergencies: BTreeMap::new(),
-                    };
-                    people.insert(id, Some(person));
-                    Ok(())
-                },
-            )?;
-            let mut add = |sql: &str, add: fn(&mut Person, &Row<'_>) -> Result<(), Error>| {
-                each(format!("{sql} IN {chosen}"), &mut |id, row| {
-                    people
-                        .get_mut(&id)
-                        .and_then(Option::as_mut)
-                        .map_or(Ok(()), |person| add(person, row))
-                })
-            };
-            add("SELECT user, person, relation FROM relations WHERE user", |person, row| {
+            each(&format!("SELECT {USER}, folded FROM users"), "id", &mut |id, row| {
+                let person = Person {
+                    user: user(row)?,
+                    folded: row.get(5)?,
+                    aliases: BTreeSet::new(),
+                    relations: BTreeMap::new(),
+                    consents: BTreeSet::new(),
+                    emergencies: BTreeMap::new(),
+                };
+                people.insert(id, Some(person));
+                Ok(())
+            })?;
+            let mut add =
+                |sql: &str, column: &str, add: fn(&mut Person, &Row<'_>) -> Result<(), Error>| {
+                    each(sql, column, &mut |id, row| {
+                        people
+                            .get_mut(&id)
+                            .and_then(Option::as_mut)
+                            .map_or(Ok(()), |person| add(person, row))
+                    })
+                };
+            add("SELECT user, person, relation FROM relations", "user", |person, row| {
                 person.relations.entry(UserId(row.get(1)?)).or_default().insert(row.get(2)?);
                 Ok(())
             })?;
-            add("SELECT user, alias FROM aliases WHERE user", |person, row| {
+            add("SELECT user, alias FROM aliases", "user", |person, row| {
                 person.aliases.insert(row.get(1)?);
                 Ok(())
             })?;
-            add("SELECT person, purpose FROM consents WHERE person", |person, row| {
+            add("SELECT person, purpose FROM consents", "person", |person, row| {
                 person.consents.insert(row.get(1)?);
                 Ok(())
             })?;
-            add("SELECT user, person, expires FROM emergencies WHERE user", |person, row| {
+            add("SELECT user, person, expires FROM emergencies", "user", |person, row| {
                 person.emergencies.insert(UserId(row.get(1)?), row.get(2)?);
                 Ok(())
             })?;

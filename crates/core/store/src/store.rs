@@ -49,7 +49,7 @@ impl Store {
         };
         let _lock = lock_state().map_err(|cause| Error::Open { path: state.to_owned(), cause })?;
         disk::release_reserve_for_command(state);
-        Ok(Store {
+        let store = Store {
             db: Arc::new(Database::open(
                 state.join(MAIN_FILE),
                 "PRAGMA synchronous = FULL",
@@ -62,7 +62,10 @@ impl Store {
             default_quota: Disk::of(state)?.default_quota(),
             cipher: SecretCipher::default(),
             node: None,
-        })
+        };
+        // A crash may have left entries unlogged. If this fails, the next transaction logs them.
+        let _ = store.sync();
+        Ok(store)
     }
 
     /// Opens the store of a cluster, and creates it if it is missing. `state` holds this node's

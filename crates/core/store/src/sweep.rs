@@ -29,9 +29,9 @@ impl Store {
                 continue;
             }
             // A transaction may have taken the file just before this gets the lock. Asking again as
-            // a writer waits for that transaction.
+            // a writer waits for that transaction, and makes the removal of the file's row durable.
             let unlocked = File::open(entry.path()).ok().filter(|file| file.try_lock().is_ok());
-            if unlocked.is_some() && !self.db.write(named)? {
+            if unlocked.is_some() && !self.change(|change| named(change.db))? {
                 ignore_not_found(fs::remove_file(entry.path()))?;
             }
         }

@@ -41,6 +41,13 @@ impl<'a> Device<'a> {
         let _ = rustix::io::write(self.fd, &Writer::invalidation(node).0);
     }
 
+    /// Puts a whole file in the kernel's page cache, and returns whether that has worked. No read of the
+    /// file may be under way, because this would wait for it.
+    pub fn store(&self, node: u64, bytes: &[u8]) -> bool {
+        let header = Writer::store(node, bytes.len());
+        rustix::io::writev(self.fd, &[IoSlice::new(&header.0), IoSlice::new(bytes)]).is_ok()
+    }
+
     /// Makes the kernel drop an entry, and all that it has cached of what is below that. This waits
     /// for any operation on `parent`.
     pub fn forget_entry(&self, parent: u64, name: &str) -> Result<(), Errno> {

@@ -1,21 +1,20 @@
-//! A draft: the temporary file that collects an open file's writes until they are saved.
+//! A draft, which collects an open file's writes until they are saved.
 
 use std::cell::Cell;
-use std::fs::File;
-use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::io;
 use std::ops::Range;
 use std::rc::Rc;
 
 use rustix::io::Errno;
 
-use crate::contents::StoredContents;
-use crate::protocol::{MAX_SIZE, Stat};
+use crate::contents::Contents;
+use crate::protocol::Stat;
 
 /// The disk space that is charged for an empty draft.
 pub(crate) const OVERHEAD: u64 = 4096;
 
 pub(crate) struct Draft {
-    pub file: File,
+    pub contents: Contents,
     pub size: u64,
     /// The record on which the unsaved changes are based, or `None` if there was no such record.
     pub base: Option<Stat>,
@@ -47,39 +46,16 @@ impl Draft {
         self.size
     }
 
-    /// Turns a saved draft into a plain file, for the handles that are still reading it.
-    pub fn into_file(self) -> Result<File, Errno> {
-        self.file.try_clone().map_err(errno)
+    /// Returns the contents of a saved draft, for the handles that are still reading it.
+    pub fn into_contents(mut self) -> Contents {
+        std::mem::replace(&mut self.contents, Contents::Bytes(Vec::new()))
     }
 
-    /// Appends a range of another file. The space must have been reserved.
-    pub fn extend(&mut self, mut from: &File, part: Range<u64>) -> Result<(), Errno> {
-        let mut copy = || {
-            from.seek(SeekFrom::Start(part.start))?;
-            self.file.seek(SeekFrom::Start(self.size))?;
-            io::copy(&mut from.take(part.end.saturating_sub(part.start)), &mut self.file)
-        };
-        let added = copy().map_err(errno)?;
+    /// Appends a range of other contents. The space must have been reserved.
+    pub fn extend(&mut self, from: &Contents, part: Range<u64>) -> Result<(), Errno> {
+        let added = self.contents.append(self.size, from, part).map_err(errno)?;
         self.set_size(self.size + added);
         Ok(())
-    }
-
-    /// Appends the contents of a record, from the offset `start` on. The space must have been
-    /// reserved.
-    pub fn extend_with_saved(&mut self, saved: &StoredContents, start: u64) -> Result<(), Errno> {
-        match saved {
-            StoredContents::File(file) => self.extend(file, start..MAX_SIZE),
-            StoredContents::Bytes(bytes) => {
-                let bytes = bytes.get(start as usize..).unwrap_or_default();
-                let written = self
-                    .file
-                    .seek(SeekFrom::Start(self.size))
-                    .and_then(|_| self.file.write_all(bytes));
-                written.map_err(errno)?;
-                self.set_size(self.size + bytes.len() as u64);
-                Ok(())
-            }
-        }
     }
 
     pub fn check(&self) -> Result<(), Errno> {
@@ -94,7 +70,7 @@ impl Draft {
     /// Records a failed write, and returns its error. A failed append is simply undone, because it
     /// has not damaged the earlier contents.
     pub fn fail(&mut self, errno: Errno) -> Errno {
-        if self.appended_from.is_none() || self.file.set_len(self.size).is_err() {
+        if self.appended_from.is_none() || self.contents.set_len(self.size).is_err() {
             self.failure = Some(errno);
             self.is_dirty = true;
         }

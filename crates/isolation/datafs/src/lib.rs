@@ -20,6 +20,7 @@ mod open_file;
 mod ops;
 pub mod protocol;
 mod server;
+mod spin;
 mod sqlite;
 mod state;
 mod wire;

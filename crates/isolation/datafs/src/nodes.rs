@@ -229,6 +229,11 @@ impl Node {
         ))
     }
 
+    /// Whether an earlier file server knew the node, so that it may have handles that are not counted.
+    pub fn is_inherited(&self) -> bool {
+        self.references > PINNED / 2
+    }
+
     /// The node's attributes as the instance sees them, including its unsaved writes.
     pub fn visible_stat(&self) -> Stat {
         Stat {

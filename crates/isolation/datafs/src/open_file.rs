@@ -1,8 +1,6 @@
 //! The state of a file while the instance has it open.
 
-use std::os::unix::fs::FileExt;
-
-use crate::contents::StoredContents;
+use crate::contents::Contents;
 use crate::draft::Draft;
 use crate::protocol::Attributes;
 
@@ -11,7 +9,7 @@ use crate::protocol::Attributes;
 pub(crate) struct OpenFile {
     pub handles: usize,
     pub writers: usize,
-    pub saved: Option<StoredContents>,
+    pub saved: Option<Contents>,
     pub draft: Option<Draft>,
     /// Attributes that have been set while the draft had unsaved changes, and that are saved with those.
     pub attributes: Attributes,
@@ -53,17 +51,8 @@ impl OpenFile {
         handle <= self.outdated_up_to
     }
 
-    /// Reads `N` bytes at `offset`, as the instance sees them.
-    pub fn read_array<const N: usize>(&self, offset: u64) -> Option<[u8; N]> {
-        match (&self.draft, &self.saved) {
-            (Some(Draft { file, .. }), _) | (None, Some(StoredContents::File(file))) => {
-                let mut bytes = [0; N];
-                file.read_exact_at(&mut bytes, offset).ok().map(|()| bytes)
-            }
-            (None, Some(StoredContents::Bytes(bytes))) => {
-                bytes.get(offset as usize..)?.first_chunk().copied()
-            }
-            (None, None) => None,
-        }
+    /// The contents as the instance sees them, if they have been loaded.
+    pub fn contents(&self) -> Option<&Contents> {
+        self.draft.as_ref().map(|draft| &draft.contents).or(self.saved.as_ref())
     }
 }

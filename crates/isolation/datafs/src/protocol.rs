@@ -1,17 +1,21 @@
 //! The requests that a file server sends to the monitor, and their responses. Paths are relative to
 //! /data.
 
+use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 /// The size limit for a file.
 pub const MAX_SIZE: u64 = 4 << 30;
+
+/// The longest contents that fit in a request. Longer ones are collected in a file.
+pub const MAX_SHORT: u64 = 12 << 10;
 
 /// A reply, or an error number.
 pub type Response = Result<Reply, i32>;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
-    /// Looks up a path. The reply is `Found` or `WriteOnly`.
+    /// Looks up a path. The reply is `Found`, `Fixed`, `Missing` or `WriteOnly`.
     Lookup(String),
     /// Lists one page of a directory. The reply is `Names`.
     List {
@@ -30,12 +34,15 @@ pub enum Request {
     NewDraftFile,
     /// Reserves this much disk space for all draft files together.
     Reserve(u64),
-    /// Stores a record. The request carries the file to copy, and the reply is `Found`.
+    /// Stores a record. Without `bytes`, the request carries a file to copy. The reply is `Found`.
     Save {
         path: String,
+        bytes: Option<Bytes>,
         replaces: Replaces,
         attributes: Attributes,
     },
+    /// Makes all changes so far durable.
+    Sync,
     /// Changes the attributes of a record.
     SetAttributes {
         path: String,
@@ -93,13 +100,17 @@ pub enum Replaces {
 pub enum Reply {
     Done,
     Found(Stat),
+    /// The directory of a collection or a person, which no app can create or remove.
+    Fixed(Stat),
+    /// There is no such key, and the app may write it.
+    Missing,
     /// The app may write to this path, but may not see what is there.
     WriteOnly,
     /// Each name with whether it is a directory, and the `after` value for the next page if there
     /// is one.
     Names(Vec<(String, bool)>, Option<String>),
     /// A file's attributes and bytes. If the bytes are `None`, the message carries a file instead.
-    Contents(Stat, Option<Vec<u8>>),
+    Contents(Stat, Option<Bytes>),
     /// Whether the instance now holds any lock on the node.
     IsLocked(bool),
     Conflict(Option<Lock>),

@@ -13,6 +13,8 @@ use crate::draft::DraftSpace;
 use crate::lock_waiters::{self, LockWaiters};
 use crate::monitor::MonitorClient;
 use crate::nodes::{self, Nodes};
+use crate::protocol::Request;
+use crate::spin::Spinner;
 use crate::state::{Access, FlushCause, ServerState};
 use crate::wire::{FuseRequest, IN_HEADER, MAX_TRANSFER, ROOT, Reader, Writer, op};
 
@@ -62,6 +64,7 @@ pub(crate) fn serve(device: &OwnedFd, memory: &mut [u8], channel: OwnedFd) -> io
         epoch: Reader(&settings[EPOCH]).u32()?,
         handles: 0,
         open_handles: 0,
+        may_create: None,
         space: DraftSpace::default(),
         lock_waiters,
     };
@@ -74,6 +77,7 @@ pub(crate) fn serve(device: &OwnedFd, memory: &mut [u8], channel: OwnedFd) -> io
         server.device.reply(unique, Err(Errno::IO));
     }
     server.lock_waiters.save();
+    let mut spinner = Spinner::default();
     while !server.monitor.lost {
         buffer[..IN_HEADER].fill(0);
         server.retry_locks();
@@ -82,7 +86,7 @@ pub(crate) fn serve(device: &OwnedFd, memory: &mut [u8], channel: OwnedFd) -> io
         }
         // The init process reads this flag, which the compiler cannot know.
         std::hint::black_box(&mut *settings)[IS_UNUSED] = (server.open_handles == 0).into();
-        match rustix::io::read(server.device.fd, &mut *buffer) {
+        match spinner.receive(device, || rustix::io::read(device, &mut *buffer)) {
             Ok(length) => {
                 let longest = Reader(&settings[LONGEST]).u32()?.max(length as u32);
                 settings[LONGEST].copy_from_slice(&longest.to_ne_bytes());
@@ -150,7 +154,9 @@ impl ServerState<'_> {
         let done = |()| Writer::default();
         Ok(Some(match opcode {
             op::LOOKUP => {
-                self.look_up(node, fields.name()?).and_then(|id| self.entry(node, id, owner))?
+                self.may_create = None;
+                let (id, is_fixed) = self.look_up(node, fields.name()?)?;
+                self.entry(id, owner, is_fixed)?
             }
             op::FORGET => {
                 self.nodes.forget(node, fields.u64()?);
@@ -177,7 +183,7 @@ impl ServerState<'_> {
             op::ACCESS => self.access(node, fields.u32()?).map(done)?,
             op::MKDIR => self
                 .make_directory(node, fields.skip(8)?.name()?)
-                .and_then(|id| self.entry(node, id, owner))?,
+                .and_then(|id| self.entry(id, owner, false))?,
             op::UNLINK | op::RMDIR => {
                 self.remove(node, fields.name()?, opcode == op::RMDIR).map(done)?
             }
@@ -199,7 +205,7 @@ impl ServerState<'_> {
                 let flags = fields.u32()?.cast_signed();
                 let mode = fields.u32()?;
                 let (id, handle) = self.create(node, fields.skip(8)?.name()?, flags, mode)?;
-                self.entry(node, id, owner)?.opened(handle, 0)
+                self.entry(id, owner, false)?.opened(handle, 0)
             }
             op::OPEN => self
                 .open(node, fields.u32()?.cast_signed())
@@ -217,7 +223,10 @@ impl ServerState<'_> {
                 self.write(node, handle, offset, bytes, appends)?;
                 Writer::default().u32s([bytes.len() as u32, 0])
             }
-            op::FSYNC => self.flush(node, fields.u64()?, FlushCause::Fsync).map(done)?,
+            op::FSYNC | op::FSYNCDIR => {
+                self.flush(node, fields.u64()?, FlushCause::Fsync)?;
+                self.monitor.request(&Request::Sync).map(|_| Writer::default())?
+            }
             op::FLUSH => {
                 let handle = fields.u64()?;
                 let lock_owner = fields.skip(8)?.u64()?;
@@ -249,10 +258,10 @@ impl ServerState<'_> {
         handle
     }
 
-    fn entry(&mut self, parent: u64, id: u64, owner: [u32; 2]) -> Result<Writer, Errno> {
-        // A collection stays the same for as long as the instance runs, so the kernel may cache it.
-        // Every other entry is looked up each time.
-        let seconds = u64::from(parent == ROOT);
+    /// The kernel may cache the directory of a collection or a person for a second. All that is in it is
+    /// looked up, and checked, each time.
+    fn entry(&mut self, id: u64, owner: [u32; 2], is_fixed: bool) -> Result<Writer, Errno> {
+        let seconds = u64::from(is_fixed);
         Ok(Writer::entry(
             id,
             self.epoch.into(),

@@ -15,7 +15,8 @@ const FRAME_HEADER: u64 = 24;
 /// which instances do not share, so only one instance at a time may use it.
 pub(crate) fn is_in_wal_mode(node: &Node) -> bool {
     node.open
-        .read_array::<20>(0)
+        .contents()
+        .and_then(|contents| contents.read_array::<20>(0))
         .is_some_and(|header| header.starts_with(MAGIC) && header[WRITE_VERSION] == WAL_MODE)
 }
 
@@ -23,7 +24,7 @@ pub(crate) fn is_in_wal_mode(node: &Node) -> bool {
 /// sync the commit, and ignores the result of the unlock that follows, so this write is the last
 /// chance to report a failure.
 pub(crate) fn ends_commit(node: &Node, end: u64) -> bool {
-    let number = |at| node.open.read_array(at).map(u32::from_be_bytes);
+    let number = |at| node.open.contents()?.read_array(at).map(u32::from_be_bytes);
     let frame = || {
         // The lowest bit gives the byte order of the checksums.
         number(0).filter(|magic| magic & !1 == WAL_MAGIC)?;

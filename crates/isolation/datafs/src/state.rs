@@ -48,6 +48,9 @@ pub(crate) struct ServerState<'a> {
     pub handles: u32,
     /// How many of this server's handles have not been released.
     pub open_handles: usize,
+    /// The path that the last lookup has found missing and writable. The kernel looks a name up within the
+    /// `open` that creates it, so that `open` needs no second check.
+    pub may_create: Option<String>,
     pub space: DraftSpace,
     pub lock_waiters: LockWaiters<'a>,
 }

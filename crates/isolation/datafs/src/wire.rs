@@ -13,6 +13,7 @@ pub(crate) const OUT_HEADER: usize = 16;
 pub(crate) const MAX_TRANSFER: usize = 512 << 10;
 pub(crate) const PAGE: usize = 4096;
 pub(crate) const FOPEN_DIRECT_IO: u32 = 1;
+pub(crate) const FOPEN_KEEP_CACHE: u32 = 2;
 const FATTR_MODE: u32 = 1;
 const FATTR_SIZE: u32 = 1 << 3;
 const FATTR_MTIME: u32 = 1 << 5;
@@ -22,6 +23,7 @@ const NANOS_PER_SECOND: i64 = 1_000_000_000;
 const LK_FLOCK: u32 = 1;
 const NOTIFY_INVAL_INODE: u32 = 2;
 const NOTIFY_INVAL_ENTRY: u32 = 3;
+const NOTIFY_STORE: u32 = 4;
 const ASYNC_READ: u64 = 1;
 const POSIX_LOCKS: u64 = 1 << 1;
 const ATOMIC_O_TRUNC: u64 = 1 << 3;
@@ -55,6 +57,7 @@ pub(crate) mod op {
     pub const OPENDIR: u32 = 27;
     pub const READDIR: u32 = 28;
     pub const RELEASEDIR: u32 = 29;
+    pub const FSYNCDIR: u32 = 30;
     pub const GETLK: u32 = 31;
     pub const SETLK: u32 = 32;
     pub const SETLKW: u32 = 33;
@@ -202,10 +205,8 @@ impl Writer {
 
     /// `fuse_entry_out`. The kernel may cache the entry for `seconds`.
     pub fn entry(node: u64, generation: u64, stat: &Stat, owner: [u32; 2], seconds: u64) -> Writer {
-        Writer::default()
-            .u64s([node, generation, seconds, seconds])
-            .u32s([0, 0])
-            .attr(node, stat, owner)
+        // The attributes are refreshed with each lookup, so this saves only the `fstat` after an `open`.
+        Writer::default().u64s([node, generation, seconds, 1]).u32s([0, 0]).attr(node, stat, owner)
     }
 
     /// `fuse_attr_out`. The kernel may cache the attributes for `seconds`.
@@ -239,6 +240,12 @@ impl Writer {
         let length = name.len() as u32;
         let header = Writer::default().u32s([OUT_HEADER as u32 + 17 + length, NOTIFY_INVAL_ENTRY]);
         header.u64s([0, parent]).u32s([length, 0]).bytes(name.as_bytes()).bytes(&[0])
+    }
+
+    /// `fuse_notify_store_out` with its header, for `length` bytes from the start of a file.
+    pub fn store(node: u64, length: usize) -> Writer {
+        let header = Writer::default().u32s([(OUT_HEADER + 24 + length) as u32, NOTIFY_STORE]);
+        header.u64s([0, node, 0]).u32s([length as u32, 0])
     }
 
     /// `fuse_open_out`.

@@ -28,7 +28,7 @@ static IN_LAUNCHER: LazyLock<bool> = LazyLock::new(|| {
     }
 });
 
-#[inline]
+#[inline(always)]
 fn is_small(size: usize) -> bool {
     size <= MAX_SMALL && !*IN_LAUNCHER
 }

@@ -9,7 +9,7 @@ use monitor::{CollectionAccess, Location, Principal, WriteIntent};
 use policy::RequestRefusal;
 use runtime::{Duplex, Stream};
 use std::sync::Arc;
-use store::{Edit, Expect, Meta, Record, RecordKey};
+use store::{Durability, Edit, Expect, Meta, Record, RecordKey};
 
 use crate::address::DataPath;
 use crate::callee::Callee;
@@ -134,7 +134,9 @@ impl InstanceClient {
         key: RecordKey,
     ) -> Result<Option<Record>, ApiError> {
         match self {
-            InstanceClient::Local(instance) => Ok(instance.monitor().read(&location, key).await?),
+            InstanceClient::Local(instance) => {
+                Ok(instance.monitor().read(&location, key, Durability::Now).await?)
+            }
             InstanceClient::Remote(remote) => Box::pin(remote.read(location, key)).await,
         }
     }
@@ -174,6 +176,7 @@ impl InstanceClient {
                         key,
                         Edit::Put { content, content_type, expect, attributes: Default::default() },
                         None,
+                        Durability::Now,
                     )
                     .await?)
             }
@@ -192,7 +195,7 @@ impl InstanceClient {
         match self {
             InstanceClient::Local(instance) => Ok(instance
                 .monitor()
-                .edit(&location, key, Edit::Delete(expect), None)
+                .edit(&location, key, Edit::Delete(expect), None, Durability::Now)
                 .await
                 .map(drop)?),
             InstanceClient::Remote(remote) => remote.delete(location, key, expect).await,

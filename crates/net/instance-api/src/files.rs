@@ -10,6 +10,7 @@ use monitor::{CollectionAccess, InstanceError, Location, WriteIntent};
 use policy::Refusal;
 use privsep::channel::Channel;
 use rustix::io::Errno;
+use store::Durability::Deferred;
 use store::{
     Body, Conflict, Edit, Expect, KeyTarget, Meta, Record, RecordKey, Reservation, Version,
 };
@@ -59,18 +60,32 @@ async fn handle(
     let edit = async |path: &str, edit| {
         let (location, key, _) = record_at(instance, path)?;
         Ok::<_, FileError>(
-            instance.monitor().edit(&location, key, edit, None).await.map(|_| Reply::Done)?,
+            instance
+                .monitor()
+                .edit(&location, key, edit, None, Deferred)
+                .await
+                .map(|_| Reply::Done)?,
         )
     };
+    // Other instances can see a lock.
+    if matches!(request, Request::Lock { .. } | Request::Unlock { .. }) {
+        instance.monitor().settle_reads().await?;
+    }
     let reply = match request {
+        Request::Sync => instance.monitor().settle().await.map(|()| Reply::Done)?,
         Request::Lookup(path) => lookup(instance, &path).await?,
         Request::List { path, after } => list(instance, &path, after).await?,
         Request::Open(path) => {
             let (location, key, access) = record_at(instance, &path)?;
-            let Record { meta, body } =
-                instance.monitor().read(&location, key).await?.ok_or(FileError(Errno::NOENT))?;
+            let Record { meta, body } = instance
+                .monitor()
+                .read(&location, key, Deferred)
+                .await?
+                .ok_or(FileError(Errno::NOENT))?;
             return Ok(match body {
-                Body::Bytes(bytes) => (Reply::Contents(stat(&meta, access), Some(bytes)), None),
+                Body::Bytes(bytes) => {
+                    (Reply::Contents(stat(&meta, access), Some(bytes.into())), None)
+                }
                 Body::File(file) => (Reply::Contents(stat(&meta, access), None), Some(file)),
             });
         }
@@ -113,8 +128,9 @@ async fn handle(
         Request::SetAttributes { path, attributes } => {
             edit(&path, Edit::SetAttributes(stored(attributes))).await?
         }
-        Request::Save { path, replaces, attributes } => {
-            save(instance, &path, replaces, attributes, file.ok_or(FileError(Errno::MFILE))?)
+        Request::Save { path, replaces, attributes, bytes } => {
+            let body = bytes.map(|bytes| Body::Bytes(bytes.into())).or(file.map(Body::File));
+            save(instance, &path, replaces, attributes, body.ok_or(FileError(Errno::MFILE))?)
                 .await?
         }
         Request::MakeDirectory(path) => edit(&path, Edit::MakeDirectory).await?,
@@ -125,7 +141,7 @@ async fn handle(
             let (location, key, _) = record_at(instance, &from)?;
             instance
                 .monitor()
-                .edit(&location, key, Edit::Rename { to, replace }, Some(&destination))
+                .edit(&location, key, Edit::Rename { to, replace }, Some(&destination), Deferred)
                 .await?;
             Reply::Done
         }
@@ -145,25 +161,26 @@ async fn is_open(sandbox: Option<u32>, path: String, for_writing: bool) -> bool 
 
 async fn lookup(instance: &InstanceHandle, path: &str) -> Result<Reply, FileError> {
     let (target, access) = resolve(instance, path)?;
-    let directory =
-        |writable| Reply::Found(Stat { is_directory: true, writable, ..Stat::default() });
-    match target {
-        DataPath::Collections => Ok(directory(false)),
-        _ if !access.reads && !access.writes => Err(FileError(Errno::NOENT)),
-        DataPath::People(_) => Ok(directory(false)),
-        DataPath::Directory(location) => Ok(instance
-            .monitor()
-            .check_reachable(&location)
-            .await
-            .map(|()| directory(access.writes))?),
-        DataPath::Key(..) if !access.reads => Ok(Reply::WriteOnly),
-        DataPath::Key(location, key) => {
-            match instance.monitor().look(&location, key).await?.ok_or(FileError(Errno::NOENT))? {
-                KeyTarget::Record(meta) => Ok(Reply::Found(stat(&meta, access))),
-                KeyTarget::Directory => Ok(directory(access.writes)),
-            }
+    let directory = |writable| Stat { is_directory: true, writable, ..Stat::default() };
+    let monitor = instance.monitor();
+    Ok(match target {
+        DataPath::Collections => Reply::Fixed(directory(false)),
+        _ if !access.reads && !access.writes => return Err(FileError(Errno::NOENT)),
+        DataPath::People(_) => Reply::Fixed(directory(false)),
+        DataPath::Directory(location) => {
+            monitor.check_reachable(&location).await?;
+            Reply::Fixed(directory(access.writes))
         }
-    }
+        DataPath::Key(..) if !access.reads => Reply::WriteOnly,
+        DataPath::Key(location, key) => match monitor.look(&location, key).await? {
+            Some(KeyTarget::Record(meta)) => Reply::Found(stat(&meta, access)),
+            Some(KeyTarget::Directory) => Reply::Found(directory(access.writes)),
+            None if monitor.check_write(&location, None, WriteIntent::Probe).await.is_ok() => {
+                Reply::Missing
+            }
+            None => return Err(FileError(Errno::NOENT)),
+        },
+    })
 }
 
 async fn list(
@@ -204,16 +221,17 @@ async fn save(
     path: &str,
     replaces: Replaces,
     attributes: Attributes,
-    file: File,
+    body: Body,
 ) -> Result<Reply, FileError> {
     let (location, key, access) = record_at(instance, path)?;
     instance.monitor().check_write(&location, Some(&key), WriteIntent::Write).await?;
     // The kernel truncates writes at this limit without telling the file server, so a file of that
     // size may be incomplete.
-    if instance
-        .file_limit()
-        .is_some_and(|limit| !file.metadata().is_ok_and(|metadata| metadata.len() < limit))
-    {
+    let size = || match &body {
+        Body::Bytes(bytes) => bytes.len() as u64,
+        Body::File(file) => file.metadata().map_or(u64::MAX, |metadata| metadata.len()),
+    };
+    if instance.file_limit().is_some_and(|limit| size() >= limit) {
         return Err(FileError(Errno::DQUOT));
     }
     let expect = match replaces {
@@ -222,10 +240,20 @@ async fn save(
         Replaces::Only(old) => Expect::Unchanged(Version(old.hash), old.lineage),
         Replaces::Prefix(old) => Expect::PrefixOfNew(Version(old.hash), old.lineage),
     };
-    let content = copy_of(file, instance.draft()?).await?;
+    let mut draft = instance.draft()?;
+    let content = match body {
+        // A message is too short for its bytes to go to the disk here.
+        Body::Bytes(bytes) => {
+            draft.append(&bytes).and_then(|()| draft.finish()).map_err(InstanceError::from)?
+        }
+        Body::File(file) => copy_of(file, draft).await?,
+    };
     let edit = Edit::Put { content, content_type: None, expect, attributes: stored(attributes) };
-    let meta =
-        instance.monitor().edit(&location, key, edit, None).await?.ok_or(FileError(Errno::IO))?;
+    let meta = instance
+        .monitor()
+        .edit(&location, key, edit, None, Deferred)
+        .await?
+        .ok_or(FileError(Errno::IO))?;
     Ok(Reply::Found(stat(&meta, access)))
 }
 

@@ -169,7 +169,10 @@ impl AccessLine {
 
 /// Classifies the error of a request that was sent to an app and got no response.
 pub(crate) fn cause_of(error: &hyper::Error) -> Cause {
-    if error.is_parse_too_large() {
+    let cause = std::error::Error::source(error).and_then(|it| it.downcast_ref::<std::io::Error>());
+    if cause.and_then(|it| it.get_ref()).is_some_and(|it| it.is::<dispatcher::OutputWithheld>()) {
+        Cause::AuditLogDown
+    } else if error.is_parse_too_large() {
         Cause::ResponseHeadTooLarge
     } else if error.is_parse() {
         Cause::InvalidResponse

@@ -201,6 +201,11 @@ impl Exchange<'_> {
             (head, body) = match upstream_sender.send(Request::from_parts(head, body)).await {
                 Ok(response) => break response,
                 Err(SendError { request: Some(unsent), .. }) => unsent.into_parts(),
+                Err(SendError { cause: cause @ Cause::AuditLogDown, .. }) => {
+                    let problem = Problem::from(Denied::Unrecorded);
+                    self.connection.monitor.report_request(&self.app.name, cause, problem.status);
+                    return Err(problem.to_response_as(format));
+                }
                 Err(SendError { cause, request: None }) => {
                     // Sending such a request again would only have another process killed.
                     if cause == Cause::UpstreamClosed

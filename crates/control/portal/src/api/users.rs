@@ -178,16 +178,15 @@ pub(crate) async fn relations(
     State(portal): PortalState,
     PathParams(name): PathParams<String>,
 ) -> Result<Json<Vec<Relation>>, ApiError> {
-    portal.view(|_, people| {
-        let id = people.find(&unescape(&name))?.id;
-        let own = people.relations().filter(|(user, _, person)| user.id == id || person.id == id);
-        let row = |(user, relation, person): (&User, &str, &User)| Relation {
-            user: user.name.clone(),
-            relation: relation.to_owned(),
-            person: person.name.clone(),
-        };
-        Ok(Json(own.map(row).collect()))
-    })
+    let id = portal.view(|_, people| people.find(&unescape(&name)).map(|user| user.id))?;
+    let people = portal.people_around(id).await?;
+    let own = people.relations().filter(|(user, _, person)| user.id == id || person.id == id);
+    let row = |(user, relation, person): (&User, &str, &User)| Relation {
+        user: user.name.clone(),
+        relation: relation.to_owned(),
+        person: person.name.clone(),
+    };
+    Ok(Json(own.map(row).collect()))
 }
 
 /// Add a relation, such as trainer, from a user to a person, which shows in that person's trail

@@ -34,6 +34,7 @@ impl InstanceMonitor {
             match opened {
                 Ok(label) => {
                     self.raise_home(&label).await?;
+                    self.settle_reads().await?;
                     return Ok(home.directory);
                 }
                 Err(InstanceError::Refused(refusal)) => {

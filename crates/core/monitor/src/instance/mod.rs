@@ -8,9 +8,11 @@
 //! 3. Only then does the result reach the instance.
 
 mod audience;
+mod backlog;
 mod calls;
 mod context;
 mod decide;
+mod deferral;
 mod error;
 mod home;
 mod location;

@@ -12,6 +12,7 @@ use policy::{Admission, Ceiling, InstanceKey, Label, Refusal, User};
 use telemetry::InstanceId;
 use tokio::sync::SetOnce;
 
+use super::backlog::Deferral;
 use super::context::{Context, Principal};
 use super::error::InstanceError;
 use super::service_permit::ServicePermit;
@@ -33,6 +34,7 @@ pub struct InstanceMonitor {
     /// The connections to services that it has made until then. Take this lock after the state's.
     pub(super) spare_permits: Mutex<Vec<Arc<ServicePermit>>>,
     pub(super) has_had_request: AtomicBool,
+    pub(super) deferral: Deferral,
     /// Once this is set the instance is refused everything, though it may run for a moment yet.
     ended: SetOnce<()>,
     gone: SetOnce<()>,
@@ -144,6 +146,7 @@ impl InstanceFactory {
             reserved_for: OnceLock::new(),
             spare_permits: Mutex::default(),
             has_had_request: AtomicBool::new(false),
+            deferral: Deferral::default(),
             ended: SetOnce::new(),
             gone: SetOnce::new(),
             callees: Mutex::default(),

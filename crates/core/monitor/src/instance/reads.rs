@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use audit::Event;
 use policy::{Flow, Label};
-use store::{KeyTarget, Meta, Record, RecordKey};
+use store::{Durability, KeyTarget, Meta, Record, RecordKey};
 use tokio::time::Instant;
 
 use super::context::Operation;
@@ -30,10 +30,14 @@ pub struct CollectionAccess {
 }
 
 impl InstanceMonitor {
-    /// Decides a read, raises the label, and returns the result once the audit entry is durable.
-    ///
-    /// The store is read while the entry is being written, so a read costs one sync of the log.
-    async fn query(&self, location: &Location, query: Query) -> Result<QueryResult, InstanceError> {
+    /// Decides a read, raises the label, and returns the result once the audit entry is durable, unless
+    /// the instance's output waits for that instead.
+    async fn query(
+        &self,
+        location: &Location,
+        query: Query,
+        durability: Durability,
+    ) -> Result<QueryResult, InstanceError> {
         let (action, key) = match &query {
             Query::Record(key) => ("get", Some(key)),
             Query::Look(_) => ("look", None),
@@ -56,6 +60,10 @@ impl InstanceMonitor {
                     pending.entries.retain(|entry| entry.action != action);
                     look_up = None;
                 }
+                if !pending.entries.is_empty() && self.defers(durability, context, state) {
+                    pending.entries.drain(..).for_each(|entry| self.monitor.storage.note(entry));
+                    self.deferral.reads.add();
+                }
                 Ok((proof, pending, look_up))
             })
             .await?;
@@ -76,8 +84,9 @@ impl InstanceMonitor {
         &self,
         location: &Location,
         key: RecordKey,
+        durability: Durability,
     ) -> Result<Option<Record>, InstanceError> {
-        match self.query(location, Query::Record(key)).await? {
+        match self.query(location, Query::Record(key), durability).await? {
             QueryResult::Record(record) => Ok(record),
             _ => Err(wrong_result()),
         }
@@ -89,7 +98,7 @@ impl InstanceMonitor {
         location: &Location,
         key: RecordKey,
     ) -> Result<Option<KeyTarget>, InstanceError> {
-        match self.query(location, Query::Look(key)).await? {
+        match self.query(location, Query::Look(key), Durability::Deferred).await? {
             QueryResult::Look(found) => Ok(found),
             _ => Err(wrong_result()),
         }
@@ -103,7 +112,7 @@ impl InstanceMonitor {
         after: String,
         limit: usize,
     ) -> Result<Vec<(String, Meta)>, InstanceError> {
-        match self.query(location, Query::Keys { under, after, limit }).await? {
+        match self.query(location, Query::Keys { under, after, limit }, Durability::Now).await? {
             QueryResult::Keys(keys) => Ok(keys),
             _ => Err(wrong_result()),
         }
@@ -117,7 +126,10 @@ impl InstanceMonitor {
         after: String,
         limit: usize,
     ) -> Result<Vec<String>, InstanceError> {
-        match self.query(location, Query::Children { under, after, limit }).await? {
+        match self
+            .query(location, Query::Children { under, after, limit }, Durability::Deferred)
+            .await?
+        {
             QueryResult::Children(names) => Ok(names),
             _ => Err(wrong_result()),
         }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use audit::Event;
 use policy::{Flow, Label, Refusal, UserId};
-use store::{Edit, Meta, PendingEdit, Recheck, RecordKey, RecordSet};
+use store::{Durability, Edit, Meta, PendingEdit, Recheck, RecordKey, RecordSet};
 
 use super::context::{Context, Operation};
 use super::error::InstanceError;
@@ -22,7 +22,7 @@ pub enum WriteIntent {
 }
 
 impl InstanceMonitor {
-    /// Decides an edit, and returns when it and its audit entry are durable. A put returns what it stored.
+    /// Decides an edit, and applies it with its audit entry. A put returns what it stored.
     ///
     /// `destination` is where a rename puts the record, if that is not `location`.
     pub async fn edit(
@@ -31,6 +31,7 @@ impl InstanceMonitor {
         key: RecordKey,
         edit: Edit,
         destination: Option<&Location>,
+        mut durability: Durability,
     ) -> Result<Option<Meta>, InstanceError> {
         let mut target = location.address(Some(&key));
         let (action, destination) = match &edit {
@@ -83,6 +84,9 @@ impl InstanceMonitor {
                         )
                     }
                 };
+                if !self.defers(durability, context, state) {
+                    durability = Durability::Now;
+                }
                 let pending_edit = PendingEdit {
                     record_set,
                     key,
@@ -92,13 +96,18 @@ impl InstanceMonitor {
                     owner: quota_owner(context),
                     record_quota: context.rules.config.record_quota,
                     entries: pending.entries,
+                    durability,
                     recheck: Box::new(recheck),
                 };
                 Ok((pending_edit, pending.label, as_read))
             })
             .await?;
         self.raise_home(&label).await?;
+        self.settle_reads().await?;
         let result = self.monitor.storage.commit(pending_edit).await.map_err(InstanceError::from);
+        if durability == Durability::Deferred {
+            self.deferral.writes.add();
+        }
         // A conflict tells the instance something about what is stored, so it counts as a read.
         if let Err(InstanceError::Conflict(_)) = result {
             self.monitor.storage.record(entries_as_read).await?;

@@ -13,8 +13,8 @@ use parking_lot::Mutex;
 use policy::{Label, ReadProof, UserId};
 use ppce_monitor::{Changes, Query, QueryResult, Storage};
 use store::{
-    AuditError, Author, Body, Conflict, EditError, Home, KeyTarget, Meta, PendingEdit, Person,
-    Recheck, Record, RecordSet, Share, Version,
+    AuditError, Author, Body, Conflict, Durability, EditError, Home, KeyTarget, Meta, PendingEdit,
+    Person, Recheck, Record, RecordSet, Share, Version,
 };
 use tokio::time::{Instant, sleep};
 
@@ -44,6 +44,7 @@ pub struct Data {
     /// The entries that are durable.
     pub log: Vec<Entry>,
     pub committed: Vec<(RecordSet, RecordSet, Option<String>, UserId)>,
+    pub deferred_edits: usize,
     pub look_ups: usize,
     pub adoptions: usize,
 
@@ -190,6 +191,7 @@ impl Storage for FakeStore {
                     Err(EditError::Store(Arc::new(Conflict::Exists.into())))
                 }
                 Recheck::Allowed => {
+                    data.deferred_edits += usize::from(edit.durability == Durability::Deferred);
                     data.log.extend(edit.entries);
                     data.committed.push((
                         edit.record_set,
@@ -201,6 +203,10 @@ impl Storage for FakeStore {
                 }
             }
         })
+    }
+
+    fn sync_edits(&self) -> Pending<'_, ()> {
+        self.query(|data| data.deferred_edits = 0)
     }
 
     fn home(&self, app: Arc<str>, user: UserId) -> Pending<'_, Home> {
@@ -255,6 +261,10 @@ impl Storage for FakeStore {
 
     fn is_log_backed_up(&self) -> bool {
         self.0.lock().is_log_backed_up
+    }
+
+    fn is_log_healthy(&self) -> bool {
+        !self.is_log_backed_up()
     }
 
     fn has_log_share(&self, author: &dyn Fn() -> (Author, Share)) -> bool {

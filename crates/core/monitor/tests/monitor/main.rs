@@ -6,6 +6,7 @@ mod about;
 mod admission;
 mod calls;
 mod commands;
+mod deferral;
 mod fake_runtime;
 mod fake_store;
 mod homes;

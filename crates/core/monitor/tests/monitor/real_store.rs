@@ -8,7 +8,7 @@ use identity::{Accounts, Credential, Fields, TokenOptions};
 use ppce_monitor::{
     AbortHandle, Administration, Environment, Labels, Rejection, Request, SingleMachine, Storage,
 };
-use store::{AsyncStore, Author, Edit, Expect, OperatorStore, Share};
+use store::{AsyncStore, Author, Durability, Edit, Expect, OperatorStore, Share};
 
 use crate::fake_runtime::{Connection, FakeRuntime};
 use crate::rig::{CONFIG, at, config, key, read};
@@ -57,6 +57,7 @@ async fn a_user_is_admitted_writes_reads_and_is_revoked_on_sqlite() {
                 attributes: Default::default(),
             },
             None,
+            Durability::Now,
         )
         .await
         .unwrap();

@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use policy::{Refusal, UserId};
 use ppce_monitor::{CollectionAccess, InstanceError, Principal, WriteIntent};
-use store::{AuditError, Author, Conflict, Edit, EditError, Expect, RecordKey, RecordSet, Share};
+use store::{
+    AuditError, Author, Conflict, Durability, Edit, EditError, Expect, RecordKey, RecordSet, Share,
+};
 use tokio::time::sleep;
 
 use crate::fake_runtime::Instance;
@@ -14,7 +16,9 @@ use crate::rig::{Rig, at, config_with, id, key, person, read};
 const MS: Duration = Duration::from_millis(1);
 
 async fn delete(instance: &Instance, address: &str) -> Result<(), InstanceError> {
-    let stored = instance.edit(&at(address), key(), Edit::Delete(Expect::Anything), None).await?;
+    let stored = instance
+        .edit(&at(address), key(), Edit::Delete(Expect::Anything), None, Durability::Now)
+        .await?;
     assert!(stored.is_some());
     Ok(())
 }
@@ -231,7 +235,7 @@ async fn a_rename_needs_the_same_label_at_both_ends() {
     let instance = rig.instance("meg", "chart").await;
     let rename = async |to: &str| {
         let edit = Edit::Rename { to: RecordKey::new("b").unwrap(), replace: false };
-        instance.edit(&at("charts/ann"), key(), edit, Some(&at(to))).await
+        instance.edit(&at("charts/ann"), key(), edit, Some(&at(to)), Durability::Now).await
     };
     rename("charts/bob").await.unwrap_err();
     rename("notes/ann").await.unwrap();

@@ -87,7 +87,9 @@ pub fn person(id: UserId, name: &str, roles: &[&str]) -> Person {
 
 /// Reads a record, whose body is its collection and its person's id.
 pub async fn read(instance: &Instance, address: &str) -> Result<String, InstanceError> {
-    let Body::Bytes(body) = instance.read(&at(address), key()).await?.unwrap().body else {
+    let Body::Bytes(body) =
+        instance.read(&at(address), key(), store::Durability::Deferred).await?.unwrap().body
+    else {
         unreachable!()
     };
     Ok(String::from_utf8(body).unwrap())

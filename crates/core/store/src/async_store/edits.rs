@@ -13,6 +13,7 @@ use crate::bodies::Content;
 use crate::change::Change;
 use crate::error::Error;
 use crate::records::{Attributes, Expect, Meta, NewRecord, RecordKey, RecordSet};
+use crate::sql::Durability;
 use crate::store::Store;
 
 /// The edits in one transaction. With more savepoints than this, PostgreSQL's readers slow down.
@@ -44,8 +45,9 @@ pub struct PendingEdit {
     pub owner: UserId,
     /// The `record_quota` of the configuration, if it has one.
     pub record_quota: Option<u64>,
-    /// These are in the audit log before the edit commits.
+    /// These are durable no later than the edit.
     pub entries: Vec<Entry>,
+    pub durability: Durability,
     /// Asks the policy again inside the transaction, because the wait may have been long.
     pub recheck: Box<dyn FnOnce() -> Recheck + Send>,
 }
@@ -94,14 +96,19 @@ impl EditQueue {
 
     /// Commits the edit with this number together with others, unless it has been taken already.
     pub fn commit_with(&self, store: &Store, number: u64) {
-        if !self.waiting.lock().contains_key(&number) {
+        let Some(durability) = self.waiting.lock().get(&number).map(|(own, _)| own.durability)
+        else {
             return;
-        }
+        };
+        let fits =
+            |other: &PendingEdit| durability == Durability::Now || other.durability == durability;
         let mut senders = Vec::new();
-        let outcomes: Result<Vec<Outcome>, Error> = store.change(|change| {
+        let outcomes: Result<Vec<Outcome>, Error> = store.change_with(durability, |change| {
             let own = self.waiting.lock().remove(&number);
-            let others =
-                std::iter::from_fn(|| self.waiting.lock().pop_first()).map(|(_, edit)| edit);
+            let others = std::iter::from_fn(|| {
+                let mut waiting = self.waiting.lock();
+                Some(waiting.first_entry().filter(|first| fits(&first.get().0))?.remove())
+            });
             let run = |(edit, sender)| {
                 senders.push(sender);
                 try_edit(store, change, edit)

@@ -1,15 +1,19 @@
 //! Runs calls to the store off the event loops, and limits how many of each kind run at once.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use futures_util::future::Either;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::edits::{EditError, EditQueue, PendingEdit};
 use super::lookups;
-use super::recorder::Recorder;
+use super::recorder::{AuditError, MAX_DELAY, Recorder};
 use crate::error::Error;
 use crate::records::Meta;
+use crate::sql::Durability;
 use crate::store::Store;
 
 /// The writes that may be at the database at once. The others wait without a thread, so that they
@@ -25,6 +29,8 @@ pub struct AsyncStore {
     store: Arc<Store>,
     recorder: Recorder,
     edits: Arc<EditQueue>,
+    /// Whether any edit has ever been deferred.
+    has_deferred: Arc<AtomicBool>,
     writers: Arc<Semaphore>,
     searchers: Arc<Semaphore>,
 }
@@ -36,6 +42,7 @@ impl AsyncStore {
             recorder: Recorder::start(store.clone())?,
             store,
             edits: Arc::default(),
+            has_deferred: Arc::default(),
             writers: Arc::new(Semaphore::new(WRITERS as usize)),
             searchers: Arc::new(Semaphore::new(SEARCHERS)),
         })
@@ -69,6 +76,18 @@ impl AsyncStore {
         lookups::start(move || work(&store))
     }
 
+    /// Like [`AsyncStore::look_up`], for work that reads one row.
+    pub fn look_up_row<T, F>(&self, work: F) -> impl Future<Output = T> + Send + use<T, F>
+    where
+        T: Send + 'static,
+        F: FnOnce(&Store) -> T + Send + 'static,
+    {
+        if self.store.db.is_shared() || lookups::has_been_slow() {
+            return Either::Left(self.look_up(work));
+        }
+        Either::Right(std::future::ready(lookups::run_here(|| work(&self.store))))
+    }
+
     /// Runs a query that a user has asked for and that may take long, when its turn comes.
     pub async fn search<T: Send + 'static>(
         &self,
@@ -100,9 +119,21 @@ impl AsyncStore {
         acquire(&self.writers, WRITERS).await
     }
 
-    /// Applies an edit, and returns when it and its audit entries are durable. A put returns what
-    /// it stored.
-    pub async fn commit(&self, edit: PendingEdit) -> Result<Option<Meta>, EditError> {
+    /// Writes all that has been deferred or queued.
+    pub async fn flush(&self) -> Result<(), AuditError> {
+        let synced = self.run(Store::sync).await;
+        self.recorder.flush().await.and(synced.map_err(|error| AuditError::Failed(error.into())))
+    }
+
+    /// Applies an edit. Unless that is deferred, this returns when it and its audit entries are durable. A
+    /// put returns what it stored.
+    pub async fn commit(&self, mut edit: PendingEdit) -> Result<Option<Meta>, EditError> {
+        if self.store.db.is_shared() {
+            edit.durability = Durability::Now;
+        } else if edit.durability == Durability::Deferred && !self.has_deferred.swap(true, Relaxed)
+        {
+            tokio::spawn(self.clone().keep_synced());
+        }
         let (queued, mut outcome) = self.edits.push(edit);
         let edits = self.edits.clone();
         let number = queued.number();
@@ -121,6 +152,18 @@ impl AsyncStore {
             }
         };
         outcome.unwrap_or(Err(EditError::Interrupted))
+    }
+
+    /// Limits how long a deferred edit stays off the disk if its instance sends nothing.
+    async fn keep_synced(self) {
+        loop {
+            tokio::time::sleep(MAX_DELAY).await;
+            if let Err(error) = self.write_or_time_out(Store::sync).await
+                && tasks::may_log("sync_failed")
+            {
+                tracing::error!("cannot sync the writes under /data: {error}");
+            }
+        }
     }
 
     async fn run_with<T: Send + 'static>(

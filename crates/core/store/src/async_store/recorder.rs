@@ -15,7 +15,11 @@ use crate::error::Error;
 use crate::store::Store;
 
 /// How long an entry that nobody waits for may stay in the queue.
-const MAX_DELAY: Duration = Duration::from_millis(200);
+pub(super) const MAX_DELAY: Duration = Duration::from_millis(200);
+/// How long a write may wait for further requests to share it, if they have lately been overlapping.
+const MAX_GATHERING: Duration = Duration::from_micros(500);
+/// Waiting for more would save little, and leave the cores without work during the sync.
+const ENOUGH_WAITERS: usize = 10;
 /// The entries of either kind that may wait. Beyond this, whatever needs another entry is refused.
 const MAX_QUEUED: usize = 100_000;
 
@@ -37,6 +41,8 @@ struct RecorderState {
     queue: Mutex<Queue>,
     wake: Condvar,
     is_failing: AtomicBool,
+    /// Each request reads this, and so need not take the queue's lock.
+    is_backed_up: AtomicBool,
 }
 
 #[derive(Default)]
@@ -46,6 +52,8 @@ struct Queue {
     /// Entries for things that happen only if the entries are written. A failed write drops them.
     awaited: Vec<Entry>,
     waiters: Vec<oneshot::Sender<Result<(), AuditError>>>,
+    /// While the thread gathers waiters, how many it wants. Fewer do not wake it.
+    wanted: usize,
 }
 
 impl Recorder {
@@ -62,6 +70,7 @@ impl Recorder {
             queue: Mutex::default(),
             wake: Condvar::new(),
             is_failing: AtomicBool::new(false),
+            is_backed_up: AtomicBool::new(false),
         }))
     }
 
@@ -94,19 +103,26 @@ impl Recorder {
             queue.awaited.extend(entries);
             queue.waiters.push(sender);
         }
+        let is_enough = queue.waiters.len() >= queue.wanted;
         drop(queue);
-        self.0.wake.notify_one();
+        if is_enough {
+            self.0.wake.notify_one();
+        }
         async { written.await.unwrap_or(Err(AuditError::Overloaded)) }
     }
 
     /// Queues an entry that nothing waits for, without waking the thread.
     pub fn note(&self, entry: Entry) {
-        self.0.queue.lock().noted.push(entry);
+        let mut queue = self.0.queue.lock();
+        queue.noted.push(entry);
+        if queue.noted.len() >= MAX_QUEUED {
+            self.0.is_backed_up.store(true, Relaxed);
+        }
     }
 
     /// Whether the log has been failing for so long that no more entries may be noted.
     pub fn is_backed_up(&self) -> bool {
-        self.0.queue.lock().noted.len() >= MAX_QUEUED
+        self.0.is_backed_up.load(Relaxed)
     }
 
     /// Whether the last write failed.
@@ -124,6 +140,7 @@ impl Recorder {
 impl RecorderState {
     fn run(&self) {
         let mut repeats_taken = Instant::now();
+        let mut last_waiters = 0;
         loop {
             if repeats_taken.elapsed() >= MAX_DELAY {
                 repeats_taken = Instant::now();
@@ -131,16 +148,28 @@ impl RecorderState {
                 self.queue.lock().noted.extend(repeats);
             }
             let mut queue = self.queue.lock();
+            // A sync costs as much CPU time as ten entries, so it waits for most of the requests that were
+            // under way during the last one.
+            let wanted = ((last_waiters + queue.waiters.len()) * 3 / 4).min(ENOUGH_WAITERS);
             if queue.waiters.is_empty() {
                 self.wake.wait_for(&mut queue, MAX_DELAY);
             }
+            if (1..wanted).contains(&queue.waiters.len()) {
+                queue.wanted = wanted;
+                self.wake.wait_for(&mut queue, MAX_GATHERING);
+            }
             let batch = std::mem::take(&mut *queue);
+            last_waiters = batch.waiters.len();
             drop(queue);
             self.write(batch);
+            let queue = self.queue.lock();
+            if self.is_backed_up.load(Relaxed) != (queue.noted.len() >= MAX_QUEUED) {
+                self.is_backed_up.fetch_not(Relaxed);
+            }
         }
     }
 
-    fn write(&self, Queue { noted: mut entries, awaited, waiters }: Queue) {
+    fn write(&self, Queue { noted: mut entries, awaited, waiters, .. }: Queue) {
         let noted_count = entries.len();
         entries.extend(awaited);
         let began = Instant::now();

@@ -79,9 +79,9 @@ pub(super) fn to_cluster(from: &Store, to: &Store, aside: Option<&str>) -> Resul
 /// Copies the rows of all tables, and returns the tables' names.
 fn copy_rows(from: &Connection, to: &Connection) -> Result<Vec<String>, Error> {
     let sqlite = from.pick(from, to);
-    // This order has each table after those that it refers to.
+    // This order has each table after those that it refers to. A backup has no unlogged entries.
     let sql = "SELECT name FROM sqlite_schema WHERE type = 'table' AND name NOT LIKE 'sqlite%' \
-        ORDER BY rowid";
+        AND name <> 'unlogged' ORDER BY rowid";
     let tables: Vec<String> = sqlite.all(sql, &[], |row| row.get(0))?;
     for table in &tables {
         let sql = "SELECT name, type FROM pragma_table_info(?) ORDER BY cid";

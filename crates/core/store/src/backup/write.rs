@@ -117,8 +117,13 @@ impl Store {
                 .snapshot(|db| transfer::to_file(db, log, self.log.db.schema).map(drop));
         }
         self.db.copy_to(&main)?;
+        // The copy's unlogged entries must be in the log's copy. A restore would otherwise append them, and
+        // so make that log differ from this one.
+        self.sync()?;
         self.log.db.copy_to(&log)?;
-        Connection::Sqlite(rusqlite::Connection::open(main)?).each(long, &[], |row| {
+        let main = Connection::Sqlite(rusqlite::Connection::open(main)?);
+        crate::unlogged::take(&main)?;
+        main.each(long, &[], |row| {
             let name = path(&row.get::<String>(0)?);
             add_file(archive, &name, File::open(self.state.join(&name))?)
         })
@@ -136,4 +141,30 @@ fn add(
     bytes: impl Read,
 ) -> io::Result<()> {
     archive.append_data(&mut header(EntryType::Regular, size, 0o600, clock::now()), name, bytes)
+}
+
+#[cfg(test)]
+mod tests {
+    use audit::{Entry, Event};
+
+    use super::*;
+    use crate::Durability;
+
+    #[test]
+    fn a_deferred_entry_is_in_the_copy_of_the_log_and_nowhere_else() {
+        let [state, copies] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+        let store = Store::open(state.path()).unwrap();
+        let logged = store.change_with(Durability::Deferred, |change| {
+            change.log([Entry::new(Event::Write, "put")]);
+            Ok::<_, Error>(())
+        });
+        logged.unwrap();
+        store.copy_databases(&mut Builder::new(Vec::new()), copies.path()).unwrap();
+        let count = |file, table| {
+            let db =
+                Connection::Sqlite(rusqlite::Connection::open(copies.path().join(file)).unwrap());
+            db.number(&format!("SELECT count(*) FROM {table}"), &[]).unwrap()
+        };
+        assert_eq!([count(LOG_FILE, "entries"), count(MAIN_FILE, "unlogged")], [1, 0]);
+    }
 }

@@ -169,8 +169,9 @@ pub(super) fn look(
     record_set: &RecordSet,
     key: &RecordKey,
 ) -> Result<Option<KeyTarget>, Error> {
-    let sql = format!("SELECT {META} FROM records WHERE {AT}");
-    let at = |key: &str| db.find(&sql, values![record_set.collection, record_set.id(), key], meta);
+    static SQL: LazyLock<String> =
+        LazyLock::new(|| format!("SELECT {META} FROM records WHERE {AT}"));
+    let at = |key: &str| db.find(&SQL, values![record_set.collection, record_set.id(), key], meta);
     Ok(match at(&key.0)? {
         Some(meta) => Some(KeyTarget::Record(meta)),
         None => at(&key.as_directory())?.map(|_| KeyTarget::Directory),

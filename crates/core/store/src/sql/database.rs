@@ -1,6 +1,8 @@
 //! One SQLite file or one schema in PostgreSQL, and the connections to it.
 
 use std::path::{Path, PathBuf};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
@@ -26,6 +28,15 @@ const KEPT_READERS: usize = 32;
 /// The most connections to PostgreSQL that long reads may hold. The rest stay free for look-ups.
 const LONG_READERS: usize = 3;
 
+/// When a write reaches the disk.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Durability {
+    /// Before it is acknowledged.
+    Now,
+    /// With the next write that is durable at once. Others see it meanwhile.
+    Deferred,
+}
+
 pub(crate) struct Database {
     location: Location,
     pub schema: &'static Schema,
@@ -33,6 +44,8 @@ pub(crate) struct Database {
     identity: OnceLock<i64>,
     /// None while PostgreSQL cannot be reached.
     writer: Mutex<Option<Connection>>,
+    /// Whether the writer is set to commit without a sync. Its lock guards this too.
+    is_deferring: AtomicBool,
     /// Readers have their own connections, so that a look-up never waits for a write to reach the
     /// disk.
     readers: Mutex<Readers>,
@@ -95,6 +108,7 @@ impl Database {
             schema,
             identity: OnceLock::new(),
             writer: Mutex::new(Some(writer)),
+            is_deferring: AtomicBool::new(false),
             readers: Mutex::default(),
             returned: Condvar::new(),
         };
@@ -167,6 +181,15 @@ impl Database {
         &self,
         work: impl FnOnce(&Connection) -> Result<T, E>,
     ) -> Result<T, E> {
+        self.write_with(Durability::Now, work)
+    }
+
+    /// Like [`Database::write`]. Only SQLite's main database may defer a write.
+    pub fn write_with<T, E: From<Error>>(
+        &self,
+        durability: Durability,
+        work: impl FnOnce(&Connection) -> Result<T, E>,
+    ) -> Result<T, E> {
         let deadline = Instant::now() + DATABASE_TIMEOUT;
         let mut writer = self.writer.try_lock_until(deadline).ok_or(Error::Busy)?;
         if let Location::Sqlite(path) = &self.location
@@ -179,6 +202,7 @@ impl Database {
             Connection::Sqlite(db) => {
                 let left = deadline.saturating_duration_since(Instant::now());
                 db.busy_timeout(left).map_err(Error::from)?;
+                self.set_durability(transaction.db, durability)?;
                 transaction.db.run("BEGIN IMMEDIATE", &[]).map(drop)?;
             }
             // Each later statement sees all that the lock's last holder committed.
@@ -207,7 +231,21 @@ impl Database {
         if let Connection::Sqlite(db) = db {
             db.busy_timeout(DATABASE_TIMEOUT)?;
         }
+        self.set_durability(db, Durability::Now)?;
         work(db)
+    }
+
+    fn set_durability(&self, writer: &Connection, durability: Durability) -> Result<(), Error> {
+        let defers = durability == Durability::Deferred;
+        if self.is_deferring.load(Relaxed) != defers {
+            writer.batch(if defers {
+                "PRAGMA synchronous = NORMAL"
+            } else {
+                "PRAGMA synchronous = FULL"
+            })?;
+            self.is_deferring.store(defers, Relaxed);
+        }
+        Ok(())
     }
 
     /// Copies a snapshot of an SQLite database to a new file, while writes continue.

@@ -14,7 +14,7 @@ mod value;
 
 pub(crate) use connection::Connection;
 pub(crate) use database::Database;
-pub use database::{SERVER_LOCK, SERVER_PREFIX};
+pub use database::{Durability, SERVER_LOCK, SERVER_PREFIX};
 pub use postgres::Postgres;
 pub(crate) use schema::Schema;
 pub(crate) use timeout::DATABASE_TIMEOUT;

@@ -10,18 +10,27 @@ use crate::wire::Writer;
 const MAX_LISTED: usize = 4_000_000;
 
 impl ServerState<'_> {
-    pub fn look_up(&mut self, parent: u64, name: &str) -> Result<u64, Errno> {
+    /// Returns the node, and whether the kernel may cache its entry.
+    pub fn look_up(&mut self, parent: u64, name: &str) -> Result<(u64, bool), Errno> {
         let known = self.nodes.child(parent, name);
         let own = known.map(|id| self.nodes.get(id)).transpose()?;
         // The instance sees its own copy while it has unsaved changes or a lock.
         if let Some(node) = own.filter(|node| node.open.has_unsaved() || node.open.is_locked) {
             let stat = node.stat;
-            return self.nodes.record_lookup(parent, name, stat);
+            return Ok((self.nodes.record_lookup(parent, name, stat)?, false));
         }
-        let stat = match (
-            self.monitor.request(&Request::Lookup(self.nodes.path_in(parent, name)?)),
-            known,
-        ) {
+        let path = self.nodes.path_in(parent, name)?;
+        let reply = match self.monitor.request(&Request::Lookup(path.clone())) {
+            Ok(Reply::Fixed(stat)) => {
+                return Ok((self.nodes.record_lookup(parent, name, stat)?, true));
+            }
+            Ok(Reply::Missing) => {
+                self.may_create = Some(path);
+                Err(Errno::NOENT)
+            }
+            reply => reply,
+        };
+        let stat = match (reply, known) {
             (Ok(Reply::Found(stat)), Some(id))
                 if !stat.is_directory && self.nodes.get(id)?.open.follows_changes() =>
             {
@@ -39,7 +48,7 @@ impl ServerState<'_> {
             }
             (Err(errno), _) => return Err(errno),
         };
-        self.nodes.record_lookup(parent, name, stat)
+        Ok((self.nodes.record_lookup(parent, name, stat)?, false))
     }
 
     pub fn access(&mut self, id: u64, mode: u32) -> Result<(), Errno> {

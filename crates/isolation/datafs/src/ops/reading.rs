@@ -2,12 +2,11 @@
 
 use rustix::io::Errno;
 
-use crate::contents::StoredContents;
-use crate::draft::Draft;
+use crate::contents::Contents;
 use crate::open_file::OpenFile;
 use crate::protocol::{Attributes, LockSelector, Replaces, Reply, Request, Stat};
 use crate::state::{Access, ServerState, WRITES};
-use crate::wire::{FOPEN_DIRECT_IO, is_executable, now};
+use crate::wire::{FOPEN_DIRECT_IO, FOPEN_KEEP_CACHE, is_executable, now};
 
 /// A file of at least this size bypasses the page cache, which saves a copy and the instance's
 /// memory.
@@ -33,15 +32,19 @@ impl ServerState<'_> {
         let attributes =
             Attributes { is_executable: is_executable(mode).then_some(true), modified: None };
         let path = self.nodes.path_in(parent, name)?;
-        let allowed =
-            self.monitor.request(&Request::MayWrite { path: path.clone(), audit_refusal: true })?;
+        let allowed = if self.may_create.take().as_ref() == Some(&path) {
+            Reply::Done
+        } else {
+            self.monitor.request(&Request::MayWrite { path: path.clone(), audit_refusal: true })?
+        };
         let mut draft = self.new_draft(None, 0)?;
         draft.is_write_only = matches!(allowed, Reply::WriteOnly);
         draft.is_rewrite = flags & libc::O_TRUNC != 0;
         // An exclusive create is saved at once, because only the store can decide which instance
         // was first.
         if flags & libc::O_EXCL != 0 {
-            draft.base = self.monitor.save(&path, Replaces::Nothing, attributes, &draft.file)?;
+            draft.base =
+                self.monitor.save(&path, Replaces::Nothing, attributes, &draft.contents)?;
         }
         draft.is_dirty = draft.base.is_none();
         let attributes = if draft.is_dirty { attributes } else { Attributes::default() };
@@ -69,7 +72,9 @@ impl ServerState<'_> {
             self.monitor
                 .request(&Request::MayWrite { path: self.nodes.path(id)?, audit_refusal: true })?;
         }
-        let open = &self.nodes.get(id)?.open;
+        let node = self.nodes.get(id)?;
+        let (open, looked_up) = (&node.open, node.stat);
+        let is_only_reader = !writes && !open.is_used() && !node.is_inherited();
         if truncates {
             self.resize(id, 0)?;
         } else if !open.follows_changes() {
@@ -85,9 +90,22 @@ impl ServerState<'_> {
         let node = self.nodes.get(id)?;
         node.open.handles += 1;
         node.open.writers += usize::from(writes);
-        let bypass = self.may_bypass && node.open.writers == 0 && node.stat.size >= BYPASS_FROM;
-        let access = if writes { Access::Write } else { Access::Read };
-        Ok((self.new_handle(access), if bypass { FOPEN_DIRECT_IO } else { 0 }))
+        let flags = match node.open.contents() {
+            _ if self.may_bypass && node.open.writers == 0 && node.stat.size >= BYPASS_FROM => {
+                FOPEN_DIRECT_IO
+            }
+            // This saves the request for the first read.
+            Some(Contents::Bytes(bytes))
+                if is_only_reader && node.stat == looked_up && self.device.store(id, bytes) =>
+            {
+                FOPEN_KEEP_CACHE
+            }
+            _ => 0,
+        };
+        if node.stat != looked_up {
+            self.device.forget_attributes(id);
+        }
+        Ok((self.new_handle(if writes { Access::Write } else { Access::Read }), flags))
     }
 
     pub fn read(
@@ -99,26 +117,22 @@ impl ServerState<'_> {
         wanted: u32,
     ) -> Result<(), Errno> {
         self.check_handle_survived(handle)?;
-        let open = &self.nodes.get(id)?.open;
         // A file without loaded contents was opened under an earlier file server.
-        if open.saved.is_none() && open.draft.is_none() {
+        if self.nodes.get(id)?.open.contents().is_none() {
             self.load_for_inherited_handle(id)?;
         }
         let node = self.nodes.get(id)?;
         let size = node.visible_stat().size;
         let length = size.saturating_sub(offset).min(wanted.into()) as usize;
         let offset = offset.min(size);
-        match (&node.open.draft, &node.open.saved) {
-            (Some(Draft { file, .. }), _) | (None, Some(StoredContents::File(file))) => {
-                self.device.reply_from(unique, file, offset, length)
-            }
-            (None, Some(StoredContents::Bytes(bytes))) => {
+        match node.open.contents().ok_or(Errno::IO)? {
+            Contents::File(file) => self.device.reply_from(unique, file, offset, length),
+            Contents::Bytes(bytes) => {
                 self.device.reply(
                     unique,
                     bytes.get(offset as usize..offset as usize + length).ok_or(Errno::IO),
                 );
             }
-            (None, None) => return Err(Errno::IO),
         }
         Ok(())
     }
@@ -192,11 +206,11 @@ impl ServerState<'_> {
         self.nodes.set_stat(id, stat)
     }
 
-    pub fn fetch(&mut self, id: u64) -> Result<(Stat, StoredContents), Errno> {
+    pub fn fetch(&mut self, id: u64) -> Result<(Stat, Contents), Errno> {
         match self.monitor.exchange(&Request::Open(self.nodes.last_path(id)?), None)? {
-            (Reply::Contents(stat, Some(bytes)), _) => Ok((stat, StoredContents::Bytes(bytes))),
+            (Reply::Contents(stat, Some(bytes)), _) => Ok((stat, Contents::Bytes(bytes.into()))),
             (Reply::Contents(stat, None), file) => {
-                Ok((stat, StoredContents::File(file.ok_or(Errno::MFILE)?)))
+                Ok((stat, Contents::File(file.ok_or(Errno::MFILE)?)))
             }
             _ => Err(Errno::IO),
         }
@@ -213,9 +227,7 @@ impl ServerState<'_> {
         let never_saved = ended.as_ref().is_some_and(|draft| draft.base.is_none());
         match ended {
             Some(draft) if draft.is_dirty => self.device.forget_attributes(id),
-            Some(draft) if open.handles > 0 => {
-                open.saved = Some(StoredContents::File(draft.into_file()?))
-            }
+            Some(draft) if open.handles > 0 => open.saved = Some(draft.into_contents()),
             _ => {}
         }
         if open.handles == 0 {

@@ -3,7 +3,7 @@
 use rustix::io::Errno;
 
 use crate::draft::Draft;
-use crate::protocol::{Attributes, Replaces, Reply, Request, Stat};
+use crate::protocol::{Attributes, MAX_SIZE, Replaces, Reply, Request, Stat};
 use crate::state::{FlushCause, OpenBy, ServerState, WRITES};
 
 /// How many times a save is retried on top of what others have saved meanwhile.
@@ -63,7 +63,7 @@ impl ServerState<'_> {
             Some(base) => Replaces::Only(base.version),
         };
         let may_merge = (appends || draft.is_rewrite) && !draft.is_write_only;
-        let mut stored = self.monitor.save(&path, replaces, open.attributes, &draft.file);
+        let mut stored = self.monitor.save(&path, replaces, open.attributes, &draft.contents);
         for _ in 0..MAX_MERGES {
             match stored {
                 Err(Errno::STALE | Errno::EXIST) if may_merge => stored = self.merge(id, &path),
@@ -116,13 +116,13 @@ impl ServerState<'_> {
         let open = &mut self.nodes.get(id)?.open;
         let own = open.draft.as_ref().ok_or(Errno::IO)?;
         let add_others = |to: &mut Draft| {
-            others.map_or(Ok(()), |(saved, from)| to.extend_with_saved(saved, from))
+            others.map_or(Ok(()), |(saved, from)| to.extend(saved, from..MAX_SIZE))
         };
         if appends {
             add_others(&mut merged)?;
-            merged.extend(&own.file, changed.clone())?;
+            merged.extend(&own.contents, changed.clone())?;
         } else {
-            merged.extend(&own.file, changed.clone())?;
+            merged.extend(&own.contents, changed.clone())?;
             add_others(&mut merged)?;
         }
         let keeps_all = appends && others_from == Some(0);
@@ -134,7 +134,7 @@ impl ServerState<'_> {
         let stored = if keeps_all && changed.is_empty() {
             stat
         } else {
-            self.monitor.save(path, replaces, open.attributes, &merged.file)?
+            self.monitor.save(path, replaces, open.attributes, &merged.contents)?
         };
         merged.is_rewrite = own.is_rewrite;
         open.draft = Some(merged);

@@ -1,11 +1,10 @@
 //! Writing files. Writes collect in a draft, which is saved as one whole record.
 
-use std::os::unix::fs::FileExt;
-
 use rustix::io::Errno;
 
+use crate::contents::Contents;
 use crate::draft::{Draft, DraftSpace, OVERHEAD, errno};
-use crate::protocol::{MAX_SIZE, Reply, Request, Stat};
+use crate::protocol::{MAX_SHORT, MAX_SIZE, Reply, Request, Stat};
 use crate::sqlite;
 use crate::state::ServerState;
 
@@ -16,10 +15,11 @@ impl ServerState<'_> {
     /// Creates an empty draft that has no changes, with space reserved for `size` bytes.
     pub fn new_draft(&mut self, base: Option<Stat>, size: u64) -> Result<Draft, Errno> {
         self.reserve(size + OVERHEAD)?;
-        let file = self.monitor.exchange(&Request::NewDraftFile, None)?.1.ok_or(Errno::MFILE)?;
+        let contents =
+            if size > MAX_SHORT { self.new_file()? } else { Contents::Bytes(Vec::new()) };
         self.space.used.set(self.space.used.get() + OVERHEAD);
         Ok(Draft {
-            file,
+            contents,
             size: 0,
             base,
             is_dirty: false,
@@ -49,18 +49,16 @@ impl ServerState<'_> {
         let draft = self.draft(id)?;
         draft.check()?;
         // An append ignores the kernel's offset, which does not reflect what others have appended.
-        let size = draft.size;
         let offset = if appends { draft.size } else { offset };
         if !appends {
             draft.appended_from = None;
         }
         let end = offset.saturating_add(bytes.len() as u64);
-        let capacity =
-            if end > MAX_SIZE { Err(Errno::FBIG) } else { self.reserve(end.saturating_sub(size)) };
+        let capacity = if end > MAX_SIZE { Err(Errno::FBIG) } else { self.make_room(id, end) };
         let draft = self.draft(id)?;
-        let written = capacity.and_then(|()| draft.file.write_all_at(bytes, offset).map_err(errno));
+        let written = capacity.and_then(|()| draft.contents.write_at(bytes, offset).map_err(errno));
         written.map_err(|errno| draft.fail(errno))?;
-        draft.set_size(size.max(end));
+        draft.set_size(draft.size.max(end));
         draft.is_dirty = true;
         if sqlite::ends_commit(self.nodes.get(id)?, end) { self.save(id) } else { Ok(()) }
     }
@@ -84,10 +82,9 @@ impl ServerState<'_> {
         } else if size == 0 {
             return self.empty(id);
         }
-        let growth = size.saturating_sub(self.draft(id)?.size);
-        self.reserve(growth)?;
+        self.make_room(id, size)?;
         let draft = self.draft(id)?;
-        draft.file.set_len(size).map_err(errno)?;
+        draft.contents.set_len(size).map_err(errno)?;
         draft.set_size(size);
         draft.is_dirty = true;
         draft.appended_from = None;
@@ -143,6 +140,27 @@ impl ServerState<'_> {
         Ok(())
     }
 
+    /// Lets a file's draft grow to `size`, and moves it from memory to a file if that is too long.
+    fn make_room(&mut self, id: u64, size: u64) -> Result<(), Errno> {
+        let growth = size.saturating_sub(self.draft(id)?.size);
+        self.reserve(growth)?;
+        if size > MAX_SHORT && matches!(self.draft(id)?.contents, Contents::Bytes(_)) {
+            let mut file = self.new_file()?;
+            let draft = self.draft(id)?;
+            file.append(0, &draft.contents, 0..draft.size).map_err(errno)?;
+            draft.contents = file;
+        }
+        Ok(())
+    }
+
+    fn new_file(&mut self) -> Result<Contents, Errno> {
+        self.monitor
+            .exchange(&Request::NewDraftFile, None)?
+            .1
+            .map(Contents::File)
+            .ok_or(Errno::MFILE)
+    }
+
     fn reserve(&mut self, more: u64) -> Result<(), Errno> {
         let needed = self.space.used.get() + more;
         if needed > self.space.reserved.max(UNRESERVED) {
@@ -163,7 +181,7 @@ impl ServerState<'_> {
             let mut draft = self.new_draft(Some(stat), stat.size)?;
             let open = &mut self.nodes.get(id)?.open;
             if let Some(saved) = &open.saved {
-                draft.extend_with_saved(saved, 0)?;
+                draft.extend(saved, 0..MAX_SIZE)?;
             }
             open.draft = Some(draft);
         }

@@ -94,8 +94,8 @@ const FILE_SERVER_CALLS: &[i64] = &[
     // responses.
     SYS_read, SYS_write, SYS_writev, SYS_sendmsg, SYS_recvmsg, SYS_pread64, SYS_pwrite64, SYS_lseek,
     SYS_ftruncate, SYS_copy_file_range, SYS_statx, SYS_fstat, SYS_pipe2, SYS_splice, SYS_fcntl, SYS_close,
-    // Polling for the next request while another request is blocked on a lock.
-    SYS_poll, SYS_ppoll,
+    // Polling for the next message.
+    SYS_poll, SYS_ppoll, SYS_sched_yield,
     // What Rust's standard library needs.
     SYS_brk, SYS_mmap, SYS_mremap, SYS_munmap, SYS_madvise, SYS_getrandom, SYS_clock_gettime,
     SYS_exit_group,

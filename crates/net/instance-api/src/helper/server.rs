@@ -15,7 +15,7 @@ use privsep::rpc;
 use runtime::Stream;
 use rustix::net::SocketType;
 use slab::Slab;
-use store::{Body, Edit, Record, Reservation};
+use store::{Body, Durability, Edit, Record, Reservation};
 use tokio::sync::OwnedSemaphorePermit;
 
 use crate::callee::Callee;
@@ -84,7 +84,7 @@ impl HelperServer {
                 HelperResponse::Access(instance.monitor().collection_access(&collection)?)
             }
             HelperRequest::Read(location, key) => {
-                match instance.monitor().read(&location, key).await? {
+                match instance.monitor().read(&location, key, Durability::Now).await? {
                     Some(Record { meta, body: Body::Bytes(bytes) }) => {
                         HelperResponse::Record(meta, Some(bytes))
                     }
@@ -143,13 +143,14 @@ impl HelperServer {
                         key,
                         Edit::Put { content, content_type, expect, attributes: Default::default() },
                         None,
+                        Durability::Now,
                     )
                     .await?
                     .map_or(HelperResponse::Done, HelperResponse::Stored)
             }
             HelperRequest::Delete(location, key, expect) => instance
                 .monitor()
-                .edit(&location, key, Edit::Delete(expect), None)
+                .edit(&location, key, Edit::Delete(expect), None, Durability::Now)
                 .await
                 .map(|_| HelperResponse::Done)?,
             HelperRequest::Call { app, path: None }

@@ -30,3 +30,7 @@ CREATE TABLE aliases (
     user INTEGER NOT NULL REFERENCES users ON DELETE CASCADE
 ) STRICT;
 CREATE INDEX aliases_by_user ON aliases (user);
+
+-- The audit entries of writes that were committed without a sync, as JSON. The next durable transaction moves them to
+-- the audit log.
+CREATE TABLE unlogged (id INTEGER PRIMARY KEY, entry TEXT NOT NULL) STRICT;
