@@ -131,7 +131,7 @@ def warm(bench: Bench, rigs: list[Ppce]) -> Iterator[Row]:
 def audited(bench: Bench, rigs: list[Ppce]) -> Iterator[Row]:
     def rate(ppce: Ppce, app: dict[str, object]) -> float:
         with ppce.serving(0, **app):
-            return wrk(ppce.port, ppce.headers()[:1], 32, bench.seconds // 3, ppce.tokens[:32])
+            return wrk(ppce.port, ppce.headers()[:1], 32, bench.seconds // 3, ppce.authorizations()[:32])
 
     # The writes make the records that are then read.
     for what, app in [("writes", WRITER), ("reads", READER)]:

@@ -67,7 +67,7 @@ def read(bench: Bench) -> Iterator[Row]:
 
 def reads(bench: Bench) -> Iterator[Row]:
     def load(ppce: Ppce, seconds: int) -> float:
-        before, rate = entries(ppce), wrk(ppce.port, ppce.headers(), CLIENTS, seconds, ppce.tokens)
+        before, rate = entries(ppce), wrk(ppce.port, ppce.headers(), CLIENTS, seconds, ppce.authorizations())
         if entries(ppce) - before < 0.98 * rate * seconds:
             raise RuntimeError("not every read is on record")
         return rate

@@ -11,6 +11,7 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
+from notebooks import PASSWORD, Browser, with_passwords
 from peers import CORES, Runc, nginx, oauth2_proxy
 from report import Row
 from rig import Bench, Ppce, in_turn, rates_in_turn, trusting_all, wrk
@@ -65,6 +66,32 @@ def tls(bench: Bench) -> Iterator[Row]:
         yield Row(path, f"{ours:,.0f}", f"{name} {peer:,.0f}", ours / peer, target, higher_is_better=True)
     path = "New TLS connection, with the private relay"
     yield Row(path, str(new_private), f"shared {new_shared}", new_private.median / new_shared.median, 1.5)
+
+
+def browsers(bench: Bench) -> Iterator[Row]:
+    """Each user has a session cookie, a connection and an instance. nginx has one server for all."""
+
+    def signed_in(user: int) -> str:
+        browser = Browser()
+        browser.go(f"https://{host}/")
+        browser.go(browser.url, {"name": str(user), "password": PASSWORD})
+        return f"Cookie: {'; '.join(browser.cookies[host].values())}"
+
+    files = certificate(bench)
+    (folder := bench.folder / "nginx-browsers").mkdir()
+    policy = 'fair_rate = 0\n[tls]\ncertificate = "{}"\nkey = "{}"\n'.format(*files)
+    with (
+        with_passwords(bench, 32, policy).serving(8, command=[bench.tiny]) as ppce,
+        nginx(bench.tiny, folder, CORES, files) as port,
+    ):
+        host = f"app.localhost:{ppce.port}"
+        headers = [f"Host: {host}", "Accept: */*", "Sec-Fetch-Site: same-origin", "User-Agent: Mozilla/5.0"]
+        load = partial(wrk, credentials=list(map(signed_in, range(32))), scheme="https")
+        ours, peer = rates_in_turn(bench, *(partial(load, it, headers, 32) for it in [ppce.port, port]))
+        if len(ppce.ps("idle")) + len(ppce.ps("serving")) != 32:
+            raise RuntimeError("not every user has reached an instance")
+    path = "Warm requests a second by 32 users, with cookies and TLS"
+    yield Row(path, f"{ours:,.0f}", f"nginx {peer:,.0f}", ours / peer, None)
 
 
 def auth_proxy(bench: Bench) -> Iterator[Row]:

@@ -13,7 +13,7 @@ from copies import copies, copy_crowd, copy_load, copy_memory, copy_rate, copy_s
 from cost import cost
 from data import files, read, reads, scale, small_files, trail
 from databases import databases
-from deployment import auth_proxy, image, tls
+from deployment import auth_proxy, browsers, image, tls
 from egress import baseline, egress
 from endurance import endurance
 from instances import datasette, many, rate, starts, warm
@@ -35,7 +35,7 @@ PARTS: dict[str, Callable[[Bench], Iterator[Row]]] = {
     + [rewinds, rewound_unikernels, journal, rewind_soak]
     + [sessions, admin_edit, management]
     + [dns, from_zero, connections]
-    + [tls, auth_proxy, image, egress, runtimes, baseline]
+    + [tls, browsers, auth_proxy, image, egress, runtimes, baseline]
     + [trail, balance, agreement, prediction]
     + [cluster, databases]
     + [cost, notebooks, neighbours, endurance]

@@ -16,7 +16,7 @@ from urllib.parse import urlencode, urljoin, urlsplit
 from instances import memory_in_use
 from peers import free_port, listens
 from report import Row
-from rig import ROOT, Bench, Ppce, in_turn, wait_for
+from rig import ROOT, Bench, Ppce, in_turn, trusting_all, wait_for
 
 TOOLS = Path(sys.executable).parent
 PASSWORD = "correct horse"
@@ -37,7 +37,9 @@ class Browser:
             sent = (pair for (_, path), pair in sorted(held.items()) if parts.path.startswith(path))
             headers = {**self.headers, "Host": parts.netloc, "Cookie": "; ".join(sent)}
             headers |= {"Content-Type": "application/x-www-form-urlencoded"} if form else {}
-            with closing(http.client.HTTPConnection("127.0.0.1", parts.port, timeout=120)) as connection:
+            secure = partial(http.client.HTTPSConnection, context=trusting_all())
+            connect = secure if parts.scheme == "https" else http.client.HTTPConnection
+            with closing(connect("127.0.0.1", parts.port, timeout=120)) as connection:
                 target = url.partition(parts.netloc)[2]
                 connection.request("POST" if form else "GET", target, urlencode(form or {}), headers)
                 answer = connection.getresponse()
@@ -97,8 +99,8 @@ def jupyterhub(folder: Path) -> Iterator[str]:
             hub.terminate()
 
 
-def with_passwords(bench: Bench, users: int) -> Ppce:
-    ppce = bench.ppce(users)
+def with_passwords(bench: Bench, users: int, policy: str = "") -> Ppce:
+    ppce = bench.ppce(users, policy)
     for user in range(users):
         ppce.run("user", "set", str(user), "--password-stdin", stdin=PASSWORD)
     return ppce

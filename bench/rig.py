@@ -68,20 +68,20 @@ def wrk(
     headers: list[str],
     connections: int,
     seconds: int,
-    tokens: list[str] | None = None,
+    credentials: list[str] | None = None,
     path: str = "/",
     scheme: str = "http",
 ) -> float:
-    """Requests a second, all of which must succeed. With `tokens`, each connection has one of its own."""
+    """Requests a second, all of which must succeed. Each connection sends one of the headers in `credentials`."""
     flags = [word for header in headers for word in ["-H", header]]
     with tempfile.NamedTemporaryFile("w") as script:
-        if tokens:
+        if credentials:
             # wrk tells its threads apart, but not its connections.
-            script.write(f"""local tokens = {{ {json.dumps(tokens)[1:-1]} }}
-                function setup(thread) thread:set("token", table.remove(tokens)) end
-                function init() wrk.headers["Authorization"] = "Bearer " .. token end""")
+            script.write(f"""local lines = {{ {json.dumps(credentials)[1:-1]} }}
+                function setup(thread) thread:set("line", table.remove(lines)) end
+                function init() local name, value = line:match("(.-): (.*)"); wrk.headers[name] = value end""")
             script.flush()
-        threads = [f"-t{connections}", "-s", script.name] if tokens else ["-t1"]
+        threads = [f"-t{connections}", "-s", script.name] if credentials else ["-t1"]
         load = [
             *threads,
             f"-c{connections}",
@@ -148,6 +148,9 @@ class Ppce:
 
     def headers(self, user: int = 0, host: str = "app.localhost") -> list[str]:
         return [f"Host: {host}", f"Authorization: Bearer {self.tokens[user]}"]
+
+    def authorizations(self) -> list[str]:
+        return [f"Authorization: Bearer {token}" for token in self.tokens]
 
     def request(self, user: int, path: str, host: str = "app.localhost") -> bytes:
         return "\r\n".join([f"GET {path} HTTP/1.1", *self.headers(user, host), "", ""]).encode()

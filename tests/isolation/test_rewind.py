@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from clinic import ALL, EACCES, READS
-from harness import TALK, hello, need_fuse, probe, until
+from harness import TALK, copied, hello, need_fuse, probe, until
 from rewinding import REWIND, SANDBOX, WATCHED, outcomes, rewinding, run, with_outcome
 
 from isolation.test_copy_random import (
@@ -250,3 +250,12 @@ def test_a_unikernel_gets_a_new_label_and_new_random_numbers_and_keeps_its_user(
 def test_rewind_is_refused_where_it_cannot_work(ppce, app, said):
     ppce.configure({"app": app})
     assert said in ppce.run("check", status=2).stderr
+
+
+def test_slow_requests_do_not_hold_up_their_users_others(ppce):
+    ppce.serve({"app": copied(per="request", rewind=True)})
+    count = 2 * os.cpu_count() + 2
+    with ThreadPoolExecutor(count) as pool:
+        slow = [pool.submit(ppce.ask, "app", "/?sleep=3") for _ in range(count)]
+        until(lambda: len(ppce.ps(state="serving")) == count)
+        assert ppce.ask("app").status == 200 and not any(request.done() for request in slow)

@@ -33,7 +33,8 @@ use crate::home_quota::{FileLimit, FullHomes};
 use crate::meter::Meter;
 use crate::outputs::{InstanceOutput, Outputs};
 use crate::sampler::Sampler;
-use crate::start_queue::StartQueue;
+use crate::start_queue::{STARTS_PER_CORE, StartQueue};
+use crate::turns::Turns;
 
 /// How long a running instance may take to accept a connection.
 pub(crate) const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
@@ -68,6 +69,7 @@ pub(crate) struct AppVersion {
     /// Set for an app with `/data`, unless private relays get the sockets to its instances.
     holds_output: bool,
     pub start_queue: StartQueue,
+    pub turns: Turns,
     pub assets: Arc<AssetCache>,
     pool: Arc<Mutex<Weak<Pool<AppVersion>>>>,
     /// Why the last start failed, unless one has succeeded since.
@@ -140,7 +142,8 @@ impl AppVersion {
             app: app.name.as_str().into(),
             version,
             keeps_home: app.keeps_home(),
-            start_queue: StartQueue::default(),
+            start_queue: StartQueue::per_core(STARTS_PER_CORE),
+            turns: Turns::default(),
             assets: Arc::new(new_cache()),
             pool: Arc::default(),
             failure: Arc::default(),

@@ -52,6 +52,7 @@ mod single_sign_on;
 mod snapshot;
 mod start_queue;
 mod sync;
+mod turns;
 mod upstream;
 mod usage;
 

@@ -22,6 +22,7 @@ use crate::node::Locality;
 use crate::pending_starts::{PROGRESS_DELAY, Resumed};
 use crate::snapshot::UpstreamSource;
 use crate::start_queue::{Joined, MAX_SLOT_TIME, StartSlot};
+use crate::turns;
 use crate::upstream::{ReuseKey, Target, Upstream, UpstreamConn, UpstreamPermit};
 
 /// How long a request at a limit waits for instances that are ending to free their capacity.
@@ -39,6 +40,8 @@ pub(crate) struct Opening<'a> {
     is_counted: bool,
     /// The request's turn to start an instance, once it has come.
     slot: Option<StartSlot>,
+    /// Its turn among its user's requests, at a server with `rewind`.
+    turn: Option<StartSlot>,
     /// The last instance that the request waited for, which the log names if the request fails.
     pub instance: Option<InstanceId>,
 }
@@ -72,10 +75,16 @@ pub(crate) enum Obstacle {
     Denied(Denied),
     /// The sender is rate-limited until this instant.
     RateLimited(Instant),
-    /// The request waits for a slot in which to start an instance, for at most this long.
-    Queued(oneshot::Receiver<StartSlot>, Duration),
+    /// The request waits in a queue, for at most this long.
+    Queued(Queue, oneshot::Receiver<StartSlot>, Duration),
     /// The pool is at a limit, and the request is denied like this if that lasts.
     Full(Arc<Pool<AppVersion>>, Denied),
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Queue {
+    Turns,
+    Starts,
 }
 
 impl From<Denied> for Obstacle {
@@ -104,6 +113,7 @@ impl<'a> Opening<'a> {
             abort,
             is_counted: false,
             slot: None,
+            turn: None,
             instance: None,
         }
     }
@@ -119,7 +129,7 @@ impl<'a> Opening<'a> {
         for _ in 0..MAX_DEAD {
             let connecting = {
                 let (permit, Assigned { upstream, may_show_progress, slot }) = self.admit().await?;
-                let mut permit = UpstreamPermit { permit, upstream };
+                let mut permit = UpstreamPermit { permit, upstream, _turn: None };
                 if let Some(key) = reusable(&permit) {
                     if let Upstream::OtherNode { forwarded, .. } = &mut permit.upstream {
                         *forwarded = key.forwarded;
@@ -130,7 +140,12 @@ impl<'a> Opening<'a> {
                 Box::pin(self.connect(permit, may_show_progress, slot))
             };
             match connecting.await {
-                Ok(opened) => return Ok(opened),
+                Ok(mut opened) => {
+                    if let Opened::Ready(permit, _) = &mut opened {
+                        permit._turn = self.turn.take().map(turns::begin);
+                    }
+                    return Ok(opened);
+                }
                 Err(NotConnected::Denied(denied)) => return Err(denied),
                 Err(NotConnected::Dead(its_cause)) => cause = its_cause,
                 Err(NotConnected::OwnInstanceDead) => {
@@ -238,7 +253,7 @@ impl<'a> Opening<'a> {
                 Ok(admitted) => return Ok(admitted),
                 Err(obstacle) => obstacle,
             };
-            // No request may keep a slot while it waits for something else.
+            // No request may keep other users from starting instances while it waits for something else.
             self.slot = None;
             // The rare futures are boxed, to keep this one small.
             match (obstacle, credential) {
@@ -250,9 +265,10 @@ impl<'a> Opening<'a> {
                 }
                 (Obstacle::Denied(denied), _) => return Err(denied),
                 (Obstacle::RateLimited(until), _) => Box::pin(sleep_until(until)).await,
-                (Obstacle::Queued(slot, limit), _) => {
+                (Obstacle::Queued(queue, slot, limit), _) => {
                     let slot = Box::pin(timeout(limit, slot)).await.ok().and_then(Result::ok);
-                    self.slot = Some(slot.ok_or(Denied::unavailable(Cause::StartQueueTimeout))?);
+                    let slot = slot.ok_or(Denied::unavailable(Cause::StartQueueTimeout))?;
+                    *self.place_in(queue) = Some(slot);
                 }
                 (Obstacle::Full(pool, denied), _) => {
                     if capacity_deadline.is_some_and(|deadline| deadline <= Instant::now()) {
@@ -269,6 +285,33 @@ impl<'a> Opening<'a> {
         }
     }
 
+    fn place_in(&mut self, queue: Queue) -> &mut Option<StartSlot> {
+        match queue {
+            Queue::Turns => &mut self.turn,
+            Queue::Starts => &mut self.slot,
+        }
+    }
+
+    /// Succeeds if the request has a slot of this queue, or gets one at once.
+    fn pass(
+        &mut self,
+        queue: Queue,
+        app: &App,
+        join: impl FnOnce() -> Joined,
+    ) -> Result<(), Obstacle> {
+        let place = self.place_in(queue);
+        if place.is_none() {
+            *place = Some(match join() {
+                Joined::Now(slot) => slot,
+                Joined::Later(slot) => {
+                    return Err(Obstacle::Queued(queue, slot, app.lifetimes.start_timeout));
+                }
+                Joined::TooMany => return Err(Denied::UserFull.into()),
+            });
+        }
+        Ok(())
+    }
+
     /// Claims this node's instance for an admission. It may still be starting.
     fn claim(
         &mut self,
@@ -280,14 +323,14 @@ impl<'a> Opening<'a> {
         let admission = admitted.admission();
         let user = admitted.user().map(|user| user.id);
         let sender = fair_rate::sender(user, self.target.from);
-        if self.slot.is_none() && matches!(admission.key(), InstanceKey::Fresh(_)) {
-            match version.start_queue.join(sender) {
-                Joined::Now(slot) => self.slot = Some(slot),
-                Joined::Later(slot) => {
-                    return Err(Obstacle::Queued(slot, admitted.app().lifetimes.start_timeout));
-                }
-                Joined::TooMany => return Err(Denied::UserFull.into()),
+        if let InstanceKey::Fresh(owner) = admission.key() {
+            let app = admitted.app();
+            if let Some(user) =
+                owner.filter(|_| app.workload.rewinds && app.workload.server().is_some())
+            {
+                self.pass(Queue::Turns, app, || version.turns.join(user))?;
             }
+            self.pass(Queue::Starts, app, || version.start_queue.join(sender))?;
         }
         let mut may_show_progress = None;
         if self.target.is_page {

@@ -15,14 +15,17 @@ use tokio::sync::oneshot;
 pub(crate) const MAX_SLOT_TIME: Duration = Duration::from_secs(1);
 const MAX_WAITING_PER_SENDER: usize = 1024;
 
-static SLOTS: LazyLock<usize> =
-    LazyLock::new(|| 4 * std::thread::available_parallelism().map_or(1, usize::from));
+pub(crate) const STARTS_PER_CORE: usize = 4;
 
-#[derive(Clone, Default)]
+static CORES: LazyLock<usize> =
+    LazyLock::new(|| std::thread::available_parallelism().map_or(1, usize::from));
+
+#[derive(Clone)]
 pub(crate) struct StartQueue(Arc<Mutex<State>>);
 
 #[derive(Default)]
 struct State {
+    slots: usize,
     slots_in_use: usize,
     /// The senders who are waiting, in the order of their turns.
     order: VecDeque<u64>,
@@ -40,9 +43,17 @@ pub(crate) enum Joined {
 }
 
 impl StartQueue {
+    pub fn per_core(slots: usize) -> StartQueue {
+        StartQueue(Arc::new(Mutex::new(State { slots: slots * *CORES, ..State::default() })))
+    }
+
+    pub fn is_in_use(&self) -> bool {
+        self.0.lock().slots_in_use > 0
+    }
+
     pub fn join(&self, sender: u64) -> Joined {
-        let State { slots_in_use, order, waiting } = &mut *self.0.lock();
-        if *slots_in_use < *SLOTS {
+        let State { slots, slots_in_use, order, waiting } = &mut *self.0.lock();
+        if *slots_in_use < *slots {
             *slots_in_use += 1;
             return Joined::Now(StartSlot(Some(self.clone())));
         }
@@ -94,8 +105,8 @@ mod tests {
 
     #[test]
     fn senders_take_turns_and_a_cancelled_request_is_skipped() {
-        let queue = StartQueue::default();
-        let mut busy = Vec::from_iter((0..*SLOTS).map(|_| queue.join(0)));
+        let queue = StartQueue::per_core(1);
+        let mut busy = Vec::from_iter((0..*CORES).map(|_| queue.join(0)));
         let wait = |sender| match queue.join(sender) {
             Joined::Later(slot) => (sender, slot),
             _ => panic!("it did not have to wait"),

@@ -15,6 +15,7 @@ use tokio::time::Instant;
 
 use crate::app_version::AppVersion;
 use crate::backends::BackendLease;
+use crate::turns::Turn;
 
 /// For this long a stream to another node also carries its client's further requests, which that node's
 /// monitor does not see.
@@ -48,6 +49,7 @@ pub enum UpstreamConn {
 pub struct UpstreamPermit {
     pub(crate) permit: Permit,
     pub(crate) upstream: Upstream,
+    pub(crate) _turn: Option<Turn>,
 }
 
 pub(crate) enum Upstream {

@@ -9,8 +9,9 @@ use tokio::time::{Instant, sleep};
 use crate::server::RunningServer;
 
 /// A copy is rewound only for this long after it was made. Its monotonic clock cannot be rewound, so the
-/// app sees that jump by the copy's age, and would in the end take its own workers for hung.
-const MAX_AGE: Duration = Duration::from_secs(10);
+/// app sees that jump by the copy's age, and a timer that has become due fires after every rewind. V8 has
+/// one that collects all garbage after 8 s.
+const MAX_AGE: Duration = Duration::from_secs(5);
 /// An app that can have no lasting effect gets this long to log its response, and is then interrupted.
 const LOG_TIME: Duration = Duration::from_millis(2);
 const RETRY_DELAY: Duration = Duration::from_millis(1);
