@@ -32,6 +32,8 @@ pub(crate) struct Exposure<'a> {
     after: Rights,
 }
 
+type Names = HashMap<UserId, String>;
+
 /// The facts on which one user's reach depends.
 struct Rights(Person);
 
@@ -65,7 +67,7 @@ impl<'a> Exposure<'a> {
 
     /// The entries for all that the user can read after the change, and could not before.
     pub fn of_new_rights(&self) -> Result<Vec<Entry>, Error> {
-        let (readable, in_emergency, names) = self.gains(self.before.as_ref(), None)?;
+        let ([readable, in_emergency], names) = self.gains(self.before.as_ref(), None)?;
         let mut entries = self.entries(GRANTED, readable, &names);
         entries.extend(self.entries(GRANTED_EMERGENCY, in_emergency, &names));
         Ok(entries)
@@ -78,7 +80,7 @@ impl<'a> Exposure<'a> {
         if matches!(self.by, Actor::User(admin) if admin.id == user) {
             return Ok(Vec::new());
         }
-        let (readable, in_emergency, names) = self.gains(None, Some(user))?;
+        let ([readable, in_emergency], names) = self.gains(None, Some(user))?;
         Ok(self.entries(PASSWORD_SET, [readable, in_emergency].concat(), &names))
     }
 
@@ -88,7 +90,7 @@ impl<'a> Exposure<'a> {
         &self,
         before: Option<&Rights>,
         also: Option<UserId>,
-    ) -> Result<(Vec<Tag>, Vec<Tag>, HashMap<UserId, String>), Error> {
+    ) -> Result<([Vec<Tag>; 2], Names), Error> {
         let Person { user, relations, emergencies, .. } = &self.after.0;
         let known = relations.keys().chain(emergencies.keys()).filter(|id| **id != user.id);
         let known: HashMap<_, _> =
@@ -109,7 +111,7 @@ impl<'a> Exposure<'a> {
             readable.extend(gain.readable.iter().map(tag));
             in_emergency.extend(gain.in_emergency.iter().map(tag));
         }
-        Ok((readable, in_emergency, names))
+        Ok(([readable, in_emergency], names))
     }
 
     fn gain<'b>(&'b self, before: Option<&'b Rights>, person: UserId) -> Gain<'b> {
@@ -129,7 +131,7 @@ impl<'a> Exposure<'a> {
         }
     }
 
-    fn entries(&self, action: &str, tags: Vec<Tag>, names: &HashMap<UserId, String>) -> Vec<Entry> {
+    fn entries(&self, action: &str, tags: Vec<Tag>, names: &Names) -> Vec<Entry> {
         if tags.is_empty() {
             return Vec::new();
         }

@@ -1,22 +1,18 @@
 //! Reads and writes that become durable only before the instance's output leaves.
 
-use std::sync::Arc;
-
-use ppce_monitor::{InstanceError, InstanceMonitor};
+use ppce_monitor::InstanceError;
 use store::{Durability, Edit, Expect};
 
+use crate::fake_runtime::Instance;
 use crate::rig::{Rig, at, key, read};
 
-async fn with_held_output(rig: &Rig, app: &str) -> Arc<InstanceMonitor> {
+async fn with_held_output(rig: &Rig, app: &str) -> Instance {
     let instance = rig.instance("ann", app).await;
     instance.note_output_is_held();
     instance
 }
 
-async fn delete(
-    instance: &Arc<InstanceMonitor>,
-    durability: Durability,
-) -> Result<(), InstanceError> {
+async fn delete(instance: &Instance, durability: Durability) -> Result<(), InstanceError> {
     let edit = Edit::Delete(Expect::Anything);
     instance.edit(&at("charts/ann"), key(), edit, None, durability).await.map(drop)
 }
