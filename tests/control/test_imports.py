@@ -285,3 +285,11 @@ def test_passwords_that_are_imported_through_a_pipe_reach_no_disk(ppce):
         until(copies)
         assert all(it.startswith("/memfd:") for it in copies())
     assert importing.returncode == 0 and "dana" in [row["name"] for row in ppce.listing("user", "list")]
+
+
+@pytest.mark.both_databases
+def test_an_import_that_adds_a_user_first_still_takes_a_role_away_at_once(clinic):
+    clinic.staffed({})
+    assert clinic.portal("/users", "ada").status == 200
+    imports(clinic, "user", "name,roles\nnewcomer,medic\nada,medic\n", "--replace")
+    assert clinic.portal("/users", "ada").status == 403

@@ -121,3 +121,26 @@ def test_no_response_leaves_while_the_log_is_broken(served):
     assert clinic.relay != "shared" or (responses[0].status == 503 and "audit log" in responses[0].text)
     clinic.sql("ALTER TABLE broken RENAME TO entries", log=True)
     until(lambda: clinic.inside(f"{READ}; result = secret") == "secret of sessions/alice")
+
+
+def test_at_most_one_write_is_stored_while_the_log_is_broken(served):
+    clinic = served()
+    clinic.sql("ALTER TABLE entries RENAME TO broken", log=True)
+    for name in ["a", "b", "c"]:
+        code = f"with open('/data/sessions/alice/{name}', 'w') as file: file.write('x')"
+        clinic.ask("app", "/run", "alice", "POST", code.encode())
+    with closing(sqlite3.connect(clinic.folder / "state/ppce.db")) as db:
+        assert db.execute("SELECT key FROM records WHERE key IN ('b', 'c')").fetchall() == []
+
+
+def test_entries_are_not_repeated_while_the_database_cannot_commit(served):
+    clinic = served()
+    # A deferred foreign key fails only at the commit, after the entries have gone to the log.
+    clinic.sql("""
+        CREATE TABLE trap (user REFERENCES users DEFERRABLE INITIALLY DEFERRED);
+        CREATE TRIGGER trap AFTER DELETE ON unlogged BEGIN INSERT INTO trap VALUES (-1); END""")
+    assert clinic.ask("app", "/run", "alice", "POST", WRITE.encode()).status == 503
+    time.sleep(1)
+    clinic.sql("DROP TRIGGER trap")
+    until(lambda: clinic.ask("app").status == 200)
+    assert len(clinic.entries(action="put")) == 1

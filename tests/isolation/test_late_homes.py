@@ -2,6 +2,7 @@
 
 import errno
 import os
+import sys
 import time
 
 import pytest
@@ -98,11 +99,30 @@ def test_an_app_whose_writes_would_be_lost_is_refused(ppce, kind, setup):
     assert ppce.ask("app").status >= 500 or kind == "spare"
 
 
-def test_a_file_that_a_spare_opens_later_is_found_at_the_claim(ppce):
+def test_a_spare_that_has_opened_a_file_later_gives_way_to_a_start_with_the_home(ppce):
     setup = "threading.Timer(1, lambda: globals().update(it=open('/ppce/home/mine', 'w'))).start()"
     serve(ppce, KINDS["spare"], setup)
     time.sleep(1.5)
-    assert ppce.ask("app").status == 502
+    [spare] = ppce.ps(state="spare")
+    answer = ppce.ask("app")
+    assert answer.status == 200 and answer.instance != spare["id"]
+    until(lambda: list(ppce.folder.glob("state/homes/app/*/mine")))
+
+
+@each_kind
+def test_gunicorn_keeps_its_control_socket_out_of_the_home(ppce, packages, kind):
+    command = [
+        os.path.realpath(sys.executable),
+        "-m",
+        "gunicorn",
+        "--bind",
+        "127.0.0.1:{port}",
+        "with_flask:app",
+    ]
+    app = {"command": command, "dir": "apps", "mounts": packages, "env": {"PYTHONPATH": packages[0]}}
+    with_spare(ppce.serve({"app": app | {"home": True, "clone": True, "warm": ["/"]} | kind}), kind)
+    spares, answer = [row["id"] for row in ppce.ps(state="spare")], ppce.ask("app")
+    assert answer.status == 200 and spares in ([], [answer.instance])
 
 
 def test_keep_needs_a_start_with_the_home(ppce):

@@ -163,7 +163,7 @@ def test_a_file_that_is_left_open_is_saved_and_one_that_is_mapped_is_gone(clinic
     need_fuse()
     clinic.open({"app": rewinding(files=True, **ALL)}, **WATCHED)
     code = """
-os.chdir('/data/sessions/alice'); os.write(os.open('two', os.O_WRONLY | os.O_CREAT), b'unclosed')
+os.chdir('/data/sessions/alice'); os.write(os.open('two', os.O_RDWR | os.O_CREAT), b'unclosed')
 kept = mmap.mmap(os.open('one', os.O_RDONLY), 0, mmap.MAP_PRIVATE); kept[0]
 """
     assert run(clinic, code) == (None, "rewound")
@@ -183,11 +183,40 @@ threading.Thread(target=later).start()
 
 
 @pytest.mark.both_relays
-@pytest.mark.parametrize("delay", ["time.sleep(0.05)", "sum(range(3_000_000))"], ids=["sleeps", "computes"])
+@pytest.mark.parametrize(
+    "delay",
+    [
+        "time.sleep(0.05)",
+        "sum(range(3_000_000))",
+        "threading.Event().wait(0.05)",
+        "import select; select.select([], [], [], 0.05)",
+        "import asyncio; asyncio.run(asyncio.sleep(0.05))",
+    ],
+    ids=["sleeps", "computes", "waits", "selects", "has a loop"],
+)
 def test_work_after_the_response_is_finished_first(clinic, delay):
     clinic.open({"app": rewinding(**ALL)}, **WATCHED)
     assert run(clinic, LATER.format(delay)) == (None, "rewound")
     assert clinic.get("sessions/alice/two") == clinic.get("sessions/alice/three") == "late"
+
+
+def test_a_job_that_waits_in_the_templates_thread_pool_is_finished_first(clinic):
+    setup = (
+        "from concurrent.futures import ThreadPoolExecutor as Pool; pool = Pool(1); pool.submit(int).result()"
+    )
+    clinic.open({"app": rewinding(setup, **ALL)}, **WATCHED)
+    code = LATER.format("threading.Event().wait(0.05)").replace("threading.Thread(target=later).start()", "")
+    assert run(clinic, code + "pool.submit(later)") == (None, "rewound")
+    assert clinic.get("sessions/alice/three") == "late"
+
+
+def test_an_app_that_is_still_writing_a_file_is_asked_to_finish_it(clinic):
+    need_fuse()
+    finish = "signal.signal(signal.SIGTERM, lambda *_: (kept.close(), os._exit(0)))"
+    clinic.open({"app": rewinding(finish, files=True, **ALL)}, **WATCHED)
+    code = "kept = open('/data/sessions/alice/one', 'a'); kept.write(', and a buffer')"
+    assert run(clinic, code) == (None, "busy")
+    assert clinic.get("sessions/alice/one") == "secret of sessions/alice, and a buffer"
 
 
 def test_an_app_that_stays_busy_is_stopped_as_any_other_and_holds_up_no_request(clinic):

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from clinic import READS
-from harness import copied, hello, probe
+from harness import copied, hello, probe, until
 
 pytestmark = pytest.mark.both_relays
 STATIC = {"static": ["/static/", "/favicon.ico"]}
@@ -127,6 +127,19 @@ def test_a_new_version_of_a_file_is_served_after_a_reload_or_a_restart(ppce, com
     file.write_text("new")
     assert ppce.ask("app", "/static/file", "bob").text == "old"
     ppce.run(*command)
+    assert ppce.ask("app", "/static/file").text == "new"
+
+
+def test_a_spare_from_before_a_reload_does_not_bring_the_old_file_back(ppce):
+    (file := ppce.folder / "apps/file").write_text("old")
+    setup = (
+        HANDLERS + "kept = open('file', 'rb').read(); __main__.Handler.on_file = lambda it: it.answer(kept)"
+    )
+    ppce.serve({"app": copied(setup, **STATIC, per="request", clone=False, spares=2)})
+    until(lambda: len(ppce.ps(state="spare")) == 2)
+    assert ppce.ask("app", "/static/file").text == "old"
+    file.write_text("new")
+    ppce.run("reload")
     assert ppce.ask("app", "/static/file").text == "new"
 
 

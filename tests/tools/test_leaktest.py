@@ -149,3 +149,8 @@ def test_it_searches_the_rewound_instances(unprivileged, app):
     assert result["result"] == "pass" and result["shared"]["in_memory"]
     assert result["rewind"]["rewound"] >= 2 and result["rewind"]["searches"] >= 2
     assert "After the requests, the marker was not found in" in unprivileged.run("leaktest", "app").stdout
+
+
+def test_a_cached_file_does_not_make_it_incomplete(unprivileged):
+    app = keeper("global", clone=True, per="request", rewind=True, static=["/static/"])
+    assert report(unprivileged, app, "--path", "/?m={marker}", "--path", "/static/a.js")["result"] == "pass"

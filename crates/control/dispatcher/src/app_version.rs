@@ -206,23 +206,26 @@ impl AppVersion {
     }
 
     /// See [`Version::keep_template`]. A template is never bound, so its monitor refuses it all data.
-    pub fn keep_template(&self, renew: bool, lifetimes: Lifetimes) {
+    pub fn keep_template(&self, renew: bool, app: &App) {
         let context = self.new_context(InstanceId::random(), Weak::new());
         let services = self.services.clone();
         let serve = move |connection| (services.on_connection)(context.clone(), connection);
         let pool = self.pool.clone();
         let assets = self.assets.clone();
-        if renew {
-            assets.clear();
-        }
         let replace_spares = move || {
-            assets.clear();
             let pool = pool.lock().upgrade();
             if let Some(pool) = pool {
                 pool.replace_spares();
             }
+            assets.clear();
         };
-        self.version.keep_template(renew, lifetimes, serve, replace_spares);
+        if renew && !self.version.is_cloned() && !app.route.static_paths.is_empty() {
+            // A spare from before the reload would fill the cache with the old files again.
+            replace_spares();
+        } else if renew {
+            self.assets.clear();
+        }
+        self.version.keep_template(renew, app.lifetimes, serve, replace_spares);
     }
 }
 

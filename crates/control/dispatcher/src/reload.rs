@@ -307,7 +307,7 @@ impl Dispatcher {
             Loaded::Version(version, port) => {
                 // Whatever the app reads as it starts may have changed, so a reload makes a new template.
                 let renew = trigger == Trigger::Reload;
-                version.keep_template(renew, app.lifetimes);
+                version.keep_template(renew, app);
                 let pool = self.scheduler.serve(&app.name, version.clone(), settings(app));
                 version.set_pool(&pool);
                 (Ok(UpstreamSource::Instances(version, pool)), port)

@@ -72,7 +72,7 @@ impl Dispatcher {
             .map_err(|invalid| unchanged(snapshot.config.locate(invalid).into()))?;
         let needs_trial = true;
         let version = Arc::new(AppVersion::new(self.services.clone(), &app, loaded, needs_trial));
-        version.keep_template(false, app.lifetimes);
+        version.keep_template(false, &app);
         let was_tried = version.try_start().await;
         version.failure().map_or(Ok(()), |failure| Err(unchanged(failure)))?;
 

@@ -10,7 +10,7 @@ use identity::{Credential, Identity};
 use policy::{Label, ReadProof, UserId};
 use store::{
     AsyncStore, AuditError, Author, EditError, Home, KeyTarget, Meta, PendingEdit, Person, Record,
-    RecordKey, Share, Store,
+    RecordKey, RecordSet, Share, Store,
 };
 
 type Pending<'a, T> = BoxFuture<'a, Result<T, store::Error>>;
@@ -69,6 +69,9 @@ pub trait Storage: Send + Sync {
 
     /// Makes the deferred edits durable.
     fn sync_edits(&self) -> Pending<'_, ()>;
+
+    /// See [`Store::has_unsynced`].
+    fn has_unsynced(&self, record_set: &RecordSet) -> bool;
 
     /// The user's current home in an app. If there is none, a new and empty one is registered.
     fn home(&self, app: Arc<str>, user: UserId) -> Pending<'_, Home>;
@@ -159,6 +162,10 @@ impl Storage for AsyncStore {
         Box::pin(self.write_or_time_out(Store::sync))
     }
 
+    fn has_unsynced(&self, record_set: &RecordSet) -> bool {
+        self.blocking().has_unsynced(record_set)
+    }
+
     fn home(&self, app: Arc<str>, user: UserId) -> Pending<'_, Home> {
         Box::pin(self.run(move |store| store.home(&app, user)))
     }
@@ -193,7 +200,9 @@ impl Storage for AsyncStore {
     }
 
     fn is_log_healthy(&self) -> bool {
-        !self.recorder().is_failing() && !self.is_log_backed_up()
+        !(self.recorder().is_failing()
+            || self.is_log_backed_up()
+            || self.blocking().is_sync_failing())
     }
 
     fn has_log_share(&self, author: &dyn Fn() -> (Author, Share)) -> bool {

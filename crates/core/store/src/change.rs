@@ -53,6 +53,7 @@ impl Store {
         let mut added = Vec::new();
         let mut obsolete = Vec::new();
         let mut committing = false;
+        let mut sync = None;
         let result = self.db.write_with(durability, |db| {
             let mut change = Change::new(db, (!self.db.is_shared()).then_some(&*self.state));
             let result =
@@ -61,16 +62,15 @@ impl Store {
             obsolete = change.obsolete;
             let result = result?;
             match durability {
-                Durability::Now => {
-                    let mut entries = unlogged::take(db)?;
-                    entries.append(&mut change.entries);
-                    self.log.append(&entries)?;
-                }
+                Durability::Now => sync = Some(self.log_with_deferred(db, change.entries)?),
                 Durability::Deferred => unlogged::add(db, &change.entries)?,
             }
             committing = true;
             Ok(result)
         });
+        if let Some(sync) = sync {
+            self.finish_sync(sync, result.is_ok());
+        }
         match &result {
             // A crash could bring back the rows that name these files.
             Ok(_) if !obsolete.is_empty() && self.sync().is_err() => {}

@@ -4,6 +4,8 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use parking_lot::Mutex;
+
 use crate::bodies::Draft;
 use crate::cipher::SecretCipher;
 use crate::disk::{self, Disk};
@@ -13,6 +15,7 @@ use crate::log::Log;
 use crate::os::create_private_directory;
 use crate::reservation::Reserved;
 use crate::sql::{Connection, Database, Postgres, schema};
+use crate::unlogged::Unsynced;
 
 /// An open store. Its methods are spread over this crate's modules, by the tables that they use.
 pub struct Store {
@@ -24,6 +27,7 @@ pub struct Store {
     /// The directory that holds long bodies.
     pub(crate) bodies: PathBuf,
     pub(crate) reserved: Reserved,
+    pub(crate) unsynced: Mutex<Unsynced>,
     pub(crate) default_quota: u64,
     pub(crate) cipher: SecretCipher,
     /// None outside a cluster.
@@ -59,6 +63,7 @@ impl Store {
             bodies: create_bodies_directory(state)?,
             state: state.to_owned(),
             reserved: Arc::default(),
+            unsynced: Mutex::default(),
             default_quota: Disk::of(state)?.default_quota(),
             cipher: SecretCipher::default(),
             node: None,
@@ -84,6 +89,7 @@ impl Store {
             log: Log::connect(server, &cipher)?,
             state: state.to_owned(),
             reserved: Arc::default(),
+            unsynced: Mutex::default(),
             default_quota: Disk::of(state)?.default_quota(),
             cipher,
             node: Some(node),

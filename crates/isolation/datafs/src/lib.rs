@@ -30,5 +30,6 @@ pub const SERVER: sandbox::FileServer = sandbox::FileServer {
     handshake: server::handshake,
     serve: server::serve,
     is_unused: server::is_unused,
+    is_writing: server::is_writing,
     forget: server::forget,
 };

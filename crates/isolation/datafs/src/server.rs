@@ -1,6 +1,6 @@
 //! The loop that handles the kernel's FUSE requests, one at a time.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::io;
 use std::ops::Range;
 use std::os::fd::OwnedFd;
@@ -26,6 +26,7 @@ pub(crate) const MEMORY: usize = SETTINGS + REQUEST + nodes::MEMORY;
 /// Offsets in the settings page.
 const MAY_BYPASS: usize = 0;
 const IS_UNUSED: usize = 1;
+const IS_WRITING: usize = 2;
 const GENERATION: Range<usize> = 4..8;
 const EPOCH: Range<usize> = 8..12;
 /// The length of the longest request so far.
@@ -64,6 +65,7 @@ pub(crate) fn serve(device: &OwnedFd, memory: &mut [u8], channel: OwnedFd) -> io
         epoch: Reader(&settings[EPOCH]).u32()?,
         handles: 0,
         open_handles: 0,
+        write_only: HashSet::new(),
         may_create: None,
         space: DraftSpace::default(),
         lock_waiters,
@@ -84,13 +86,15 @@ pub(crate) fn serve(device: &OwnedFd, memory: &mut [u8], channel: OwnedFd) -> io
         if !server.lock_waiters.is_empty() && !server.device.wait(lock_waiters::RETRY_INTERVAL) {
             continue;
         }
-        // The init process reads this flag, which the compiler cannot know.
+        // The init process reads these flags, which the compiler cannot know.
+        std::hint::black_box(&mut *settings)[IS_WRITING] = (!server.write_only.is_empty()).into();
         std::hint::black_box(&mut *settings)[IS_UNUSED] = (server.open_handles == 0).into();
         match spinner.receive(device, || rustix::io::read(device, &mut *buffer)) {
             Ok(length) => {
                 let longest = Reader(&settings[LONGEST]).u32()?.max(length as u32);
                 settings[LONGEST].copy_from_slice(&longest.to_ne_bytes());
                 std::hint::black_box(&mut *settings)[IS_UNUSED] = 0;
+                std::hint::black_box(&mut *settings)[IS_WRITING] = 1;
                 server.handle(FuseRequest::parse(&buffer[..length])?)
             }
             Err(Errno::INTR | Errno::NOENT | Errno::AGAIN) => {}
@@ -102,6 +106,10 @@ pub(crate) fn serve(device: &OwnedFd, memory: &mut [u8], channel: OwnedFd) -> io
 
 pub(crate) fn is_unused(memory: &[u8]) -> bool {
     memory[IS_UNUSED] != 0
+}
+
+pub(crate) fn is_writing(memory: &[u8]) -> bool {
+    memory[IS_WRITING] != 0
 }
 
 pub(crate) fn forget(device: &OwnedFd, memory: &mut [u8]) -> io::Result<()> {
@@ -125,6 +133,7 @@ pub(crate) fn forget(device: &OwnedFd, memory: &mut [u8]) -> io::Result<()> {
     buffer[..longest.min(REQUEST)].fill(0);
     settings[LONGEST].fill(0);
     settings[IS_UNUSED] = 0;
+    settings[IS_WRITING] = 0;
     increment(&mut settings[EPOCH]).map(drop)
 }
 
@@ -192,7 +201,7 @@ impl ServerState<'_> {
                 let flags = if opcode == op::RENAME2 { fields.u64()? as u32 } else { 0 };
                 self.rename((node, fields.name()?), (to, fields.name()?), flags).map(done)?
             }
-            op::OPENDIR => Writer::default().opened(self.new_handle(Access::Read), 0),
+            op::OPENDIR => Writer::default().opened(self.open_handle(Access::Read, 0), 0),
             op::READDIR => {
                 self.read_directory(node, fields.u64()?, fields.u64()?, fields.u32()? as usize)?
             }
@@ -255,6 +264,7 @@ impl ServerState<'_> {
 
     fn count_release(&mut self, handle: u64) -> u64 {
         self.open_handles = self.open_handles.saturating_sub(self.is_own(handle).into());
+        self.write_only.remove(&handle);
         handle
     }
 

@@ -1,6 +1,6 @@
 //! The state of a running file server, on which the operations in `ops` work.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use crate::device::Device;
 use crate::draft::DraftSpace;
@@ -48,6 +48,8 @@ pub(crate) struct ServerState<'a> {
     pub handles: u32,
     /// How many of this server's handles have not been released.
     pub open_handles: usize,
+    /// Those of them that are open only for writing.
+    pub write_only: HashSet<u64>,
     /// The path that the last lookup has found missing and writable. The kernel looks a name up within the
     /// `open` that creates it, so that `open` needs no second check.
     pub may_create: Option<String>,

@@ -44,6 +44,8 @@ pub(crate) fn build(
         defaults.map(|(name, value)| (name, value.into())).into();
     variables
         .extend(limits.memory.map(|memory| ("GOMEMLIMIT", (memory / 10 * 9).to_string().into())));
+    // Without this, gunicorn and others put their sockets in the home.
+    variables.extend(server.home.then(|| ("XDG_RUNTIME_DIR", "/tmp".into())));
     if let Some(cores) = AppFiles::cores(limits) {
         variables.extend(CORE_VARIABLES.map(|name| (name, cores.to_string().into())));
     }

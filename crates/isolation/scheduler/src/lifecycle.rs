@@ -2,6 +2,7 @@
 
 use std::convert::Infallible;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use errors::{Error, Kind};
@@ -200,13 +201,24 @@ impl<R: Runtime> Instance<R> {
             }
         }
         // One user's home may be the cause of a failure, which then must not hold up the spares of all.
-        self.mark_reached();
+        let was_spare = self.untried.swap(false, Relaxed);
         let limit = self.pool.state.lock().settings.start_timeout;
         let (kind, cause) = match timeout(limit, machine.attach_home()).await {
             Ok(Ok(())) => return drop(self.has_home.set(Ok(()))),
             Ok(Err(ending)) => (ending.failure.unwrap_or(FailureKind::Failed), ending.cause),
             Err(_) => (FailureKind::TimedOut, Error::new(Kind::Timeout, "it did not get its home")),
         };
+        if let Some(key) = self.owner().filter(|_| was_spare && kind == FailureKind::Failed) {
+            // The request tries again, with an instance that is started for it.
+            self.pool.state.lock().avoid_spares.insert(key.clone());
+            self.untried.store(true, Relaxed);
+            self.lifetime.lock().ending = true;
+            let (id, app) = (self.id, self.app());
+            runtime.report(&format!(
+                "a spare of app {app:?} could not be given its home, so its user waits for a new \
+                 instance; see `ppce logs {id}`"
+            ));
+        }
         self.fail_start(kind, cause, runtime);
         machine.kill();
     }

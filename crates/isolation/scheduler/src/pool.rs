@@ -55,6 +55,7 @@ impl<R: Runtime> Pool<R> {
             by_key: HashMap::new(),
             per_user: HashMap::new(),
             backoffs: HashMap::new(),
+            avoid_spares: Default::default(),
         };
         Arc::new(Pool {
             app: app.to_owned(),
@@ -152,6 +153,7 @@ impl<R: Runtime> Pool<R> {
         let predecessors = state.stop_predecessors(key);
         let spare = match usage {
             Usage::Command => None,
+            _ if !state.avoid_spares.is_empty() && state.avoid_spares.remove(key) => None,
             Usage::Request => self.take_rewound(state, key).or_else(|| state.spares.take()),
             Usage::Reusable | Usage::SingleLease => state.spares.take(),
         };

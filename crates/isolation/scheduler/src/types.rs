@@ -3,7 +3,7 @@
 //!
 //! Their methods are in `pool`, `spares`, `rewound`, `replicas`, `instance` and `lifecycle`.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, OnceLock, Weak};
 
@@ -79,6 +79,8 @@ pub(crate) struct PoolState<R: Runtime> {
     /// Backoffs are kept by key, so that one user's crashes neither block another user nor leak to
     /// one.
     pub backoffs: HashMap<InstanceKey, Backoff>,
+    /// The keys whose home a spare could not be given. The next claim of each takes no spare.
+    pub avoid_spares: HashSet<InstanceKey>,
 }
 
 /// The instances of a pool that no user has claimed yet.

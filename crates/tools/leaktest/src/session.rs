@@ -9,7 +9,7 @@ use http::header::{DATE, SET_COOKIE};
 use crate::csrf::CsrfTokens;
 use crate::users::TestUser;
 
-const INSTANCE_HEADER: &str = "x-ppce-instance";
+pub(crate) const INSTANCE_HEADER: &str = "x-ppce-instance";
 
 /// Which of the test's requests a user sends in one round.
 #[derive(Clone, Copy, PartialEq)]

@@ -18,7 +18,7 @@ use test_server::{AppUnderTest, DemoServer, Launch, RequestTemplate, TestServer,
 
 use crate::findings::LeakFindings;
 use crate::rewind::{RewindFindings, RewindSearches};
-use crate::session::{RecordedResponse, Round, Session};
+use crate::session::{INSTANCE_HEADER, RecordedResponse, Round, Session};
 use crate::tables::{self, Policies};
 use crate::users::TestUsers;
 
@@ -203,10 +203,17 @@ impl<'a> Target<'a> {
         session: &mut Session<'_>,
     ) -> Result<(u16, String), Error> {
         let timeout = self.test_server.app.lifetimes.start_timeout + RESPONSE_TIMEOUT;
-        let response = tokio::time::timeout(timeout, self.send(request, session))
+        let mut response = tokio::time::timeout(timeout, self.send(request, session))
             .await
             .unwrap_or_else(|_| Err(Error::new(Kind::Timeout, "it did not end")))
             .map_err(|error| error.prefixed(format_args!("{request} got no whole answer")))?;
+        let route = &self.test_server.app.route;
+        let path = request.path.split('?').next().unwrap_or_default();
+        let path = if route.strip_path { path.to_owned() } else { format!("{}{path}", route.path) };
+        // A cached file comes from an instance that had no user, and that has ended.
+        if response.status() == 200 && request.method == "GET" && route.is_static(&path) {
+            response.headers_mut().remove(INSTANCE_HEADER);
+        }
         Ok((response.status().as_u16(), session.receive(&response)))
     }
 

@@ -47,37 +47,47 @@ impl InstanceMonitor {
         let operation = Operation::new(Event::Read, action, &target);
         let is_look_up = matches!(query, Query::Look(_));
 
-        let (proof, pending, new_look_up) = self
+        let (proof, pending, record_set, is_new_look_up, is_deferred) = self
             .decide(|context, state| {
                 let (record_set, label) = context.resolve(location)?;
                 let (effect, proof) = (state.flow)
                     .read(&context.ceiling, &context.app.policy, record_set.address())
                     .map_err(|refusal| context.refuse(operation, &label, refusal))?;
                 let mut pending = context.apply_allowed(state, operation, label, effect);
-                let mut look_up = is_look_up.then_some((self.id, record_set));
-                let last_logged = look_up.as_ref().and_then(|key| state.logged_look_ups.get(key));
-                if last_logged.is_some_and(|time| time.elapsed() < LOOK_UP_WINDOW) {
+                let key = (self.id, record_set);
+                let is_recent = |time: &Instant| time.elapsed() < LOOK_UP_WINDOW;
+                let is_logged =
+                    is_look_up && state.logged_look_ups.get(&key).is_some_and(is_recent);
+                if is_logged {
                     pending.entries.retain(|entry| entry.action != action);
-                    look_up = None;
                 }
-                if !pending.entries.is_empty() && self.defers(durability, context, state) {
+                let is_deferred = self.defers(durability, context, state);
+                if !pending.entries.is_empty() && is_deferred {
                     pending.entries.drain(..).for_each(|entry| self.monitor.storage.note(entry));
                     self.deferral.reads.add();
                 }
-                Ok((proof, pending, look_up))
+                Ok((proof, pending, key.1, is_look_up && !is_logged, is_deferred))
             })
             .await?;
         let result = self.monitor.storage.read(proof, query);
         self.wait_durable(pending).await?;
-        if let Some(key) = new_look_up {
+        if is_new_look_up {
             self.with_state(|state| {
                 if state.logged_look_ups.len() >= MAX_LOGGED_LOOK_UPS {
                     state.logged_look_ups.clear();
                 }
-                state.logged_look_ups.insert(key, Instant::now());
+                state.logged_look_ups.insert((self.id, record_set.clone()), Instant::now());
             });
         }
-        Ok(result.await?)
+        let result = result.await?;
+        // What the instance has seen may be another's write that a crash could still undo.
+        if self.monitor.storage.has_unsynced(&record_set) {
+            self.deferral.writes.add();
+            if !is_deferred {
+                self.settle().await?;
+            }
+        }
+        Ok(result)
     }
 
     pub async fn read(

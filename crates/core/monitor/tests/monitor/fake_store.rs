@@ -209,6 +209,10 @@ impl Storage for FakeStore {
         self.query(|data| data.deferred_edits = 0)
     }
 
+    fn has_unsynced(&self, _: &store::RecordSet) -> bool {
+        self.data().deferred_edits > 0
+    }
+
     fn home(&self, app: Arc<str>, user: UserId) -> Pending<'_, Home> {
         self.query(move |data| {
             let current =

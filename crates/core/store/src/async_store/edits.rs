@@ -189,5 +189,8 @@ fn try_edit(
         change.log(entries);
         change.within_quota(store.quota(pending.owner, pending.record_quota), apply)
     })?;
+    if applied.is_ok() && pending.durability == Durability::Deferred {
+        store.note_unsynced([record_set, destination]);
+    }
     Ok(applied.map_err(|error| EditError::Store(Arc::new(error))))
 }

@@ -13,9 +13,16 @@ use crate::wire::{FOPEN_DIRECT_IO, FOPEN_KEEP_CACHE, is_executable, now};
 const BYPASS_FROM: u64 = 32 << 20;
 
 impl ServerState<'_> {
+    /// Returns the handle for a file or directory that has been opened with `flags`.
+    pub fn open_handle(&mut self, access: Access, flags: i32) -> u64 {
+        let handle = self.new_handle(access);
+        self.open_handles += 1;
+        self.write_only.extend((flags & libc::O_ACCMODE == libc::O_WRONLY).then_some(handle));
+        handle
+    }
+
     pub fn new_handle(&mut self, access: Access) -> u64 {
         self.handles = self.handles.wrapping_add(2);
-        self.open_handles += 1;
         u64::from(self.generation) << 32
             | u64::from(self.handles)
             | u64::from(access == Access::Write)
@@ -61,7 +68,7 @@ impl ServerState<'_> {
             attributes,
             ..OpenFile::default()
         };
-        Ok((id, self.new_handle(Access::Write)))
+        Ok((id, self.open_handle(Access::Write, flags)))
     }
 
     /// Opens a file. Returns the new handle, and the `FOPEN_*` flags for the kernel.
@@ -90,7 +97,7 @@ impl ServerState<'_> {
         let node = self.nodes.get(id)?;
         node.open.handles += 1;
         node.open.writers += usize::from(writes);
-        let flags = match node.open.contents() {
+        let caching = match node.open.contents() {
             _ if self.may_bypass && node.open.writers == 0 && node.stat.size >= BYPASS_FROM => {
                 FOPEN_DIRECT_IO
             }
@@ -105,7 +112,7 @@ impl ServerState<'_> {
         if node.stat != looked_up {
             self.device.forget_attributes(id);
         }
-        Ok((self.new_handle(if writes { Access::Write } else { Access::Read }), flags))
+        Ok((self.open_handle(if writes { Access::Write } else { Access::Read }, flags), caching))
     }
 
     pub fn read(

@@ -40,6 +40,8 @@ pub struct FileServer {
     pub serve: fn(&OwnedFd, &mut [u8], OwnedFd) -> io::Result<()>,
     /// Whether the running file server has no open file, and has handled all requests that it has read.
     pub is_unused: fn(&[u8]) -> bool,
+    /// Whether it is handling a request, or a file is open only for writing.
+    pub is_writing: fn(&[u8]) -> bool,
     /// Has the kernel drop all that it has cached, and wipes the shared memory. This runs in the init
     /// process, while there is no file server.
     pub forget: fn(&OwnedFd, &mut [u8]) -> io::Result<()>,
@@ -115,6 +117,12 @@ impl DataMount {
     /// Whether no file is open or has yet to be saved.
     pub fn is_unused(&self) -> bool {
         self.server.is_none() || (self.code.is_unused)(self.memory)
+    }
+
+    /// Whether the app may be in the middle of writing a file, or have some of it in a buffer. A file that
+    /// is open for reading too does not count, because a database stays open that way.
+    pub fn is_being_written(&self) -> bool {
+        self.server.is_some() && (self.code.is_writing)(self.memory)
     }
 
     /// Ends the file server, and leaves /data as if it had never been used. No file may be open.

@@ -155,7 +155,9 @@ impl RewindableCopy {
             return Some(RewindProgress::Refused(obstacle));
         }
         let since = Duration::try_from(clock_gettime(ClockId::Monotonic)).unwrap_or_default();
-        let is_idle = self.rewinder.is_idle() && !has_new_connection(ports);
+        let is_idle = self.rewinder.is_idle()
+            && !has_new_connection(ports)
+            && !files.as_deref().is_some_and(DataMount::is_being_written);
         if !is_idle && wait.go_on() {
             self.waiting = Some((wait, may_interrupt));
             return None;

@@ -7,7 +7,7 @@ use std::os::unix::fs::FileExt;
 use libc::*;
 
 use crate::format::{Process, Thread};
-use crate::ptrace::RAX;
+use crate::ptrace::{ARGUMENTS, RAX};
 
 /// The calls in which a server waits for work.
 #[rustfmt::skip]
@@ -25,32 +25,51 @@ pub(super) struct ThreadWatch {
     /// Has how often the thread has been scheduled, if the kernel counts that.
     schedule: Option<File>,
     process: &'static Process,
+    is_new: bool,
     /// Whether it was asleep in the snapshot, as a thread that does periodic work is.
     may_sleep: bool,
+    /// Whether it was waiting for a time there, in that or any other call.
+    had_timeout: bool,
 }
 
 impl ThreadWatch {
     pub fn of_old(thread: &Thread, process: &'static Process) -> io::Result<ThreadWatch> {
+        let call = thread.registers[RAX].cast_signed();
         Ok(ThreadWatch {
             schedule: open(process, thread.id, "schedstat").ok(),
-            may_sleep: SLEEPING.contains(&thread.registers[RAX].cast_signed()),
+            is_new: false,
+            may_sleep: SLEEPING.contains(&call),
+            had_timeout: has_timeout(call, ARGUMENTS.map(|index| thread.registers[index])),
             ..ThreadWatch::of_new(thread.id, process)?
         })
     }
 
     pub fn of_new(id: i32, process: &'static Process) -> io::Result<ThreadWatch> {
         let call = open(process, id, "syscall")?;
-        Ok(ThreadWatch { call, schedule: None, process, may_sleep: false })
+        Ok(ThreadWatch {
+            call,
+            schedule: None,
+            process,
+            is_new: true,
+            may_sleep: false,
+            had_timeout: false,
+        })
     }
 
     pub fn is_waiting_for_work(&self) -> bool {
         // The text begins like "0 0x3 0x7f".
-        let mut text = [0; 32];
+        let mut text = [0; 160];
         let mut words = read(&self.call, &mut text).split(" 0x");
         let Some(Ok(call)) = words.next().map(str::parse) else { return false };
-        let first = words.next().and_then(|word| i32::from_str_radix(word, 16).ok());
-        let is_old = || self.process.descriptors.iter().any(|old| Some(old.number) == first);
-        WAITING_FOR_WORK.contains(&call)
+        let mut next = || words.next().and_then(|word| u64::from_str_radix(word, 16).ok());
+        let arguments = std::array::from_fn(|_| next().unwrap_or(0));
+        let is_old =
+            || self.process.descriptors.iter().any(|old| old.number == arguments[0] as i32);
+        // A thread that the request has started, or one of a pool, goes on with its work after a timeout. An
+        // event loop has timeouts all the time.
+        let has_put_off_work =
+            has_timeout(call, arguments) && (self.is_new || call == SYS_futex && !self.had_timeout);
+        WAITING_FOR_WORK.contains(&call) && !has_put_off_work
             || READING.contains(&call) && is_old()
             || SLEEPING.contains(&call) && self.may_sleep
     }
@@ -66,6 +85,19 @@ impl ThreadWatch {
         let mut text = [0; 64];
         let count = read(self.schedule.as_ref()?, &mut text).trim_end().rsplit(' ').next()?;
         count.parse().ok().filter(|count| *count > 0)
+    }
+}
+
+/// Whether a system call is a wait that ends by itself.
+#[allow(non_upper_case_globals)]
+fn has_timeout(call: i64, arguments: [u64; 6]) -> bool {
+    match call {
+        SYS_poll => arguments[2] as i32 >= 0,
+        SYS_epoll_wait | SYS_epoll_pwait => arguments[3] as i32 >= 0,
+        SYS_ppoll | SYS_rt_sigtimedwait => arguments[2] != 0,
+        SYS_futex | SYS_futex_waitv | SYS_epoll_pwait2 => arguments[3] != 0,
+        SYS_select | SYS_pselect6 => arguments[4] != 0,
+        _ => SLEEPING.contains(&call),
     }
 }
 

@@ -19,3 +19,12 @@ CREATE TABLE aliases (
     "user" bigint NOT NULL REFERENCES users ON DELETE CASCADE
 );
 CREATE INDEX aliases_by_user ON aliases ("user");
+
+-- Once in a transaction, even if that has already raised the revision for new facts about a user.
+CREATE OR REPLACE FUNCTION revise() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+    IF current_setting('ppce.revised', true) IS DISTINCT FROM '1' THEN
+        PERFORM set_config('ppce.revised', '1', true);
+        UPDATE revision SET n = n + 1;
+    END IF;
+    RETURN NULL;
+END $$;
