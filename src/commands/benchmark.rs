@@ -47,6 +47,8 @@ fn prepare(config: Config, args: &BenchArgs) -> Result<BenchRun, Error> {
         step_duration: args.duration,
         connections: args.connections.into(),
     };
+    // A measurement stops many instances, and the line for each would bury its progress.
+    telemetry::log::only_warnings();
     let mut bar = print::progress_bar("measuring");
     BenchRun::new(
         tested,

@@ -152,7 +152,12 @@ def test_the_paths_are_relative_to_the_apps_own(ppce, strip_path):
 
 @pytest.mark.parametrize(
     "paths, said",
-    [(["static/"], "start it with /"), (["/static/*"], "a directory such as"), (["/"], "no page")],
+    [
+        (["static/"], "start it with /"),
+        (["/static/*"], "a directory such as"),
+        (["/"], "no page"),
+        (["/a/../b/"], "not a plain path"),
+    ],
 )
 def test_a_bad_path_is_refused(ppce, paths, said):
     ppce.configure({"app": probe(static=paths)})

@@ -52,6 +52,7 @@ def test_the_table_says_what_an_app_cannot_have(ppce):
     ppce.configure({"app": hello(per="request")})
     done = ppce.run("bench", "app", *QUICK, "--out", "new/folder")
     assert "There is no cloned start" in done.stdout and "MEDIAN" in done.stdout and "[1/" in done.stderr
+    assert "has ended" not in done.stderr
     assert (ppce.folder / "new/folder/bench-app.html").exists()
 
 

@@ -97,10 +97,13 @@ impl Route {
 
 fn static_paths(spec: &AppSpec, prefix: &str) -> Result<Vec<String>, Invalid> {
     let listed = values::paths("static", spec.static_paths.clone().unwrap_or_default())?;
+    let is_not_plain = |path: &str| {
+        path.contains(['*', '?', '#']) || path.split('/').any(|it| matches!(it, "." | ".."))
+    };
     if !listed.is_empty() && spec.backends.is_some() {
         return Err(Invalid::new("static", "ppce starts no instance of an app with `backends`")
             .help("remove it"));
-    } else if let Some(path) = listed.iter().find(|path| path.contains(['*', '?', '#'])) {
+    } else if let Some(path) = listed.iter().find(|path| is_not_plain(path)) {
         return Err(Invalid::new("static", format!("{path:?} is not a plain path"))
             .help("write a directory such as \"/static/\", or a file such as \"/favicon.ico\""));
     } else if listed.iter().any(|path| path == "/") {

@@ -82,6 +82,11 @@ pub fn set_filter(filter: &Filter) {
     }
 }
 
+/// Writes only warnings and errors from now on.
+pub fn only_warnings() {
+    set_filter(&Filter(Targets::new().with_target("ppce", Level::WARN)));
+}
+
 /// Writes each event as one JSON object on one line from now on.
 pub fn use_json() {
     AS_JSON.store(true, Ordering::Relaxed);
