@@ -35,6 +35,7 @@ mod sql;
 mod store;
 mod sweep;
 mod unlogged;
+mod unsynced;
 mod users;
 mod version;
 

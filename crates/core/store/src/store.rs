@@ -15,7 +15,7 @@ use crate::log::Log;
 use crate::os::create_private_directory;
 use crate::reservation::Reserved;
 use crate::sql::{Connection, Database, Postgres, schema};
-use crate::unlogged::Unsynced;
+use crate::unsynced::Unsynced;
 
 /// An open store. Its methods are spread over this crate's modules, by the tables that they use.
 pub struct Store {

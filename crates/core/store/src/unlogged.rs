@@ -3,8 +3,6 @@
 //! Two files reach the disk in no particular order. So such a transaction stores its entries in the main
 //! database, where a crash keeps or loses them together with its changes.
 
-use std::collections::HashMap;
-
 use audit::Entry;
 use telemetry::metrics::METRICS;
 
@@ -12,18 +10,6 @@ use crate::error::Error;
 use crate::records::RecordSet;
 use crate::sql::Connection;
 use crate::store::Store;
-
-/// What this process knows of the transactions that are not durable yet.
-#[derive(Default)]
-pub(crate) struct Unsynced {
-    /// How many edits have been deferred.
-    edits: u64,
-    /// The number of the last such edit in each record set.
-    record_sets: HashMap<RecordSet, u64>,
-    /// Entries that are in the log, but still in the table too, because a commit has failed.
-    logged: Vec<Entry>,
-    is_failing: bool,
-}
 
 /// The deferred work that a transaction makes durable by committing.
 pub(crate) struct PendingSync {

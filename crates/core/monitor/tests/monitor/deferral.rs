@@ -66,13 +66,14 @@ async fn nothing_is_deferred_with_a_home_or_a_failing_log() {
 async fn nobody_is_shown_another_instances_write_before_it_is_synced() {
     let rig = Rig::new().await;
     let writer = with_held_output(&rig, "chart").await;
-    let reader = with_held_output(&rig, "chart").await;
+    let reader = rig.instance("ann", "notebook").await;
+    delete(&writer, Durability::Deferred).await.unwrap();
+    read(&reader, "charts/ann").await.unwrap();
+    assert_eq!(rig.data().deferred_edits, 0);
+    reader.note_output_is_held();
     delete(&writer, Durability::Deferred).await.unwrap();
     read(&reader, "charts/ann").await.unwrap();
     assert_eq!(rig.data().deferred_edits, 1);
     reader.settle().await.unwrap();
-    assert_eq!(rig.data().deferred_edits, 0);
-    delete(&writer, Durability::Deferred).await.unwrap();
-    read(&rig.instance("ann", "chart").await, "charts/ann").await.unwrap();
     assert_eq!(rig.data().deferred_edits, 0);
 }

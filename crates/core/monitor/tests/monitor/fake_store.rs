@@ -210,7 +210,7 @@ impl Storage for FakeStore {
     }
 
     fn has_unsynced(&self, _: &store::RecordSet) -> bool {
-        self.data().deferred_edits > 0
+        self.0.lock().deferred_edits > 0
     }
 
     fn home(&self, app: Arc<str>, user: UserId) -> Pending<'_, Home> {
