@@ -58,6 +58,8 @@ file, deleted, memory_file = (
 source, directory = os.open(__file__, os.O_RDONLY), os.open("/tmp/old", os.O_RDONLY)
 pipe, full_pipe = os.pipe2(os.O_NONBLOCK), os.pipe2(os.O_NONBLOCK)
 os.write(full_pipe[1], b"unread")
+read_end, write_end = os.pipe2(os.O_NONBLOCK)
+os.close(read_end)
 pair, message_pair = socket.socketpair(), socket.socketpair(type=socket.SOCK_DGRAM)
 datagrams, unbound = socket.socket(type=socket.SOCK_DGRAM), socket.socket(type=socket.SOCK_DGRAM)
 datagrams.bind(("127.0.0.1", 7001))
@@ -123,7 +125,8 @@ def describe_descriptor(fd):
 
 def describe_socket(it):
     names = [socket.SO_RCVBUF, socket.SO_SNDBUF, socket.SO_PRIORITY, socket.SO_RCVLOWAT, socket.SO_ERROR]
-    return [it.getsockname(), *(it.getsockopt(socket.SOL_SOCKET, name) for name in names)]
+    unsent = fetched(4, 16, it.fileno(), termios.TIOCOUTQ, ...).hex()
+    return [it.getsockname(), unsent, *(it.getsockopt(socket.SOL_SOCKET, name) for name in names)]
 
 
 def describe_mappings():
@@ -138,6 +141,14 @@ def describe_mappings():
         else:
             runs.append([start, end, *kind])
     return runs
+
+
+def past_the_end():
+    """Returns the rest of the last page of a file."""
+    at = new_mapping(3, mmap.MAP_SHARED, file)
+    found = ctypes.string_at(at + 9000, 9) if os.fstat(file).st_size == 9000 else b""
+    call(11, at, 3 * PAGE)
+    return found.hex()
 
 
 def describe_files(path):
@@ -175,7 +186,8 @@ def describe():
         "sockets": [describe_socket(it) for it in sockets],
         "network": [len(text(f"/proc/net/{name}").splitlines()) for name in ["tcp", "udp", "unix", "netlink"]],
         "files": [describe_files(Path(it)) for it in SCRATCH],
-        "terminals": os.listdir("/dev/pts"),
+        "past the end": past_the_end(),
+        "terminals": describe_files(Path("/dev/pts")),
         "system v": [text(f"/proc/sysvipc/{name}") for name in ["shm", "msg", "sem"]],
         "actions": [fetched(32, 13, number, 0, ..., 8).hex() for number in range(1, 65)],
         "timers": [[signal.getitimer(it) for it in range(3)], text("/proc/self/timers"), fetched(32, 224, posix_timer, ...).hex()],

@@ -229,6 +229,29 @@ def test_an_app_that_stays_busy_is_stopped_as_any_other_and_holds_up_no_request(
     assert outcomes(clinic) == {"busy": 1, "rewound": 1}
 
 
+@pytest.mark.parametrize(
+    "hook, reason", [("subprocess.run('true')", "child_process"), ("os.nice(1)", "system_call")]
+)
+def test_a_hook_that_prevents_the_rewind_fails_no_request(ppce, hook, reason):
+    ppce.serve(
+        {"app": rewinding(f"import subprocess, sys; sys.ppce_after_copy.append(lambda: {hook})")}, **WATCHED
+    )
+    assert [run(ppce, "result = 1") for _ in range(2)] == [(1, reason)] * 2
+
+
+def test_two_processes_cannot_pass_a_socket_of_the_template_unseen(ppce):
+    setup = """
+listener = socket.create_server("\\0pass", family=socket.AF_UNIX)
+held = socket.socket(type=socket.SOCK_DGRAM)
+if os.fork() == 0:
+    while True:
+        socket.send_fds(listener.accept()[0], [b"x"], [held.fileno()])
+"""
+    ppce.serve({"app": rewinding(setup)}, **WATCHED)
+    code = "it = socket.socket(socket.AF_UNIX); it.connect('\\0pass'); result = len(socket.recv_fds(it, 1, 1)[1])"
+    assert run(ppce, code) == (1, "descriptor")
+
+
 @pytest.mark.both_relays
 def test_a_connection_to_a_service_does_not_outlast_its_instance(ppce, echo):
     services = {"echo": {"address": echo.address, "port": 7000, "label": []}}

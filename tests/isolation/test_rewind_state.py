@@ -55,6 +55,7 @@ PLACES = {
         "new files": "os.makedirs('/dev/shm/a/b'); os.mkfifo('/dev/shm/a/b/marker'); os.chmod('/dev/shm/a', 0)",
         "a file's contents": "os.pwrite(file, b'marker', 0); os.utime(file, OLD)",
         "a file's mode and time": "os.chmod(file, 0); os.utime('/tmp/old', (7, 7))",
+        "past a file's end": "ctypes.memset(new_mapping(3, mmap.MAP_SHARED, file) + 9000, 1, 9)",
         "a second name": "os.link('/tmp/old/file', '/tmp/marker')",
         "a terminal": "it = os.open('/dev/ptmx', os.O_RDWR)",
     },
@@ -63,6 +64,8 @@ PLACES = {
         "a replaced descriptor": "os.dup2(file, source)",
         "a lock": "fcntl.flock(source, fcntl.LOCK_EX)",
         "a socket's option": "datagrams.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 7777)",
+        "a datagram that is not sent yet": "datagrams.sendto(b'marker', socket.MSG_MORE, ('127.0.0.1', 7001))",
+        "a pipe that nobody reads": "it = os.open(f'/proc/self/fd/{write_end}', os.O_RDWR); os.write(it, b'marker')",
         "a socket's port": "unbound.sendto(b'', ('127.0.0.1', 7777))",
         "a socket's duplicate": "datagrams.dup().setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 7777)",
         "a descriptor in flight": "socket.send_fds(pair[0], [b'x'], [os.memfd_create('marker')])",
@@ -71,6 +74,8 @@ PLACES = {
     "mapping": {
         "a mapping of a file": "call(11, of_file, PAGE)",
         "a mapping of shared memory": "call(10, shared, PAGE, 1)",
+        "a second mapping of it": "call(25, shared, 0, PAGE, 1)",
+        "huge pages": "new_mapping(512, 0x44022)",
     },
     "scratch_file": {
         "a removed file": "os.unlink('/tmp/old/link')",
@@ -88,6 +93,7 @@ PLACES = {
         "a thread's name": "pool.submit(call, 157, 15, b'marker').result()",
         "a thread's priority": "pool.submit(os.nice, 7).result()",
         "a thread's timer slack": "pool.submit(call, 157, 29, 7777).result()",
+        "a file of huge pages": "call(319, b'marker', os.MFD_HUGETLB)",
         "System V memory": "call(29, 7, PAGE, 0o1600)",
     },
 }
@@ -133,6 +139,25 @@ def test_no_place_keeps_a_marker_for_the_next_request(either):
         assert "errno" in either.inside(code), code
 
 
+def test_the_code_of_the_rewind_cannot_be_made_writable(unprivileged):
+    find = r"at = int(re.search(r'(?m)^(\w+)-\w+ r-xs .*memfd:ppce', text('/proc/self/maps'))[1], 16)"
+    code = f"{find}; result = [call(10, it, PAGE, 3) for it in [at, call(25, at, 0, PAGE, 1)]]"
+    assert run(Subject(unprivileged).ppce, code) == ([-1, -1], "mapping")
+
+
+def test_no_file_anywhere_keeps_a_time_that_a_request_has_set(either):
+    """This tries each mount, and the top of each tree in which the kernel makes files."""
+    paths = """
+mounts = [line.split()[4] for line in text("/proc/self/mountinfo").splitlines()]
+paths = [it for top in [*mounts, "/dev", "/proc/self", "/proc/self/net", "/proc/thread-self"] for it in [Path(top), *Path(top).glob("*")]]
+"""
+    mark = "result = [str(it) for it in paths if call(280, -100, bytes(it), words(7, 0, 7, 0), 0x100) == 0]"
+    ppce = Subject(either).ppce
+    marked, outcome = run(ppce, paths + mark)
+    assert "/tmp/old" in marked and outcome == "rewound"
+    assert ppce.inside(paths + "result = [str(it) for it in paths if it.lstat().st_mtime == 7]") == []
+
+
 def test_each_marker_shows_in_an_instance_that_is_not_rewound(unprivileged):
     """Without this, the test above could pass because it is blind."""
     ppce = unprivileged.serve({"app": rewinding(SETUP, rewind=False)}, **WATCHED)
@@ -141,7 +166,9 @@ def test_each_marker_shows_in_an_instance_that_is_not_rewound(unprivileged):
     # After these, the state cannot even be described.
     fatal = ["a thread of the pool that is busy", "an unmapped page", "a moved page", "a closed descriptor"]
     fatal += ["a mapping of a file", "a thread that spins"]
-    markers = {name: it for places in PLACES.values() for name, it in places.items() if name not in fatal}
+    # Not every kernel has these.
+    skipped = [*fatal, "huge pages", "a file of huge pages"]
+    markers = {name: it for places in PLACES.values() for name, it in places.items() if name not in skipped}
     assert [name for name, it in markers.items() if ppce.inside(code.format(it)) == new] == []
 
 

@@ -75,7 +75,9 @@ impl Wait {
 impl RewindableCopy {
     pub fn start(restored: RestoredCopy) -> Result<RewindableCopy, Error> {
         let first = OpenText::open("net", "sockstat").context("count its sockets")?;
-        let (rewinder, address) = restored.into_rewinder(&SCRATCH_DIRS)?;
+        // Without root, the app owns /dev/pts/ptmx, and can set its mode and times.
+        let directories = [&SCRATCH_DIRS[..], &["/dev/pts"]].concat();
+        let (rewinder, address) = restored.into_rewinder(&directories)?;
         Ok(RewindableCopy {
             rewinder,
             address,

@@ -197,7 +197,9 @@ impl Supervisor {
                 Err(_) if file_server.is_some() && !self.has_drained && files::drain() => {
                     self.has_drained = true
                 }
-                Ok(None) | Err(_) => return Ok(self.exit.take()),
+                Ok(None) => return Ok(self.exit.take()),
+                // A rewind that has failed may have reaped the main process.
+                Err(_) => return Ok(self.exit.take().or(Some(Exit::Signal(libc::SIGKILL)))),
             }
         }
     }

@@ -40,7 +40,7 @@ const WAITING: &[i64] = &[
 /// shows. `descriptors` closes the new descriptors, and compares those of the snapshot.
 #[rustfmt::skip]
 const ON_DESCRIPTORS: &[i64] = &[
-    SYS_pipe, SYS_pipe2, SYS_memfd_create, SYS_pidfd_open, SYS_accept, SYS_accept4, SYS_eventfd,
+    SYS_pipe, SYS_pipe2, SYS_pidfd_open, SYS_accept, SYS_accept4, SYS_eventfd,
     SYS_eventfd2, SYS_epoll_create, SYS_epoll_create1, SYS_epoll_ctl, SYS_timerfd_create,
     SYS_timerfd_settime, SYS_signalfd, SYS_signalfd4, SYS_inotify_init, SYS_inotify_init1,
     SYS_read, SYS_readv, SYS_pread64, SYS_preadv, SYS_preadv2, SYS_lseek, SYS_getdents,
@@ -104,8 +104,10 @@ pub(super) fn filter(process: &Process) -> Filter {
     let paging = [MADV_WILLNEED, MADV_COLD, MADV_PAGEOUT, MADV_POPULATE_READ, MADV_POPULATE_WRITE];
     allow_values(SYS_madvise, 2, &paging);
 
-    // Without this flag, a new mapping can only fill a gap. `memory` empties the gaps.
-    filter.allow_if(SYS_mmap, &[BitsClear(3, MAP_FIXED.cast_unsigned())]);
+    // Without `MAP_FIXED`, a new mapping can only fill a gap. `memory` empties the gaps. A later call on
+    // huge pages would change more memory than it names.
+    filter.allow_if(SYS_mmap, &[BitsClear(3, (MAP_FIXED | MAP_HUGETLB).cast_unsigned())]);
+    filter.allow_if(SYS_memfd_create, &[BitsClear(1, MFD_HUGETLB)]);
     // With this flag, a send would also connect the socket.
     filter.allow_if(SYS_sendto, &[BitsClear(3, MSG_FASTOPEN.cast_unsigned())]);
     // Without a new value, these calls only report the present one.

@@ -35,6 +35,12 @@ pub(super) struct Changes {
     has_sent_message: bool,
 }
 
+/// Whether one process may have passed a descriptor to itself or to another. That would give the descriptor
+/// another number, and could keep it open after it is closed.
+pub(super) fn may_have_passed_descriptor(all: &[Changes]) -> bool {
+    all.iter().any(|it| it.has_made_unix_socket) && all.iter().any(|it| it.has_sent_message)
+}
+
 /// A system call that seccomp has stopped.
 pub(super) struct Call<'a> {
     pub number: i64,
@@ -85,7 +91,8 @@ impl Changes {
             }
             SYS_mmap | SYS_mprotect | SYS_pkey_mprotect => return Err(Obstacle::Mapping),
             SYS_mremap => {
-                self.remap(first, second)?;
+                // With an old size of 0, the call maps shared memory a second time.
+                self.remap(first, second.max(1))?;
                 if fourth as i32 & MREMAP_FIXED != 0 {
                     self.remap(fifth, third)?;
                 }
@@ -109,8 +116,7 @@ impl Changes {
             SYS_dup => is_no_alias()?,
             SYS_fcntl if matches!(second as i32, F_DUPFD | F_DUPFD_CLOEXEC) => is_no_alias()?,
             SYS_dup2 | SYS_dup3 => is_no_alias().and(is_new(1))?,
-            // A message on a Unix socket can carry descriptors, which gives them other numbers, and
-            // can keep them open after they are closed.
+            // A message on a Unix socket can carry descriptors.
             SYS_socket | SYS_socketpair => self.has_made_unix_socket = true,
             SYS_sendmsg | SYS_sendmmsg => match call.old_file(0) {
                 Some(OpenFileKind::Socket(socket)) if socket.family != AF_UNIX => {
@@ -144,7 +150,7 @@ impl Changes {
             }
             _ => return Err(Obstacle::SystemCall),
         }
-        Obstacle::Descriptor.unless(!(self.has_made_unix_socket && self.has_sent_message))
+        Ok(())
     }
 
     /// Notes that the action of a signal may have changed. Its delivery alone can reset that.

@@ -9,7 +9,8 @@ use std::os::fd::{AsFd, OwnedFd};
 use privsep::procfs::OpenText;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{OFlags, SeekFrom, fcntl_getfl, fcntl_setfl, seek};
-use rustix::io::Errno;
+use rustix::io::{Errno, ioctl_fionread};
+use rustix::ioctl::{Getter, Opcode, ioctl};
 use rustix::net::{RecvFlags, SocketAddrAny, SocketFlags, accept_with, connect_unspec};
 use rustix::net::{getsockname, recv};
 
@@ -234,6 +235,16 @@ impl HeldFile {
         if let Some(old) = &self.address {
             Obstacle::Descriptor.unless(getsockname(&self.fd)? == *old)?;
         }
+        // After `MSG_MORE`, a UDP socket holds the start of its next datagram.
+        if let OpenFileKind::Socket(Socket { family, kind: libc::SOCK_DGRAM, .. }) =
+            self.frozen.kind
+            && matches!(family, libc::AF_INET | libc::AF_INET6)
+        {
+            // SAFETY: this request writes one integer.
+            let unsent =
+                unsafe { ioctl(&self.fd, Getter::<{ libc::TIOCOUTQ as Opcode }, i32>::new()) }?;
+            Obstacle::Descriptor.unless(unsent == 0)?;
+        }
         match &self.frozen.kind {
             OpenFileKind::Socket(Socket { session: Some(_), .. }) => connect_unspec(&self.fd)?,
             OpenFileKind::Socket(Socket { listens: true, .. }) if is_readable => {
@@ -281,6 +292,10 @@ impl HeldFile {
 /// Gives a pipe or a socket pair the unread data of the snapshot. Each end that is open comes with
 /// whether it is readable. Returns whether anything had to be done.
 fn reset_pair(pair: &EndpointPair, ends: [Option<(&HeldFile, bool)>; 2]) -> Result<bool, Obstacle> {
+    // A request can open the missing end through /proc.
+    if let (EndpointPair::Pipe { .. }, [None, Some((writer, _))]) = (pair, ends) {
+        Obstacle::Descriptor.unless(ioctl_fionread(&writer.fd)? == 0)?;
+    }
     let mut is_changed = false;
     for (index, end) in ends.iter().enumerate() {
         let Some((reader, is_readable)) = end else { continue };

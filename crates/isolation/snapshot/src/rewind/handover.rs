@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io::{self, Write};
 use std::ops::Range;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 
 use privsep::procfs::PAGE;
 use privsep::{Error, channel};
@@ -45,8 +45,10 @@ impl SnapshotFiles {
         let mut file = memory_file()?;
         file.set_len(script::SIZE)?;
         file.write_all(script::code())?;
+        // A mapping of a descriptor that is open for writing could be made writable.
+        let read_only = File::open(format!("/proc/self/fd/{}", file.as_raw_fd()))?;
         let access = ProtFlags::READ | ProtFlags::EXEC;
-        let script = map(&file, script::SIZE, access, MapFlags::SHARED)?;
+        let script = map(&read_only, script::SIZE, access, MapFlags::SHARED)?;
         let blobs = || blobs.iter().flatten();
         let handover = Handover { pages: self.pages.clone(), script, blobs: blobs().count() };
         let files = [self.description.as_fd(), file.as_fd()];

@@ -99,7 +99,7 @@ impl Memory {
         if let Some(lowest) = changes.lowest_break {
             let old = self.process.self_reported.heap_end;
             script.expect(old, SYS_brk, &[old]);
-            remapped.push(lowest.next_multiple_of(PAGE)..old.next_multiple_of(PAGE));
+            remapped.push(lowest.min(old).next_multiple_of(PAGE)..old.next_multiple_of(PAGE));
         }
         if !self.process.self_reported.keys.is_empty() {
             script.open_keys();

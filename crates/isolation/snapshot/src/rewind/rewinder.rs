@@ -39,8 +39,6 @@ pub struct Rewinder {
     scratch: Scratch,
     sleepers: Sleepers,
     gate: UnixStream,
-    /// How many hooks have not yet reported that they have reseeded.
-    pending_hooks: usize,
 }
 
 impl Rewinder {
@@ -74,7 +72,6 @@ impl Rewinder {
                 scratch: Scratch::record(scratch_dirs, blobs)?,
                 sleepers: Sleepers::new(snapshot)?,
                 gate,
-                pending_hooks: 0,
             })
         };
         let mut rewinder = record().context("prepare it for `rewind`")?;
@@ -88,10 +85,9 @@ impl Rewinder {
         if self.tracer.obstacle.is_some() {
             self.descriptors = None;
         }
-        for _ in 0..std::mem::take(&mut self.tracer.gate_closings).min(self.pending_hooks) {
-            match recv(&self.gate, &mut [0], RecvFlags::DONTWAIT) {
-                Ok((1, _)) => self.pending_hooks -= 1,
-                _ => return Err(Error::new("a hook failed after the copy")),
+        for _ in 0..std::mem::take(&mut self.tracer.gate_closings) {
+            if !matches!(recv(&self.gate, &mut [0], RecvFlags::DONTWAIT), Ok((1, _))) {
+                return Err(Error::new("a hook failed after the copy"));
             }
         }
         Ok(())
@@ -99,7 +95,7 @@ impl Rewinder {
 
     /// Whether all hooks have run since the copy was started or rewound.
     pub fn is_reseeded(&self) -> bool {
-        self.pending_hooks == 0
+        self.tracer.pending_hooks == 0 && self.tracer.gate_closings == 0
     }
 
     /// What already rules out a rewind, if anything does.
@@ -165,19 +161,24 @@ impl Rewinder {
     /// Stops the threads that need a rewind, and ends the new ones. Returns whether any has sent a signal.
     fn stop(&mut self) -> Result<bool, Obstacle> {
         let Rewinder { snapshot, tracer, sleepers, script, .. } = self;
-        tracer.stop(sleepers.awake().map(|(_, thread)| thread.id))?;
-        let was_any_sent = tracer.changes.iter().any(|changes| changes.has_sent_signal);
-        // These can change a thread that goes on sleeping, and the exit of a thread can wake any other.
-        let may_have_changed = was_any_sent
-            || tracer.changes.iter().any(|changes| changes.has_moved_waiters)
-            || tracer.new_threads().next().is_some();
-        if may_have_changed {
-            sleepers.forget_all();
-        } else {
-            // A thread may have been woken just before the others stopped.
-            sleepers.forget_woken(true);
-        }
-        tracer.stop(sleepers.awake().map(|(_, thread)| thread.id))?;
+        // Each thread that is stopped may have affected another just before.
+        let was_any_sent = loop {
+            let stopped = sleepers.awake().count();
+            tracer.stop(sleepers.awake().map(|(_, thread)| thread.id))?;
+            let was_any_sent = tracer.changes.iter().any(|changes| changes.has_sent_signal);
+            // These can change a thread that goes on sleeping, and the exit of a thread can wake any other.
+            let may_have_changed = was_any_sent
+                || tracer.changes.iter().any(|changes| changes.has_moved_waiters)
+                || tracer.new_threads().next().is_some();
+            if may_have_changed {
+                sleepers.forget_all();
+            } else {
+                sleepers.forget_woken(true);
+            }
+            if sleepers.awake().count() == stopped {
+                break was_any_sent;
+            }
+        };
         // The exit of a thread writes to memory, so it comes before that is reset.
         for (id, index) in tracer.new_threads() {
             script.end_thread(id, &snapshot.processes[index].threads[0])?;
@@ -261,7 +262,7 @@ impl Rewinder {
             files
                 .any(|file| matches!(self.snapshot.files.open_files[file].kind, OpenFileKind::Gate))
         };
-        self.pending_hooks = self.running_processes().filter(has_hook).count();
+        self.tracer.pending_hooks = self.running_processes().filter(has_hook).count();
         self.tracer.note_resumed();
         Ok(self.sleepers.resume()?)
     }

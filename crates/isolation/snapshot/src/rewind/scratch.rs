@@ -9,12 +9,15 @@ use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::FileExt;
+use std::ptr::null_mut;
 
+use privsep::procfs::PAGE;
 use rustix::fs::{
     AtFlags, CWD, Dir, FileType, Mode, OFlags, ResolveFlags, SeekFrom, Stat, Timespec, Timestamps,
     chmodat, fchmod, fstat, futimens, openat, openat2, seek, statat, unlinkat, utimensat,
 };
 use rustix::io::Errno;
+use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 
 use super::obstacle::Obstacle;
 
@@ -190,6 +193,22 @@ fn next_data(file: &File, from: u64) -> io::Result<Option<(u64, u64)>> {
     }
 }
 
+/// Whether the rest of a file's last page is zero. Only a mapping can write to it, or read it.
+fn ends_in_zeros(file: &File, size: u64) -> io::Result<bool> {
+    let (used, length) = (size % PAGE, PAGE as usize);
+    if used == 0 {
+        return Ok(true);
+    }
+    // SAFETY: the mapping is new, the file has this page, and the app that could change it is stopped.
+    unsafe {
+        let page = mmap(null_mut(), length, ProtFlags::READ, MapFlags::SHARED, file, size - used)?;
+        let bytes = std::slice::from_raw_parts(page.cast::<u8>(), length);
+        let is_zero = bytes[used as usize..].iter().fold(0, |all, byte| all | byte) == 0;
+        munmap(page, length)?;
+        Ok(is_zero)
+    }
+}
+
 impl Contents {
     fn read(file: &File) -> io::Result<Contents> {
         let mut parts = Vec::new();
@@ -223,7 +242,7 @@ impl Contents {
             }
             done = end;
         }
-        Ok(done == size || next_data(file, done)?.is_none())
+        if done == size { ends_in_zeros(file, size) } else { Ok(next_data(file, done)?.is_none()) }
     }
 
     fn write(&self, file: &File, size: u64) -> io::Result<()> {

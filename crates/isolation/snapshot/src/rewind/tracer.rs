@@ -6,7 +6,7 @@ use std::io;
 
 use rustix::process::{WaitOptions, WaitStatus, wait};
 
-use super::changes::{Call, Changes};
+use super::changes::{Call, Changes, may_have_passed_descriptor};
 use super::obstacle::Obstacle;
 use crate::format::{OpenFileKind, Snapshot};
 use crate::ptrace::{self, ARGUMENTS, ORIG_RAX, RAX};
@@ -23,6 +23,8 @@ pub(super) struct Tracer {
     pub changes: Vec<Changes>,
     /// Once this is set, the copy is only kept running.
     pub obstacle: Option<Obstacle>,
+    /// How many hooks have yet to close the gate.
+    pub pending_hooks: usize,
     /// How often a hook has closed the gate, since the caller last took this count.
     pub gate_closings: usize,
 }
@@ -55,7 +57,14 @@ impl Tracer {
             }
         }
         let changes = snapshot.processes.iter().map(|_| Changes::default()).collect();
-        Ok(Tracer { snapshot, threads, changes, obstacle: None, gate_closings: 0 })
+        Ok(Tracer {
+            snapshot,
+            threads,
+            changes,
+            obstacle: None,
+            pending_hooks: 0,
+            gate_closings: 0,
+        })
     }
 
     /// Lists the threads that the request has started, each with the index of its process.
@@ -73,8 +82,10 @@ impl Tracer {
             return;
         };
         let event = status.as_raw() >> 16;
-        if self.obstacle.is_none() {
-            self.obstacle = self.note(id, event, signal).err();
+        // A copy that cannot be rewound must still become ready for its request.
+        if self.obstacle.is_none() || self.pending_hooks > 0 {
+            let found = self.note(id, event, signal).err();
+            self.obstacle = self.obstacle.or(found);
         }
         // A request fails only if the thread has been killed, which `wait` reports next.
         let _ = match event {
@@ -138,10 +149,14 @@ impl Tracer {
                 };
                 let is_gate = matches!(call.old_file(0), Some(OpenFileKind::Gate));
                 if call.number != libc::SYS_close || !is_gate {
-                    return self.changes[index].note(&call);
+                    self.changes[index].note(&call)?;
+                    return Obstacle::Descriptor.unless(!may_have_passed_descriptor(&self.changes));
+                }
+                if self.pending_hooks > 0 {
+                    self.pending_hooks -= 1;
+                    self.gate_closings += 1;
                 }
                 // The hook needs the gate again after each rewind, so the call only seems to succeed.
-                self.gate_closings += 1;
                 registers[ORIG_RAX] = u64::MAX;
                 registers[RAX] = 0;
                 ptrace::set_registers(id, &registers)?;
