@@ -125,10 +125,11 @@ def test_node_draws_new_random_numbers(unprivileged, node, packages, setup):
 
 @pytest.mark.parametrize("name", [*SERVERS, "express"])
 def test_real_servers_are_rewound(unprivileged, packages, node, name):
+    """With `stop_timeout`, ppce does not interrupt the app, so it must recognise that the app is idle."""
     env = {"PYTHONPATH": packages[0], "NODE_PATH": packages[1]}
     command = SERVERS.get(name, [node, "with_express.cjs"])
     app = {"command": command, "dir": "apps", "mounts": packages, "env": env, "clone": True, **REWIND}
-    ppce = unprivileged.serve({"app": app}, **WATCHED)
+    ppce = unprivileged.serve({"app": {**app, "stop_timeout": "5s"}}, **WATCHED)
     assert {answer.status for answer in rewound(ppce, lambda: ppce.ask("app"), 20)} == {200}
 
 

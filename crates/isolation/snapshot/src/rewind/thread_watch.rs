@@ -28,18 +28,19 @@ pub(super) struct ThreadWatch {
     is_new: bool,
     /// Whether it was asleep in the snapshot, as a thread that does periodic work is.
     may_sleep: bool,
-    /// Whether it was waiting for a time there, in that or any other call.
-    had_timeout: bool,
+    /// Whether it was waiting there for another thread, with no timeout, as an idle thread of a pool does.
+    is_pooled: bool,
 }
 
 impl ThreadWatch {
     pub fn of_old(thread: &Thread, process: &'static Process) -> io::Result<ThreadWatch> {
         let call = thread.registers[RAX].cast_signed();
+        let arguments = ARGUMENTS.map(|index| thread.registers[index]);
         Ok(ThreadWatch {
             schedule: open(process, thread.id, "schedstat").ok(),
             is_new: false,
             may_sleep: SLEEPING.contains(&call),
-            had_timeout: has_timeout(call, ARGUMENTS.map(|index| thread.registers[index])),
+            is_pooled: call == SYS_futex && !has_timeout(call, arguments),
             ..ThreadWatch::of_new(thread.id, process)?
         })
     }
@@ -52,7 +53,7 @@ impl ThreadWatch {
             process,
             is_new: true,
             may_sleep: false,
-            had_timeout: false,
+            is_pooled: false,
         })
     }
 
@@ -66,9 +67,9 @@ impl ThreadWatch {
         let is_old =
             || self.process.descriptors.iter().any(|old| old.number == arguments[0] as i32);
         // A thread that the request has started, or one of a pool, goes on with its work after a timeout. An
-        // event loop has timeouts all the time.
+        // event loop or a master process has timeouts all the time.
         let has_put_off_work =
-            has_timeout(call, arguments) && (self.is_new || call == SYS_futex && !self.had_timeout);
+            has_timeout(call, arguments) && (self.is_new || call == SYS_futex && self.is_pooled);
         WAITING_FOR_WORK.contains(&call) && !has_put_off_work
             || READING.contains(&call) && is_old()
             || SLEEPING.contains(&call) && self.may_sleep
