@@ -1,5 +1,6 @@
 //! The server's part in rewinding a copy: it decides when the copy has finished its work.
 
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::time::Duration;
 
 use sandbox::RewindProgress;
@@ -12,13 +13,20 @@ use crate::server::RunningServer;
 /// app sees that jump by the copy's age, and a timer that has become due fires after every rewind. V8 has
 /// one that collects all garbage after 8 s.
 const MAX_AGE: Duration = Duration::from_secs(5);
+/// Each copy's limit is lower by up to this. Copies that were made together would otherwise end together, and
+/// requests would queue for their replacements.
+const AGE_JITTER_MILLIS: u64 = 2000;
 /// An app that can have no lasting effect gets this long to log its response, and is then interrupted.
 const LOG_TIME: Duration = Duration::from_millis(2);
 const RETRY_DELAY: Duration = Duration::from_millis(1);
 
 impl RunningServer {
     pub fn is_too_old_to_rewind(&self) -> bool {
-        self.origin.as_ref().is_none_or(|(_, made)| made.elapsed() > MAX_AGE)
+        self.origin.as_ref().is_none_or(|(_, made)| {
+            let jitter =
+                BuildHasherDefault::<DefaultHasher>::new().hash_one(made) % AGE_JITTER_MILLIS;
+            made.elapsed() + Duration::from_millis(jitter) > MAX_AGE
+        })
     }
 
     /// Has the copy rewound once it is idle. Returns only if that fails, because otherwise

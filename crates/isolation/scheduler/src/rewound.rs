@@ -11,9 +11,9 @@ use crate::lifecycle::{self, Origin};
 use crate::types::PoolState;
 use crate::{Instance, Pool, Reason, Runtime};
 
-/// If this many of a user's machines are being rewound, a request waits for one, even if a spare is ready.
-/// The cores are then the bottleneck, and another machine would only add to their work.
-const ENOUGH_REWINDING: usize = 2;
+/// A request waits for a rewind that has not yet taken this long, even if a spare is ready. Replacing the
+/// spare would cost ten times as much.
+const USUAL_REWIND: Duration = Duration::from_millis(10);
 
 impl<R: Runtime> Pool<R> {
     /// Adds the instance that will take over the machine of one that has served its request. Returns false
@@ -54,20 +54,16 @@ impl<R: Runtime> Pool<R> {
 
     /// Takes an instance that is reserved for `key`, unless a spare would serve the request sooner.
     pub(crate) fn take_rewound(
-        self: &Arc<Self>,
+        &self,
         state: &mut PoolState<R>,
         key: &InstanceKey,
     ) -> Option<Arc<Instance<R>>> {
         let kept = state.rewound.get(key)?;
         // The newest is the most likely to be in the processor's caches, and the others can then expire.
         let ready = kept.iter().rfind(|instance| instance.started.initialized());
-        let is_short = ready.is_none() && kept.len() < ENOUGH_REWINDING;
-        let taken = ready.or(kept.first())?.clone();
-        if is_short && state.spares.has_ready() {
-            return None;
-        } else if is_short {
-            self.record_miss(state);
-        }
+        let is_recent = |it: &&Arc<Instance<R>>| it.lifetime.lock().since.elapsed() < USUAL_REWIND;
+        let slow = || kept.first().filter(|_| !state.spares.has_ready());
+        let taken = ready.or_else(|| kept.iter().find(is_recent)).or_else(slow)?.clone();
         state.remove_rewound(key, taken.id);
         Some(taken)
     }

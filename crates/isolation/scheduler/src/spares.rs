@@ -44,9 +44,10 @@ impl<R: Runtime> Spares<R> {
         (settings.spares + self.added).min(settings.max_spares.max(settings.spares))
     }
 
-    /// Takes a spare that is ready, or else the one that has been starting longest.
+    /// Takes the newest spare that is ready, or else the one that has been starting longest. An old one could
+    /// not be rewound.
     pub fn take(&mut self) -> Option<Arc<Instance<R>>> {
-        let ready = self.queue.iter().position(|spare| spare.started.initialized());
+        let ready = self.queue.iter().rposition(|spare| spare.started.initialized());
         self.queue.remove(ready.unwrap_or(0))
     }
 

@@ -237,6 +237,16 @@ async fn a_request_does_not_wait_for_a_slow_rewind() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_spare_is_taken_only_once_a_rewind_is_slow() {
+    let fake = Fake { rewind: Some(SECOND / 40), ..Fake::default() };
+    let fixture = Fixture::new(fake, Settings { spares: 1, ..SETTINGS });
+    sleep(SECOND).await;
+    assert_eq!(machines_of(&fixture, &[1, 1]).await, [0, 0]);
+    sleep(SECOND / 50).await;
+    assert_eq!(machines_of(&fixture, &[1]).await, [1]);
+}
+
+#[tokio::test(start_paused = true)]
 async fn first_requests_at_once_share_one_start() {
     let fixture = Fixture::new(Fake { start: SECOND, ..Fake::default() }, SETTINGS);
     let leases: Vec<_> = (0..100).map(|_| fixture.claim(Per::User, 1).unwrap()).collect();
