@@ -24,7 +24,7 @@ impl Backlog {
         Some(self.0.load(SeqCst)).filter(|deferred| *deferred > self.1.load(SeqCst))
     }
 
-    pub fn confirm(&self, count: Option<u64>) {
-        self.1.fetch_max(count.unwrap_or(0), SeqCst);
+    pub fn confirm(&self, count: u64) {
+        self.1.fetch_max(count, SeqCst);
     }
 }

@@ -26,8 +26,7 @@ impl InstanceMonitor {
 
     /// Waits until all that the instance has read and written so far is durable, with its audit entries.
     pub async fn settle(&self) -> Result<(), InstanceError> {
-        let writes = self.deferral.writes.waiting();
-        if writes.is_some() {
+        if let Some(writes) = self.deferral.writes.waiting() {
             self.monitor.storage.sync_edits().await?;
             self.deferral.writes.confirm(writes);
         }
@@ -36,8 +35,7 @@ impl InstanceMonitor {
 
     /// Waits until the entries of the instance's reads are durable.
     pub async fn settle_reads(&self) -> Result<(), InstanceError> {
-        let reads = self.deferral.reads.waiting();
-        if reads.is_some() {
+        if let Some(reads) = self.deferral.reads.waiting() {
             self.monitor.storage.record(Vec::new()).await?;
             self.deferral.reads.confirm(reads);
         }

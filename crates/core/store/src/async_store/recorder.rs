@@ -163,9 +163,7 @@ impl RecorderState {
             drop(queue);
             self.write(batch);
             let queue = self.queue.lock();
-            if self.is_backed_up.load(Relaxed) != (queue.noted.len() >= MAX_QUEUED) {
-                self.is_backed_up.fetch_not(Relaxed);
-            }
+            self.is_backed_up.store(queue.noted.len() >= MAX_QUEUED, Relaxed);
         }
     }
 
